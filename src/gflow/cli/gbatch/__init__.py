@@ -1,0 +1,1 @@
+"""gbatch: submit jobs."""
