@@ -1,0 +1,324 @@
+"""Parameter files as people and spreadsheets save them. What could be read two ways is refused."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from gflow.cli.gbatch.values import NAME_RULE, excerpt, is_name
+from gflow.model.errors import Invalid, TooLarge
+from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
+from gflow.model.text import printable
+from gflow.model.textfile import decode_text
+
+MAX_PARAM_FILE_BYTES = 64 << 20
+
+_SEPARATORS = ",;\t"
+_SPACES = " \t\n\v\f\xa0\u2007\u2009\u200b\u202f\u3000\ufeff"
+_HEADER_WITHIN_ROWS = 30
+_WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_SEPARATOR_LINE = re.compile(r'(?i) *"?sep=([,;\t|])"?[,;\t ]*(?:\n|\Z)')
+_COMMA_NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}(?:[. \xa0\u202f']\d{3})+),\d+([eE][-+]?\d+| ?%)?")
+_POINT_NUMBER = re.compile(r"[-+]?(0?\.\d+|\d+\.(\d\d?|\d{4,}))([eE][-+]?\d+)?")  # 1.000 may be a thousand
+_PAIR = re.compile(r"(0|[1-9]\d*),(0|[1-9]\d*)")
+_PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_UNIT = re.compile(r"|-+|%|\[[^\d\]]+\]|\([^\d)]+\)")
+_NOTE = re.compile(r"#\s*\w+(:|\s+\w)")  # prose after the #, unlike the commented header "# lr,bs"
+_LONG_LIST = re.compile(r"\d+(,\d+){2,}")
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    after_gap: bool
+    quoted: Collection[int] = ()
+    badly_quoted: bool = False
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell]
+
+    @property
+    def is_names(self) -> bool:
+        return all(map(is_name, self.filled))
+
+    def mentions(self, lower_names: Collection[str]) -> bool:
+        return any(cell.lower() in lower_names for cell in self.cells)
+
+
+class _BadLine(Exception):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+def read_param_file(path: str, placeholders: Collection[str] = ()) -> list[dict[str, str]]:
+    """One dict for each data row, in column order. `placeholders` are the names that the command uses."""
+    file = f"parameter file {printable(path)}"
+    text = _read_text(path, file)
+    try:
+        return _parse(text, file, placeholders)
+    except _BadLine as fault:
+        raise Invalid(f"{file}, {fault}") from None
+
+
+def _read_text(path: str, file: str) -> str:
+    try:
+        with open(path, "rb") as stream:
+            data = stream.read(MAX_PARAM_FILE_BYTES + 1)
+    except IsADirectoryError:
+        raise Invalid(f"{file} is a directory; name a CSV file") from None
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise Invalid(f"cannot read {file}: {cause}; check the path and its permissions") from None
+    if data.startswith(_WORKBOOK_MARKS):
+        raise Invalid(f"{file} is a spreadsheet workbook or an archive, not text; save the sheet as CSV")
+    if len(data) > MAX_PARAM_FILE_BYTES:
+        raise TooLarge(f"{file} is larger than {MAX_PARAM_FILE_BYTES >> 20} MiB; split it into smaller files")
+    return decode_text(data).removesuffix("\x1a")  # the end-of-file mark of DOS tools
+
+
+def _parse(text: str, file: str, placeholders: Collection[str]) -> list[dict[str, str]]:
+    if damage := re.search("[\0\ufffd]", text):
+        what = "a NUL character" if damage[0] == "\0" else "a damaged character"
+        raise _BadLine(text.count("\n", 0, damage.start()) + 1, f"{what}; save the file as CSV in UTF-8")
+    declared = _SEPARATOR_LINE.match(text)
+    if declared:
+        text = "\n" + text[declared.end() :]
+    wanted = {name.lower() for name in placeholders}
+    separator, titles = _find_layout(text, declared[1] if declared else _SEPARATORS, wanted)
+    remaining = islice(_split_rows(text, separator), titles, None)
+    header = next(remaining, None)
+    if header is None:
+        raise Invalid(f"{file} is empty; write a header of parameter names and one row for each job")
+    columns = _columns(header, placeholders)
+    rows = list(islice(remaining, MAX_JOBS_PER_SUBMISSION + 1))
+    if not rows:
+        raise _BadLine(header.line, "no rows follow the header; add one row for each job")
+    if len(rows) > MAX_JOBS_PER_SUBMISSION:
+        raise TooLarge(
+            f"{file} has more than {MAX_JOBS_PER_SUBMISSION:,} rows; split it over several submissions"
+        )
+    _check_shape(header, rows, separator)
+    _check_units_and_total(rows, columns.values())
+    if len(columns) == 1 and not declared and not header.mentions(wanted):
+        _check_single_column(header, rows)
+    _check_decimal_commas(rows, columns, separator, quotes_are_deliberate=bool(declared))
+    return [{name: row.cells[index] for name, index in columns.items()} for row in rows]
+
+
+def _split_rows(text: str, separator: str) -> Iterator[_Row]:
+    """The rows that hold anything. The csv module would not say which cells were quoted, or badly."""
+    pad = "[" + _SPACES.replace(separator, "").replace("\n", "") + "]*+"
+    cell_pattern = re.compile(rf'{pad}"((?:[^"]++|"")*+)"{pad}(?![^{separator}\n])|[^{separator}\n]*')
+    nothing = _SPACES + separator
+    at, line, after_gap = 0, 1, False
+    while at < len(text):
+        end = text.find("\n", at)
+        end = len(text) if end < 0 else end
+        plain = text[at:end]
+        row = None
+        if '"' in plain:
+            cells: list[str] = []
+            quoted, badly_quoted, end = set(), False, at - 1
+            while not cells or text.startswith(separator, end):
+                cell = cell_pattern.match(text, end + 1)
+                assert cell is not None
+                end = cell.end()
+                if cell[1] is None:
+                    cells.append(cell[0].strip(_SPACES))
+                    badly_quoted |= cells[-1].startswith('"')
+                else:
+                    quoted.add(len(cells))
+                    cells.append(cell[1].replace('""', '"').strip(_SPACES))
+            if any(cells):
+                row = _Row(line, cells, after_gap, quoted, badly_quoted)
+        elif plain.strip(nothing):
+            row = _Row(line, [part.strip(_SPACES) for part in plain.split(separator)], after_gap)
+        if row:
+            yield row
+        after_gap = row is None
+        line += text.count("\n", at, end) + 1
+        at = end + 1
+
+
+def _find_layout(text: str, separators: str, wanted: Collection[str]) -> tuple[str, int]:
+    """The separator that gives the most convincing header, and the number of title rows above it."""
+    best: tuple[int, ...] = ()
+    layout = separators[0], 0
+    for separator in separators:
+        rows = list(islice(_split_rows(text, separator), _HEADER_WITHIN_ROWS))
+        if not rows:
+            return separator, 0
+        index = _find_header(rows, wanted)
+        header = rows[index]
+        score = (
+            header.is_names and header.mentions(wanted),
+            header.is_names and len(header.filled) > 1,
+            header.mentions(wanted),
+            len(header.filled),
+            header.is_names,
+            -index,
+        )
+        if score > best:
+            best, layout = score, (separator, index)
+    return layout
+
+
+def _find_header(rows: Sequence[_Row], wanted: Collection[str]) -> int:
+    """Data can look like names too, so a row is the header only if all above it look like titles."""
+    candidates = [index for index, row in enumerate(rows) if row.is_names]
+    for index in candidates:
+        if rows[index].mentions(wanted) and _are_titles(rows, index, header_is_known=True):
+            return index
+    for index in candidates:
+        if len(rows[index].filled) > 1 and _are_titles(rows, index, header_is_known=False):
+            return index
+    if candidates and _are_titles(rows, candidates[0], header_is_known=False):
+        return candidates[0]
+    # No row will do. The first of the widest is the likeliest attempt, and the one to complain of.
+    return next((index for index, row in enumerate(rows) if len(row.filled) > 1), 0)
+
+
+def _are_titles(rows: Sequence[_Row], header_index: int, header_is_known: bool) -> bool:
+    header = rows[header_index]
+    double_spaced = all(row.after_gap for row in rows[header_index : header_index + 2])
+    set_apart = header.after_gap and not double_spaced
+    for row in rows[:header_index]:
+        width = len(row.filled)
+        if width == 1 and (header_is_known or _NOTE.match(row.filled[0])):
+            continue
+        if not header_is_known and width > 1 and row.is_names:
+            return False
+        if width >= len(header.filled) and not set_apart:
+            return False
+    return True
+
+
+def _columns(header: _Row, placeholders: Collection[str]) -> dict[str, int]:
+    """Each parameter's name, and the index of its cell in a row."""
+    spellings: dict[str, str] = {}
+    for name in header.filled:
+        if not is_name(name):
+            raise _BadLine(
+                header.line, f"the header must name each column, and {excerpt(name)} is no name; {NAME_RULE}"
+            )
+        if first := spellings.get(name.lower()):
+            cause = f"{name} is repeated" if first == name else f"{name} repeats {first} in another case"
+            raise _BadLine(header.line, f"the column {cause}; rename or remove one")
+        spellings[name.lower()] = name
+    for placeholder in sorted(placeholders):
+        column = spellings.get(placeholder.lower(), placeholder)
+        if column != placeholder:
+            raise _BadLine(
+                header.line,
+                f"the column {column} and the command's {{{placeholder}}} differ in letter case; "
+                "spell them alike",
+            )
+    return {name: index for index, name in enumerate(header.cells) if name}
+
+
+def _check_shape(header: _Row, rows: Sequence[_Row], separator: str) -> None:
+    width = 1 + max(index for index, name in enumerate(header.cells) if name)
+    unnamed = [index for index in range(width) if not header.cells[index]]
+    for row in rows:
+        if row.badly_quoted:
+            raise _BadLine(
+                row.line,
+                "a cell opens a quote that does not close at its end; "
+                'quote the whole cell and write each " inside it as ""',
+            )
+        if len(row.cells) != width:
+            _check_length(header, row, width, separator)
+        if row.cells[:width] == header.cells[:width]:
+            raise _BadLine(row.line, "the header is repeated here; remove this line")
+        for index in unnamed:
+            if row.cells[index]:
+                raise _BadLine(
+                    header.line,
+                    f"column {index + 1} has no name, but line {row.line} has a value in it; "
+                    "name the column or remove it",
+                )
+
+
+def _check_length(header: _Row, row: _Row, width: int, separator: str) -> None:
+    count = len(row.cells)
+    joined = ",".join(row.cells) if separator == "," and count > len(header.cells) else ""
+    if count < width:
+        remedy = "give every column a cell, even an empty one"
+    elif any(row.cells[width:]) or re.search(r"(^|,)-?0,0\d", joined):
+        # In the second case a split 0,001 has only pushed an empty cell past the last column.
+        remedy = "name every column, and put a value that holds the separator in double quotes"
+        if re.search(r"\d,\d", joined):
+            remedy = "if a number has a decimal comma, write it with a point; otherwise " + remedy
+    else:
+        return
+    cells = "1 cell" if count == 1 else f"{count} cells"
+    raise _BadLine(row.line, f"{cells}, but the header on line {header.line} has {width}; {remedy}")
+
+
+def _check_units_and_total(rows: Sequence[_Row], indices: Collection[int]) -> None:
+    """A sheet's row of units or of totals would otherwise become a job."""
+
+    def numeric(index: int, among: Sequence[_Row]) -> bool:
+        return bool(among) and all(_PLAIN_NUMBER.fullmatch(row.cells[index]) for row in among)
+
+    first, last = rows[0], rows[-1]
+    remedy = "remove the line, or put its cells in double quotes if it is a job"
+    all_units = not first.quoted and all(map(_UNIT.fullmatch, first.cells))
+    if all_units and any(first.cells[index] and numeric(index, rows[1:]) for index in indices):
+        raise _BadLine(first.line, f"this looks like a row of units; {remedy}")
+    label, *rest = last.filled
+    labelled = not last.quoted and label.lower().rstrip(":") in ("total", "totals", "grand total")
+    if labelled and rest and all(map(_PLAIN_NUMBER.fullmatch, rest)) and len(rows) > 2:
+        raise _BadLine(last.line, f"this looks like a row of totals; {remedy}")
+
+
+def _check_single_column(header: _Row, rows: Sequence[_Row]) -> None:
+    """A one-word title above a header with bad names would otherwise pass for a single column."""
+    for separator in _SEPARATORS[1:]:
+        if len(rows) > 1 and all(separator in row.cells[0] and not row.quoted for row in rows):
+            raise _BadLine(
+                header.line,
+                f"{header.filled[0]} may be a title or the only column; if it is a title, give the header "
+                f"on line {rows[0].line} valid names, and if not, put the values in double quotes",
+            )
+
+
+def _check_decimal_commas(
+    rows: Sequence[_Row], columns: dict[str, int], separator: str, quotes_are_deliberate: bool
+) -> None:
+    """Refuses digits around a comma, unless something shows that they are a list and not a number.
+
+    Quotes alone show little: spreadsheets put them around every cell that holds a comma.
+    """
+    suspects = [
+        (row, name, index)
+        for row in rows
+        for name, index in columns.items()
+        if "," in row.cells[index]
+        and _COMMA_NUMBER.fullmatch(row.cells[index])
+        and not (quotes_are_deliberate and index in row.quoted)
+    ]
+    if not suspects:
+        return
+
+    def columns_with(pattern: re.Pattern[str]) -> set[int]:
+        return {index for index in columns.values() if any(pattern.fullmatch(r.cells[index]) for r in rows)}
+
+    with_points, with_lists = columns_with(_POINT_NUMBER), columns_with(_LONG_LIST)
+    for row, name, index in suspects:
+        value = row.cells[index]
+        pair = _PAIR.fullmatch(value)
+        if pair and index not in with_points:
+            sizes = min(len(pair[1]), len(pair[2])) > 1 and (
+                index in row.quoted or all(int(part[-3:]) % 8 == 0 for part in pair.groups())
+            )
+            if sizes or index in with_lists or (with_points and pair[1] != "0"):
+                continue
+        declaration = "sep= followed by a tab" if separator == "\t" else f"'sep={separator}'"
+        raise _BadLine(
+            row.line,
+            f"{excerpt(value)} in column {name} may have a decimal or thousands comma; write numbers as "
+            f"0.5 or 1000, or to keep the comma, put the cell in double quotes and make {declaration} "
+            "the file's first line",
+        )
