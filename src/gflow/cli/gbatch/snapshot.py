@@ -1,0 +1,190 @@
+"""A frozen copy of a git working tree: its files are copied, and what git ignores is linked."""
+
+import os
+import shutil
+import stat
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+from gflow.model.errors import Invalid, TooLarge
+from gflow.model.text import printable
+
+MAX_SNAPSHOT_BYTES = 2 << 30
+
+# Linked byte code would be shared with the live sources, and could be run in place of the frozen ones.
+_LEFT_OUT = (".git", "__pycache__")
+# Git sets these for its hooks; they would point every command at one repository.
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+
+
+class Snapshot(NamedTuple):
+    root: str
+    source: str
+    commit: str | None
+    dirty: bool
+
+    def locate(self, path: str) -> str:
+        """Where an absolute path of the working tree is in the snapshot. Other paths stay as they are."""
+        if not os.path.isabs(path):
+            return path
+        real = os.path.realpath(path)
+        parent, name = os.path.split(path)
+        # A linked script keeps its own name and neighbours.
+        unfollowed = real if os.path.isdir(real) else os.path.join(os.path.realpath(parent), name)
+        for place in (unfollowed, real):
+            if _is_within(place, self.source) and not _is_within(place, self.root):
+                return os.path.normpath(os.path.join(self.root, os.path.relpath(place, self.source)))
+        return path
+
+
+def take_snapshot(directory: str, store: str) -> Snapshot:
+    """Freezes the working tree that holds `directory` into a new private directory under `store`."""
+    try:
+        return _take(os.path.realpath(directory, strict=True), os.path.realpath(store))
+    except OSError as error:
+        place = printable(os.fsdecode(error.filename2 or error.filename or store))
+        raise Invalid(
+            f"cannot take a snapshot: {place}: {error.strerror or error}; "
+            "check the path, its permissions and the free space, or submit without --snapshot"
+        ) from None
+
+
+def discard(snapshot: Snapshot) -> None:
+    """Removes the snapshot, and nothing that it links to."""
+    shutil.rmtree(snapshot.root, ignore_errors=True)
+
+
+def _take(directory: str, store: str) -> Snapshot:
+    source = _working_tree(directory)
+    commit = _git(source, "rev-parse", "--quiet", "--verify", "HEAD^{commit}", may_fail=True).strip()
+    dirty, ignored = _status(source)
+    plan = _Plan(directory, store, ignored)
+    plan.add_contents(source)
+    _refuse_oversize(plan.sizes, source)
+    os.makedirs(store, 0o700, exist_ok=True)
+    root = tempfile.mkdtemp(prefix=os.path.basename(source)[:40] + "-", dir=store)
+    snapshot = Snapshot(root, source, commit or None, dirty)
+    try:
+        _build(plan, snapshot)
+        os.makedirs(snapshot.locate(directory), exist_ok=True)
+    except BaseException:
+        discard(snapshot)
+        raise
+    return snapshot
+
+
+class _Plan:
+    """What a snapshot will hold, by absolute path in the working tree."""
+
+    def __init__(self, job_directory: str, store: str, ignored: set[str]) -> None:
+        self._job_directory, self._store, self._ignored = job_directory, store, ignored
+        self.directories: list[str] = []
+        self.sizes: dict[str, int] = {}
+        self.symlinks: list[str] = []
+        self.linked: list[str] = []
+
+    def add_contents(self, directory: str) -> None:
+        with os.scandir(directory) as listing:
+            entries = [entry for entry in listing if entry.name not in _LEFT_OUT]
+        for entry in entries:
+            if entry.path == self._store:
+                continue
+            if entry.path in self._ignored:
+                self.linked.append(entry.path)
+            elif entry.is_symlink():
+                self.symlinks.append(entry.path)
+            elif entry.is_dir():
+                self._add_directory(entry.path)
+            elif entry.is_file():
+                self.sizes[entry.path] = entry.stat().st_size
+
+    def _add_directory(self, path: str) -> None:
+        if os.path.lexists(os.path.join(path, ".git")) and _working_tree(path) == path:
+            self._ignored |= _status(path)[1]
+        directories, linked = len(self.directories), len(self.linked)
+        copied = len(self.sizes) + len(self.symlinks)
+        self.directories.append(path)
+        self.add_contents(path)
+        all_ignored = len(self.linked) > linked and len(self.sizes) + len(self.symlinks) == copied
+        if all_ignored and not _is_within(self._job_directory, path):
+            # One link serves a data set that is ignored file by file, and new files reach the real place.
+            del self.directories[directories:]
+            self.linked[linked:] = [path]
+
+
+def _refuse_oversize(sizes: dict[str, int], source: str) -> None:
+    total = sum(sizes.values())
+    if total > MAX_SNAPSHOT_BYTES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise TooLarge(
+            f"a snapshot would copy {total / 2**30:.1f} GiB, and the limit is {MAX_SNAPSHOT_BYTES >> 30} GiB;"
+            f" the largest file is {printable(os.path.relpath(largest, source))} "
+            f"({sizes[largest] / 2**20:,.0f} MiB): list data in .gitignore (and `git rm --cached` it "
+            "if it is tracked) to have it linked instead"
+        )
+
+
+def _build(plan: _Plan, snapshot: Snapshot) -> None:
+    def frozen(path: str) -> str:
+        return os.path.join(snapshot.root, path[len(snapshot.source) :].lstrip("/"))
+
+    for path in plan.directories:
+        os.mkdir(frozen(path))
+        # The owner must be able to fill the directory, and later to discard it.
+        os.chmod(frozen(path), stat.S_IMODE(os.stat(path).st_mode) | stat.S_IRWXU)
+    for path in plan.sizes:
+        try:
+            shutil.copy2(path, frozen(path))
+        except FileNotFoundError:
+            if os.path.lexists(path):  # otherwise it was deleted just now, as editors' files are
+                raise
+    for path in plan.symlinks:
+        os.symlink(_link_target(path, snapshot.source), frozen(path))
+    for path in plan.linked:
+        os.symlink(path, frozen(path))
+
+
+def _link_target(link: str, source: str) -> str:
+    """A link's target, made absolute where it climbs out of the tree and so would dangle in the copy."""
+    target, parent = os.readlink(link), os.path.dirname(link)
+    from_top = os.path.normpath(os.path.join(os.path.relpath(parent, source), target))
+    return os.path.join(parent, target) if from_top.split("/")[0] == ".." else target
+
+
+def _is_within(path: str, directory: str) -> bool:
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def _working_tree(directory: str) -> str:
+    return os.path.realpath(_git(directory, "rev-parse", "--show-toplevel").removesuffix("\n"))
+
+
+def _status(tree: str) -> tuple[bool, set[str]]:
+    """Whether the tree differs from its commit, and the paths that git ignores in it."""
+    options = ("--porcelain", "-z", "--no-renames", "--untracked-files=normal", "--ignored=matching")
+    entries = _git(tree, "status", *options, "--ignore-submodules=none").split("\0")[:-1]
+    ignored = {os.path.join(tree, entry[3:].rstrip("/")) for entry in entries if entry.startswith("!!")}
+    return len(entries) > len(ignored), ignored
+
+
+def _git(directory: str, *arguments: str, may_fail: bool = False) -> str:
+    environment = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+    environment.update(LC_ALL="C", GIT_OPTIONAL_LOCKS="0")
+    command = ["git", "-C", directory, *arguments]
+    try:
+        done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    except FileNotFoundError:
+        raise Invalid("--snapshot needs git, which is not on PATH; install it or drop --snapshot") from None
+    if done.returncode == 0 or may_fail:
+        return os.fsdecode(done.stdout)
+    complaint = " ".join(os.fsdecode(done.stderr).split()).removeprefix("fatal: ")
+    if complaint.startswith("not a git repository (or any"):
+        raise Invalid(
+            f"--snapshot needs a git repository, and {printable(directory)} is not in one; "
+            "run `git init` at the top of the project or drop --snapshot"
+        )
+    raise Invalid(
+        f"cannot take a snapshot, as git fails in {printable(directory)}: {printable(complaint)}; "
+        "mend the repository or drop --snapshot"
+    )
