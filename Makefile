@@ -1,0 +1,46 @@
+# Everything is installed under this directory: uv in .tools, the project in .venv.
+PYTHON ?= python3
+UV := .tools/uv/bin/uv
+BIN := .venv/bin
+
+.PHONY: demo test lint bench install pins clean
+
+demo: install
+	@$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -n 3
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: install
+	$(BIN)/python -m bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt | $(UV)
+	test -x $(BIN)/python || $(UV) venv --quiet --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
+	$(UV) pip install --quiet --python $(BIN)/python --constraints constraints.txt --editable . --group dev
+	@touch $@
+
+# Debian's python3 may come with pip or with venv, so either will do.
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@if $(PYTHON) -m pip --version >/dev/null 2>&1; then \
+		$(PYTHON) -m pip install --quiet --target .tools/uv --upgrade --constraint constraints.txt uv; \
+	elif command -v uv >/dev/null; then \
+		mkdir -p .tools/uv/bin && ln -sf "$$(command -v uv)" $@; \
+	else \
+		$(PYTHON) -m venv .tools/uv && .tools/uv/bin/pip install --quiet --constraint constraints.txt uv; \
+	fi
+
+pins: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --upgrade --no-header --no-annotate \
+		pyproject.toml --group dev --group tools --output-file constraints.txt
+
+clean:
+	rm -rf .venv .tools dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis
