@@ -1,0 +1,192 @@
+"""A job: an immutable spec, shared by the tasks of one submission, and a small changing status.
+
+Whatever the system takes as bytes (commands, paths, parameter values) is bytes here. Times are Unix
+seconds, durations are seconds and memory is MiB. Specs are stored by field name: never rename one.
+"""
+
+import re
+from enum import StrEnum
+from functools import lru_cache
+
+from msgspec import Struct
+
+from gflow.model.shell import fill_command
+from gflow.model.states import LIVE, State
+from gflow.model.text import from_bytes, readable, to_bytes
+
+DEFAULT_PRIORITY = 10
+
+
+class After(StrEnum):
+    """What a dependency waits for."""
+
+    OK = "afterok"
+    ANY = "afterany"
+    NOT_OK = "afternotok"
+
+
+class Dependency(Struct, frozen=True, omit_defaults=True):
+    job: int
+    after: After = After.OK
+    sweep: bool = False
+    """`job` is the id of a submission, and stands for all its jobs."""
+
+    def __str__(self) -> str:
+        kind = "" if self.after is After.OK else f"{self.after}:"
+        return f"{kind}{'sweep:' if self.sweep else ''}{self.job}"
+
+
+class WarningSignal(Struct, frozen=True, omit_defaults=True):
+    signal: int
+    lead_secs: int
+    main_only: bool = False
+
+
+class Snapshot(Struct, frozen=True, omit_defaults=True):
+    path: bytes
+    source: bytes
+    commit: str | None = None
+    dirty: bool = False
+
+
+class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    uid: int
+    user: str
+    """The name that quotas and fair share count."""
+    project: str | None = None
+
+    command: bytes | None = None
+    """Shell text, which may hold `{parameter}` placeholders. A script wins over it."""
+    script: bytes | None = None
+    script_text: bytes | None = None
+    """Digest of the script as submitted. Without it the file is read at launch."""
+    arguments: tuple[bytes, ...] = ()
+    directory: bytes = b"."
+    environment: bytes | None = None
+    """Digest of the submitter's variables, which stay in the store."""
+    umask: int | None = None
+    conda_env: str | None = None
+    output: bytes | None = None
+    snapshot: Snapshot | None = None
+    terminal: bytes | None = None
+    """The socket of the `grun` that lends the job its standard streams."""
+
+    gpus: int = 0
+    shared: bool = False
+    gpu_memory_mb: int | None = None
+    memory_mb: int | None = None
+    time_limit: float | None = None
+    grace_secs: int | None = None
+    warning: WarningSignal | None = None
+    priority: int = DEFAULT_PRIORITY
+    preemptible: bool = False
+    group: str | None = None
+    max_concurrent: int | None = None
+
+    dependencies: tuple[Dependency, ...] = ()
+    any_dependency: bool = False
+    auto_cancel: bool = True
+
+    max_retries: int = 0
+    retry_failure: bool = True
+    retry_timeout: bool = False
+    retry_delay: int = 0
+
+    auto_close: bool = False
+    notify_emails: tuple[str, ...] = ()
+    notify_events: tuple[str, ...] = ()
+
+
+class Task(Struct, frozen=True, gc=False):
+    """What sets one job of a submission apart from the others."""
+
+    name: bytes | None = None
+    index: int | None = None
+    parameters: dict[str, bytes] | None = None
+    command: bytes | None = None
+
+
+class Stop(StrEnum):
+    """Why a running job was told to stop. It stays Running until its processes are gone."""
+
+    CANCEL = "cancel"
+    PREEMPT = "preempt"
+    FINISH = "finish"
+    FAIL = "fail"
+
+
+class Job(Struct, kw_only=True, gc=False):
+    id: int
+    spec: Spec
+    task: Task
+    sweep: int
+    """The id of the first job of its submission. Retries and redos stay in the sweep."""
+    submitted_at: float
+    state: State = State.QUEUED
+    begin_at: float | None = None
+
+    attempt: int = 1
+    retried_from: int | None = None
+    redone_from: int | None = None
+    replaced_by: int | None = None
+    """The retry or redo that took this job's place in its sweep."""
+
+    run: int = 0
+    """Counts launches under this id. With the id it names one run on the machine."""
+    preemptions: int = 0
+    earlier_secs: float = 0
+    """Time spent in runs that were preempted."""
+    fills_for: int | None = None
+    """The job whose held resources this preemptible one borrows."""
+    gpu_ids: tuple[int, ...] | None = None
+    started_at: float | None = None
+    stop: Stop | None = None
+
+    finished_at: float | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    error: str | None = None
+    """Why it ended, where the exit status does not say."""
+    failed_dependency: int | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in LIVE
+
+    @property
+    def name(self) -> str:
+        suffix = name_suffix(self.task.name)
+        return f"gjob-{self.id}-{suffix}" if suffix else f"gjob-{self.id}"
+
+    @property
+    def command(self) -> bytes | None:
+        return self.task.command or self.spec.command
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        return {name: from_bytes(value) for name, value in (self.task.parameters or {}).items()}
+
+    @property
+    def filled_command(self) -> bytes | None:
+        return self.command and to_bytes(fill_command(from_bytes(self.command), self.parameters))
+
+
+@lru_cache(maxsize=256)
+def name_suffix(wanted: bytes | None) -> str:
+    """What becomes of a wanted name in `gjob-ID-NAME`, which must be fit for a tmux session."""
+    return re.sub(r"[^\w-]+", "_", readable(wanted or b"")).strip("_")
+
+
+class Ending(Struct, frozen=True, kw_only=True):
+    """How one run ended, as its back end saw it. By now none of its processes is left."""
+
+    at: float
+    exit_code: int | None = None
+    signal: int | None = None
+    error: str | None = None
+    timed_out: bool = False
+    stopped: bool = False
+    """A request to stop reached it before it ended by itself."""
+    abandoned: bool = False
+    """The terminal that it was attached to went away."""
+    began: bool = True

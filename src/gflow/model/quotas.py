@@ -1,0 +1,50 @@
+"""Limits for each user and project."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, structs
+
+Limit = Annotated[int, Meta(ge=0, le=2**32 - 1)] | Literal["unlimited"] | None
+"""None leaves the choice to the next entry in line; "unlimited" overrules it."""
+
+
+class Scope(StrEnum):
+    USER = "user"
+    PROJECT = "project"
+    DEFAULT_USER = "default_user"
+    DEFAULT_PROJECT = "default_project"
+
+
+class Limits(Struct, frozen=True, omit_defaults=True):
+    max_running_jobs: Limit = None
+    max_running_gpus: Limit = None
+    max_queued_jobs: Limit = None
+
+    def over(self, weaker: "Limits") -> "Limits":
+        pairs = zip(structs.astuple(self), structs.astuple(weaker), strict=True)
+        return Limits(*(other if own is None else own for own, other in pairs))
+
+
+NO_LIMITS = Limits()
+
+
+class Quotas(Struct, frozen=True, omit_defaults=True):
+    default_user: Limits = NO_LIMITS
+    default_project: Limits = NO_LIMITS
+    users: dict[str, Limits] = {}
+    projects: dict[str, Limits] = {}
+
+    def entry(self, scope: Scope, name: str = "") -> Limits:
+        if scope is Scope.USER:
+            return self.users.get(name, NO_LIMITS)
+        if scope is Scope.PROJECT:
+            return self.projects.get(name, NO_LIMITS)
+        return self.default_user if scope is Scope.DEFAULT_USER else self.default_project
+
+    def with_entry(self, scope: Scope, name: str, limits: Limits) -> "Quotas":
+        if scope in (Scope.DEFAULT_USER, Scope.DEFAULT_PROJECT):
+            return structs.replace(self, **{scope.value: NO_LIMITS if limits == NO_LIMITS else limits})
+        field = "users" if scope is Scope.USER else "projects"
+        entries = {**getattr(self, field), name: limits}
+        return structs.replace(self, **{field: {k: v for k, v in entries.items() if v != NO_LIMITS}})

@@ -1,0 +1,82 @@
+"""How people name jobs and GPUs: `3`, `1-3`, `@`, `@~2`, `sweep:12`, and comma lists of these."""
+
+import re
+from collections.abc import Iterable
+
+from gflow.model.errors import Invalid
+from gflow.model.limits import MAX_ID
+from gflow.model.units import is_count
+
+_MAX_GPU_INDEX = 1023
+_KINDS = ("afterok", "afterany", "afternotok")
+
+
+class Reference:
+    """Ids `first` to `last`, or the caller's `back`-th newest job; with `sweep`, that job's submission."""
+
+    __slots__ = ("back", "first", "last", "sweep")
+
+    def __init__(self, first: int = 0, last: int = 0, back: int = 0, sweep: bool = False) -> None:
+        self.first, self.last, self.back, self.sweep = first, last, back, sweep
+
+
+def _span(word: str, highest: int) -> tuple[int, int] | None:
+    first, dash, last = (part.strip() for part in word.partition("-"))
+    last = last if dash else first
+    if is_count(first) and is_count(last) and int(first) <= int(last) <= highest:
+        return int(first), int(last)
+    return None
+
+
+def parse_reference(text: str) -> Reference:
+    word = text.strip()
+    sweep = word.startswith("sweep:")
+    word = word.removeprefix("sweep:")
+    back = "1" if word == "@" else word[2:] if word.startswith("@~") else ""
+    if is_count(back) and 0 < int(back) <= MAX_ID:
+        return Reference(back=int(back), sweep=sweep)
+    span = _span(word, MAX_ID)
+    if span is None or (sweep and span[0] != span[1]):
+        raise Invalid(f"Invalid job id {text!r}; use an id (7), a rising range (1-3), @, @~N or sweep:ID")
+    return Reference(*span, sweep=sweep)
+
+
+def split_list(text: str) -> list[str]:
+    """Line ends separate as commas do, since `gbatch --parsable` prints one id on each line."""
+    return text.strip().replace("\n", ",").split(",")
+
+
+def parse_references(text: str) -> list[Reference]:
+    return [parse_reference(word) for word in split_list(text)]
+
+
+def parse_dependency(text: str) -> tuple[str, list[Reference]]:
+    """Reads a reference with an optional kind in front, `afterany:sweep:5`, or Slurm's list, `afterok:1:2`."""
+    kind, colon, rest = text.strip().partition(":")
+    if not (colon and kind.startswith("after")):
+        kind, rest = _KINDS[0], text
+    if kind not in _KINDS:
+        raise Invalid(f"Unknown kind of dependency {kind!r}; use {', '.join(_KINDS)}")
+    return kind, [parse_reference(word) for word in re.split(r"(?<!sweep):", rest)]
+
+
+def parse_indices(text: str) -> list[int]:
+    """A set of GPU indices, such as `0-1,3`."""
+    indices: set[int] = set()
+    for word in text.split(","):
+        span = _span(word, _MAX_GPU_INDEX)
+        if span is None:
+            raise Invalid(f"Invalid GPU indices {text!r}; use a list or a rising range, such as 0,2 or 0-3")
+        indices.update(range(span[0], span[1] + 1))
+    return sorted(indices)
+
+
+def format_ids(ids: Iterable[int]) -> str:
+    """The shortest list form: `1-3,7`."""
+    runs: list[list[int]] = []
+    for number in sorted(set(ids)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

@@ -1,0 +1,68 @@
+"""What decides, besides the jobs and the machine: the configured policy and what was set at run time."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gflow.model.quotas import Quotas
+from gflow.model.reservations import Reservation
+
+Strategy = Literal["sequential", "random"]
+QueuePolicy = Literal["backfill", "greedy"]
+
+
+class Policy(Struct, frozen=True, kw_only=True):
+    """From the configuration."""
+
+    queue: QueuePolicy = "backfill"
+    fill_secs: int = 3600
+    max_hold_secs: int = 7200
+    reservation_lookahead_secs: int = 86400
+    fair_share: bool = True
+    half_life_secs: int = 604800
+    strategy: Strategy = "sequential"
+    gpu_order: tuple[int, ...] = ()
+    max_cpu_jobs: int = 16
+    grace_secs: int = 10
+    max_grace_secs: int = 600
+    default_time: int | None = None
+    max_time: int | None = None
+    default_memory_mb: int | None = None
+    known_projects: tuple[str, ...] = ()
+    require_project: bool = False
+    quotas: Quotas = Quotas()
+
+
+class Controls(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Set by administrators while the daemon runs, and stored by field name."""
+
+    allowed_gpus: tuple[int, ...] | None = None
+    configured_gpus: tuple[int, ...] | None = None
+    """`daemon.gpus` at the last start, to tell when someone has changed it."""
+    draining: bool = False
+    quotas: Quotas = Quotas()
+    reservations: tuple[Reservation, ...] = ()
+    next_reservation_id: int = 1
+
+
+class Usage(Struct, frozen=True):
+    """A user's GPU-seconds, decayed up to `at`."""
+
+    gpu_seconds: float
+    at: float
+
+
+class Turn(Struct, frozen=True):
+    """The place of a job for which resources have stood idle."""
+
+    job: int
+    unknown_since: float | None = None
+    """Since when it has held them without a known start."""
+
+
+class Turns(Struct, frozen=True, omit_defaults=True):
+    """What backfill remembers from one pass to the next, and across a restart."""
+
+    kept: tuple[Turn, ...] = ()
+    lapsed_until: float = 0
+    lapses: int = 0

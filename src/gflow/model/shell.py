@@ -1,0 +1,151 @@
+"""Commands as shell text, and `{name}` placeholders in them.
+
+A job's command is always stored as text for bash. Text that is only a list of quoted words needs no
+shell, and `plain_words` gives those words back.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+
+_PLACEHOLDER = r"\{([A-Za-z_][A-Za-z0-9_]*)\}"
+_SAFE = r"[A-Za-z0-9_@%+=:,./-]"
+_PIECE = rf"({_SAFE}++)|'([^']*+)'|\\(['!])"
+
+
+def quote(word: str) -> str:
+    return word if re.fullmatch(_SAFE + "+", word) else "'" + word.replace("'", "'\\''") + "'"
+
+
+def join_words(words: Iterable[str]) -> str:
+    return " ".join(map(quote, words))
+
+
+def plain_words(command: str) -> list[str] | None:
+    """The words of `command`, or None if it uses any of the shell's syntax but quoting."""
+    words = [""]
+    begun = False
+    for match in re.finditer(_PIECE + r"|( +)|(?s:.)", command):
+        if match.lastindex is None:
+            return None
+        if match.lastindex < 4:
+            words[-1] += match[match.lastindex]
+            begun = True
+        elif begun:
+            words.append("")
+            begun = False
+    return (words if begun else words[:-1]) or None
+
+
+def placeholders(template: str) -> set[str]:
+    return set(re.findall(r"(?<!\$)" + _PLACEHOLDER, template))
+
+
+def fill_text(template: str, values: Mapping[str, str]) -> str:
+    """Fills text that no shell will read. Braces that name no parameter stay."""
+    if not values:
+        return template
+    return re.sub(_PLACEHOLDER, lambda match: values.get(match[1], match[0]), template)
+
+
+def fill_command(template: str, values: Mapping[str, str]) -> str:
+    """Fills shell text so that each value arrives as that exact text, whatever quoting surrounds it."""
+    if not values or "{" not in template:
+        return template
+    return _Filler(template, values).filled()
+
+
+_SINGLE, _DOUBLE, _ANSI, _PAREN, _BACKTICK = "'", '"', "$'", "(", "`"
+_HERE_DOCUMENT = r"<<(-?)[ \t]*(['\"\\]?)([\w.-]+)['\"]?"
+
+
+class _Filler:
+    """Follows bash's quoting through a command, to know how a value must be escaped where it stands."""
+
+    def __init__(self, template: str, values: Mapping[str, str]) -> None:
+        self._text, self._values = template, values
+        self._at = 0
+        self._out: list[str] = []
+        self._open = [""]
+        self._here_documents: list[tuple[str, bool, bool]] = []
+
+    def filled(self) -> str:
+        while self._at < len(self._text):
+            slot = self._ahead(_PLACEHOLDER) if self._text[self._at] == "{" else None
+            if slot and slot[1] in self._values:
+                self._out.append(self._escaped(self._values[slot[1]]))
+                self._at = slot.end()
+            else:
+                self._step()
+        return "".join(self._out)
+
+    def _ahead(self, pattern: str) -> "re.Match[str] | None":
+        return re.compile(pattern).match(self._text, self._at)
+
+    def _copy(self, count: int) -> None:
+        self._out.append(self._text[self._at : self._at + count])
+        self._at += count
+
+    def _escaped(self, value: str) -> str:
+        inside = self._open[-1]
+        if inside == _SINGLE:
+            value = value.replace("'", "'\\''")
+        elif inside == _ANSI:
+            value = re.sub(r"[\\']", r"\\\g<0>", value)
+        elif inside == _DOUBLE:
+            value = re.sub(r'[\\"$`]', r"\\\g<0>", value)
+        else:
+            value = quote(value)
+        for _ in range(self._open.count(_BACKTICK)):
+            value = re.sub(r"[\\`$]", r"\\\g<0>", value)
+        return value
+
+    def _step(self) -> None:
+        inside, char = self._open[-1], self._text[self._at]
+        pair = self._text[self._at : self._at + 2]
+        if char == "\\" and inside != _SINGLE:
+            self._copy(2)
+        elif inside and char == {_ANSI: "'", _PAREN: ")"}.get(inside, inside):
+            self._open.pop()
+            self._copy(1)
+        elif inside in (_SINGLE, _ANSI):
+            self._copy(1)
+        elif pair == "${":  # a variable of the shell, even if a parameter has its name
+            self._copy(2)
+        elif pair == "$(" or char == "`":
+            self._open.append(_BACKTICK if char == "`" else _PAREN)
+            self._copy(1 if char == "`" else 2)
+        elif inside == _DOUBLE:
+            self._copy(1)
+        else:
+            self._step_unquoted(char, pair)
+
+    def _step_unquoted(self, char: str, pair: str) -> None:
+        if pair == _ANSI or char in "'\"(":
+            self._open.append(pair if pair == _ANSI else char)
+            self._copy(len(self._open[-1]))
+        elif char == "#" and (self._at == 0 or self._text[self._at - 1] in " \t\n;&|("):
+            self._copy(len(self._text[self._at :].partition("\n")[0]))
+        elif self._text.startswith("<<<", self._at):
+            self._copy(3)
+        elif pair == "<<" and (here := self._ahead(_HERE_DOCUMENT)) and not here[3].isdigit():
+            self._here_documents.append((here[3], bool(here[2]), bool(here[1])))
+            self._copy(len(here[0]))
+        else:
+            self._copy(1)
+            while char == "\n" and self._here_documents:
+                self._fill_here_document(*self._here_documents.pop(0))
+
+    def _fill_here_document(self, delimiter: str, literal: bool, indented: bool) -> None:
+        indent = r"\t*" if indented else ""
+        end = re.compile(rf"(?m)^{indent}{re.escape(delimiter)}$\n?|\Z").search(self._text, self._at)
+        assert end is not None
+
+        def value(slot: "re.Match[str]") -> str:
+            if slot[1] not in self._values:
+                return slot[0]
+            text = self._values[slot[1]]
+            return text if literal else re.sub(r"[\\$`]", r"\\\g<0>", text)
+
+        body = self._text[self._at : end.start()]
+        self._out += [re.sub(r"(?<!\$)" + _PLACEHOLDER, value, body), end[0]]
+        self._at = end.end()

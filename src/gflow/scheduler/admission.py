@@ -1,0 +1,147 @@
+"""What may enter the queue. Nothing here changes the books, so a refusal leaves them as they were."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import structs
+
+from gflow.model.errors import Invalid
+from gflow.model.job import Dependency, Job, Spec
+from gflow.model.limits import MAX_DEPENDENCIES, MAX_PROJECT_BYTES
+from gflow.model.units import format_duration, format_memory, plural
+from gflow.scheduler.books import Books
+from gflow.scheduler.ledger import Subject, subjects_of
+
+
+def admitted(books: Books, spec: Spec) -> Spec:
+    """The spec with the site's defaults filled in and its dependencies resolved."""
+    policy = books.policy
+    changes: dict[str, Any] = {}
+    if spec.time_limit is None and (policy.default_time or policy.max_time):
+        changes["time_limit"] = float(policy.default_time or policy.max_time or 0)
+    if spec.memory_mb is None and policy.default_memory_mb:
+        changes["memory_mb"] = policy.default_memory_mb
+    if spec.dependencies and (resolved := _resolved(books, spec.dependencies)) != spec.dependencies:
+        changes["dependencies"] = resolved
+    spec = structs.replace(spec, **changes) if changes else spec
+    _check_project(books, spec)
+    _check_resources(books, spec)
+    check_times(books, spec)
+    _warn_if_it_cannot_start(books, spec)
+    return spec
+
+
+def last_attempt(books: Books, job: Job) -> Job:
+    while job.replaced_by and (successor := books.job(job.replaced_by)) and successor.retried_from == job.id:
+        job = successor
+    return job
+
+
+def _resolved(books: Books, dependencies: tuple[Dependency, ...]) -> tuple[Dependency, ...]:
+    if len(dependencies) > MAX_DEPENDENCIES:
+        raise Invalid(f"A job can have at most {MAX_DEPENDENCIES:,} dependencies; depend on sweep:ID instead")
+    resolved: dict[Dependency, None] = {}
+    for dependency in dependencies:
+        job = books.job(dependency.job)
+        if job is None:
+            raise Invalid(f"Dependency job {dependency.job} does not exist")
+        # Naming a failed attempt means its retry, whether the failure came before the submission or after.
+        target = job.sweep if dependency.sweep else last_attempt(books, job).id
+        resolved[structs.replace(dependency, job=target)] = None
+    return tuple(resolved)
+
+
+def _check_project(books: Books, spec: Spec) -> None:
+    known = books.policy.known_projects
+    if spec.project is None:
+        if books.policy.require_project:
+            choice = f" (one of {', '.join(known)})" if known else ""
+            raise Invalid(f"Project is required by configuration. Give --project{choice}")
+    elif len(spec.project.encode()) > MAX_PROJECT_BYTES:
+        raise Invalid(f"Project name too long (max {MAX_PROJECT_BYTES} characters): '{spec.project}'")
+    elif known and spec.project not in known:
+        raise Invalid(f"Unknown project '{spec.project}'. Known projects: {', '.join(known)}")
+
+
+def _check_resources(books: Books, spec: Spec) -> None:
+    machine = books.machine
+    if spec.terminal is not None and (spec.max_retries or spec.preemptible):
+        raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried or preempted")
+    if spec.shared and not spec.gpu_memory_mb:
+        raise Invalid("Shared jobs must include a GPU memory limit (--gpu-memory / --max-gpu-mem).")
+    wanted = spec.gpu_memory_mb or 0
+    if machine.fault is None and spec.gpus > len(machine.gpus):
+        remedy = "ask for fewer" if machine.gpus else "drop --gpus, or declare some with resources.gpus in gflow.toml"
+        raise Invalid(
+            f"The job asks for {plural(spec.gpus, 'GPU')}, but this machine has {len(machine.gpus) or 'none'}; {remedy}"
+        )
+    large = [gpu for gpu in machine.gpus if wanted <= (gpu.memory_mb or wanted)]
+    if machine.fault is None and spec.gpus > len(large):
+        largest = max(gpu.memory_mb or 0 for gpu in machine.gpus)
+        raise Invalid(
+            f"The job asks for {format_memory(wanted)} on {plural(spec.gpus, 'GPU')}, but {len(large)} have that much"
+            f" (the largest has {format_memory(largest)}); lower --gpu-memory"
+        )
+    memory = (spec.memory_mb or 0) + (wanted * spec.gpus if machine.unified_memory else 0)
+    if memory > machine.memory_mb:
+        raise Invalid(
+            f"The job asks for {format_memory(memory)} of memory, but this machine has"
+            f" {format_memory(machine.memory_mb)}; lower --memory"
+        )
+
+
+def check_times(books: Books, spec: Spec) -> None:
+    policy = books.policy
+    if policy.max_time and (spec.time_limit is None or spec.time_limit > policy.max_time):
+        raise Invalid(
+            f"The longest time limit here is {format_duration(policy.max_time)} (limits.max_time); lower --time"
+        )
+    if spec.grace_secs is not None and spec.grace_secs > policy.max_grace_secs:
+        raise Invalid(
+            f"The longest grace time here is {policy.max_grace_secs} s (limits.max_grace_secs); lower --grace"
+        )
+    if spec.warning is not None and spec.time_limit is None:
+        raise Invalid("--signal warns a job before its time limit, but the job has none; give --time")
+
+
+def _warn_if_it_cannot_start(books: Books, spec: Spec) -> None:
+    """These can all change while the job waits, so it is accepted."""
+    warn = books.out.warn
+    for scope, name in subjects_of(spec.user, spec.project):
+        caps = books.ledger.caps((scope, name))
+        if spec.gpus > caps.running_gpus or not caps.running_jobs:
+            allowed = "no running jobs" if not caps.running_jobs else plural(int(caps.running_gpus), "running GPU")
+            warn(f"the quota of {scope} '{name}' allows {allowed}, so the job can never start unless it is raised")
+    allowed_gpus = books.controls.allowed_gpus
+    if allowed_gpus is not None and spec.gpus > len(allowed_gpus):
+        warn(f"only {plural(len(allowed_gpus), 'GPU')} may be used, so the job waits until gctl set-gpus allows more")
+    if spec.gpus and books.machine.fault:
+        warn(f"the job waits until the GPUs can be read: {books.machine.fault}")
+    if books.controls.draining:
+        warn("the queue is draining, so nothing starts until gctl resume")
+
+
+def check_queue_quotas(books: Books, specs: Iterable[tuple[Spec, int]]) -> None:
+    """Takes each spec with its number of jobs."""
+    adding: Counter[Subject] = Counter()
+    for spec, count in specs:
+        for scope, name in subjects_of(spec.user, spec.project):
+            adding[scope, name] += count
+            waiting, cap = (
+                books.ledger.waiting.get((scope, name), 0),
+                books.ledger.caps((scope, name)).queued_jobs,
+            )
+            if waiting + adding[scope, name] > cap:
+                raise Invalid(
+                    f"quota exceeded for {scope} '{name}': {max(waiting, int(cap))}/{cap} queued jobs;"
+                    " submit fewer, or wait until some have started"
+                )
+
+
+def check_no_cycle(books: Books, job_id: int, sweep: int, dependencies: tuple[Dependency, ...]) -> None:
+    if dependencies and (back := books.gates.path_back(job_id, sweep, dependencies)):
+        other = f"sweep {back.job}" if back.sweep else f"Job {back.job}"
+        raise Invalid(
+            f"Circular dependency detected: Job {job_id} depends on {other}, which has a path back to Job {job_id}"
+        )

@@ -1,0 +1,89 @@
+"""The hold that keeps resources for the first blocked job, and what may use them meanwhile."""
+
+from bisect import bisect_left
+from math import inf
+
+from gflow.model.job import Job
+from gflow.model.rules import Policy, Turn, Turns
+from gflow.scheduler.demand import Shape, Size, Tenant, demand_of, tenant_of
+from gflow.scheduler.preemption import gives_way
+from gflow.scheduler.room import Lack, Placement, Room
+
+_MAX_LAPSE_DOUBLINGS = 3
+
+
+class Hold:
+    def __init__(self, job: Job, gpus: tuple[int, ...], start: float | None, then: Room, now: float) -> None:
+        self.job, self.gpus, self.start = job, gpus, start
+        self._then, self._now = then, now
+        """The machine as it will be when the held job starts, with it."""
+        then.add(tenant_of(job, then.site.policy, gpus, then.now))
+
+    def ends_in_time(self, shape: Shape, size: Size) -> bool:
+        if self.start is None:
+            return size.limit <= self._then.site.policy.fill_secs
+        return self._now + size.limit + shape.grace <= self.start
+
+    def place_beside(self, room: Room, shape: Shape, size: Size) -> Placement:
+        """Where a job could run on after the held one has started."""
+        if self._then.lacks_on_host(shape, size):
+            return Lack.HOLD
+        held = set(self.gpus).difference(room.set_aside_for(shape)) if room.site.reservations else self.gpus
+        placement = room.place(shape, size, avoid=held)
+        return Lack.HOLD if isinstance(placement, Lack) else placement
+
+    def admit(self, tenant: Tenant) -> None:
+        if not self.ends_in_time(tenant.shape, tenant.size):
+            self._then.add(tenant)
+
+
+def plan_hold(job: Job, room: Room, only_if_known: bool) -> Hold | None:
+    """Finds the earliest time by which the limits of the running jobs make room for `job`."""
+    site, now = room.site, room.now
+    shape, size = demand_of(job.spec, site.policy)
+    staying = [tenant for tenant in room.tenants if not gives_way(tenant, job.spec.priority, job.id)]
+    free_at = {index: tenant.end for tenant in sorted(staying, key=lambda t: t.end) for index in tenant.gpus}
+    latest_first = sorted(site.order, key=lambda index: -free_at.get(index, now))
+
+    def at(time: float) -> Room:
+        return Room(site, (tenant for tenant in staying if tenant.end > time), time)
+
+    def fits(time: float) -> bool:
+        return not isinstance(at(time).place(shape, size), Lack)
+
+    ends = sorted({max(now, tenant.end) for tenant in staying if tenant.end < inf})
+    # Without reservations, what fits once fits ever after.
+    later = ends if site.reservations else ends[bisect_left(ends, True, key=fits) :]
+    for start in later:
+        then = at(start)
+        # Holding the GPUs that come free last leaves those that are free now for others.
+        gpus = then.place(shape, size, first=latest_first)
+        if not isinstance(gpus, Lack):
+            return Hold(job, gpus, start, then, now)
+
+    endless = [tenant for tenant in staying if tenant.end == inf]
+    if only_if_known or Room(site, endless, now).place(shape, size) not in (Lack.GPUS, Lack.MEMORY):
+        return None
+    gpus = Room(site, (), now).place(shape, size, first=sorted(site.order, key=lambda i: free_at.get(i, 0)))
+    if isinstance(gpus, Lack):
+        return None
+    return Hold(job, gpus, None, Room(site, (t for t in endless if not set(t.gpus) & set(gpus)), now), now)
+
+
+def lapse_time(turns: Turns, policy: Policy) -> float | None:
+    since = [turn.unknown_since for turn in turns.kept if turn.unknown_since is not None]
+    return min(since) + policy.max_hold_secs if since else None
+
+
+def after_lapse(turns: Turns, policy: Policy, now: float) -> Turns:
+    """Ends holds that have waited too long for a job with no limit.
+
+    The pause covers every job, or a row of wide jobs would idle the machine in turn. It doubles with each
+    lapse that follows another, so that a notebook left open for weeks costs little.
+    """
+    due = lapse_time(turns, policy)
+    if due is None or now < due:
+        return turns
+    pause = max(policy.max_hold_secs, 1) * 2 ** min(turns.lapses, _MAX_LAPSE_DOUBLINGS)
+    known: tuple[Turn, ...] = tuple(turn for turn in turns.kept if turn.unknown_since is None)
+    return Turns(known, now + pause, turns.lapses + 1)

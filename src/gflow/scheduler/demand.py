@@ -1,0 +1,66 @@
+"""What a job asks for, split into what must match exactly and what is a matter of degree."""
+
+from math import inf
+from typing import NamedTuple
+
+from gflow.model.job import Job, Spec
+from gflow.model.rules import Policy
+
+
+class Shape(NamedTuple):
+    """Jobs of one shape meet the same quotas and limits, and wait in one lane."""
+
+    user: str
+    project: str | None
+    group: str | None
+    group_limit: int | None
+    gpus: int
+    shared: bool
+    preemptible: bool
+    endless: bool
+    grace: int
+
+
+class Size(NamedTuple):
+    """Within a shape, less of any of these never makes a job harder to start."""
+
+    memory_mb: int
+    gpu_memory_mb: int
+    limit: float
+
+
+class Tenant(NamedTuple):
+    """A job on the machine, or one that a plan puts there."""
+
+    job: Job
+    shape: Shape
+    size: Size
+    gpus: tuple[int, ...]
+    end: float
+    """When its processes are gone at the latest."""
+
+
+def grace_of(spec: Spec, policy: Policy) -> int:
+    return policy.grace_secs if spec.grace_secs is None else spec.grace_secs
+
+
+def demand_of(spec: Spec, policy: Policy) -> tuple[Shape, Size]:
+    group = None if spec.max_concurrent is None else spec.group
+    shape = Shape(
+        spec.user,
+        spec.project,
+        group,
+        None if group is None else spec.max_concurrent,
+        spec.gpus,
+        spec.shared and spec.gpus > 0,
+        spec.preemptible,
+        spec.time_limit is None,
+        grace_of(spec, policy),
+    )
+    limit = inf if spec.time_limit is None else spec.time_limit
+    return shape, Size(spec.memory_mb or 0, spec.gpu_memory_mb or 0, limit)
+
+
+def tenant_of(job: Job, policy: Policy, gpus: tuple[int, ...], start: float) -> Tenant:
+    shape, size = demand_of(job.spec, policy)
+    return Tenant(job, shape, size, gpus, start + size.limit + shape.grace)

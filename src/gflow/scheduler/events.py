@@ -1,0 +1,176 @@
+"""What the scheduler is told, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, field
+
+from gflow.model.errors import GflowError
+from gflow.model.gpus import Machine
+from gflow.model.job import Ending, Job, Spec, Task
+from gflow.model.quotas import Limits, Scope
+from gflow.model.reservations import Reservation
+from gflow.model.rules import Controls, Turns, Usage
+
+
+class Event(Struct, frozen=True):
+    pass
+
+
+class Request(Struct, frozen=True):
+    """Jobs that share a spec."""
+
+    spec: Spec
+    tasks: Sequence[Task] = (Task(),)
+    begin_at: float | None = None
+    hold: bool = False
+    redone_from: int | None = None
+    retried_from: int | None = None
+
+
+class Submit(Event, frozen=True):
+    """One submission, taken or refused whole."""
+
+    requests: Sequence[Request]
+
+
+class Redo(Event, frozen=True):
+    ids: Sequence[int]
+    uid: int
+    user: str
+    changes: Mapping[str, Any] = {}
+    """Fields of the spec to replace, in the jobs named and not in their dependents."""
+    cascade: bool = False
+    scripts: Mapping[bytes, bytes] = {}
+    """The digest of each script's present text, by path."""
+
+
+class Cancel(Event, frozen=True):
+    ids: Sequence[int]
+
+
+class Conclude(Event, frozen=True):
+    """Stops running jobs and records the given result, whatever their exit codes."""
+
+    ids: Sequence[int]
+    success: bool
+
+
+class Hold(Event, frozen=True):
+    ids: Sequence[int]
+
+
+class Release(Event, frozen=True):
+    ids: Sequence[int]
+    at: float | None = None
+
+
+class Update(Event, frozen=True):
+    ids: Sequence[int]
+    changes: Mapping[str, Any] = {}
+    parameters: Mapping[str, bytes] | None = None
+    merge_parameters: bool = False
+    by_admin: bool = False
+
+
+class SetGroupLimit(Event, frozen=True):
+    group: str
+    limit: int
+
+
+class Exited(Event, frozen=True):
+    job: int
+    run: int
+    ending: Ending
+
+
+class MachineSeen(Event, frozen=True):
+    machine: Machine
+
+
+class Configure(Event, frozen=True):
+    """The daemon has started with this `daemon.gpus`, and perhaps with a `--gpus` flag."""
+
+    gpus: tuple[int, ...] | None
+    from_flag: tuple[int, ...] | None = None
+    """Empty for all."""
+
+
+class AllowGpus(Event, frozen=True):
+    indices: tuple[int, ...] | None
+
+
+class IgnoreProcess(Event, frozen=True):
+    gpu: int
+    pid: int
+    ignore: bool
+
+
+class Drain(Event, frozen=True):
+    draining: bool
+
+
+class SetQuota(Event, frozen=True):
+    scope: Scope
+    name: str
+    limits: Limits
+
+
+class RemoveQuota(Event, frozen=True):
+    scope: Scope
+    name: str
+
+
+class Reserve(Event, frozen=True):
+    user: str
+    start: float
+    duration: float
+    count: int | None = None
+    indices: tuple[int, ...] | None = None
+
+
+class CancelReservation(Event, frozen=True):
+    reservation: int
+
+
+class Schedule(Event, frozen=True):
+    """Start what can start. One pass follows each burst of other events, and each timer."""
+
+
+class Launch(Struct, frozen=True):
+    job: int
+    gpus: tuple[int, ...] = ()
+
+
+class Terminate(Struct, frozen=True):
+    job: int
+
+
+class Retime(Struct, frozen=True):
+    """A running job's time limit has changed."""
+
+    job: int
+
+
+Effect = Launch | Terminate | Retime
+
+
+class Outcome(Struct):
+    """All that one event changed. The effects may be performed only once the changes are stored."""
+
+    effects: list[Effect] = field(default_factory=list)
+
+    jobs: dict[int, Job] = field(default_factory=dict)
+    usage: dict[str, Usage] = field(default_factory=dict)
+    controls: Controls | None = None
+    turns: Turns | None = None
+
+    done: list[Job] = field(default_factory=list)
+    """The jobs that the event made, or those of its ids that it acted on."""
+    refused: dict[int, GflowError] = field(default_factory=dict)
+    reservation: Reservation | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)

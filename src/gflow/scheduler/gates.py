@@ -1,0 +1,189 @@
+"""Dependencies, as counters.
+
+Jobs that share a list of dependencies wait at one gate. A gate counts how many of its dependencies are
+met and how many can no longer be. Each job or sweep that a gate depends on has a watch, which tells its
+gates when it moves. So an array that depends on a sweep costs one link, whatever their sizes.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from enum import Enum
+
+from gflow.model.history import History
+from gflow.model.job import After, Dependency, Job
+from gflow.model.states import State
+
+_Target = tuple[int, bool]
+
+
+class Verdict(Enum):
+    PENDING = "pending"
+    MET = "met"
+    BROKEN = "broken"
+
+
+class _Watch:
+    __slots__ = ("failures", "gates", "live")
+
+    def __init__(self, live: bool, failures: Sequence[int]) -> None:
+        self.live = live
+        self.failures = dict.fromkeys(failures)
+        self.gates: dict[Gate, list[After]] = {}
+
+    def verdict(self, after: After) -> Verdict:
+        if after is After.OK and self.failures:
+            return Verdict.BROKEN
+        if self.live:
+            return Verdict.PENDING
+        return Verdict.BROKEN if after is After.NOT_OK and not self.failures else Verdict.MET
+
+
+class Gate:
+    __slots__ = ("any", "counts", "dependencies", "jobs")
+
+    def __init__(self, dependencies: tuple[Dependency, ...], any_one: bool) -> None:
+        self.dependencies, self.any = dependencies, any_one
+        self.counts: Counter[Verdict] = Counter()
+        self.jobs: dict[int, Job] = {}
+
+    @property
+    def verdict(self) -> Verdict:
+        total = len(self.dependencies)
+        if self.counts[Verdict.MET] >= (1 if self.any else total):
+            return Verdict.MET
+        return Verdict.BROKEN if self.counts[Verdict.BROKEN] >= (total if self.any else 1) else Verdict.PENDING
+
+
+class Gates:
+    def __init__(self, past: History) -> None:
+        self._past = past
+        self._live_in_sweep: dict[int, int] = {}
+        self._watches: dict[_Target, _Watch] = {}
+        # Keyed by identity: the tasks of a submission share one tuple, and hashing it would cost its length.
+        self._gates: dict[tuple[int, bool], Gate] = {}
+        self._gate_of: dict[int, Gate] = {}
+        self._moved: dict[Gate, None] = {}
+
+    def of(self, job_id: int) -> Gate | None:
+        return self._gate_of.get(job_id)
+
+    def born(self, job: Job, replaces: int | None = None) -> None:
+        """A job is live from now on, perhaps in the place of an ended member of its sweep."""
+        self._live_in_sweep[job.sweep] = self._live_in_sweep.get(job.sweep, 0) + 1
+        if watch := self._watches.get((job.sweep, True)):
+            self._change(watch, live=True, mended=replaces)
+
+    def ended(self, job: Job) -> None:
+        failed = job.id if job.state is not State.FINISHED and job.replaced_by is None else None
+        self._live_in_sweep[job.sweep] -= 1
+        if not self._live_in_sweep[job.sweep]:
+            del self._live_in_sweep[job.sweep]
+        for target, live in (((job.id, False), False), ((job.sweep, True), job.sweep in self._live_in_sweep)):
+            if watch := self._watches.get(target):
+                self._change(watch, live=live, failed=failed)
+
+    def enter(self, job: Job) -> None:
+        """Puts a waiting job at its gate, which `take_moved` will report even if it stands open."""
+        dependencies, any_one = job.spec.dependencies, job.spec.any_dependency
+        gate = self._gates.get((id(dependencies), any_one))
+        if gate is None:
+            gate = self._gates[id(dependencies), any_one] = Gate(dependencies, any_one)
+            for dependency in dependencies:
+                watch = self._watch(dependency)
+                watch.gates.setdefault(gate, []).append(dependency.after)
+                gate.counts[watch.verdict(dependency.after)] += 1
+        gate.jobs[job.id] = job
+        self._gate_of[job.id] = gate
+        if gate.verdict is not Verdict.PENDING:
+            self._moved[gate] = None
+
+    def leave(self, job: Job) -> None:
+        gate = self._gate_of.pop(job.id, None)
+        if gate is None:
+            return
+        del gate.jobs[job.id]
+        if not gate.jobs:
+            del self._gates[id(gate.dependencies), gate.any]
+            for target in {(dependency.job, dependency.sweep) for dependency in gate.dependencies}:
+                del self._watches[target].gates[gate]
+                if not self._watches[target].gates:
+                    del self._watches[target]
+
+    def take_moved(self) -> Gate | None:
+        """A gate that has opened or broken since it was last looked at."""
+        return self._moved.popitem()[0] if self._moved else None
+
+    def waiting_for(self, job_id: int) -> list[Gate]:
+        watch = self._watches.get((job_id, False))
+        return list(watch.gates) if watch else []
+
+    def unmet(self, gate: Gate, verdict: Verdict) -> Iterator[Dependency]:
+        return (d for d in gate.dependencies if self._watches[d.job, d.sweep].verdict(d.after) is verdict)
+
+    def culprit(self, gate: Gate) -> tuple[Dependency, int]:
+        """The dependency that broke a gate, and the job to blame."""
+        broken = list(self.unmet(gate, Verdict.BROKEN))
+        dependency = broken[-1] if gate.any else broken[0]
+        return dependency, next(iter(self._watches[dependency.job, dependency.sweep].failures), dependency.job)
+
+    def path_back(self, job_id: int, sweep: int, dependencies: Sequence[Dependency]) -> Dependency | None:
+        """The one of `dependencies` that is, or waits for, this job or its sweep."""
+        wanted = {(dependency.job, dependency.sweep): dependency for dependency in dependencies}
+        frontier: list[_Target] = [(job_id, False), (sweep, True)]
+        seen: set[Gate] = set()
+        while frontier:
+            target = frontier.pop()
+            if target in wanted:
+                return wanted[target]
+            watch = self._watches.get(target)
+            for gate in watch.gates.keys() - seen if watch else ():
+                seen.add(gate)
+                frontier += {(job.sweep, True) for job in gate.jobs.values()}
+                frontier += ((waiting, False) for waiting in gate.jobs)
+        return None
+
+    def _watch(self, dependency: Dependency) -> _Watch:
+        target = (dependency.job, dependency.sweep)
+        if target not in self._watches:
+            self._watches[target] = self._look_up(*target)
+        return self._watches[target]
+
+    def _look_up(self, job_id: int, sweep: bool) -> _Watch:
+        if sweep:
+            return _Watch(job_id in self._live_in_sweep, self._past.sweep_failures(job_id))
+        job = self._past.job(job_id)
+        if job is not None and (job.is_live or job.state is State.FINISHED):
+            return _Watch(job.is_live, ())
+        return _Watch(False, (job_id,))
+
+    def _change(self, watch: _Watch, live: bool, failed: int | None = None, mended: int | None = None) -> None:
+        before = {after: watch.verdict(after) for after in After}
+        watch.live = live
+        if failed is not None:
+            watch.failures[failed] = None
+        if mended is not None:
+            watch.failures.pop(mended, None)
+        now = {after: watch.verdict(after) for after in After}
+        if now == before:
+            return
+        for gate, kinds in watch.gates.items():
+            for after in kinds:
+                gate.counts[before[after]] -= 1
+                gate.counts[now[after]] += 1
+            if gate.verdict is not Verdict.PENDING:
+                self._moved[gate] = None
+
+    def check(self, jobs: dict[int, Job]) -> None:
+        assert not self._moved
+        assert self._live_in_sweep == Counter(job.sweep for job in jobs.values())
+        assert self._gate_of == {job_id: gate for gate in self._gates.values() for job_id in gate.jobs}
+        watched = set()
+        for gate in self._gates.values():
+            assert gate.jobs
+            assert gate.verdict is not Verdict.MET
+            assert all(jobs[job.id] is job for job in gate.jobs.values())
+            assert all(job.spec.dependencies == gate.dependencies for job in gate.jobs.values())
+            verdicts = Counter(self._look_up(d.job, d.sweep).verdict(d.after) for d in gate.dependencies)
+            assert +gate.counts == verdicts
+            watched |= {(d.job, d.sweep) for d in gate.dependencies}
+        assert watched == self._watches.keys()

@@ -1,0 +1,154 @@
+"""Waiting jobs of one shape, in order, searchable by size.
+
+A lane is a B-tree. Beside each branch stands its floor: a size no larger, in any dimension, than that
+of any job beneath it. If the floor does not fit, nothing beneath it does, so the first job that fits is
+found in logarithmic time even when every job has a size of its own. Removal leaves floors too low,
+which is safe; a search that finds nothing under one raises it.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gflow.model.job import Job
+from gflow.scheduler.demand import Shape, Size
+
+_FANOUT = 32
+
+
+class _Node:
+    """`items` are jobs in a leaf and nodes in a branch, whose first key is not a bound and is never read."""
+
+    __slots__ = ("count", "items", "keys", "leaf", "sizes")
+
+    def __init__(self, leaf: bool, keys: list[int], items: list[Any], sizes: list[Size]) -> None:
+        self.leaf, self.keys, self.items, self.sizes = leaf, keys, items, sizes
+        self.count: int = len(items) if leaf else sum(child.count for child in items)
+
+    def floor(self) -> Size:
+        return Size(*map(min, zip(*self.sizes, strict=True)))
+
+    def child_for(self, key: int) -> int:
+        return bisect_right(self.keys, key, 1) - 1
+
+    def insert(self, at: int, key: int, item: Any, size: Size) -> None:
+        self.keys.insert(at, key)
+        self.items.insert(at, item)
+        self.sizes.insert(at, size)
+
+    def split(self) -> "_Node":
+        half = len(self.keys) // 2
+        right = _Node(self.leaf, self.keys[half:], self.items[half:], self.sizes[half:])
+        del self.keys[half:], self.items[half:], self.sizes[half:]
+        self.count -= right.count
+        return right
+
+
+def _lower(floor: Size, size: Size) -> Size:
+    if floor is size or (floor[0] <= size[0] and floor[1] <= size[1] and floor[2] <= size[2]):
+        return floor
+    return Size._make(map(min, floor, size))
+
+
+class Lane:
+    __slots__ = ("_floor", "_root", "shape")
+
+    def __init__(self, shape: Shape, size: Size) -> None:
+        self.shape = shape
+        self._root = _Node(True, [], [], [])
+        self._floor = size
+
+    def __len__(self) -> int:
+        return self._root.count
+
+    def __iter__(self) -> Iterator[tuple[int, Job]]:
+        return _walk(self._root)
+
+    def add(self, key: int, job: Job, size: Size) -> None:
+        self._floor = _lower(self._floor, size)
+        node, path = self._root, []
+        while not node.leaf:
+            at = node.child_for(key)
+            node.count += 1
+            node.sizes[at] = _lower(node.sizes[at], size)
+            path.append((node, at))
+            node = node.items[at]
+        node.count += 1
+        node.insert(bisect_left(node.keys, key), key, job, size)
+        while len(node.keys) > _FANOUT:
+            if not path:
+                self._root = _Node(False, [0], [node], [self._floor])
+                path.append((self._root, 0))
+            parent, at = path.pop()
+            right = node.split()
+            parent.sizes[at] = node.floor()
+            parent.insert(at + 1, right.keys[0], right, right.floor())
+            node = parent
+
+    def remove(self, key: int) -> None:
+        node = self._root
+        while True:
+            node.count -= 1
+            at = bisect_left(node.keys, key) if node.leaf else node.child_for(key)
+            if node.leaf or node.items[at].count == 1:
+                del node.keys[at], node.items[at], node.sizes[at]
+                break
+            node = node.items[at]
+        if not self._root.count:
+            self._root = _Node(True, [], [], [])
+
+    def first(self, after: int, fits: Callable[[Size], bool]) -> tuple[int, Job] | None:
+        """The first job with a key above `after` that fits. What fits must still fit when made smaller."""
+        if not fits(self._floor):
+            return None
+        found = _search(self._root, after, fits, self._floor)
+        if found is None:
+            self._floor = self._root.floor()
+        return found
+
+    def count_before(self, key: int) -> int:
+        node, count = self._root, 0
+        while not node.leaf:
+            at = node.child_for(key)
+            count += sum(child.count for child in node.items[:at])
+            node = node.items[at]
+        return count + bisect_left(node.keys, key)
+
+    def check(self) -> None:
+        keys = [key for key, _ in self]
+        assert keys == sorted(set(keys))
+        _check(self._root, self._floor)
+
+
+def _search(node: _Node, after: int, fits: Callable[[Size], bool], fitting: Size) -> tuple[int, Job] | None:
+    refused = None
+    for at in range(bisect_right(node.keys, after) if node.leaf else node.child_for(after), len(node.keys)):
+        size = node.sizes[at]
+        if size == refused:
+            continue
+        if size != fitting and not fits(size):
+            refused = size
+        elif node.leaf:
+            return node.keys[at], node.items[at]
+        elif found := _search(node.items[at], after, fits, size):
+            return found
+        else:
+            node.sizes[at] = node.items[at].floor()
+    return None
+
+
+def _walk(node: _Node) -> Iterator[tuple[int, Job]]:
+    if node.leaf:
+        yield from zip(node.keys, node.items, strict=True)
+    else:
+        for child in node.items:
+            yield from _walk(child)
+
+
+def _check(node: _Node, floor: Size) -> None:
+    assert node.count == sum(1 for _ in _walk(node))
+    for item, size in zip(node.items, node.sizes, strict=True):
+        if node.leaf:
+            assert _lower(floor, size) == floor
+        else:
+            _check(item, Size._make(map(max, floor, size)))

@@ -1,0 +1,42 @@
+"""Who gives way to whom."""
+
+from collections.abc import Callable
+
+from gflow.scheduler.demand import Tenant
+
+_WEIGHTS: tuple[Callable[[Tenant], int], ...] = (
+    lambda tenant: len(tenant.gpus),
+    lambda tenant: tenant.size.memory_mb,
+    lambda tenant: tenant.size.gpu_memory_mb,
+)
+
+
+def gives_way(tenant: Tenant, priority: int, job_id: int | None = None) -> bool:
+    """A preemptible job gives way to a higher priority, and to the job whose hold it fills."""
+    running = tenant.job
+    if not tenant.shape.preemptible or running.started_at is None:
+        return False
+    return running.spec.priority < priority or (job_id is not None and running.fills_for == job_id)
+
+
+def choose_victims(candidates: list[Tenant], enough: Callable[[set[int]], bool]) -> list[Tenant] | None:
+    """The fewest and then the youngest whose going is enough, or None if no choice is."""
+    by_id = {t.job.id: t for t in sorted(candidates, key=lambda t: (t.job.started_at or 0, t.job.id))}
+    oldest_first = list(by_id)
+    if not enough(set(by_id)):
+        return None
+    # Sparing the smallest first leaves few. What is small depends on what is short, so each measure is tried.
+    choices = []
+    for order in {tuple(t.job.id for t in sorted(by_id.values(), key=weight)): None for weight in _WEIGHTS}:
+        victims = set(by_id)
+        for spared in order:
+            if enough(victims - {spared}):
+                victims.remove(spared)
+        choices.append(victims)
+    victims = min(choices, key=len)
+    for position, older in enumerate(oldest_first):
+        for younger in reversed(oldest_first[position + 1 :]) if older in victims else ():
+            if younger not in victims and enough(swapped := victims - {older} | {younger}):
+                victims = swapped
+                break
+    return [by_id[job_id] for job_id in oldest_first if job_id in victims]

@@ -1,0 +1,56 @@
+"""Which GPUs may be given out at all, worked out once for each pass."""
+
+from gflow.model.gpus import Gpu, GpuProcess
+from gflow.scheduler.books import Books
+from gflow.scheduler.demand import Shape, Size, Tenant
+
+
+def outsiders(books: Books, gpu: Gpu, has_job: bool) -> list[GpuProcess]:
+    """Processes that keep a GPU from jobs. Beside a job, only those known not to be its own."""
+    return [
+        process
+        for process in gpu.processes
+        if (process.outside or not has_job) and (gpu.index, process.pid) not in books.ignored
+    ]
+
+
+def occupants(books: Books) -> dict[int, list[Tenant]]:
+    on_gpu: dict[int, list[Tenant]] = {}
+    for tenant in books.tenants.values():
+        for index in tenant.gpus:
+            on_gpu.setdefault(index, []).append(tenant)
+    return on_gpu
+
+
+class Site:
+    def __init__(self, books: Books, now: float) -> None:
+        self.policy, self.machine = books.policy, books.machine
+        allowed = books.controls.allowed_gpus
+        usable = [gpu for gpu in self.machine.gpus if gpu.fault is None and (allowed is None or gpu.index in allowed)]
+        if self.policy.strategy == "random":
+            books.random.shuffle(usable)
+        elif order := self.policy.gpu_order:
+            usable.sort(key=lambda gpu: order.index(gpu.index) if gpu.index in order else len(order))
+        self.order = [gpu.index for gpu in usable]
+        """The usable GPUs, in the order in which they are given out."""
+        self.capacity_mb = {gpu.index: gpu.memory_mb for gpu in usable}
+        self.foreign: set[int] = set()
+        self.outside_mb: dict[int, int] = {}
+        self.undeclared_mb: dict[int, int] = {}
+        """Memory in use on a GPU beyond what its jobs declared."""
+        on_gpu = occupants(books)
+        for gpu in usable:
+            if gpu.processes:
+                self._account_for_processes(books, gpu, on_gpu.get(gpu.index, []))
+        self.reservations = [r for r in books.controls.reservations if r.cancelled_at is None and r.end > now]
+
+    def _account_for_processes(self, books: Books, gpu: Gpu, tenants: list[Tenant]) -> None:
+        if outsiders(books, gpu, bool(tenants)):
+            self.foreign.add(gpu.index)
+        outside = sum(p.memory_mb or 0 for p in gpu.processes if p.outside or not tenants)
+        declared = sum(tenant.size.gpu_memory_mb for tenant in tenants)
+        self.outside_mb[gpu.index] = outside
+        self.undeclared_mb[gpu.index] = max(outside, sum(p.memory_mb or 0 for p in gpu.processes) - declared)
+
+    def host_memory(self, shape: Shape, size: Size) -> int:
+        return size.memory_mb + (size.gpu_memory_mb * shape.gpus if self.machine.unified_memory else 0)

@@ -1,0 +1,160 @@
+"""How new jobs come to be: submitted, redone by hand, or retried."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import structs
+
+from gflow.model.errors import Conflict, Invalid, NotFound, TooLarge
+from gflow.model.job import Dependency, Job, Spec
+from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
+from gflow.model.states import State
+from gflow.scheduler import admission
+from gflow.scheduler.books import Books
+from gflow.scheduler.events import Redo, Submit
+
+
+def _check_count(count: int) -> None:
+    if not count:
+        raise Invalid("Batch must contain at least one job")
+    if count > MAX_JOBS_PER_SUBMISSION:
+        raise TooLarge(f"A submission holds at most {MAX_JOBS_PER_SUBMISSION:,} jobs, not {count:,}; split it")
+
+
+def submit(books: Books, event: Submit, now: float) -> None:
+    _check_count(sum(len(request.tasks) for request in event.requests))
+    specs = [admission.admitted(books, request.spec) for request in event.requests]
+    admission.check_queue_quotas(books, zip(specs, (len(request.tasks) for request in event.requests), strict=True))
+    first = books.next_id
+    jobs: list[Job] = []
+    for spec, request in zip(specs, event.requests, strict=True):
+        for task in request.tasks:
+            jobs.append(
+                Job(
+                    id=first + len(jobs),
+                    spec=spec,
+                    task=task,
+                    sweep=first,
+                    submitted_at=now,
+                    state=State.HOLD if request.hold else State.QUEUED,
+                    begin_at=request.begin_at,
+                    redone_from=request.redone_from,
+                    retried_from=request.retried_from,
+                )
+            )
+    books.add(jobs, now)
+    books.out.done = jobs
+
+
+def retry(books: Books, failed: Job, now: float) -> None:
+    """Queues the next attempt and moves the failed one's dependents to it. The queue quota does not apply."""
+    delay = failed.spec.retry_delay
+    attempt = Job(
+        id=books.next_id,
+        spec=failed.spec,
+        task=failed.task,
+        sweep=failed.sweep,
+        submitted_at=now,
+        begin_at=now + delay if delay else None,
+        attempt=failed.attempt + 1,
+        retried_from=failed.id,
+        redone_from=failed.redone_from or failed.id,
+    )
+    books.add([attempt], now, replacing=[failed])
+    for gate in books.gates.waiting_for(failed.id):
+        dependencies = _moved(gate.dependencies, {failed.id: attempt.id})
+        specs = SpecEditor(dependencies=dependencies)
+        for job in list(gate.jobs.values()):
+            books.edit(job, now, spec=specs.edited(job.spec))
+
+
+def _moved(dependencies: tuple[Dependency, ...], new_ids: dict[int, int]) -> tuple[Dependency, ...]:
+    return tuple(d if d.sweep else structs.replace(d, job=new_ids.get(d.job, d.job)) for d in dependencies)
+
+
+class SpecEditor:
+    """Makes one change to many specs, so that jobs which shared a spec share the new one."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+        self._edited: dict[int, tuple[Spec, Spec]] = {}
+
+    def edited(self, spec: Spec) -> Spec:
+        if id(spec) not in self._edited:
+            self._edited[id(spec)] = spec, self.finish(structs.replace(spec, **self._changes))
+        return self._edited[id(spec)][1]
+
+    def finish(self, spec: Spec) -> Spec:
+        return spec
+
+
+class AdmittingEditor(SpecEditor):
+    def __init__(self, books: Books, **changes: Any) -> None:
+        super().__init__(**changes)
+        self._books = books
+
+    def finish(self, spec: Spec) -> Spec:
+        return admission.admitted(self._books, spec)
+
+
+def redo_sources(books: Books, ids: Sequence[int], cascade: bool) -> tuple[list[Job], list[Job]]:
+    """The jobs named, and with `cascade` those that were cancelled because of them."""
+    named = []
+    for job_id in ids:
+        job = books.job(job_id)
+        if job is None:
+            raise NotFound(f"Job {job_id} not found")
+        if job.is_live:
+            raise Conflict(f"Job {job_id} is in state '{job.state}' and cannot be redone; wait for it or cancel it")
+        if job.spec.terminal is not None:
+            raise Conflict(f"Job {job_id} ran on the terminal of a grun; run grun again instead")
+        named.append(job)
+    found = {job.id: job for job in named}
+    frontier = list(found) if cascade else []
+    dependents = []
+    while frontier:
+        for job in books.cancelled_by(frontier.pop()):
+            if job.id not in found and job.replaced_by is None and job.spec.terminal is None:
+                found[job.id] = job
+                dependents.append(job)
+                frontier.append(job.id)
+    return named, sorted(dependents, key=lambda job: job.id)
+
+
+def redo(books: Books, event: Redo, now: float) -> None:
+    named, dependents = redo_sources(books, event.ids, event.cascade)
+    sources = named + dependents
+    _check_count(len(sources))
+    new_ids = {source.id: books.next_id + position for position, source in enumerate(sources)}
+    owner = {"uid": event.uid, "user": event.user}
+    editors = AdmittingEditor(books, **owner, **event.changes), AdmittingEditor(books, **owner)
+    specs: dict[int, Spec] = {}
+    jobs = []
+    checked = set()
+    for position, source in enumerate(sources):
+        admitted = editors[position >= len(named)].edited(source.spec)
+        # A job that was replaced before is no longer a member of its sweep, and its redo stands alone.
+        sweep = source.sweep if source.replaced_by is None else new_ids[source.id]
+        if (sweep, id(admitted)) not in checked:
+            checked.add((sweep, id(admitted)))
+            outside = (*admitted.dependencies, *event.changes.get("dependencies", ()))
+            admission.check_no_cycle(books, new_ids[source.id], sweep, outside)
+        if id(admitted) not in specs:
+            keep = position < len(named) and "dependencies" in event.changes
+            dependencies = admitted.dependencies if keep else _moved(admitted.dependencies, new_ids)
+            text = event.scripts.get(admitted.script or b"", admitted.script_text)
+            specs[id(admitted)] = structs.replace(admitted, dependencies=dependencies, script_text=text)
+        spec = specs[id(admitted)]
+        jobs.append(
+            Job(
+                id=new_ids[source.id],
+                spec=spec,
+                task=source.task,
+                sweep=sweep,
+                submitted_at=now,
+                redone_from=source.id,
+            )
+        )
+    admission.check_queue_quotas(books, ((job.spec, 1) for job in jobs))
+    books.add(jobs, now, replacing=[source if source.replaced_by is None else None for source in sources])
+    books.out.done = jobs
