@@ -1,0 +1,27 @@
+"""What the engine asks of a place where jobs run."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from gflow.model.job import Ending, Job
+
+OnEnding = Callable[[int, int, Ending], None]
+"""Called once for each run, with the job's id and the run's number, when none of its processes is left."""
+
+
+class Backend(Protocol):
+    """Every call follows the commit of what it does, and none blocks."""
+
+    def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None: ...
+
+    def terminate(self, job: Job) -> None: ...
+
+    def retime(self, job: Job) -> None: ...
+
+    def adopt(self, running: Sequence[Job], rebooted: bool) -> None:
+        """Takes over the runs that an earlier daemon began, and reports those that are over."""
+
+    def forget(self, job_id: int, run: int) -> None:
+        """The run's ending is stored, so its traces may go."""
+
+    def log_path(self, job: Job) -> bytes | None: ...

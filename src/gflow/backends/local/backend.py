@@ -1,0 +1,204 @@
+"""Runs jobs under shepherds, and learns how they ended, whichever daemon began them."""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from gflow import sockets
+from gflow.backends.interface import OnEnding
+from gflow.backends.local import orphans, plans, ports
+from gflow.backends.local.nursery import Nursery
+from gflow.backends.local.protocol import Message, Plan, encode, read_record
+from gflow.backends.local.tmux import Sessions
+from gflow.config.paths import StateDir
+from gflow.model.job import Ending, Job
+from gflow.model.text import printable, to_bytes
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECS = 1.0
+_REBOOTED = "the machine was restarted while it ran"
+_SHEPHERD_KILLED = "the process that supervised it was killed"
+
+
+class _Run:
+    def __init__(self, job: Job, path: str, mark: str, grace: int) -> None:
+        self.job_id, self.number, self.name = job.id, job.run, job.name
+        self.path, self.mark, self.grace = path, mark, grace
+        self.auto_close = job.spec.auto_close
+        self.shepherd: int | None = None
+        self.port: int | None = None
+        self.writer: asyncio.StreamWriter | None = None
+        self.orders: dict[str, Message] = {}
+        """What the shepherd must know. Each is harmless to repeat, and is sent again on every connection."""
+
+    def order(self, message: Message) -> None:
+        self.orders[message["op"]] = message
+        if self.writer is not None and not self.writer.is_closing():
+            self.writer.write(encode(message))
+
+
+class LocalBackend:
+    def __init__(self, state: StateDir, instance: str, grace_secs: int, tmux: bool, on_ending: OnEnding) -> None:
+        self._state, self._instance, self._grace_secs, self._on_ending = state, instance, grace_secs, on_ending
+        self._sessions = Sessions() if tmux else None
+        self._nursery = Nursery(state.daemon_output)
+        self._nursery.open()
+        self._runs: dict[int, _Run] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def close(self) -> None:
+        """Leaves the jobs running."""
+        for task in self._tasks:
+            task.cancel()
+        self._nursery.close()
+
+    def shepherds(self) -> set[int]:
+        return {run.shepherd for run in self._runs.values() if run.shepherd}
+
+    def log_path(self, job: Job) -> bytes | None:
+        path = plans.log_path(job, self._state.logs)
+        return None if path is None else to_bytes(path)
+
+    def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None:
+        run = self._new_run(job)
+        run.port = ports.free_port(job.id, {other.port for other in self._runs.values()})
+        variables = plans.job_environment(job, plans.base_environment(environment), run.mark, run.port)
+        plan = plans.plan_for(job, variables, script_text, run.path, self._state.logs, run.grace, bool(self._sessions))
+        self._spawn(self._begin(run, plan))
+
+    def terminate(self, job: Job) -> None:
+        if run := self._runs.get(job.id):
+            run.order({"op": "stop"})
+
+    def retime(self, job: Job) -> None:
+        if run := self._runs.get(job.id):
+            run.order({"op": "limit", "limit": job.spec.time_limit})
+
+    def adopt(self, running: Sequence[Job], rebooted: bool) -> None:
+        current = {f"{job.id}.{job.run}" for job in running}
+        for name in os.listdir(self._state.runs):
+            if name.rpartition(".")[0] not in current:
+                with suppress(OSError):
+                    os.unlink(os.path.join(self._state.runs, name))
+        for job in running:
+            run = self._new_run(job)
+            record = read_record(f"{run.path}.record")
+            run.shepherd, run.port = record.get("shepherd"), int(record.get("port") or 0)
+            if "ending" in record:
+                self._report(run, _ending_of(record))
+            elif rebooted:  # a claim that was not yet on the disk proves nothing, so it is not run again
+                self._report(run, Ending(at=time.time(), error=_REBOOTED))
+            else:
+                self.retime(job)
+                if job.stop is not None:
+                    self.terminate(job)
+                self._spawn(self._mind(run))
+
+    def forget(self, job_id: int, run: int) -> None:
+        for suffix in ("sock", "record", "script"):
+            with suppress(OSError):
+                os.unlink(os.path.join(self._state.runs, f"{job_id}.{run}.{suffix}"))
+
+    def _new_run(self, job: Job) -> _Run:
+        name = f"{job.id}.{job.run}"
+        grace = self._grace_secs if job.spec.grace_secs is None else job.spec.grace_secs
+        run = self._runs[job.id] = _Run(job, os.path.join(self._state.runs, name), f"{self._instance}.{name}", grace)
+        return run
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _begin(self, run: _Run, plan: Plan) -> None:
+        connection = None
+        try:
+            with sockets.listen_unix(f"{run.path}.sock", backlog=64) as listener:
+                connection = sockets.connect_unix(f"{run.path}.sock")
+                await self._nursery.hand_over(listener)
+        except OSError as error:
+            log.error("Cannot launch job %d, which goes back to the queue: %s", run.job_id, error)
+        if connection is not None:
+            if self._sessions and plan["terminal"] == "own":
+                where = {"socket": f"{run.path}.sock", "log": plan["log"] or "", "directory": plan["directory"]}
+                self._spawn(self._sessions.open(run.name, where))  # type: ignore[arg-type]
+            if ending := await self._listen(run, connection, encode(plan)):
+                self._report(run, ending)
+                return
+        await self._mind(run, pause_secs=_RETRY_SECS)
+
+    async def _mind(self, run: _Run, pause_secs: float = 0) -> None:
+        while True:
+            try:
+                connection = sockets.connect_unix(f"{run.path}.sock")
+                ending = await self._listen(run, connection)
+            except (ConnectionRefusedError, FileNotFoundError):
+                break
+            except OSError as error:  # says nothing about the run, so nothing is concluded
+                log.error("Cannot reach the shepherd of job %d: %s", run.job_id, error)
+                await asyncio.sleep(_RETRY_SECS)
+                continue
+            if ending is not None:
+                self._report(run, ending)
+                return
+        record = read_record(f"{run.path}.record")
+        if "ending" in record:
+            self._report(run, _ending_of(record))
+        elif await _end_orphans(run, record) or "shepherd" in record:
+            self._report(run, Ending(at=time.time(), error=_SHEPHERD_KILLED, stopped="stop" in run.orders))
+        else:
+            await asyncio.sleep(pause_secs)  # whatever kept it from beginning may last
+            self._report(run, Ending(at=time.time(), began=False))
+
+    async def _listen(self, run: _Run, connection: socket.socket, plan: bytes = b"") -> Ending | None:
+        reader, run.writer = await asyncio.open_unix_connection(sock=connection)
+        try:
+            run.writer.write(plan + b"".join(map(encode, run.orders.values())))
+            while (line := await reader.readline()).endswith(b"\n"):
+                message = json.loads(line)
+                run.shepherd = message.get("shepherd", run.shepherd)
+                if "ending" in message:
+                    return _ending_of(message)
+        except (OSError, RuntimeError, ValueError):
+            pass
+        finally:
+            run.writer.close()
+            run.writer = None
+        return None
+
+    def _report(self, run: _Run, ending: Ending) -> None:
+        del self._runs[run.job_id]
+        self._on_ending(run.job_id, run.number, ending)
+        if self._sessions and run.auto_close and ending.exit_code == 0 and not (ending.stopped or ending.timed_out):
+            self._spawn(self._sessions.close(run.name))
+
+
+def _ending_of(record: Message) -> Ending:
+    fields = record["ending"]
+    if fields.get("error"):
+        fields = {**fields, "error": printable(fields["error"])}
+    return msgspec.convert(fields, Ending)
+
+
+async def _end_orphans(run: _Run, record: Message) -> bool:
+    """In a thread that does not keep the daemon from exiting; the next daemon would take it up again."""
+    loop = asyncio.get_running_loop()
+    result: asyncio.Queue[bool] = asyncio.Queue()
+
+    def work() -> None:
+        found = orphans.end(run.mark, record, run.grace)
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(result.put_nowait, found)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await result.get()

@@ -1,0 +1,45 @@
+"""Activating a conda environment before the job starts, so that a failure has a cause and the log stays clean."""
+
+import os
+import subprocess
+
+from gflow.backends.local.program import CannotStart, find_bash, find_program
+
+_PATIENCE_SECS = 120
+_USUAL_HOMES = ("~/miniforge3", "~/miniconda3", "~/anaconda3", "~/mambaforge", "/opt/conda")
+_ACTIVATE_AND_PRINT = 'code=$("$@") && eval "$code" >&2 && exec /usr/bin/env -0'
+
+
+def _tools(environment: dict[str, str]) -> list[str]:
+    home = environment.get("HOME", "")
+    paths = [environment.get("CONDA_EXE"), environment.get("MAMBA_EXE")]
+    paths += (find_program(name, environment) for name in ("conda", "mamba", "micromamba"))
+    paths += (prefix.replace("~", home) + "/bin/conda" for prefix in _USUAL_HOMES)
+    return list({os.path.realpath(path): path for path in paths if path and os.access(path, os.X_OK)}.values())
+
+
+def activated(name: str, environment: dict[str, str]) -> dict[str, str]:
+    """The environment after activation, by the first tool that knows the name."""
+    if environment.get("CONDA_DEFAULT_ENV") == name and os.path.isdir(environment.get("CONDA_PREFIX", "")):
+        return environment
+    complaints = []
+    for tool in _tools(environment):
+        is_conda = "mamba" not in os.path.basename(tool)
+        request = ["shell.bash", "activate", name] if is_conda else ["shell", "activate", "--shell", "bash", name]
+        try:
+            result = subprocess.run(
+                [find_bash(environment), "-c", _ACTIVATE_AND_PRINT, "bash", tool, *request],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_PATIENCE_SECS,
+            )
+        except (subprocess.TimeoutExpired, OSError) as error:
+            complaints.append(f"{tool}: {error if isinstance(error, OSError) else 'no answer'}")
+            continue
+        if result.returncode == 0:
+            pairs = (os.fsdecode(entry).partition("=") for entry in result.stdout.split(b"\0") if entry)
+            return {key: value for key, _, value in pairs}
+        complaints.append(f"{os.path.basename(tool)}: {' '.join(os.fsdecode(result.stderr).split())[:300]}")
+    cause = complaints[0] if complaints else "no conda, mamba or micromamba was found on its PATH"
+    raise CannotStart(f"cannot activate the conda environment {name!r}: {cause}")

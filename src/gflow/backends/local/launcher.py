@@ -1,0 +1,48 @@
+"""A small process that forks one shepherd for each listening socket that the daemon hands it.
+
+Forking this process takes about a millisecond, and leaves each shepherd with little memory of its own. Everything that
+a shepherd will need is imported here, so an upgrade on disk cannot change the code under a running job.
+"""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import traceback
+
+from gflow.backends.local import shepherd
+
+
+def _ignore(number: int, frame: object) -> None:
+    """A shepherd lives exactly as long as its job, whatever is sent to every Python process."""
+
+
+def main() -> None:
+    daemon = socket.socket(fileno=int(sys.argv[-1]))
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _ignore)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the shepherds
+    gc.freeze()
+    while True:
+        data, descriptors, _, _ = socket.recv_fds(daemon, 1, 1)
+        if not data:
+            return
+        for descriptor in descriptors:
+            try:
+                if os.fork() == 0:
+                    daemon.close()
+                    _become_shepherd(descriptor)
+            except OSError as error:
+                print(f"gflow launcher: cannot fork: {error}", file=sys.stderr)
+            os.close(descriptor)
+
+
+def _become_shepherd(listener: int) -> None:
+    try:
+        os.set_inheritable(listener, False)
+        shepherd.main(socket.socket(fileno=listener))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)

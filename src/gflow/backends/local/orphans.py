@@ -1,0 +1,57 @@
+"""Ending the processes of a run whose shepherd was killed."""
+
+import time
+from contextlib import suppress
+from os import getpid, getsid
+
+import psutil
+
+from gflow.backends.local.protocol import RUN_VARIABLE, Message
+
+_LOOK_EVERY_SECS = 0.05
+
+
+def _session(record: Message) -> int | None:
+    """The job's session, unless its number has gone to a newer process."""
+    main: int | None = record.get("main")
+    with suppress(psutil.Error):
+        if main is not None and psutil.Process(main).create_time() > record["main_at"] + 2:
+            return None
+    return main
+
+
+def find(mark: str, record: Message) -> list[psutil.Process]:
+    """Those that carry the run's mark or are in its session, and their descendants."""
+    session = _session(record)
+    found: dict[int, psutil.Process] = {}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.pid in found or process.pid == getpid() or process.status() == psutil.STATUS_ZOMBIE:
+                continue
+            if getsid(process.pid) == session or process.environ().get(RUN_VARIABLE) == mark:
+                found.update({member.pid: member for member in (process, *process.children(recursive=True))})
+    return list(found.values())
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def end(mark: str, record: Message, grace_secs: float) -> bool:
+    """Blocks until none is left. Returns whether there was any."""
+    left = find(mark, record)
+    any_found = bool(left)
+    for process in left:
+        with suppress(psutil.Error):
+            process.terminate()
+            process.resume()
+    kill_at = time.monotonic() + grace_secs
+    while left := list(filter(_is_alive, left)) or find(mark, record):
+        for process in left if time.monotonic() >= kill_at else ():
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(_LOOK_EVERY_SECS)
+    return any_found

@@ -1,0 +1,88 @@
+"""What passes between the daemon and a shepherd: JSON lines on the run's socket, and the run's record file.
+
+Shepherds outlive upgrades of the daemon, so messages and records may gain keys but never change the meaning of one.
+
+The daemon makes a run's listening socket, connects to it, hands the listener to the launcher and sends the plan. From
+then on a connection to that socket succeeds exactly as long as someone could still start or is still minding the run.
+Once it is refused, the record is final: without a claim the job never began, and with an ending it is over.
+"""
+
+import json
+import socket
+from typing import Any, Literal, TypedDict
+
+RUN_VARIABLE = "GFLOW_RUN"
+"""Marks a run's processes, so that they can be found if their shepherd is killed."""
+
+Message = dict[str, Any]
+
+
+class Script(TypedDict):
+    path: str
+    text: str | None
+    spare_path: str
+    """Where a copy can go if the script's own directory will not take one."""
+
+
+class Plan(TypedDict):
+    record: str
+    directory: str
+    environment: dict[str, str]
+    umask: int | None
+    conda_env: str | None
+    command: str | None
+    words: list[str] | None
+    """The command's words if it needs no shell, or the script's arguments."""
+    script: Script | None
+    log: str | None
+    log_mode: Literal["fresh", "truncate", "append"]
+    own_log: bool
+    terminal: Literal["none", "own", "lent"]
+    lender: str | None
+    limit: float | None
+    grace: float
+    warning: tuple[int, float, bool] | None
+    """The signal, its lead before the limit, and whether it is for the main process alone."""
+
+
+def encode(message: Message | Plan) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+class Lines:
+    """Reads messages from a socket."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._pending = bytearray()
+
+    def receive(self) -> list[Message] | None:
+        """One read's worth of whole messages, or None at the end."""
+        try:
+            data = self.connection.recv(1 << 18)
+        except BlockingIOError:
+            return []
+        except OSError:
+            return None
+        if not data:
+            return None
+        self._pending += data
+        if b"\n" not in data:
+            return []
+        *lines, self._pending = self._pending.split(b"\n")
+        try:
+            return [json.loads(line) for line in lines]
+        except ValueError:
+            return None
+
+
+def read_record(path: str) -> Message:
+    """All that the record's lines say: `shepherd` once claimed, `main` once started, `ending` once over."""
+    record: Message = {}
+    try:
+        with open(path, "rb") as file:
+            for line in file:
+                record.update(json.loads(line))
+    except (FileNotFoundError, ValueError):  # a line cut short by a power failure says nothing
+        pass
+    return record

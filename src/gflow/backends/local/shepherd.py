@@ -1,0 +1,247 @@
+"""Minds one run from its claim to its exit record, whether or not a daemon is there.
+
+It starts the job, enforces the time limit, ends every descendant, and says how the job ended only once none is left.
+"""
+
+import os
+import select
+import signal
+import socket
+import time
+from math import inf
+
+from gflow.backends.local import conda, descendants, streams
+from gflow.backends.local.program import CannotStart, FileActions, Program, enter_directory
+from gflow.backends.local.protocol import Lines, Message, Plan, encode
+
+_LINGER_SECS = 0.25  # lets a `tee` or the like finish by itself after the main process
+_KILL_EVERY_SECS = 0.1
+_ABANDONED = {"abandoned": True, "error": "its terminal went away"}
+
+
+def main(listener: socket.socket) -> None:
+    descendants.adopt_orphans()
+    daemon = Lines(listener.accept()[0])
+    messages: list[Message] | None = []
+    while messages == []:
+        messages = daemon.receive()
+    if messages is not None:  # else the daemon died before it had sent the whole plan
+        Shepherd(listener, daemon, messages[0]).run(messages[1:])  # type: ignore[arg-type]
+
+
+class Shepherd:
+    def __init__(self, listener: socket.socket, daemon: Lines, plan: Plan) -> None:
+        self._listener, self._plan = listener, plan
+        self._record = os.open(plan["record"], os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        self._claim = {"shepherd": os.getpid(), "port": plan["environment"].get("GFLOW_MASTER_PORT")}
+        self._write(self._claim)
+        self._peers: list[Lines] = []
+        self._viewers: list[Lines] = []
+        self._lender: Lines | None = None
+        self._terminal: streams.Terminal | None = None
+        self._program: Program | None = None
+        self._welcome(daemon)
+
+        self._main = 0
+        self._ending: Message = {}
+        self._main_exited = False
+        self._began = time.monotonic()
+        self._warned = False
+        self._term_at = self._kill_at = inf
+
+    def run(self, early: list[Message]) -> None:
+        wake_up, alarm = os.pipe()
+        os.set_blocking(alarm, False)
+        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        try:
+            self._start()
+        except CannotStart as error:
+            self._ending = {"error": str(error), "exit_code": error.exit_code}
+            self._term_at = 0  # conda's scripts may have left something
+        except streams.Abandoned:
+            self._ending = dict(_ABANDONED)
+        self._main_exited = not self._main
+        for message in early:
+            self._obey(message, self._peers[0])
+        while self._reap():
+            self._wait(wake_up, self._keep_time(time.monotonic()))
+        self._finish()
+
+    def _start(self) -> None:
+        plan = self._plan
+        lent: list[int] = []
+        actions: FileActions
+        if plan["terminal"] == "lent":
+            connection, lent, actions = streams.borrow(plan)
+            self._lender = Lines(connection)
+            self._welcome(self._lender)
+        enter_directory(plan)
+        if plan["terminal"] == "own":
+            self._terminal = streams.Terminal(plan)
+            actions = self._terminal.file_actions
+        elif plan["terminal"] == "none":
+            actions = streams.to_log(plan)
+        environment = plan["environment"]
+        if plan["conda_env"]:
+            # Activation scripts may set anything, but not which GPUs the job has.
+            own = {name: environment[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")}
+            environment = conda.activated(plan["conda_env"], environment) | own
+        self._program = Program(plan, environment)
+        self._main = self._program.spawn(actions)
+        for descriptor in lent:
+            os.close(descriptor)
+        os.chdir("/")
+        try:
+            self._write({"main": self._main, "main_at": time.time()})
+        except OSError:
+            pass
+
+    def _reap(self) -> bool:
+        """Collects the children that have exited, and says whether any process is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return not descendants.are_gone(self._main)
+            if pid == 0:
+                return True
+            if pid == self._main and not self._main_exited:
+                self._main_exited = True
+                code = os.waitstatus_to_exitcode(status)
+                self._ending |= {"exit_code": code} if code >= 0 else {"signal": -code}
+                self._term_at = min(self._term_at, time.monotonic() + _LINGER_SECS)
+
+    def _stop(self, **cause: object) -> None:
+        if self._kill_at == inf and self._term_at > 0:
+            if not self._main_exited:
+                self._ending |= cause
+            self._term_at = 0
+
+    def _keep_time(self, now: float) -> float:
+        """Does what is due, and returns when to look again."""
+        limit, warning = self._plan["limit"], self._plan["warning"]
+        deadline = warn_at = inf
+        if limit is not None and not self._main_exited and self._kill_at == inf:
+            deadline = self._began + limit
+            if warning is not None and not self._warned:
+                # A lead as long as the limit would strike before any handler is installed.
+                warn_at = deadline - warning[1] if warning[1] < limit else self._began + limit / 2
+                if warn_at <= now < deadline:
+                    self._warned, warn_at = True, inf
+                    number, _, main_only = warning
+                    descendants.send(
+                        [self._main] if main_only else descendants.listeners_for(number, self._main), number
+                    )
+            if now >= deadline:
+                self._stop(timed_out=True)
+        if self._kill_at == inf and now >= self._term_at:
+            descendants.send(descendants.find(self._main), signal.SIGTERM, signal.SIGCONT)
+            self._kill_at = now + self._plan["grace"]
+        if now >= self._kill_at:
+            descendants.send(descendants.find(self._main), signal.SIGKILL)
+            self._kill_at = now + _KILL_EVERY_SECS
+        return self._kill_at if self._kill_at < inf else min(deadline, warn_at, self._term_at)
+
+    def _wait(self, wake_up: int, until: float) -> None:
+        peers = {peer.connection.fileno(): peer for peer in self._peers}
+        terminal = self._terminal
+        watched = [wake_up, self._listener.fileno(), *peers, *([terminal.descriptor] if terminal else ())]
+        timeout = None if until == inf else min(max(0, until - time.monotonic()), 86400)
+        for descriptor in select.select(watched, (), (), timeout)[0]:
+            if descriptor == wake_up:
+                os.read(wake_up, 4096)
+            elif descriptor in peers:
+                self._listen_to(peers[descriptor])
+            elif terminal and descriptor == terminal.descriptor:
+                self._show(terminal.read())
+            else:
+                self._welcome(Lines(self._listener.accept()[0]))
+
+    def _welcome(self, peer: Lines) -> None:
+        peer.connection.setblocking(False)
+        self._peers.append(peer)
+        _send(peer, encode(self._claim))
+
+    def _listen_to(self, peer: Lines) -> None:
+        messages = peer.receive()
+        for message in messages or ():
+            self._obey(message, peer)
+        if messages is None:
+            self._peers.remove(peer)
+            peer.connection.close()
+            if peer in self._viewers:
+                self._viewers.remove(peer)
+            if peer is self._lender:
+                self._obey({"op": "hang_up"}, peer)
+
+    def _obey(self, message: Message, peer: Lines) -> None:
+        terminal = self._terminal
+        match message:
+            case {"op": "stop"}:
+                self._stop(stopped=True)
+            case {"op": "hang_up"}:
+                descendants.send(descendants.find(self._main), signal.SIGHUP)
+                self._stop(**_ABANDONED)
+            case {"op": "limit", "limit": limit} if limit != self._plan["limit"]:
+                self._plan["limit"], self._warned = limit, False
+            case {"op": "signal", "signal": int(number)} if not self._main_exited:
+                descendants.send([-self._main], number)
+            case {"op": "view"} if terminal:
+                self._viewers.append(peer)
+                _send(peer, encode({"output": terminal.backlog.decode("latin-1")}))
+            case {"op": "keys", "keys": str(keys)} if terminal:
+                terminal.type(keys.encode("latin-1"))
+            case {"op": "size", "rows": int(rows), "columns": int(columns)} if terminal:
+                terminal.resize(rows, columns)
+
+    def _show(self, output: bytes) -> None:
+        for viewer in self._viewers if output else ():
+            _send(viewer, encode({"output": output.decode("latin-1")}))
+
+    def _finish(self) -> None:
+        while self._terminal and (output := self._terminal.read()):
+            self._show(output)
+        if self._program:
+            self._program.clean_up()
+        message = {"ending": {**self._ending, "at": time.time()}}
+        try:
+            self._write(message)
+            written = True
+        except OSError:
+            written = False
+        heard = [peer for peer in self._peers if _send(peer, encode(message))]
+        if not written:
+            self._tell_whoever_comes(message)
+        elif all(peer is self._lender or peer in self._viewers for peer in heard):
+            # No daemon will store this soon, so it must survive a power failure by itself.
+            os.fsync(self._record)
+            os.fsync(os.open(os.path.dirname(self._plan["record"]), os.O_RDONLY))
+
+    def _tell_whoever_comes(self, message: Message) -> None:
+        """The disk is full, so the ending stays here until a daemon has stored it and removed the record."""
+        while os.fstat(self._record).st_nlink:
+            if select.select([self._listener], (), (), 1)[0]:
+                self._peers.append(Lines(self._listener.accept()[0]))
+                _send(self._peers[-1], encode(message))
+
+    def _write(self, message: Message) -> None:
+        line = encode(message)
+        if os.write(self._record, line) < len(line):
+            raise OSError("the record was cut short")
+
+
+def _send(peer: Lines, data: bytes) -> bool:
+    """Never waits: a peer that does not keep up is cut off, and may connect again."""
+    try:
+        if peer.connection.send(data) == len(data):
+            return True
+    except BlockingIOError:
+        pass
+    except OSError:
+        return False
+    try:
+        peer.connection.shutdown(socket.SHUT_RDWR)
+    except OSError:
+        pass
+    return False

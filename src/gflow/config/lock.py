@@ -1,0 +1,57 @@
+"""The lock that allows one daemon for a state directory, and tells others which process that is."""
+
+import fcntl
+import json
+import os
+import time
+
+from gflow.config.paths import StateDir
+from gflow.model.errors import Conflict
+
+_PATIENCE_SECS = 0.25
+
+
+class Holder:
+    def __init__(self, pid: int, host: str, port: int) -> None:
+        self.pid, self.host, self.port = pid, host, port
+
+
+def acquire(state: StateDir, port: int) -> int:
+    """Returns the descriptor, which holds the lock for as long as it is open."""
+    descriptor = os.open(state.lock, os.O_RDWR | os.O_CREAT, 0o600)
+    deadline = time.monotonic() + _PATIENCE_SECS
+    while not _try_lock(descriptor, fcntl.LOCK_EX):
+        if time.monotonic() > deadline:  # longer than anyone who only looks would keep it
+            os.close(descriptor)
+            other = holder(state)
+            where = f" (PID {other.pid} on {other.host}, port {other.port})" if other else ""
+            raise Conflict(f"gflowd is already running for {state.root}{where}; stop it with gflowd stop")
+        time.sleep(0.01)
+    os.ftruncate(descriptor, 0)
+    os.write(descriptor, json.dumps({"pid": os.getpid(), "host": os.uname().nodename, "port": port}).encode())
+    return descriptor
+
+
+def holder(state: StateDir) -> Holder | None:
+    try:
+        descriptor = os.open(state.lock, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        deadline = time.monotonic() + _PATIENCE_SECS
+        while not _try_lock(descriptor, fcntl.LOCK_SH) and time.monotonic() < deadline:
+            try:
+                return Holder(**json.loads(os.pread(descriptor, 4096, 0)))
+            except ValueError:  # locked, and about to be written
+                time.sleep(0.005)
+        return None
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

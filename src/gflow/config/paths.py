@@ -1,0 +1,39 @@
+"""The files and directories of one account's daemon."""
+
+import os
+import sys
+
+SYSTEM_CONFIG_DIR = "/etc/gflow"
+SYSTEM_RUNTIME_DIR = "/run/gflow"
+
+
+def _base(variable: str, on_linux: str) -> str:
+    chosen = os.environ.get(variable, "")
+    if os.path.isabs(chosen):
+        return chosen
+    return os.path.expanduser("~/Library/Application Support" if sys.platform == "darwin" else on_linux)
+
+
+def user_config_file() -> str:
+    return os.path.join(_base("XDG_CONFIG_HOME", "~/.config"), "gflow", "gflow.toml")
+
+
+class StateDir:
+    def __init__(self, root: str | None = None) -> None:
+        self.root = root or os.path.join(_base("XDG_DATA_HOME", "~/.local/share"), "gflow")
+        self.database = os.path.join(self.root, "gflow.db")
+        self.lock = os.path.join(self.root, "gflowd.lock")
+        self.stopped_mark = os.path.join(self.root, "stopped")
+        self.logs = os.path.join(self.root, "logs")
+        self.daemon_log = os.path.join(self.logs, "daemon.log")
+        self.daemon_output = os.path.join(self.logs, "daemon.out.log")
+        self.runs = os.path.join(self.root, "runs")
+        self.snapshots = os.path.join(self.root, "snapshots")
+
+    def socket(self, port: int) -> str:
+        """Named for the port, so that a client which is given another port does not end up here."""
+        return os.path.join(self.root, f"gflowd-{port}.sock")
+
+    def create(self) -> None:
+        for directory in (self.root, self.logs, self.runs):
+            os.makedirs(directory, mode=0o700, exist_ok=True)

@@ -1,0 +1,106 @@
+"""Reads the configuration's sources and lays them over each other. The daemon checks the values."""
+
+import os
+import sys
+
+from gflow.config import paths
+from gflow.model.errors import Invalid
+from gflow.model.textfile import decode_text
+from gflow.model.units import is_count
+
+DEFAULT_HOST = "localhost"
+DEFAULT_PORT = 59000
+_MAX_FILE_BYTES = 1 << 20
+
+Table = dict[str, object]
+
+
+class Config:
+    def __init__(self, explicit_file: str | None = None) -> None:
+        self.layers: list[tuple[str, Table]] = []
+        """Each source's name and what it says, weakest first."""
+        self.has_file = False
+        for path in (os.path.join(paths.SYSTEM_CONFIG_DIR, "gflow.toml"), paths.user_config_file(), explicit_file):
+            if path is not None and (table := _read_file(path)) is not None:
+                self.layers.append((path, table))
+                self.has_file = True
+            elif path is not None and path is explicit_file:
+                print(f"Warning: config file {path!r} does not exist", file=sys.stderr)
+        for name in sorted(os.environ):
+            is_key = name == "GFLOW_TIMEZONE" or (name.startswith("GFLOW_") and "__" in name)
+            if is_key and not name.startswith("GFLOW_PARAM_"):
+                self.add(name, name.removeprefix("GFLOW_").lower().split("__"), os.environ[name])
+
+    def add(self, source: str, key: list[str], value: object) -> None:
+        for part in reversed(key[1:]):
+            value = {part: value}
+        self.layers.append((source, {key[0]: value}))
+
+    def merged(self) -> Table:
+        table: Table = {}
+        for _, layer in self.layers:
+            table = _overlaid(table, layer)
+        return table
+
+    def find(self, *key: str) -> tuple[str, object] | None:
+        """The strongest source that sets a key, and its value."""
+        for source, layer in reversed(self.layers):
+            value: object = layer
+            for part in key:
+                value = value.get(part) if isinstance(value, dict) else None
+            if value is not None:
+                return source, value
+        return None
+
+    def text(self, *key: str) -> str | None:
+        found = self.find(*key)
+        if found is None:
+            return None
+        if not isinstance(found[1], str):
+            raise Invalid(f"{found[0]}: {'.'.join(key)} must be text in quotes, not {found[1]!r}")
+        return found[1]
+
+    def names(self, *key: str) -> list[str]:
+        source, value = self.find(*key) or ("", [])
+        if not isinstance(value, str | list):
+            raise Invalid(f"{source}: {'.'.join(key)} must be a list of names, not {value!r}")
+        return [str(name).strip() for name in (value.split(",") if isinstance(value, str) else value)]
+
+    @property
+    def host(self) -> str:
+        return self.text("daemon", "host") or DEFAULT_HOST
+
+    @property
+    def port(self) -> int:
+        source, value = self.find("daemon", "port") or ("", DEFAULT_PORT)
+        if not is_count(str(value)) or not 0 < int(str(value)) < 65536:
+            raise Invalid(f"{source}: daemon.port must be a number from 1 to 65535, not {value!r}")
+        return int(str(value))
+
+
+def _read_file(path: str) -> Table | None:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise Invalid(f"Cannot read the config file {path}: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise Invalid(f"The config file {path} is larger than 1 MiB; is it the right file?")
+    import tomllib
+
+    text = decode_text(data)
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        cause = str(error).replace("at end of document", f"at line {len(text.splitlines())}")
+        raise Invalid(f"{path} is not valid TOML: {cause}; correct that line") from None
+
+
+def _overlaid(below: Table, above: Table) -> Table:
+    table = dict(below)
+    for key, value in above.items():
+        old = table.get(key)
+        table[key] = _overlaid(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+    return table

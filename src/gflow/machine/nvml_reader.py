@@ -1,0 +1,119 @@
+"""The child process that talks to NVML, so that a call which never returns costs only this process.
+
+It answers each line of input, a JSON list of GPU indices or null for all, with one JSON `Reading`.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+import pynvml
+
+from gflow.machine.reading import Reading
+from gflow.model.gpus import Gpu, GpuProcess
+
+_T = TypeVar("_T")
+_MIB = 1 << 20
+_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+
+
+def _optional(query: Callable[[], _T]) -> _T | None:
+    try:
+        return query()
+    except _ERRORS:
+        return None
+
+
+def _text(value: str | bytes | None) -> str | None:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _compute_processes(handle: Any) -> list[Any]:
+    for tries_left in (2, 1, 0):
+        try:
+            try:
+                return list(pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle))
+            except (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLLibraryMismatchError):
+                return list(pynvml.nvmlDeviceGetComputeRunningProcesses_v2(handle))
+        except pynvml.NVMLError_InsufficientSize:  # the list grew during the call
+            if not tries_left:
+                raise
+    raise AssertionError
+
+
+def _read_gpu(index: int) -> tuple[Gpu, bool]:
+    """The GPU, and whether it says that it has no memory of its own."""
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    except _ERRORS as error:
+        return Gpu(index, f"unknown-gpu-{index}", fault=f"NVML: {error}"), False
+    memory, unified, fault = None, False, None
+    processes: tuple[GpuProcess, ...] = ()
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        unified = not memory.total
+    except _ERRORS as error:
+        unified = isinstance(error, pynvml.NVMLError_NotSupported)
+    try:
+        processes = tuple(
+            GpuProcess(process.pid, None if process.usedGpuMemory is None else process.usedGpuMemory // _MIB)
+            for process in _compute_processes(handle)
+        )
+    except _ERRORS as error:
+        fault = f"NVML cannot list its processes: {error}"
+    has_memory = memory is not None and not unified
+    gpu = Gpu(
+        index=index,
+        uuid=_text(_optional(lambda: pynvml.nvmlDeviceGetUUID(handle))) or f"unknown-gpu-{index}",
+        model=_text(_optional(lambda: pynvml.nvmlDeviceGetName(handle))),
+        memory_mb=memory.total // _MIB if memory and has_memory else None,
+        used_mb=memory.used // _MIB if memory and has_memory else None,
+        load=_optional(lambda: int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)),
+        processes=processes,
+        fault=fault,
+    )
+    return gpu, unified
+
+
+def _read(indices: list[int] | None) -> Reading:
+    try:
+        count = pynvml.nvmlDeviceGetCount()
+    except _ERRORS as error:
+        return Reading(fault=f"NVML: {error}")
+    found = [_read_gpu(index) for index in range(count) if indices is None or index in indices]
+    return Reading(tuple(gpu for gpu, _ in found), unified=bool(found) and all(unified for _, unified in found))
+
+
+def _die_with_parent() -> None:
+    """A call that hangs never gets back to see the end of its input."""
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(2)
+    os._exit(0)
+
+
+def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    # A driver's library may print, so the answers go where it cannot.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    failure = None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError_LibraryNotFound:
+        failure = Reading(absent=True)
+    except _ERRORS as error:
+        failure = Reading(fault=f"NVML: {error}", no_driver=isinstance(error, pynvml.NVMLError_DriverNotLoaded))
+    for line in sys.stdin.buffer:
+        answers.write(msgspec.json.encode(failure or _read(msgspec.json.decode(line))) + b"\n")
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Keeps the picture of the machine fresh: at each poll, and at once when a GPU is about to change hands."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from msgspec import structs
+
+from gflow.machine import host
+from gflow.machine.reading import Reading
+from gflow.machine.sampler import Sampler
+from gflow.model.gpus import Gpu, GpuProcess, Machine
+
+log = logging.getLogger(__name__)
+
+_HAND_OFF_SECS = 1.0
+_FRESH_SECS = 1.0
+_FRESHEN_WAIT_SECS = 0.25
+_FIRST_RECHECK_SECS = 0.05
+# These draw a desktop, and some open a compute context for it.
+_DESKTOP = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote-de", "gnome-control-c", "kwin_", "plasmashell", "nautilus")
+
+
+class Watcher:
+    def __init__(self, declared_gpus: int | None, poll_secs: float, deadline_secs: float) -> None:
+        self.machine = Machine(host.memory_mb())
+        self.on_change: Callable[[Machine], None] = lambda machine: None
+        self.supervisors: Callable[[], Collection[int]] = frozenset
+        """The pids whose descendants are jobs."""
+        self._declared, self._poll_secs, self._deadline_secs = declared_gpus, poll_secs, deadline_secs
+        self._sampler = Sampler(deadline_secs)
+        self.has_nvml = True
+        self._answering = True
+        self._read_at = 0.0
+        self._next_poll_secs = poll_secs
+        self._wake = asyncio.Event()
+        self._requests: list[tuple[Collection[int] | None, asyncio.Future[None]]] = []
+
+    async def first_reading(self) -> None:
+        await self._read(None)
+
+    async def run(self) -> None:
+        try:
+            while self.has_nvml:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(max(0, self._read_at + self._next_poll_secs - time.monotonic())):
+                        await self._wake.wait()
+                self._wake.clear()
+                requests, self._requests = self._requests, []
+                wanted = {index for indices, _ in requests for index in indices or ()}
+                due = time.monotonic() >= self._read_at + self._next_poll_secs
+                await self._read(None if due or not requests or not all(i for i, _ in requests) else wanted)
+                for _, done in requests:
+                    if not done.done():
+                        done.set_result(None)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._sampler.close()
+
+    async def recheck(self, indices: Collection[int]) -> None:
+        """Reads GPUs that a job has just left. If that takes too long, they count as unknown until it is done."""
+        if not await self._request(indices, _HAND_OFF_SECS):
+            self._mark_unknown(indices, "NVML is slow to answer")
+        elif any(gpu.processes for gpu in self.machine.gpus if gpu.index in indices):
+            # The driver may list a process for a moment after its end, so the next polls come early.
+            self._next_poll_secs = _FIRST_RECHECK_SECS
+            self._wake.set()
+
+    async def freshen(self) -> None:
+        """Makes sure that no outsider has come since a reading that is no longer recent."""
+        if time.monotonic() > self._read_at + _FRESH_SECS:
+            await self._request(None, _FRESHEN_WAIT_SECS)
+
+    async def _request(self, indices: Collection[int] | None, wait_secs: float) -> bool:
+        if not self.has_nvml or not self._answering:
+            return True
+        done = asyncio.get_running_loop().create_future()
+        self._requests.append((indices, done))
+        self._wake.set()
+        try:
+            async with asyncio.timeout(wait_secs):
+                await done
+        except TimeoutError:
+            return False
+        return True
+
+    async def _read(self, indices: Collection[int] | None) -> None:
+        late = Reading(fault=f"NVML did not answer within {self._deadline_secs:g} s")
+        overdue = asyncio.get_running_loop().call_later(self._deadline_secs, self._take, late, None)
+        try:
+            reading = await self._sampler.read(indices)
+        finally:
+            overdue.cancel()
+        if indices is None or reading.fault:
+            self._read_at = time.monotonic()
+            self._next_poll_secs = min(2 * self._next_poll_secs, self._poll_secs)
+        self._take(reading, indices)
+
+    def _take(self, reading: Reading, indices: Collection[int] | None) -> None:
+        known = self.machine.gpus
+        nothing_there = reading.no_driver or not (reading.gpus or reading.fault)
+        if not known and (reading.absent or (self._declared is not None and nothing_there)):
+            self.has_nvml = False
+            self._publish(self._without_nvml())
+            return
+        if self._answering == bool(reading.fault):
+            log.warning("%s", f"GPU jobs wait: {reading.fault}" if reading.fault else "NVML answers again")
+        self._answering = not reading.fault
+        if reading.fault or reading.absent:
+            fault = reading.fault or "NVML's library is gone"
+            unknown = tuple(structs.replace(gpu, fault=fault, load=None) for gpu in known)
+            self._publish(structs.replace(self.machine, gpus=unknown, fault=None if known else fault))
+        elif indices is None:
+            self._publish(Machine(self.machine.memory_mb, tuple(map(self._attributed, reading.gpus)), reading.unified))
+        else:
+            fresh = {gpu.index: self._attributed(gpu) for gpu in reading.gpus}
+            self._publish(structs.replace(self.machine, gpus=tuple(fresh.get(gpu.index, gpu) for gpu in known)))
+
+    def _without_nvml(self) -> Machine:
+        memory_mb = self.machine.memory_mb
+        if self._declared is None and host.is_apple_silicon():
+            return Machine(memory_mb, (Gpu(0, "apple-gpu-0", "Apple silicon"),), unified_memory=True)
+        return Machine(memory_mb, tuple(Gpu(i, f"declared-gpu-{i}", "declared") for i in range(self._declared or 0)))
+
+    def _attributed(self, gpu: Gpu) -> Gpu:
+        if not gpu.processes:
+            return gpu
+        processes: list[GpuProcess] = []
+        for process in gpu.processes:
+            name, ancestors = host.lineage(process.pid) or ("", None)
+            if not name.startswith(_DESKTOP):
+                outside = ancestors is not None and ancestors.isdisjoint(self.supervisors())
+                processes.append(structs.replace(process, outside=outside))
+        return structs.replace(gpu, processes=tuple(processes))
+
+    def _mark_unknown(self, indices: Collection[int], fault: str) -> None:
+        gpus = (structs.replace(gpu, fault=fault) if gpu.index in indices else gpu for gpu in self.machine.gpus)
+        self._publish(structs.replace(self.machine, gpus=tuple(gpus)))
+
+    def _publish(self, machine: Machine) -> None:
+        if machine != self.machine:
+            self.machine = machine
+            self.on_change(machine)

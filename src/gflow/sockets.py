@@ -1,0 +1,85 @@
+"""Local sockets: paths of any length, and the account at the other end. Standard library only."""
+
+import os
+import socket
+import struct
+import sys
+from collections.abc import Callable
+
+_MAX_PATH_BYTES = 100
+
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_NLM_F_REQUEST = 1
+_ANY = 0xFFFFFFFF
+
+
+def at_path(operation: Callable[[str], None], path: str) -> None:
+    """Calls a Unix socket's `bind` or `connect`, even where the path is too long for an address."""
+    if len(os.fsencode(path)) <= _MAX_PATH_BYTES or sys.platform != "linux":
+        operation(path)
+        return
+    parent, name = os.path.split(path)
+    directory = os.open(parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        operation(f"/proc/self/fd/{directory}/{name}")
+    finally:
+        os.close(directory)
+
+
+def connect_unix(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        at_path(connection.connect, path)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def listen_unix(path: str, backlog: int) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        at_path(listener.bind, path)
+        listener.listen(backlog)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a name or address can only mean this machine. No lookup is made."""
+    host = host.lower().strip("[]").removeprefix("::ffff:")
+    parts = host.split(".")
+    return host in ("localhost", "::1") or (len(parts) == 4 and parts[0] == "127" and all(map(str.isdecimal, parts)))
+
+
+def peer_uid(connection: socket.socket) -> int | None:
+    """The kernel's word on who holds the other end, or None if it has none."""
+    try:
+        if connection.family != socket.AF_UNIX:
+            return _tcp_peer_uid(connection)
+        if sys.platform == "linux":
+            return int(struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1])
+        return int(struct.unpack_from("II", connection.getsockopt(0, 1, 76))[1])  # LOCAL_PEERCRED: struct xucred
+    except (OSError, struct.error):
+        return None
+
+
+def _tcp_peer_uid(connection: socket.socket) -> int | None:
+    own, peer = connection.getsockname(), connection.getpeername()
+    if sys.platform != "linux" or not is_loopback(peer[0]):
+        return None
+    ports = struct.pack("!HH", peer[1], own[1])
+    addresses = b"".join(socket.inet_pton(connection.family, end[0]).ljust(16, b"\0") for end in (peer, own))
+    query = struct.pack("=BBxxI", connection.family, socket.IPPROTO_TCP, _ANY)
+    query += ports + addresses + struct.pack("=III", 0, _ANY, _ANY)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.send(struct.pack("=IHHII", 16 + len(query), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 1, 0) + query)
+        reply = kernel.recv(4096)
+    if struct.unpack_from("=H", reply, 4)[0] != _SOCK_DIAG_BY_FAMILY:
+        return None
+    uid, inode = struct.unpack_from("=II", reply, 80)
+    # A peer that has closed reads as uid 0 with no inode, and a miss can return a listener with other ports.
+    return int(uid) if inode and reply[20:24] == ports else None

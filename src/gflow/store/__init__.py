@@ -1,0 +1,1 @@
+"""What is kept on disk: one SQLite database, written by one connection."""

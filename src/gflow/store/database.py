@@ -1,0 +1,159 @@
+"""The database: writes gather in one transaction until `commit` syncs them."""
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from hashlib import blake2b
+from typing import TypeVar
+
+import msgspec
+
+from gflow.model.errors import Unavailable
+from gflow.model.job import Job, Spec
+from gflow.model.rules import Usage
+from gflow.model.states import LIVE, State
+from gflow.store import rows, schema
+
+_T = TypeVar("_T")
+_decode_spec = msgspec.msgpack.Decoder(Spec).decode
+_UNSUCCESSFUL = f"'{State.FAILED}', '{State.CANCELLED}', '{State.TIMEOUT}'"
+
+
+def digest_of(data: bytes) -> bytes:
+    return blake2b(data, digest_size=20).digest()
+
+
+def _open(path: str) -> sqlite3.Connection:
+    # It holds people's environments. SQLite gives its log the mode of this file.
+    os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+    connection = sqlite3.connect(path, isolation_level=None, timeout=1)
+    try:
+        # Exclusive first: WAL then needs no shared memory, so it opens on a full disk or a network file system.
+        connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+        version = schema.check_is_ours(connection, path)
+        for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "journal_size_limit = 16777216"):
+            connection.execute(f"PRAGMA {pragma}")
+        schema.migrate(connection, version)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+class Store:
+    def __init__(self, path: str) -> None:
+        try:
+            self.connection = _open(path)
+            self._last_id = self._highest_id()
+        except sqlite3.OperationalError as error:
+            raise Unavailable(f"Cannot open the database {path}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            raise Unavailable(
+                f"The database {path} is damaged ({error}); restore a copy, or move it away to start empty"
+            ) from None
+        self._spec = lru_cache(maxsize=512)(self._read_spec)
+
+    def close(self) -> None:
+        self.connection.close()
+
+    @property
+    def next_id(self) -> int:
+        return self._last_id + 1
+
+    def save_jobs(self, jobs: Iterable[Job]) -> None:
+        spec_ids: dict[int, int] = {}
+        new, changed = [], []
+        for job in jobs:
+            spec_id = spec_ids.get(id(job.spec))
+            if spec_id is None:
+                spec_id = spec_ids[id(job.spec)] = self._save_spec(job.spec)
+            if job.id > self._last_id:
+                new.append(rows.for_insert(job, spec_id))
+            else:
+                changed.append(rows.for_update(job, spec_id))
+        if new:
+            self._write().executemany(rows.INSERT, new)
+            self._last_id = max(row[0] for row in new)
+        if changed:
+            self._write().executemany(rows.UPDATE, changed)
+
+    def save_blobs(self, blobs: Mapping[bytes, bytes]) -> None:
+        for digest, data in blobs.items():
+            self._write().execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (digest, data))
+
+    def save_usage(self, usage: Mapping[str, Usage]) -> None:
+        for user, entry in usage.items():
+            self._write().execute("INSERT OR REPLACE INTO usage VALUES (?, ?, ?)", (user, entry.gpu_seconds, entry.at))
+
+    def save_setting(self, key: str, value: object) -> None:
+        self._write().execute(
+            "INSERT OR REPLACE INTO settings VALUES (?, ?)", (key, msgspec.json.encode(value).decode())
+        )
+
+    def commit(self) -> None:
+        if self.connection.in_transaction:
+            self.connection.execute("COMMIT")
+
+    def rollback(self) -> None:
+        if self.connection.in_transaction:  # after some errors SQLite has already rolled back
+            self.connection.execute("ROLLBACK")
+        self._spec.cache_clear()
+        self._last_id = self._highest_id()
+
+    def setting(self, key: str, kind: type[_T], default: _T) -> _T:
+        row = self.connection.execute("SELECT value FROM settings WHERE key = ?", (key,)).fetchone()
+        return default if row is None else msgspec.json.decode(row[0], type=kind)
+
+    def usage(self) -> dict[str, Usage]:
+        return {user: Usage(seconds, at) for user, seconds, at in self.connection.execute("SELECT * FROM usage")}
+
+    def blob(self, digest: bytes) -> bytes:
+        data: bytes = self.connection.execute("SELECT data FROM blobs WHERE digest = ?", (digest,)).fetchone()[0]
+        return data
+
+    def live_jobs(self) -> Iterator[Job]:
+        specs: dict[int, Spec] = {}
+        for state in LIVE:
+            for row in self.connection.execute(f"{rows.SELECT} WHERE state = ?", (str(state),)):
+                spec_id = row[rows.SPEC_COLUMN]
+                if spec_id not in specs:
+                    specs[spec_id] = self._read_spec(spec_id)
+                yield rows.job_of(row, specs[spec_id])
+
+    def job(self, job_id: int) -> Job | None:
+        return next(iter(self._jobs("id = ?", job_id)), None)
+
+    def sweep_failures(self, sweep: int) -> Sequence[int]:
+        query = f"SELECT id FROM jobs WHERE sweep = ? AND state IN ({_UNSUCCESSFUL}) AND replaced_by IS NULL"
+        return sorted(job_id for (job_id,) in self.connection.execute(query, (sweep,)))
+
+    def cancelled_by(self, dependency: int) -> Sequence[Job]:
+        return self._jobs("failed_dependency = ?", dependency)
+
+    def group_members(self, group: str) -> Sequence[Job]:
+        return self._jobs("group_id = ?", group)
+
+    def _jobs(self, condition: str, value: int | str) -> list[Job]:
+        found = self.connection.execute(f"{rows.SELECT} WHERE {condition}", (value,)).fetchall()
+        return [rows.job_of(row, self._spec(row[rows.SPEC_COLUMN])) for row in found]
+
+    def _write(self) -> sqlite3.Connection:
+        if not self.connection.in_transaction:
+            self.connection.execute("BEGIN")
+        return self.connection
+
+    def _highest_id(self) -> int:
+        return self.connection.execute("SELECT max(id) FROM jobs").fetchone()[0] or 0
+
+    def _save_spec(self, spec: Spec) -> int:
+        body = msgspec.msgpack.encode(spec)
+        digest = digest_of(body)
+        row = self.connection.execute("SELECT id FROM specs WHERE digest = ?", (digest,)).fetchone()
+        insert = "INSERT INTO specs (digest, body) VALUES (?, ?)"
+        spec_id = row[0] if row else self._write().execute(insert, (digest, body)).lastrowid
+        assert spec_id is not None
+        return spec_id
+
+    def _read_spec(self, spec_id: int) -> Spec:
+        return _decode_spec(self.connection.execute("SELECT body FROM specs WHERE id = ?", (spec_id,)).fetchone()[0])

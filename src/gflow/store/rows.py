@@ -1,0 +1,94 @@
+"""A job as a row, and back."""
+
+from typing import Any
+
+import msgspec
+
+from gflow.model.job import Job, Spec, Stop, Task, name_suffix
+from gflow.model.states import State
+
+_FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, task_index"
+_CHANGING = (
+    "spec, parameters, command, state, begin_at, replaced_by, run, preemptions, earlier_secs, fills_for, gpu_ids,"
+    " started_at, stop, finished_at, exit_code, signal, error, failed_dependency"
+)
+_INDEXED = "user, project, group_id, name_suffix"
+
+
+def _marks(columns: str) -> str:
+    return ", ".join("?" * (columns.count(",") + 1))
+
+
+SELECT = f"SELECT {_FIXED}, {_CHANGING} FROM jobs"
+SPEC_COLUMN = _FIXED.count(",") + 1
+INSERT = f"INSERT INTO jobs ({_FIXED}, {_CHANGING}, {_INDEXED}) VALUES ({_marks(f'{_FIXED},{_CHANGING},{_INDEXED}')})"
+UPDATE = f"UPDATE jobs SET ({_CHANGING}) = ({_marks(_CHANGING)}) WHERE id = ?"
+
+_STATES = {state.value: state for state in State}
+_PLAIN_TASK = Task()
+_decode_parameters = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+
+
+def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
+    return (
+        spec_id,
+        job.task.parameters and msgspec.msgpack.encode(job.task.parameters),
+        job.task.command,
+        str(job.state),
+        job.begin_at,
+        job.replaced_by,
+        job.run,
+        job.preemptions,
+        job.earlier_secs,
+        job.fills_for,
+        None if job.gpu_ids is None else ",".join(map(str, job.gpu_ids)),
+        job.started_at,
+        job.stop and str(job.stop),
+        job.finished_at,
+        job.exit_code,
+        job.signal,
+        job.error,
+        job.failed_dependency,
+    )
+
+
+def for_insert(job: Job, spec_id: int) -> tuple[Any, ...]:
+    spec, task = job.spec, job.task
+    fixed = (job.id, job.sweep, job.submitted_at, job.attempt, job.retried_from, job.redone_from, task.name, task.index)
+    return (*fixed, *_changing(job, spec_id), spec.user, spec.project, spec.group, name_suffix(task.name) or None)
+
+
+def for_update(job: Job, spec_id: int) -> tuple[Any, ...]:
+    return (*_changing(job, spec_id), job.id)
+
+
+def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
+    (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, _, parameters, command, state,
+     begin_at, replaced_by, run, preemptions, earlier_secs, fills_for, gpu_ids, started_at, stop, finished_at,
+     exit_code, signal, error, failed_dependency) = row  # fmt: skip
+    plain = name is None and index is None and parameters is None and command is None
+    return Job(
+        id=job_id,
+        spec=spec,
+        task=_PLAIN_TASK if plain else Task(name, index, parameters and _decode_parameters(parameters), command),
+        sweep=sweep,
+        submitted_at=submitted_at,
+        state=_STATES[state],
+        begin_at=begin_at,
+        attempt=attempt,
+        retried_from=retried_from,
+        redone_from=redone_from,
+        replaced_by=replaced_by,
+        run=run,
+        preemptions=preemptions,
+        earlier_secs=earlier_secs,
+        fills_for=fills_for,
+        gpu_ids=None if gpu_ids is None else tuple(int(index) for index in gpu_ids.split(",") if index),
+        started_at=started_at,
+        stop=stop and Stop(stop),
+        finished_at=finished_at,
+        exit_code=exit_code,
+        signal=signal,
+        error=error,
+        failed_dependency=failed_dependency,
+    )

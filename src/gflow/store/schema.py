@@ -1,0 +1,80 @@
+"""Numbered migrations. One that has been released is never edited: add the next."""
+
+import sqlite3
+
+from gflow.model.errors import Unavailable
+
+APPLICATION_ID = 0x67666C77
+
+_JOBS = """
+CREATE TABLE blobs (digest BLOB PRIMARY KEY, data BLOB NOT NULL);
+CREATE TABLE specs (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, body BLOB NOT NULL);
+CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE usage (user TEXT PRIMARY KEY, gpu_seconds REAL NOT NULL, at REAL NOT NULL) WITHOUT ROWID;
+
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY,
+    sweep INTEGER NOT NULL,
+    submitted_at REAL NOT NULL,
+    attempt INTEGER NOT NULL,
+    retried_from INTEGER,
+    redone_from INTEGER,
+    name BLOB,
+    task_index INTEGER,
+
+    spec INTEGER NOT NULL REFERENCES specs,
+    parameters BLOB,
+    command BLOB,
+    state TEXT NOT NULL,
+    begin_at REAL,
+    replaced_by INTEGER,
+    run INTEGER NOT NULL,
+    preemptions INTEGER NOT NULL,
+    earlier_secs REAL NOT NULL,
+    fills_for INTEGER,
+    gpu_ids TEXT,
+    started_at REAL,
+    stop TEXT,
+    finished_at REAL,
+    exit_code INTEGER,
+    signal INTEGER,
+    error TEXT,
+    failed_dependency INTEGER,
+
+    -- Repeated from the spec and the name, for the indexes.
+    user TEXT NOT NULL,
+    project TEXT,
+    group_id TEXT,
+    name_suffix TEXT
+);
+CREATE INDEX jobs_by_state ON jobs (state);
+CREATE INDEX jobs_by_user ON jobs (user, state);
+CREATE INDEX jobs_by_sweep ON jobs (sweep, state);
+CREATE INDEX jobs_by_time ON jobs (submitted_at);
+CREATE INDEX jobs_by_project ON jobs (project, state) WHERE project IS NOT NULL;
+CREATE INDEX jobs_by_group ON jobs (group_id) WHERE group_id IS NOT NULL;
+CREATE INDEX jobs_by_name ON jobs (name_suffix) WHERE name_suffix IS NOT NULL;
+CREATE INDEX jobs_by_failed_dependency ON jobs (failed_dependency) WHERE failed_dependency IS NOT NULL;
+"""
+
+MIGRATIONS = (_JOBS,)
+
+
+def check_is_ours(connection: sqlite3.Connection, path: str) -> int:
+    """Returns the database's version."""
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    is_empty = connection.execute("SELECT 1 FROM sqlite_master").fetchone() is None
+    if not is_empty and connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        raise Unavailable(f"{path} is some other program's database; move it away")
+    if version > len(MIGRATIONS):
+        raise Unavailable(
+            f"{path} has format {version}, but this release reads up to {len(MIGRATIONS)}; install the newer pygflow"
+        )
+    return version
+
+
+def migrate(connection: sqlite3.Connection, version: int) -> None:
+    for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        connection.executescript(
+            f"BEGIN; {script} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {number}; COMMIT;"
+        )
