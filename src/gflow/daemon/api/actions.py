@@ -1,0 +1,111 @@
+"""Routes that change jobs: one job by its path, as gflow has them, or any selection in one commit."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from aiohttp import web
+from msgspec import Struct
+
+from gflow.daemon import selection
+from gflow.daemon.api import identity, wire
+from gflow.daemon.api.exchange import SERVICE, body, error_reply, path_id, query, reply
+from gflow.daemon.api.job_forms import job_form
+from gflow.daemon.api.request_forms import Blobs, Patch, changes_of, given_fields, parameters_of
+from gflow.daemon.api.scripts import read_script
+from gflow.daemon.waiting import until_ended
+from gflow.model.errors import Conflict, Invalid, NotFound
+from gflow.model.limits import MAX_UNIX_TIME
+from gflow.model.states import LIVE, WAITING, State
+from gflow.scheduler.events import Cancel, Conclude, Event, Hold, Outcome, Release, Update
+
+routes = web.RouteTableDef()
+
+_STOP_WAIT_SECS = 2.0
+_Maker = Callable[[Sequence[int]], Event]
+
+
+class Selected(Struct):
+    ids: str
+    user: str = "unknown"
+    at: wire.UnixSeconds | None = None
+    changes: Patch = Patch()
+
+
+class _ReleaseQuery(Struct):
+    at: int | None = None
+
+
+async def _apply(request: web.Request, event: Callable[[], Event], blobs: Blobs | None = None) -> Outcome:
+    engine = request.app[SERVICE].engine
+    outcome = await engine.apply(event, blobs or {})
+    # Most jobs stop at once, and whoever asked expects to see that in the next read.
+    await until_ended(engine, [job.id for job in outcome.done if job.stop], _STOP_WAIT_SECS)
+    return outcome
+
+
+async def _update(request: web.Request, patch: Patch, user: str, blobs: Blobs) -> _Maker:
+    changes = changes_of(patch, request.app[SERVICE].resolver(user))
+    if changes.get("script") is not None:
+        text = await read_script(changes["script"])
+        changes["script_text"] = None if text is None else blobs.keep(text)
+    parameters = parameters_of(patch.parameters) if isinstance(patch.parameters, dict) else None
+    is_admin = identity.caller(request).is_admin
+    return lambda ids: Update(ids, changes, parameters, patch.merge_parameters, is_admin)
+
+
+@routes.post("/jobs/{id}/{verb:cancel|hold|release|finish|fail}")
+async def act_on_one(request: web.Request) -> web.Response:
+    ids, verb = [path_id(request)], request.match_info["verb"]
+    at = query(request, _ReleaseQuery).at
+    if at is not None and not 0 <= at <= MAX_UNIX_TIME:
+        raise Invalid("Invalid release time: 'at' must be a non-negative unix timestamp")
+    events = {"cancel": Cancel(ids), "hold": Hold(ids), "release": Release(ids, at)}
+    outcome = await _apply(request, lambda: events.get(verb) or Conclude(ids, success=verb == "finish"))
+    return error_reply(outcome.refused[ids[0]]) if outcome.refused else reply(None)
+
+
+@routes.patch("/jobs/{id}")
+async def update_one(request: web.Request) -> web.Response:
+    job_id, patch, blobs = path_id(request), await body(request, Patch), Blobs()
+    engine = request.app[SERVICE].engine
+    job = engine.job(job_id)
+    update = await _update(request, patch, job.spec.user if job else "unknown", blobs)
+    outcome = await _apply(request, lambda: update([job_id]), blobs)
+    if error := outcome.refused.get(job_id):
+        return error_reply(error, 400 if isinstance(error, NotFound | Conflict) else None)
+    form = job_form(engine.job(job_id) or outcome.done[0], engine.scheduler.explainer(time.time()))
+    return reply({"job": form, "updated_fields": list(given_fields(patch)), "warnings": outcome.warnings})
+
+
+@routes.post("/jobs/{verb:cancel|hold|release|update}")
+async def act_on_selection(request: web.Request) -> web.Response:
+    selected, verb, blobs = await body(request, Selected), request.match_info["verb"], Blobs()
+    fields = list(given_fields(selected.changes))
+    make: _Maker
+    states: Sequence[State]
+    if verb == "cancel":
+        make, states = Cancel, LIVE
+    elif verb == "hold":
+        make, states = Hold, [State.QUEUED]
+    elif verb == "release":
+        make, states = lambda ids: Release(ids, selected.at), [State.HOLD]
+    else:
+        make = await _update(request, selected.changes, selected.user, blobs)
+        states = LIVE if fields == ["time_limit"] else WAITING
+
+    def event() -> Event:
+        ids = selection.select(request.app[SERVICE].store, selected.ids, selected.user, states)
+        if not ids:
+            raise Conflict(f"No job of {selected.ids} is {' or '.join(states)}, so there is nothing to {verb}")
+        return make(ids)
+
+    outcome = await _apply(request, event, blobs)
+    return reply(
+        {
+            "done": [job.id for job in outcome.done],
+            "stopping": [job.id for job in outcome.done if job.stop],
+            "refused": [{"id": job_id, "error": str(error)} for job_id, error in outcome.refused.items()],
+            "updated_fields": fields,
+            "warnings": outcome.warnings,
+        }
+    )

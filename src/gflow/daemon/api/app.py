@@ -1,0 +1,38 @@
+"""The application: every route, behind one guard and one translation of errors."""
+
+import os
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from gflow.daemon.api import actions, controls, identity, listing, logs, reservations, status, submissions, waiting
+from gflow.daemon.api.exchange import SERVICE, error_reply
+from gflow.daemon.service import Service
+from gflow.model.errors import GflowError
+
+
+@web.middleware
+async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    identity.check_origin(request)
+    identity.caller(request)
+    if (unrouted := request.match_info.http_exception) is not None:
+        return web.Response(status=unrouted.status)
+    try:
+        return await handler(request)
+    except GflowError as error:
+        return error_reply(error)
+
+
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    text = os.urandom(16).hex()
+    response.headers["x-request-id"] = f"{text[:8]}-{text[8:12]}-4{text[13:16]}-a{text[17:20]}-{text[20:]}"
+    response.headers["x-content-type-options"] = "nosniff"
+
+
+def make_app(service: Service) -> web.Application:
+    app = web.Application(middlewares=[_guard], handler_args={"max_line_size": 1 << 20})
+    app[SERVICE] = service
+    app.on_response_prepare.append(_add_request_id)
+    for module in (submissions, actions, waiting, listing, logs, status, controls, reservations):
+        app.add_routes(module.routes)
+    return app

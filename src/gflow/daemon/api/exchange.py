@@ -1,0 +1,78 @@
+"""Reading requests and writing replies."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from gflow.daemon.service import Service
+from gflow.model.errors import GflowError, NotFound
+from gflow.model.job import Job
+from gflow.model.limits import MAX_ID, MAX_REQUEST_BYTES
+from gflow.model.units import is_count
+
+_T = TypeVar("_T")
+
+SERVICE = web.AppKey("service", Service)
+encode = msgspec.json.Encoder().encode
+
+
+def reply(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=encode(value), status=status, content_type="application/json")
+
+
+def error_reply(error: GflowError, status: int | None = None) -> web.Response:
+    return reply({"error": str(error).encode(errors="replace").decode()}, status or error.status)
+
+
+@cache
+def _decoder(kind: Any) -> "msgspec.json.Decoder[Any]":
+    return msgspec.json.Decoder(kind)
+
+
+async def body(request: web.Request, kind: type[_T], max_bytes: int = MAX_REQUEST_BYTES) -> _T:
+    if request.content_type != "application/json" and not request.content_type.endswith("+json"):
+        raise web.HTTPUnsupportedMediaType(text="Expected request with `Content-Type: application/json`")
+    data = bytearray()
+    while (request.content_length or len(data)) <= max_bytes and (chunk := await request.content.readany()):
+        data += chunk
+    if (size := max(request.content_length or 0, len(data))) > max_bytes:
+        text = f"Failed to buffer the request body: it is over the limit of {max_bytes >> 20} MiB"
+        raise web.HTTPRequestEntityTooLarge(max_bytes, size, text=text)
+    try:
+        decoded: _T = _decoder(kind).decode(data)  # type: ignore[arg-type]
+    except msgspec.ValidationError as error:
+        raise web.HTTPUnprocessableEntity(text=f"Failed to deserialize the JSON body: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise web.HTTPBadRequest(text=f"Failed to parse the request body as JSON: {error}") from None
+    return decoded
+
+
+def query(request: web.Request, kind: type[_T]) -> _T:
+    try:
+        return msgspec.convert(dict(request.query), kind, strict=False)
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+        raise web.HTTPBadRequest(text=f"Failed to deserialize query string: {error}") from None
+
+
+def path_id(request: web.Request) -> int:
+    text = request.match_info["id"]
+    if not is_count(text) or int(text) > MAX_ID:
+        raise web.HTTPBadRequest(text=f"Invalid URL: {text!a} is not an id")
+    return int(text)
+
+
+def path_job(request: web.Request) -> Job:
+    job_id = path_id(request)
+    job = request.app[SERVICE].engine.job(job_id)
+    if job is None:
+        raise NotFound(f"Job {job_id} not found")
+    return job
+
+
+async def stream(request: web.Request, content_type: str, headers: Mapping[str, str] = {}) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": content_type, **headers})
+    await response.prepare(request)
+    return response

@@ -1,0 +1,188 @@
+"""The Job object of replies: gflow's fields, then ours."""
+
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType
+
+from gflow.daemon import narrative
+from gflow.daemon.api import wire
+from gflow.model.job import Job, Snapshot, Stop
+from gflow.model.states import WAITING, State
+from gflow.model.text import readable
+from gflow.scheduler.explain import Explainer
+
+# Stock clients fail on a reason that they do not know, so each rule takes the nearest of theirs.
+_REASONS = {
+    "begin_time": "WaitingForStartTime",
+    "dependency": "WaitingForDependency",
+    "memory": "WaitingForMemory",
+    "group": "WaitingForResources",
+    "cpu_slot": "WaitingForResources",
+    "drain": "WaitingForResources",
+    "quota": "WaitingForQuota",
+    "held": None,
+    "starting": None,
+}
+
+
+class SnapshotForm(Struct):
+    path: str
+    source: str
+    commit: str | None
+    dirty: bool
+
+
+class JobForm(Struct, kw_only=True, gc=False):
+    id: int
+    script: str | None
+    command: str | None
+    gpus: int
+    conda_env: str | None
+    run_dir: str
+    priority: int
+    depends_on: int | None
+    depends_on_ids: list[int]
+    dependency_mode: wire.DependencyMode | None
+    auto_cancel_on_dependency_failure: bool
+    task_id: int | None
+    gpu_sharing_mode: wire.SharingMode
+    gpu_memory_limit_mb: int | None
+    time_limit: wire.Duration | None
+    memory_limit_mb: int | None
+    submitted_by: str
+    redone_from: int | None
+    retried_from: int | None
+    max_retries: int
+    auto_close_tmux: bool
+    parameters: dict[str, str]
+    group_id: str | None
+    max_concurrent: int | None
+    run_name: str
+    project: str | None
+    state: State
+    gpu_ids: tuple[int, ...] | None
+    submitted_at: wire.Time
+    started_at: wire.Time | None
+    finished_at: wire.Time | None
+    reason: str | dict[str, Any] | None
+    alive: bool | UnsetType
+    notifications: wire.Notifications | UnsetType
+    scheduled_at: wire.Time | None
+
+    exit_code: int | None
+    signal: int | None
+    estimated_start: wire.Time | None
+    waiting_for: str | None
+    detail: str | None
+    stopping: Stop | None
+    name: str | None
+    sweep: int
+    attempt: int
+    replaced_by: int | None
+    dependencies: list[str]
+    arguments: list[str]
+    output: str | None
+    grace_secs: int | None
+    warning_signal: wire.Signal | None
+    retry_on: list[str]
+    retry_delay_secs: int
+    preemptible: bool
+    preemptions: int
+    snapshot: SnapshotForm | None
+    interactive: bool
+
+
+def _text(data: bytes | None) -> str | None:
+    return None if data is None else readable(data)
+
+
+def _time(seconds: float | None) -> wire.Time | None:
+    return None if seconds is None else wire.time_of(seconds)
+
+
+def _snapshot(snapshot: Snapshot | None) -> SnapshotForm | None:
+    if snapshot is None:
+        return None
+    return SnapshotForm(readable(snapshot.path), readable(snapshot.source), snapshot.commit, snapshot.dirty)
+
+
+def _standing(job: Job, explainer: Explainer) -> tuple[str | dict[str, Any] | None, str | None, str | None]:
+    """gflow's reason, the rule that the job waits for, and the detail."""
+    if job.state in WAITING:
+        wait = explainer.wait(job)
+        return _REASONS.get(wait.rule, "WaitingForGpu" if job.spec.gpus else "WaitingForMemory"), wait.rule, wait.cause
+    if job.state is State.RUNNING:
+        return None, None, narrative.stopping(job)
+    reason: str | dict[str, Any] | None = None
+    if job.failed_dependency is not None:
+        reason = {"DependencyFailed": job.failed_dependency}
+    elif job.state is State.CANCELLED:
+        reason = "CancelledByUser"
+    elif job.error is not None:
+        reason = {"SystemError": job.error}
+    return reason, None, narrative.ending(job)
+
+
+def job_form(job: Job, explainer: Explainer) -> JobForm:
+    spec, task = job.spec, job.task
+    reason, waiting_for, detail = _standing(job, explainer)
+    ids = list(dict.fromkeys(dependency.job for dependency in spec.dependencies if not dependency.sweep))
+    warning = spec.warning
+    return JobForm(
+        id=job.id,
+        script=_text(spec.script) or ("<stdin>" if spec.script_text else None),
+        command=_text(job.command),
+        gpus=spec.gpus,
+        conda_env=spec.conda_env,
+        run_dir=readable(spec.directory),
+        priority=spec.priority,
+        depends_on=ids[0] if len(ids) == 1 else None,
+        depends_on_ids=ids,
+        dependency_mode="Any" if spec.any_dependency else "All" if spec.dependencies else None,
+        auto_cancel_on_dependency_failure=spec.auto_cancel,
+        task_id=task.index,
+        gpu_sharing_mode="Shared" if spec.shared else "Exclusive",
+        gpu_memory_limit_mb=spec.gpu_memory_mb,
+        time_limit=None if spec.time_limit is None else wire.duration_of(spec.time_limit),
+        memory_limit_mb=spec.memory_mb,
+        submitted_by=spec.user,
+        redone_from=job.redone_from,
+        retried_from=job.retried_from,
+        max_retries=spec.max_retries,
+        auto_close_tmux=spec.auto_close,
+        parameters={name: readable(value) for name, value in task.parameters.items()} if task.parameters else {},
+        group_id=spec.group,
+        max_concurrent=spec.max_concurrent,
+        run_name=job.name,
+        project=spec.project,
+        state=job.state,
+        gpu_ids=job.gpu_ids,
+        submitted_at=wire.time_of(job.submitted_at),
+        started_at=_time(job.started_at),
+        finished_at=_time(job.finished_at),
+        reason=reason,
+        alive=True if job.state is State.RUNNING else UNSET,
+        notifications=wire.Notifications(spec.notify_emails, spec.notify_events) if spec.notify_emails else UNSET,
+        scheduled_at=_time(job.begin_at),
+        exit_code=job.exit_code,
+        signal=job.signal,
+        estimated_start=_time(explainer.estimated_start(job)),
+        waiting_for=waiting_for,
+        detail=detail,
+        stopping=job.stop,
+        name=_text(task.name),
+        sweep=job.sweep,
+        attempt=job.attempt,
+        replaced_by=job.replaced_by,
+        dependencies=list(map(str, spec.dependencies)),
+        arguments=list(map(readable, spec.arguments)),
+        output=_text(spec.output),
+        grace_secs=spec.grace_secs,
+        warning_signal=wire.Signal(warning.signal, warning.lead_secs, warning.main_only) if warning else None,
+        retry_on=["failure"] * spec.retry_failure + ["timeout"] * spec.retry_timeout,
+        retry_delay_secs=spec.retry_delay,
+        preemptible=spec.preemptible,
+        preemptions=job.preemptions,
+        snapshot=_snapshot(spec.snapshot),
+        interactive=spec.terminal is not None,
+    )

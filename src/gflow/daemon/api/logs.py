@@ -1,0 +1,95 @@
+"""Routes that read a job's log. Files are touched in threads, since one may be on a server that does not answer."""
+
+import asyncio
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from gflow.daemon.api.exchange import SERVICE, path_id, path_job, query, reply, stream
+from gflow.daemon.log_file import LogFile
+from gflow.daemon.waiting import until_ended
+from gflow.model.errors import NotFound
+from gflow.model.job import Job
+from gflow.model.text import readable
+
+routes = web.RouteTableDef()
+
+_GROWTH_EVERY_SECS = 0.1
+_Count = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class _ContentQuery(Struct):
+    tail: _Count = 1000
+    max_bytes: _Count = 262144
+
+
+class _RawQuery(Struct):
+    first: _Count | None = None
+    last: _Count | None = None
+    offset: _Count = 0
+    follow: bool = False
+
+
+async def _open(request: web.Request, job: Job | None) -> LogFile | None:
+    """A file of that name is not the job's log until the job has started."""
+    path = request.app[SERVICE].engine.backend.log_path(job) if job is not None and job.run else None
+    return None if path is None else await asyncio.to_thread(LogFile.open, path)
+
+
+@routes.get("/jobs/{id}/log")
+async def log_path(request: web.Request) -> web.Response:
+    log = await _open(request, request.app[SERVICE].engine.job(path_id(request)))
+    if log is None:
+        return reply(None, 404)
+    with log:
+        return reply(readable(log.path))
+
+
+@routes.get("/jobs/{id}/log/content")
+async def log_content(request: web.Request) -> web.Response:
+    job_id, wanted = path_id(request), query(request, _ContentQuery)
+    log = await _open(request, request.app[SERVICE].engine.job(job_id))
+    if log is None:
+        return reply(None, 404)
+    lines, max_bytes = min(max(wanted.tail, 1), 20000), min(max(wanted.max_bytes, 1), 4 << 20)
+    with log:
+        size, truncated, content = await asyncio.to_thread(log.excerpt, lines, max_bytes)
+    path = readable(log.path)
+    return reply({"job_id": job_id, "path": path, "size": size, "truncated": truncated, "content": readable(content)})
+
+
+@routes.get("/jobs/{id}/log/raw")
+async def log_bytes(request: web.Request) -> web.StreamResponse:
+    engine, job, wanted = request.app[SERVICE].engine, path_job(request), query(request, _RawQuery)
+
+    def may_grow() -> bool:
+        return wanted.follow and job.id in engine.books.jobs
+
+    while True:
+        was_live, log = may_grow(), await _open(request, job)
+        if log is not None or not was_live:
+            break
+        await until_ended(engine, [job.id], _GROWTH_EVERY_SECS)
+        job = path_job(request)
+    if log is None:
+        cause = "it has not started" if job.is_live and not job.run else job.error or "there is no such file"
+        cause = "it wrote to the terminal of a grun" if job.spec.terminal else cause
+        raise NotFound(f"Log for job {job.id} is not available: {cause}")
+    with log:
+        start = wanted.offset if wanted.last is None else await asyncio.to_thread(log.start_of_last, wanted.last)
+        response = await stream(request, "application/octet-stream", {"x-log-offset": str(start)})
+        at, lines_left = start, wanted.first
+        end = None if wanted.follow else log.size()
+        while lines_left != 0 and (end is None or at < end):
+            was_live = may_grow()
+            data = await asyncio.to_thread(log.read, at, lines_left)
+            if data:
+                await response.write(data)
+                at += len(data)
+                lines_left = lines_left and lines_left - data.count(b"\n")
+            elif was_live:
+                await until_ended(engine, [job.id], _GROWTH_EVERY_SECS)
+            else:
+                break
+    return response

@@ -1,0 +1,154 @@
+"""Routes that describe the daemon and its GPUs."""
+
+import os
+import time
+from typing import Literal
+
+from aiohttp import web
+from msgspec import UNSET, Struct, UnsetType
+
+from gflow import __version__
+from gflow.daemon.api import wire
+from gflow.daemon.api.exchange import SERVICE, reply
+from gflow.daemon.engine import Engine
+from gflow.scheduler import site
+
+routes = web.RouteTableDef()
+
+
+class JobOnGpu(Struct):
+    id: int
+    run_name: str
+    user: str
+    shared: bool
+    gpu_memory_limit_mb: int | None
+
+
+class ReservationOnGpu(Struct):
+    id: int
+    user: str
+    end_time: wire.Time
+
+
+class GpuForm(Struct, kw_only=True):
+    uuid: str
+    index: int
+    available: bool
+    reason: str | UnsetType
+
+    model: str | None
+    memory_total_mb: int | None
+    memory_used_mb: int | None
+    load_percent: int | None
+    jobs: list[JobOnGpu]
+    outside_pids: list[int]
+    restricted: bool
+    fault: str | None
+    reservation: ReservationOnGpu | None
+    held_for: int | None
+
+
+def gpu_forms(engine: Engine) -> list[GpuForm]:
+    books, now = engine.books, time.time()
+    on_gpu, allowed = site.occupants(books), books.controls.allowed_gpus
+    plan = engine.scheduler.explainer(now).plan
+    held = dict.fromkeys(plan.hold.gpus, plan.hold.job.id) if plan.hold else {}
+    held |= {index: job_id for job_id, gpus in plan.claims.items() for index in gpus}
+    reserved = {
+        index: ReservationOnGpu(r.id, r.user, wire.time_of(r.end))
+        for r in plan.room.site.reservations
+        if r.start <= now
+        for index in r.indices
+    }
+    forms = []
+    for gpu in books.machine.gpus:
+        tenants = on_gpu.get(gpu.index, [])
+        outside = sorted(process.pid for process in site.outsiders(books, gpu, bool(tenants)))
+        ignored = sorted(pid for index, pid in books.ignored if index == gpu.index)
+        reason: str | Literal[UnsetType.UNSET] = UNSET
+        if gpu.fault:
+            reason = "nvml_query_failed"
+        elif outside and not tenants:
+            reason = f"unmanaged(pid={','.join(map(str, outside))})"
+        elif ignored:
+            reason = f"manual_ignore(gpu={gpu.index},pid={','.join(map(str, ignored))})"
+        forms.append(
+            GpuForm(
+                uuid=gpu.uuid,
+                index=gpu.index,
+                available=not gpu.fault and (all(t.shape.shared for t in tenants) if tenants else not outside),
+                reason=reason,
+                model=gpu.model,
+                memory_total_mb=gpu.memory_mb,
+                memory_used_mb=gpu.used_mb,
+                load_percent=gpu.load,
+                jobs=[
+                    JobOnGpu(t.job.id, t.job.name, t.shape.user, t.shape.shared, t.job.spec.gpu_memory_mb)
+                    for t in tenants
+                ],
+                outside_pids=outside,
+                restricted=allowed is not None and gpu.index not in allowed,
+                fault=gpu.fault,
+                reservation=reserved.get(gpu.index),
+                held_for=held.get(gpu.index),
+            )
+        )
+    return forms
+
+
+@routes.get("/")
+async def greet(request: web.Request) -> web.Response:
+    return web.Response(text="Hello, World!")
+
+
+@routes.get("/health")
+async def health(request: web.Request) -> web.Response:
+    fault = request.app[SERVICE].engine.store_fault
+    if fault is not None:
+        return reply({"status": "read_only", "pid": os.getpid(), "detail": fault}, 503)
+    return reply({"status": "ok", "pid": os.getpid()})
+
+
+@routes.get("/status")
+async def status(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    gpus = gpu_forms(service.engine)
+    return reply(
+        {
+            "version": f"{__version__} (pygflow)",
+            "pid": os.getpid(),
+            "uptime_secs": int(time.monotonic() - service.started_at),
+            "executor": service.settings.executor.type,
+            "gpu_total": len(gpus),
+            "gpu_available": sum(gpu.available for gpu in gpus),
+            "draining": service.engine.books.controls.draining,
+            "gpu_fault": service.engine.books.machine.fault,
+            "store_fault": service.engine.store_fault,
+            "state_dir": service.state.root.encode(errors="replace").decode(),
+        }
+    )
+
+
+@routes.get("/info")
+async def info(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    books, now = service.engine.books, time.time()
+    room = service.engine.scheduler.explainer(now).plan.room
+    return reply(
+        {
+            "gpus": gpu_forms(service.engine),
+            "allowed_gpu_indices": books.controls.allowed_gpus,
+            "gpu_allocation_strategy": books.policy.strategy,
+            "executor": service.settings.executor.type,
+            "gpu_fault": books.machine.fault,
+            "draining": books.controls.draining,
+            "memory_total_mb": books.machine.memory_mb,
+            "memory_free_mb": max(0, room.free_mb),
+            "unified_memory": books.machine.unified_memory,
+            "reserved_counts": [
+                {"id": r.id, "user": r.user, "count": r.count, "end_time": wire.time_of(r.end)}
+                for r in room.site.reservations
+                if r.count and r.start <= now
+            ],
+        }
+    )

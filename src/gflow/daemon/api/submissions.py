@@ -1,0 +1,128 @@
+"""Routes that make jobs."""
+
+import uuid
+
+from aiohttp import web
+from msgspec import Struct, structs
+
+from gflow.daemon import selection
+from gflow.daemon.api import identity
+from gflow.daemon.api.exchange import SERVICE, body, reply
+from gflow.daemon.api.request_forms import (
+    Blobs,
+    JobRequest,
+    Patch,
+    SubmissionRequest,
+    TaskRequest,
+    changes_of,
+    request_of,
+    task_of,
+)
+from gflow.daemon.api.scripts import read_script
+from gflow.daemon.service import Service
+from gflow.model.errors import Conflict, TooLarge
+from gflow.model.limits import MAX_JOBS_PER_BATCH, MAX_SUBMISSION_BYTES
+from gflow.model.states import ENDED, State
+from gflow.scheduler.events import Outcome, Redo, Request, Submit
+
+routes = web.RouteTableDef()
+
+
+class RedoRequest(Struct):
+    ids: str
+    user: str = "unknown"
+    failed_only: bool = False
+    cascade: bool = False
+    changes: Patch = Patch()
+
+
+async def _with_script_texts(requests: list[Request], blobs: Blobs) -> list[Request]:
+    """A script runs as it was when submitted, also for a client that sends only its path."""
+    digests = {}
+    for path in {r.spec.script for r in requests if r.spec.script is not None and r.spec.script_text is None}:
+        if (text := await read_script(path)) is not None:
+            digests[path] = blobs.keep(text)
+    return [
+        structs.replace(request, spec=structs.replace(request.spec, script_text=digests[request.spec.script]))
+        if request.spec.script in digests and request.spec.script_text is None
+        else request
+        for request in requests
+    ]
+
+
+async def _submit(request: web.Request, jobs: list[tuple[JobRequest, list[TaskRequest]]]) -> Outcome:
+    service, uid = request.app[SERVICE], identity.caller(request).uid
+    blobs = Blobs()
+    requests = [
+        request_of(job, [task_of(task, job) for task in tasks], uid, service.resolver(job.submitted_by), blobs)
+        for job, tasks in jobs
+    ]
+    requests = await _with_script_texts(requests, blobs)
+    if any(job.gpus for job, _ in jobs):
+        await service.watcher.freshen()
+    return await service.engine.apply(Submit(requests), blobs)
+
+
+def _named(outcome: Outcome) -> list[dict[str, object]]:
+    return [{"id": job.id, "run_name": job.name} for job in outcome.done]
+
+
+@routes.post("/jobs")
+async def submit_one(request: web.Request) -> web.Response:
+    job = await body(request, JobRequest)
+    outcome = await _submit(request, [(job, [job])])
+    return reply(_named(outcome)[0] | ({"warnings": outcome.warnings} if outcome.warnings else {}), 201)
+
+
+@routes.post("/jobs/batch")
+async def submit_batch(request: web.Request) -> web.Response:
+    jobs = await body(request, list[JobRequest])
+    if len(jobs) > MAX_JOBS_PER_BATCH:
+        raise TooLarge(f"Batch size exceeds maximum of {MAX_JOBS_PER_BATCH} jobs")
+    return reply(_named(await _submit(request, [(job, [job]) for job in jobs])), 201)
+
+
+@routes.post("/submissions")
+async def submit_tasks(request: web.Request) -> web.Response:
+    submission = await body(request, SubmissionRequest, MAX_SUBMISSION_BYTES)
+    job = submission.job
+    if submission.tasks is not None and job.max_concurrent is not None and job.group_id is None:
+        job.group_id = uuid.uuid4()
+    outcome = await _submit(request, [(job, [job] if submission.tasks is None else submission.tasks)])
+    return reply({"jobs": _named(outcome), "group_id": job.group_id, "warnings": outcome.warnings}, 201)
+
+
+def _to_redo(service: Service, redo: RedoRequest) -> list[int]:
+    states = [state for state in ENDED if state is not State.FINISHED] if redo.failed_only else tuple(State)
+    ids = selection.select(service.store, redo.ids, redo.user, states)
+    if redo.failed_only:
+        ids = [i for i in ids if (job := service.engine.job(i)) is None or job.state in states]
+        if not ids:
+            raise Conflict(f"No job of {redo.ids} has failed, so there is nothing to redo")
+    return ids
+
+
+@routes.post("/jobs/redo")
+async def redo_jobs(request: web.Request) -> web.Response:
+    service, uid = request.app[SERVICE], identity.caller(request).uid
+    redo = await body(request, RedoRequest)
+    redo.ids = selection.pinned(service.store, redo.ids, redo.user)
+    changes = changes_of(redo.changes, service.resolver(redo.user))
+    blobs, scripts = Blobs(), {}
+    sources = service.engine.scheduler.to_redo(_to_redo(service, redo), redo.cascade)
+    for path in {job.spec.script for job in sources if job.spec.script is not None}:
+        if (text := await read_script(path)) is not None:
+            scripts[path] = blobs.keep(text)
+    named: set[int] = set()
+
+    def event() -> Redo:
+        named.update(ids := _to_redo(service, redo))
+        return Redo(ids, uid, redo.user, changes, redo.cascade, scripts)
+
+    await service.watcher.freshen()
+    outcome = await service.engine.apply(event, blobs)
+    jobs = [
+        {"id": job.id, "run_name": job.name, "redone_from": job.redone_from, "cascaded": job.redone_from not in named}
+        for job in outcome.done
+    ]
+    return reply({"jobs": jobs, "warnings": outcome.warnings}, 201)

@@ -1,0 +1,176 @@
+"""The one owner of the queue's state. It applies events in order, commits, and only then answers and acts.
+
+Everything that arrived together is applied, scheduled and committed in one synchronous step. So nothing else ever sees
+the scheduler or the store in a state that is not on the disk, and a burst costs one sync.
+"""
+
+import asyncio
+import logging
+import sqlite3
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from gflow.backends.interface import Backend
+from gflow.model.errors import GflowError, Unavailable
+from gflow.model.gpus import Machine
+from gflow.model.job import Job
+from gflow.model.rules import Controls, Policy, Turns
+from gflow.scheduler.books import Books, Saved
+from gflow.scheduler.core import Scheduler
+from gflow.scheduler.events import Event, Exited, Launch, Outcome, Retime, Schedule, Terminate
+from gflow.store.database import Store
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECS = 1.0
+_LONGEST_SLEEP_SECS = 60.0  # timers are in wall time, which can step
+
+
+class _Entry(NamedTuple):
+    event: Event | Callable[[], Event]
+    blobs: Mapping[bytes, bytes]
+    reply: "asyncio.Future[Outcome] | None"
+    """None for what the machine reports, which cannot be refused and must not be dropped."""
+
+
+class Engine:
+    def __init__(self, store: Store, policy: Policy, machine: Machine, backend: Backend) -> None:
+        self.store, self.backend, self._policy = store, backend, policy
+        self.scheduler = self._load(machine)
+        self.observers: set[Callable[[Job], None]] = set()
+        """Each is told of every job whose end has been committed."""
+        self.store_fault: str | None = None
+        self._loop = asyncio.get_running_loop()
+        self._entries: list[_Entry] = []
+        self._unstored: list[_Entry] = []
+        self._step_is_due = True  # the first one is taken by hand, once all is ready
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped = False
+
+    @property
+    def books(self) -> Books:
+        return self.scheduler.books
+
+    def job(self, job_id: int) -> Job | None:
+        return self.books.job(job_id)
+
+    def apply(self, event: Event | Callable[[], Event], blobs: Mapping[bytes, bytes] = {}) -> "asyncio.Future[Outcome]":
+        """The outcome, once it is stored. A function is called at the event's turn, to make it from the state then."""
+        reply: asyncio.Future[Outcome] = self._loop.create_future()
+        self._enqueue(_Entry(event, blobs, reply))
+        return reply
+
+    def post(self, event: Event) -> None:
+        self._enqueue(_Entry(event, {}, None))
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def step(self) -> None:
+        self._step_is_due = False
+        if self._stopped:
+            return
+        entries, self._entries, self._unstored = self._unstored + self._entries, [], []
+        now = time.time()
+        try:
+            results = [self._handle(entry, now) for entry in entries]
+            scheduled = self.scheduler.handle(Schedule(), now)
+            self._write(scheduled)
+            self.store.commit()
+        except Exception as error:
+            self._go_back(entries, error)
+            return
+        self.store_fault = None
+        self._perform([*(result for result in results if isinstance(result, Outcome)), scheduled])
+        for entry, result in zip(entries, results, strict=True):
+            if isinstance(entry.event, Exited):
+                self._loop.call_later(0.002, self.backend.forget, entry.event.job, entry.event.run)
+            if entry.reply is not None and not entry.reply.done():
+                if isinstance(result, GflowError):
+                    entry.reply.set_exception(result)
+                else:
+                    entry.reply.set_result(result)
+        wake = self.scheduler.next_wake(now)
+        self._step_in(None if wake is None else min(max(0.001, wake - now), _LONGEST_SLEEP_SECS))
+
+    def _load(self, machine: Machine) -> Scheduler:
+        store = self.store
+        controls, turns = store.setting("controls", Controls, Controls()), store.setting("turns", Turns, Turns())
+        saved = Saved(store.live_jobs(), store.next_id, controls, store.usage(), turns)
+        return Scheduler(self._policy, machine, store, saved, time.time())
+
+    def _enqueue(self, entry: _Entry) -> None:
+        self._entries.append(entry)
+        if not self._step_is_due:
+            self._step_is_due = True
+            self._loop.call_soon(self.step)
+
+    def _step_in(self, seconds: float | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None if seconds is None else self._loop.call_later(seconds, self.step)
+
+    def _handle(self, entry: _Entry, now: float) -> Outcome | GflowError:
+        try:
+            outcome = self.scheduler.handle(entry.event if isinstance(entry.event, Event) else entry.event(), now)
+        except GflowError as refusal:
+            return refusal
+        self.store.save_blobs(entry.blobs)
+        self._write(outcome)
+        return outcome
+
+    def _write(self, outcome: Outcome) -> None:
+        self.store.save_jobs(outcome.jobs.values())
+        self.store.save_usage(outcome.usage)
+        if outcome.controls is not None:
+            self.store.save_setting("controls", outcome.controls)
+        if outcome.turns is not None:
+            self.store.save_setting("turns", outcome.turns)
+
+    def _go_back(self, entries: list[_Entry], error: Exception) -> None:
+        """Returns to what is stored. Callers are refused, and the machine's reports are kept for another try."""
+        is_storage = isinstance(error, sqlite3.OperationalError)
+        cause = f"the database cannot be written ({error})" if is_storage else f"internal error ({error!r})"
+        if cause != self.store_fault:
+            log.error("Nothing changes for now: %s", cause, exc_info=not is_storage)
+        self.store_fault = cause
+        for entry in entries:
+            if entry.reply is None:
+                self._unstored.append(entry)
+            elif not entry.reply.done():
+                remedy = "free some disk space and try again" if is_storage else "see the daemon's log"
+                entry.reply.set_exception(Unavailable(f"Nothing was changed, because {cause}; {remedy}"))
+        try:
+            self.store.rollback()
+            machine, ignored = self.books.machine, self.books.ignored
+            self.scheduler = self._load(machine)
+            self.books.ignored = ignored
+        except Exception:
+            # Serving on would answer from a state that is not stored. The jobs lose nothing by this exit.
+            log.critical("The database cannot be read back; stopping", exc_info=True)
+            raise SystemExit(1) from None
+        self._step_in(_RETRY_SECS)
+
+    def _perform(self, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes:
+            for effect in outcome.effects:
+                job = self.books.jobs.get(effect.job)
+                if job is None:  # it also ended in this step
+                    continue
+                match effect:
+                    case Launch():
+                        log.info("Job %d starts%s", job.id, f" on GPUs {list(effect.gpus)}" if effect.gpus else "")
+                        environment, script = job.spec.environment, job.spec.script_text
+                        self.backend.launch(
+                            job, environment and self.store.blob(environment), script and self.store.blob(script)
+                        )
+                    case Terminate():
+                        self.backend.terminate(job)
+                    case Retime():
+                        self.backend.retime(job)
+        changed = {job.id: job for outcome in outcomes for job in outcome.jobs.values()} if self.observers else {}
+        for job in changed.values():
+            if not job.is_live:
+                for observer in list(self.observers):
+                    observer(job)

@@ -1,0 +1,62 @@
+"""From the ways in which people name jobs to ids."""
+
+from collections.abc import Collection
+
+from gflow.model.errors import Invalid, NotFound
+from gflow.model.job import After, Dependency
+from gflow.model.references import Reference, parse_dependency, parse_reference, parse_references, split_list
+from gflow.model.states import State
+from gflow.store import search
+from gflow.store.database import Store
+
+
+def _first(store: Store, reference: Reference, user: str) -> int:
+    if not reference.back:
+        return reference.first
+    job_id = search.newest_of(store, user, reference.back)
+    if job_id is None:
+        shorthand = "@" if reference.back == 1 else f"@~{reference.back}"
+        count = "no jobs" if reference.back == 1 else f"fewer than {reference.back} jobs"
+        raise Invalid(f"Cannot resolve dependency '{shorthand}' for user '{user}', who has {count}")
+    return job_id
+
+
+def _span(store: Store, reference: Reference, user: str) -> range:
+    """Past the last job only one id is kept, for the message about it."""
+    first = _first(store, reference, user)
+    return range(first, max(first, min(reference.last, store.next_id)) + 1)
+
+
+def pinned(store: Store, text: str, user: str) -> str:
+    """The same selection without `@`, so that it keeps its meaning when more jobs come."""
+    words = []
+    for word in split_list(text):
+        reference = parse_reference(word)
+        words.append(f"{'sweep:' * reference.sweep}{_first(store, reference, user)}" if reference.back else word)
+    return ",".join(words)
+
+
+def select(
+    store: Store, text: str, user: str, sweep_states: Collection[State] = tuple(State), replaced_too: bool = False
+) -> list[int]:
+    """Rising ids, which may not exist. A sweep gives those of its members that are in `sweep_states`."""
+    ids: set[int] = set()
+    for reference in parse_references(text):
+        if not reference.sweep:
+            ids.update(_span(store, reference, user))
+            continue
+        job_id = _first(store, reference, user)
+        job = store.job(job_id)
+        if job is None:
+            raise NotFound(f"Job {job_id} not found")
+        ids.update(search.sweep_members(store, job.sweep, sweep_states, replaced_too))
+    return sorted(ids)
+
+
+def dependencies(store: Store, words: Collection[str], user: str) -> list[Dependency]:
+    return [
+        Dependency(job_id, After(kind), reference.sweep)
+        for kind, references in map(parse_dependency, words)
+        for reference in references
+        for job_id in _span(store, reference, user)
+    ]

@@ -1,0 +1,94 @@
+"""The running daemon's parts, put together."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Callable
+
+from gflow.backends.local.backend import LocalBackend
+from gflow.config.paths import StateDir
+from gflow.daemon import selection
+from gflow.daemon.engine import Engine
+from gflow.daemon.settings import Checked
+from gflow.machine import host
+from gflow.machine.watcher import Watcher
+from gflow.model.job import Dependency, Ending
+from gflow.scheduler.events import Configure, Exited, MachineSeen
+from gflow.store.database import Store
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, state: StateDir, checked: Checked) -> None:
+        self.state, self._checked, self.settings = state, checked, checked.settings
+        self.started_at = time.monotonic()
+        self.store = Store(state.database)
+        daemon = self.settings.daemon
+        self.watcher = Watcher(self.settings.resources.gpus, daemon.gpu_poll_interval_secs, daemon.gpu_deadline_secs)
+        self._backend = LocalBackend(
+            state,
+            self._instance_id(),
+            checked.policy.grace_secs,
+            self.settings.executor.type == "tmux",
+            self._run_ended,
+        )
+        self.engine = Engine(self.store, checked.policy, self.watcher.machine, self._backend)
+        self._is_up = False
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self, gpus_flag: tuple[int, ...] | None) -> list[str]:
+        """Takes over what earlier daemons left, and returns warnings. Nothing may be answered before this ends."""
+        boot = host.boot_id()
+        earlier_boot = self.store.setting("boot_id", str, "")
+        running = [tenant.job for tenant in self.engine.books.tenants.values()]
+        self._backend.adopt(running, rebooted=earlier_boot != boot)
+        self._is_up = True
+        self.watcher.supervisors = self._backend.shepherds
+        await self.watcher.first_reading()
+        self.watcher.on_change = lambda machine: self.engine.post(MachineSeen(machine))
+        self.engine.post(MachineSeen(self.watcher.machine))
+        configured = self.engine.apply(Configure(self._checked.allowed_gpus, gpus_flag))
+        if earlier_boot != boot:  # stored together with the ends of the jobs that the reboot took
+            self.store.save_setting("boot_id", boot)
+        self.engine.step()
+        self._tasks.add(asyncio.create_task(self.watcher.run()))
+        return (await configured).warnings
+
+    def resolver(self, user: str) -> Callable[[list[str]], list[Dependency]]:
+        """Reads dependencies in their text form, where `@` means this user's newest job."""
+        return lambda words: selection.dependencies(self.store, words, user)
+
+    def close(self) -> None:
+        self.engine.stop()
+        for task in self._tasks:
+            task.cancel()
+        self.watcher.close()
+        self._backend.close()
+        self.store.close()
+
+    def _instance_id(self) -> str:
+        """Tells this queue's runs from those of any other on the machine."""
+        instance = self.store.setting("instance", str, "")
+        if not instance:
+            instance = uuid.uuid4().hex[:16]
+            self.store.save_setting("instance", instance)
+            self.store.commit()
+        return instance
+
+    def _run_ended(self, job_id: int, run: int, ending: Ending) -> None:
+        log.info("Job %d ended: %s", job_id, ending.error or f"exit code {ending.exit_code}, signal {ending.signal}")
+        exited = Exited(job_id, run, ending)
+        gpus = self.engine.books.jobs[job_id].gpu_ids
+        if not (gpus and self._is_up and self.watcher.has_nvml):
+            self.engine.post(exited)
+            return
+
+        async def check_then_free() -> None:
+            await self.watcher.recheck(gpus)
+            self.engine.post(exited)
+
+        task = asyncio.create_task(check_then_free())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
