@@ -56,9 +56,7 @@ def test_bad_params(spec, cause):
         parse_param(spec)
 
 
-@pytest.mark.parametrize(
-    "text", ["0:10000", "1:1e300", "1:1e999999999", "0:1:1e-999999999", "1:" + "9" * 5000]
-)
+@pytest.mark.parametrize("text", ["0:10000", "1:1e300", "1:1e999999999", "0:1:1e-999999999", "1:" + "9" * 5000])
 def test_long_ranges_are_refused_unexpanded(text):
     with pytest.raises(TooLarge):
         parse_param(f"x={text}")

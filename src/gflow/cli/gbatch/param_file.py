@@ -95,9 +95,7 @@ def _parse(text: str, file: str, placeholders: Collection[str]) -> list[dict[str
     if not rows:
         raise _BadLine(header.line, "no rows follow the header; add one row for each job")
     if len(rows) > MAX_JOBS_PER_SUBMISSION:
-        raise TooLarge(
-            f"{file} has more than {MAX_JOBS_PER_SUBMISSION:,} rows; split it over several submissions"
-        )
+        raise TooLarge(f"{file} has more than {MAX_JOBS_PER_SUBMISSION:,} rows; split it over several submissions")
     _check_shape(header, rows, separator)
     _check_units_and_total(rows, columns.values())
     if len(columns) == 1 and not declared and not header.mentions(wanted):
@@ -211,8 +209,7 @@ def _columns(header: _Row, placeholders: Collection[str]) -> dict[str, int]:
         if column != placeholder:
             raise _BadLine(
                 header.line,
-                f"the column {column} and the command's {{{placeholder}}} differ in letter case; "
-                "spell them alike",
+                f"the column {column} and the command's {{{placeholder}}} differ in letter case; spell them alike",
             )
     return {name: index for index, name in enumerate(header.cells) if name}
 

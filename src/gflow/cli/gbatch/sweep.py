@@ -9,9 +9,7 @@ from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
 
 
-def combinations(
-    params: Sequence[str], param_file: str | None, placeholders: Collection[str]
-) -> list[dict[str, str]]:
+def combinations(params: Sequence[str], param_file: str | None, placeholders: Collection[str]) -> list[dict[str, str]]:
     """One dict for each job. The file's rows vary slowest and the last `--param` fastest.
 
     With no parameters at all, that is one empty dict.

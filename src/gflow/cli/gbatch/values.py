@@ -67,9 +67,7 @@ def _expand_range(numbers: list[tuple[int, int]], where: str) -> list[str]:
         raise Invalid(f"{where} has {cause}; write start:stop:step, or end with a comma if this is one value")
     count = (stop - start) // step + 1
     if count > MAX_RANGE_VALUES:
-        raise TooLarge(
-            f"{where} has more than {MAX_RANGE_VALUES:,} values; use a larger step or a shorter range"
-        )
+        raise TooLarge(f"{where} has more than {MAX_RANGE_VALUES:,} values; use a larger step or a shorter range")
     step_places = numbers[2][1] if given else 0
     return [_decimal(start + index * step, scale, step_places) for index in range(count)]
 
@@ -97,8 +95,7 @@ def parse_array(spec: str) -> tuple[list[int], int | None]:
         indices.update(span[: MAX_JOBS_PER_SUBMISSION + 1])
         if len(indices) > MAX_JOBS_PER_SUBMISSION:
             raise TooLarge(
-                f"{where} has more than {MAX_JOBS_PER_SUBMISSION:,} indices; "
-                "split it over several submissions"
+                f"{where} has more than {MAX_JOBS_PER_SUBMISSION:,} indices; split it over several submissions"
             )
     return sorted(indices), limit
 

@@ -1,0 +1,125 @@
+"""Starting and stopping this account's daemon."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from gflow import sockets
+from gflow.cli.program import warn
+from gflow.client.client import Client
+from gflow.client.transport import NoDaemon
+from gflow.config import lock, paths
+from gflow.config.paths import StateDir
+from gflow.model.errors import Conflict, Invalid, Unavailable
+
+_STOP_PATIENCE_SECS = 15
+_START_PATIENCE_SECS = 10
+_LOOK_EVERY_SECS = 0.01
+
+
+def daemon_command(arguments: Sequence[str]) -> list[str]:
+    return [sys.executable, "-P", "-m", "gflow.daemon", *arguments]
+
+
+def check_configuration(arguments: Sequence[str]) -> None:
+    """So that a restart does not stop a working daemon for one that cannot start."""
+    result = subprocess.run(daemon_command([*arguments, "--check"]), capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise Invalid(result.stderr.strip().rpartition("\n")[2].removeprefix("Error: "))
+
+
+def start(client: Client, arguments: Sequence[str] = ()) -> int | None:
+    """Returns once the daemon answers: its pid, or None if one was running already."""
+    state = StateDir()
+    state.create()
+    if lock.holder(state) is None:
+        reading, writing = os.pipe()
+        with open(state.daemon_output, "ab") as output:
+            subprocess.Popen(
+                daemon_command([*arguments, f"--report-fd={writing}"]),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[writing],
+                start_new_session=True,
+            )
+        os.close(writing)
+        with open(reading, "rb") as pipe:
+            report = json.loads(pipe.readline() or b"{}")
+        if "pid" in report:
+            warn(report["warnings"])
+            return int(report["pid"])
+        if not report.get("already_running"):
+            raise Unavailable(report.get("error") or f"gflowd stopped as it started; see {state.daemon_output}")
+    _await_the_other(client, state)
+    return None
+
+
+def _await_the_other(client: Client, state: StateDir) -> None:
+    deadline = time.monotonic() + _START_PATIENCE_SECS
+    while True:
+        holder = _local_holder(state)
+        if holder is not None and holder.port != client.transport.port:
+            raise Conflict(
+                f"gflowd is already running for {state.root} on port {holder.port}, not {client.transport.port};"
+                " use that port, or run gflowd restart"
+            )
+        try:
+            client.call("GET", "/status")
+            return
+        except NoDaemon:
+            if holder is None or time.monotonic() > deadline:
+                raise
+        time.sleep(_LOOK_EVERY_SECS)
+
+
+def _local_holder(state: StateDir) -> lock.Holder | None:
+    holder = lock.holder(state)
+    if holder is not None and holder.host != os.uname().nodename:
+        raise Conflict(
+            f"{state.root} is in use by gflowd on {holder.host}; set XDG_DATA_HOME to a directory of this machine"
+        )
+    return holder
+
+
+def stop() -> None:
+    """Running jobs go on. Until the next start, `gbatch` starts no daemon of its own accord."""
+    state = StateDir()
+    state.create()
+    holder = _local_holder(state)
+    with open(state.stopped_mark, "w"):
+        pass
+    for number in (signal.SIGTERM, signal.SIGKILL) if holder is not None else ():
+        assert holder is not None
+        try:
+            os.kill(holder.pid, number)
+        except ProcessLookupError:
+            pass
+        deadline = time.monotonic() + _STOP_PATIENCE_SECS
+        while time.monotonic() < deadline:
+            current = lock.holder(state)
+            if current is None or current.pid != holder.pid:
+                return
+            time.sleep(_LOOK_EVERY_SECS)
+    if holder is not None:
+        raise Unavailable(f"gflowd (PID {holder.pid}) does not stop; its disk may be hung")
+
+
+def start_if_nobody_set_one_up(client: Client) -> bool:
+    """For the first submission on a machine. Any sign of a deliberate set-up means that it is not ours to start."""
+    state = StateDir()
+    signs = (paths.SYSTEM_CONFIG_DIR, paths.SYSTEM_RUNTIME_DIR, state.stopped_mark)
+    if client.config.has_file or any(map(os.path.exists, signs)) or not sockets.is_loopback(client.transport.host):
+        return False
+    if (pid := start(client)) is not None:
+        print(
+            f"Started a personal gflowd (PID {pid}) with its state in {state.root}; gflowd stop ends it.",
+            file=sys.stderr,
+        )
+    return True

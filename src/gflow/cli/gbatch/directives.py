@@ -1,0 +1,60 @@
+"""`# GFLOW` lines: options in a script, which the command line overrules."""
+
+import re
+from argparse import Namespace
+
+from gflow.cli.job_options import DEPENDENCY_OPTIONS
+from gflow.cli.parser import Parser
+from gflow.model.errors import GflowError, Invalid
+
+_DIRECTIVE = r"# GFLOW(?:\s+(.*))?"
+_BEFORE_COMMENT = r"""(?:[^'"#\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\S)#)*+(?=#|$)"""
+_NOT_IN_SCRIPTS = {"-h", "--help", "-V", "--version", "--config", "--commands"}
+# Within each set, what the command line gives replaces all that the script gives.
+_ALTERNATIVES = (DEPENDENCY_OPTIONS, ("name", "name_template"))
+
+
+def _read(parser: Parser, text: str, origin: str) -> Namespace:
+    import shlex
+
+    found = parser.parse_args([])
+    for number, line in enumerate(text.split("\n"), 1):
+        directive = re.fullmatch(_DIRECTIVE, line.rstrip())
+        if not directive:
+            continue
+        try:
+            body = re.match(_BEFORE_COMMENT, directive[1] or "")
+            if body is None:
+                raise Invalid("a quote is not closed")
+            words, stray = parser.split_command(shlex.split(body[0]))
+            if stray:
+                raise Invalid(
+                    f"{stray[0]!r} is not an option; quote a value that has spaces, or put # before a comment"
+                )
+            if barred := _NOT_IN_SCRIPTS.intersection(word.partition("=")[0] for word in words):
+                raise Invalid(f"{barred.pop()} belongs on the command line")
+            parser.parse_args(words, found)
+            if sum(getattr(found, name) is not None for name in DEPENDENCY_OPTIONS) > 1:
+                raise Invalid("only one of the --depends-on options can be given")
+        except GflowError as error:
+            raise Invalid(f"{origin}, line {number}: {error}") from None
+    return found
+
+
+def apply(parser: Parser, options: Namespace, text: str, origin: str) -> None:
+    """Fills in the options that the command line left open."""
+    if "# GFLOW" not in text:
+        return
+    found = vars(_read(parser, text, origin))
+    given = vars(options)
+    for names in _ALTERNATIVES:
+        if any(given[name] is not None for name in names):
+            found.update(dict.fromkeys(names))
+    if found["notify_email"] and given["notify_email"]:
+        given["notify_email"] = found["notify_email"] + given["notify_email"]
+    if found["param"] and given["param"]:
+        named = {spec.partition("=")[0].strip() for spec in given["param"]}
+        given["param"] = [spec for spec in found["param"] if spec.partition("=")[0].strip() not in named] + given[
+            "param"
+        ]
+    given.update({name: value for name, value in found.items() if given.get(name) is None})

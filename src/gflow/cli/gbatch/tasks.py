@@ -1,0 +1,76 @@
+"""One job or many: arrays, parameter sweeps and lists of commands."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from gflow.cli.gbatch.work import Work
+from gflow.model.errors import Invalid, TooLarge
+from gflow.model.limits import MAX_JOBS_PER_SUBMISSION, MAX_SUBMISSION_BYTES
+from gflow.model.shell import fill_text, placeholders
+from gflow.model.text import from_bytes, to_wire
+
+
+class Task:
+    __slots__ = ("command", "index", "parameters")
+
+    def __init__(self, index: int | None = None, parameters: dict[str, str] | None = None, command: str = "") -> None:
+        self.index, self.parameters, self.command = index, parameters or {}, command
+
+    def wire(self, name_template: str | None) -> dict[str, object]:
+        task: dict[str, object] = {} if self.index is None else {"task_id": self.index}
+        if self.command:
+            task["command"] = to_wire(self.command)
+        if self.parameters:
+            task["parameters"] = {name: to_wire(value) for name, value in self.parameters.items()}
+            if name_template is not None:
+                task["run_name"] = to_wire(fill_text(name_template, self.parameters))
+        return task
+
+
+def tasks_of(options: Namespace, work: Work) -> list[Task] | None:
+    """None for a single job. An array's `%N` becomes `options.max_concurrent`."""
+    is_sweep = options.param is not None or options.param_file is not None
+    if is_sweep + (options.array is not None) + (options.commands is not None) > 1:
+        raise Invalid("--array, --commands and --param (or --param-file) exclude each other; give one of them")
+    if options.array is not None:
+        from gflow.cli.gbatch.values import parse_array
+
+        indices, limit = parse_array(options.array)
+        if options.max_concurrent is None:
+            options.max_concurrent = limit
+        return list(map(Task, indices))
+    if is_sweep:
+        from gflow.cli.gbatch.sweep import combinations
+
+        used = placeholders(
+            " ".join([work.command, *work.arguments, options.name_template or "", options.output or ""])
+        )
+        return [Task(parameters=values) for values in combinations(options.param or (), options.param_file, used)]
+    return None if options.commands is None else _listed(options.commands)
+
+
+def _listed(path: str) -> list[Task]:
+    from gflow.model.script import normalized
+
+    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+        data = file.read(MAX_SUBMISSION_BYTES // 2 + 1)
+    origin = "Standard input" if path == "-" else path
+    if len(data) > MAX_SUBMISSION_BYTES // 2:
+        raise TooLarge(f"{origin} is larger than {MAX_SUBMISSION_BYTES >> 21} MiB; split it")
+    commands = []
+    for number, raw in enumerate(from_bytes(normalized(data)).split("\n"), 1):
+        line = raw.strip()
+        if not line or line.startswith("#"):
+            continue
+        if (len(line) - len(line.rstrip("\\"))) % 2:
+            raise Invalid(f"{origin}, line {number}: ends with a backslash, but each line is a job; join the lines")
+        commands.append(line)
+    if not commands:
+        raise Invalid(f"{origin} holds no command; write one on each line")
+    if len(commands) > MAX_JOBS_PER_SUBMISSION:
+        raise TooLarge(
+            f"{origin} has {len(commands):,} commands, and the limit is {MAX_JOBS_PER_SUBMISSION:,}; split it"
+        )
+    return [Task(index, command=command) for index, command in enumerate(commands, 1)]

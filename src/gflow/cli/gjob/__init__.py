@@ -1,0 +1,133 @@
+"""gjob: inspect and change jobs. Each subcommand's code is imported only when it runs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from gflow.cli import program
+from gflow.cli.job_options import dependency_list, gpu_count, plain_text, start_time
+from gflow.cli.parser import Parser, integer
+from gflow.model.states import parse_states
+from gflow.model.units import parse_duration, parse_memory
+
+_IDS = "such as 7, 1-3,5, @ or sweep:12"
+
+
+def _add_update_options(parser: Parser) -> None:
+    add = parser.add_argument
+
+    def clearable(*names: str, clear: str, **settings: object) -> None:
+        group = parser.add_mutually_exclusive_group()
+        action = group.add_argument(*names, **settings)  # type: ignore[arg-type]
+        group.add_argument(f"--clear-{clear}", dest="clear", action="append_const", const=action.dest, help="remove it")
+
+    add("-c", "--command", metavar="TEXT", help="shell text")
+    add("-s", "--script", metavar="PATH", help="a script, as it is now")
+    add("-g", "--gpus", type=gpu_count, metavar="N")
+    add("-p", "--priority", type=integer(0, 255), metavar="N")
+    add("--param", action="append", metavar="NAME=VALUE", help="set one parameter and keep the others")
+    clearable("-e", "--conda-env", clear="conda-env", type=plain_text, metavar="ENV")
+    clearable(
+        "-t", "--time-limit", "--time", clear="time-limit", type=parse_duration, metavar="T", help="also while it runs"
+    )
+    clearable("-m", "--memory-limit", "--memory", clear="memory-limit", type=parse_memory, metavar="SIZE")
+    clearable("--gpu-memory", "--max-gpu-mem", clear="gpu-memory-limit", type=parse_memory, metavar="SIZE")
+    clearable("--max-concurrent", clear="max-concurrent", type=integer(), metavar="N", help="for this job only")
+    clearable("--max-retries", clear="max-retries", type=integer(), metavar="N")
+    one_of = parser.add_mutually_exclusive_group().add_argument
+    one_of("-d", "--depends-on", "--depends-on-all", type=dependency_list, metavar="IDS", help="replaces the old ones")
+    one_of("--depends-on-any", type=dependency_list, metavar="IDS")
+    one_of("--clear-deps", action="store_true", help="remove the dependencies")
+    for name, dest in (("auto-cancel-on-dep-failure", "auto_cancel"), ("preemptible", "preemptible")):
+        one_of = parser.add_mutually_exclusive_group().add_argument
+        one_of(f"--{name}", dest=dest, action="store_const", const=True)
+        one_of(f"--no-{name}", dest=dest, action="store_const", const=False)
+
+
+def _add_redo_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("-g", "--gpus", type=gpu_count, metavar="N")
+    add("-p", "--priority", type=integer(0, 255), metavar="N")
+    add("-d", "--depends-on", type=dependency_list, metavar="ID")
+    add("-t", "--time", dest="time_limit", type=parse_duration, metavar="T")
+    add("-m", "--memory", dest="memory_limit", type=parse_memory, metavar="SIZE")
+    add("--gpu-memory", "--max-gpu-mem", type=parse_memory, metavar="SIZE")
+    add("-e", "--conda-env", type=plain_text, metavar="ENV")
+    add("--clear-deps", action="store_true", help="run without the old dependencies")
+    add("--cascade", action="store_true", help="also redo the jobs that were cancelled because of it")
+    add("--failed", action="store_true", help="only those of the jobs that did not succeed")
+
+
+def _add_log_options(parser: Parser) -> None:
+    one_of = parser.add_mutually_exclusive_group().add_argument
+    one_of("-f", "--first", type=integer(1), metavar="N", help="the first N lines")
+    one_of("-l", "--last", type=integer(1), metavar="N", help="the last N lines")
+    parser.add_argument("-F", "--follow", action="store_true", help="go on until the job has ended")
+
+
+def _add_close_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("-j", "--jobs", metavar="IDS", help=_IDS)
+    add("-s", "--state", type=parse_states, metavar="STATES", help="default: the jobs that have ended")
+    add("-p", "--pattern", metavar="TEXT", help="only names that contain this")
+    add("-a", "--all", action="store_true", help="every gjob-* session but those of running jobs")
+
+
+def _add_release_options(parser: Parser) -> None:
+    parser.add_argument("--at", type=start_time, metavar="TIME", help="not before now+2h, 18:00 or 2030-01-31")
+
+
+def _add_sweep_options(parser: Parser) -> None:
+    parser.add_argument("-o", "--output", type=str.lower, choices=("table", "csv", "json"), default="table")
+
+
+# Name, aliases, function, number of jobs, options, summary.
+_COMMANDS: tuple[tuple[str, list[str], str, int | str, Callable[[Parser], None] | None, str], ...] = (
+    ("show", ["s"], "show.show", "+", None, "print the details of jobs"),
+    ("why", [], "show.why", "+", None, "say why a job waits, or why it ended"),
+    ("log", ["l"], "output.log", 1, _add_log_options, "print a job's output"),
+    ("attach", ["a"], "output.attach", 1, None, "go to a job's terminal, or follow its log"),
+    ("wait", [], "output.wait", "+", None, "wait until jobs have ended; exit 0 if all succeeded"),
+    ("sweep", [], "sweep.sweep", 1, _add_sweep_options, "list the tasks of a submission with their results"),
+    ("hold", ["h"], "change.hold", "+", None, "keep queued jobs from starting"),
+    ("release", ["r"], "change.release", "+", _add_release_options, "put held jobs back in the queue"),
+    ("update", ["u"], "change.update", "+", _add_update_options, "change waiting jobs, or a running job's limit"),
+    ("redo", [], "change.redo", "+", _add_redo_options, "submit ended jobs again"),
+    ("close-sessions", ["close"], "sessions.close", 0, _add_close_options, "close jobs' tmux sessions"),
+)
+
+
+def _parser(words: Sequence[str]) -> Parser:
+    parser = Parser("gjob", description="Inspect and change jobs.")
+    parser.add_common(verbosity=True)
+    commands = parser.add_subparsers(metavar="COMMAND", prog="gjob", required=True)
+    # Building every subcommand would add a tenth to the start-up time.
+    named = [entry for entry in _COMMANDS if words[:1] and words[0] in (entry[0], *entry[1])]
+    for name, aliases, function, count, add_options, summary in named or _COMMANDS:
+        command = commands.add_parser(name, aliases=aliases, help=summary, description=summary)
+        command.add_common(verbosity=True)
+        command.set_defaults(function=function)
+        if count:
+            command.add_argument(
+                "ids",
+                nargs=count,
+                metavar="IDS" if count == "+" else "ID",
+                help=_IDS if count == "+" else "an id, or @",
+            )
+        if add_options:
+            add_options(command)
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = _parser(sys.argv[1:] if words is None else words)
+
+    def body(words: list[str]) -> int:
+        options = parser.parse_args(words)
+        options.ids = ",".join(getattr(options, "ids", ()))
+        module, _, function = options.function.partition(".")
+        return int(getattr(import_module(f"{__name__}.{module}"), function)(program.client_for(options), options))
+
+    return program.run(parser, words, body)

@@ -1,0 +1,142 @@
+"""The options that describe a job, shared by `gbatch`, its directives and `grun`, and their wire form.
+
+Every default is None, so that an option from the command line can be told from one that a script may still set.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from argparse import ArgumentTypeError, Namespace
+
+from gflow.cli.parser import Parser, integer
+from gflow.client.client import wire_duration, wire_time
+from gflow.model.errors import Invalid
+from gflow.model.references import parse_dependency, split_list
+from gflow.model.text import to_wire
+from gflow.model.units import is_count, parse_duration, parse_memory, parse_seconds
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+DEPENDENCY_OPTIONS = ("depends_on", "depends_on_all", "depends_on_any")
+
+
+def gpu_count(text: str) -> int:
+    word = text.strip().lower()
+    count = "1" if word == "gpu" else word.removeprefix("gpu:")
+    if not is_count(count):
+        hint = "; GPUs cannot be chosen by model or index" if re.search("[:,]", count) else ""
+        raise ArgumentTypeError(f"{text!r} is not a number of GPUs, such as 2 or gpu:2{hint}")
+    return integer()(count)
+
+
+def start_time(text: str) -> float:
+    from gflow.model.times import parse_start
+
+    return parse_start(text, time.time())
+
+
+def dependency_list(text: str) -> list[str]:
+    """A kind holds for the words after it too, so that `afterany:1,2` means what it seems to."""
+    words, kind = [], ""
+    for word in split_list(text):
+        if word.strip().startswith("after"):
+            kind = f"{parse_dependency(word)[0]}:"
+        else:
+            word = kind + word  # noqa: PLW2901
+            parse_dependency(word)
+        words.append(word)
+    return words
+
+
+def plain_text(text: str) -> str:
+    """For a value that is a name to the daemon, and not bytes for a program."""
+    if not isinstance(to_wire(text), str):
+        raise Invalid(f"{text!r} is not valid UTF-8; choose another name")
+    return text
+
+
+def _warning_signal(text: str) -> Json:
+    import signal
+
+    name, at, lead = text.strip().upper().removeprefix("B:").partition("@")
+    number = int(name) if is_count(name) else getattr(signal.Signals, f"SIG{name.removeprefix('SIG')}", 0)
+    if number not in signal.valid_signals():
+        raise Invalid(f"Invalid --signal {text!r}; use a signal's name or number and seconds, such as USR1@60")
+    lead_secs = parse_seconds(lead, "lead time") if at else 60
+    return {"signal": int(number), "lead_secs": lead_secs, "main_only": text.strip().upper().startswith("B:")}
+
+
+def add_job_options(parser: Parser) -> None:
+    def flag(*names: str, help: str) -> None:
+        group.add_argument(*names, action="store_true", default=None, help=help)
+
+    group = parser.add_argument_group("resources")
+    add = group.add_argument
+    add("-g", "--gpus", "--gres", type=gpu_count, metavar="N", help="GPUs, as 2 or gpu:2 (default 0)")
+    flag("--shared", help="share the GPUs with other shared jobs; needs --gpu-memory")
+    add("--gpu-memory", "--max-gpu-mem", "--max-gpu-memory", type=parse_memory, metavar="SIZE", help="on each GPU")
+    add("-m", "--memory", "--max-mem", "--max-memory", type=parse_memory, metavar="SIZE", help="such as 512M or 1.5G")
+    add(
+        "-t",
+        "--time",
+        "--time-limit",
+        "--timelimit",
+        type=parse_duration,
+        metavar="T",
+        help="such as 90 (minutes) or 2h",
+    )
+    add("--grace", type=lambda text: parse_seconds(text, "grace time"), metavar="SECS", help="from TERM to KILL")
+    add("--signal", type=_warning_signal, metavar="SIG@SECS", help="warn the job before its time limit: USR1@60")
+
+    group = parser.add_argument_group("identity and order")
+    add = group.add_argument
+    add("-n", "-J", "--name", "--job-name", dest="name", help="the job is called gjob-ID-NAME")
+    add("-P", "--project", type=plain_text, help="the project that it counts under")
+    add("-c", "--conda-env", type=plain_text, metavar="ENV", help="activate this conda environment first")
+    add("-p", "--priority", "--nice", type=integer(0, 255), metavar="N", help="0 to 255, higher first (default 10)")
+    add("--begin", type=start_time, metavar="TIME", help="not before now+2h, 18:00 or 2030-01-31")
+    one_of = group.add_mutually_exclusive_group().add_argument
+    one_of("-d", "--depends-on", "--dependency", type=dependency_list, metavar="ID", help="7, @, sweep:7, afterany:7")
+    one_of("--depends-on-all", type=dependency_list, metavar="IDS", help="after all of these have succeeded")
+    one_of("--depends-on-any", type=dependency_list, metavar="IDS", help="after one of these has succeeded")
+    flag("--no-auto-cancel", help="stay queued when the dependencies can no longer be met")
+
+
+def working_directory() -> str:
+    """By the name that the shell uses for it, through symbolic links."""
+    try:
+        physical, logical = os.getcwd(), os.environ.get("PWD", "")
+    except FileNotFoundError:
+        raise Invalid("The current directory no longer exists; change to one that does") from None
+    return logical if os.path.isabs(logical) and os.path.realpath(logical) == physical else physical
+
+
+def job_of(options: Namespace) -> Json:
+    if options.shared and not options.gpu_memory:
+        raise Invalid("Shared jobs must set a GPU memory limit; add --gpu-memory, such as --gpu-memory 8G")
+    umask = os.umask(0o077)
+    os.umask(umask)
+    job = {
+        "run_dir": to_wire(working_directory()),
+        "umask": umask,
+        "gpus": options.gpus,
+        "gpu_sharing_mode": "Shared" if options.shared else None,
+        "gpu_memory_limit_mb": options.gpu_memory,
+        "memory_limit_mb": options.memory,
+        "time_limit": None if options.time is None else wire_duration(options.time),
+        "grace_secs": options.grace,
+        "warning_signal": options.signal,
+        "run_name": options.name and to_wire(options.name),
+        "project": options.project,
+        "conda_env": options.conda_env,
+        "priority": options.priority,
+        "scheduled_at": None if options.begin is None else wire_time(options.begin),
+        "dependencies": options.depends_on or options.depends_on_all or options.depends_on_any,
+        "dependency_mode": "Any" if options.depends_on_any else None,
+        "auto_cancel_on_dependency_failure": not options.no_auto_cancel,
+    }
+    return {name: value for name, value in job.items() if value is not None}

@@ -1,0 +1,36 @@
+"""gflow: any of the programs, by name."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from gflow import __version__
+
+_PROGRAMS = {
+    "gbatch": "submit jobs",
+    "grun": "run a command through the queue, on this terminal",
+    "gqueue": "list jobs",
+    "gjob": "inspect and change jobs",
+    "gcancel": "cancel jobs",
+    "ginfo": "show the GPUs and who holds them",
+    "gctl": "GPUs, limits, reservations and quotas",
+    "gflowd": "the daemon",
+}
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if words is None else words)
+    name, *rest = (words[1:] if words[:1] == ["__multicall"] else words) or ["--help"]
+    if name in _PROGRAMS:
+        return int(import_module(f"gflow.cli.{name}").main(rest))
+    if name in ("-V", "--version"):
+        print(f"gflow {__version__} (pygflow)")
+        return 0
+    if name in ("-h", "--help", "help"):
+        listing = "".join(f"  {program:<9}{summary}\n" for program, summary in _PROGRAMS.items())
+        print(
+            f"usage: gflow PROGRAM [ARGUMENTS]\n\nA job queue for a shared GPU server.\n\nprograms:\n{listing}", end=""
+        )
+        return 0 if words else 2
+    print(f"Error: unknown program {name!r}; use one of {', '.join(_PROGRAMS)}", file=sys.stderr)
+    return 2

@@ -1,0 +1,62 @@
+"""How every command starts, reports and ends."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Sequence
+
+from gflow.cli.parser import Parser, UsageError
+from gflow.client.client import Client
+from gflow.config.sources import Config
+from gflow.model.errors import GflowError
+from gflow.model.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+
+def run(parser: Parser, words: Sequence[str] | None, body: Callable[[list[str]], int]) -> int:
+    """Returns the exit code: 0, 1 for a bad value or a refusal, 2 for a usage error."""
+    words = list(sys.argv[1:] if words is None else words)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        code = 0 if parser.answer_built_in(words) else body(words)
+        sys.stdout.flush()
+    except GflowError as error:
+        complain(str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except BrokenPipeError:  # the reader has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return code
+
+
+def client_for(options: Namespace) -> Client:
+    return Client(Config(getattr(options, "config", None)))
+
+
+def complain(message: str) -> None:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+
+
+def warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        print(f"Warning: {printable(message)}", file=sys.stderr)
+
+
+def report_action(reply: Json, done: Callable[[int], str]) -> int:
+    """Prints a line for each job that an action changed or refused, and returns the exit code."""
+    sys.stdout.write("".join(f"{done(job_id)}\n" for job_id in reply["done"]))
+    sys.stdout.flush()
+    warn(reply["warnings"])
+    for refusal in reply["refused"]:
+        complain(refusal["error"])
+    return 1 if reply["refused"] else 0

@@ -1,0 +1,60 @@
+"""Waiting for jobs, for `gjob wait` and `gbatch --wait`."""
+
+from __future__ import annotations
+
+import sys
+import time
+
+from gflow.cli.program import complain
+from gflow.client.client import Client
+from gflow.model.units import format_duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+_BAR = 24
+_AWAY_NOTICE_SECS = 5
+
+
+def exit_code_of(ending: Json) -> int:
+    """As a shell would report a job that did not succeed. Never 0."""
+    return int(ending.get("exit_code") or (128 + ending["signal"] if ending.get("signal") else 1))
+
+
+def _line(report: Json, elapsed: float) -> str:
+    ended = sum(report["ended"].values())
+    total = ended + report["running"] + report["waiting"]
+    filled = _BAR * ended // max(total, 1)
+    counts = {"running": report["running"], "waiting": report["waiting"], **report["ended"]}
+    parts = ", ".join(f"{count:,} {name.lower()}" for name, count in counts.items() if count)
+    return f"[{'#' * filled:.<{_BAR}}] {ended:,}/{total:,}  {parts}  {format_duration(elapsed)}"
+
+
+def wait_for(client: Client, ids: str, patient: bool = False) -> int:
+    """Returns 0 if all succeeded in the end, and otherwise the code of the first that did not."""
+    on_terminal = sys.stderr.isatty()
+    began = heard = time.monotonic()
+    noticed = drawn = False
+    last: Json = {}
+    try:
+        for report in client.progress(ids, patient):
+            now = time.monotonic()
+            if report is not None:
+                last, heard, noticed = report, now, False
+                if on_terminal:  # wrapping is off while the line is drawn, so a narrow window does not scroll
+                    print(f"\r\x1b[?7l{_line(report, now - began)}\x1b[K\x1b[?7h", end="", file=sys.stderr, flush=True)
+                    drawn = True
+            elif not noticed and now - heard > _AWAY_NOTICE_SECS:
+                print("\n" * drawn + "gflowd does not answer; still waiting.", file=sys.stderr)
+                noticed, drawn = True, False
+    finally:
+        if drawn:
+            print(file=sys.stderr)
+    failure = last["first_failure"]
+    if failure is None:
+        return 0
+    others = sum(count for state, count in last["ended"].items() if state != "Finished") - 1
+    more = f" ({others:,} more did not succeed)" if others else ""
+    complain(f"Job {failure['id']} ended as {failure['state']}: {failure['detail']}{more}")
+    return exit_code_of(failure)

@@ -1,0 +1,1 @@
+"""Talking to the daemon. It knows only the wire, and imports little: every command starts here."""

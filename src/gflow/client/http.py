@@ -1,0 +1,85 @@
+"""As much of HTTP/1.1 as the daemon speaks. `http.client` alone would double a command's start-up time."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator, Mapping
+
+from gflow.model.text import to_bytes
+
+_UNRESERVED = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~,")
+_MAX_LINE = 1 << 16
+_CHUNK = 1 << 18
+
+
+def target(path: str, query: Mapping[str, object]) -> str:
+    def quoted(value: object) -> str:
+        data = to_bytes(str(value).lower() if isinstance(value, bool) else str(value))
+        return "".join(chr(byte) if byte in _UNRESERVED else f"%{byte:02X}" for byte in data)
+
+    pairs = [f"{name}={quoted(value)}" for name, value in query.items() if value is not None]
+    return f"{path}?{'&'.join(pairs)}" if pairs else path
+
+
+class Connection:
+    """Its methods raise `OSError` when the connection breaks or the peer does not speak HTTP."""
+
+    def __init__(self, connected: socket.socket, host: str) -> None:
+        self.socket, self._host = connected, host
+        self._reader = connected.makefile("rb")
+        self.status = 0
+        self.headers: dict[str, str] = {}
+
+    def __enter__(self) -> Connection:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._reader.close()
+        self.socket.close()
+
+    def request(self, method: str, path: str, body: bytes | None = None) -> None:
+        """Sends a request and reads the reply's status and headers."""
+        head = f"{method} {path} HTTP/1.1\r\nHost: {self._host}\r\n"
+        if body is not None:
+            head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+        try:
+            self.socket.sendall(f"{head}\r\n".encode() + (body or b""))
+        except (BrokenPipeError, ConnectionResetError):
+            pass  # a refusal may have come before the whole body was sent
+        words = self._line().split(None, 2)
+        if len(words) < 2 or not words[0].startswith(b"HTTP/") or not words[1].isdigit():
+            raise ConnectionError("the reply is not HTTP")
+        self.status, self.headers = int(words[1]), {}
+        while line := self._line().strip():
+            name, _, value = line.decode("latin-1").partition(":")
+            self.headers[name.lower()] = value.strip()
+
+    def chunks(self) -> Iterator[bytes]:
+        """The reply's body, as it arrives."""
+        try:
+            if self.headers.get("transfer-encoding") == "chunked":
+                while size := int(self._line(), 16):
+                    yield self._exactly(size)
+                    self._line()
+                self._line()
+            elif "content-length" in self.headers:
+                yield self._exactly(int(self.headers["content-length"]))
+            else:
+                yield from iter(lambda: self._reader.read1(_CHUNK), b"")
+        except ValueError:
+            raise ConnectionError("the reply is not HTTP") from None
+
+    def body(self) -> bytes:
+        return b"".join(self.chunks())
+
+    def _line(self) -> bytes:
+        line = self._reader.readline(_MAX_LINE)
+        if not line.endswith(b"\n"):
+            raise ConnectionError("the connection was closed")
+        return line
+
+    def _exactly(self, size: int) -> bytes:
+        data = self._reader.read(size)
+        if len(data) < size:
+            raise ConnectionError("the connection was closed")
+        return data
