@@ -1,15 +1,20 @@
 """Rows for a terminal or a spreadsheet. Users' text stays text in both."""
 
+import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from gflow.model.text import printable
 
 
 def use_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def coloured(text: str, style: str) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m"
 
 
 def width_of(text: str) -> int:
@@ -20,16 +25,36 @@ def width_of(text: str) -> int:
     return sum(0 if combining(char) else 2 if east_asian_width(char) in "WF" else 1 for char in text)
 
 
+def padded(text: str, width: int) -> str:
+    return text + " " * (width - width_of(text))
+
+
+def clipped(line: str, width: int) -> str:
+    """As much of a line as fits in `width` columns. Colour takes no room, and is never left switched on."""
+    kept = []
+    for piece in re.findall(r"\x1b\[[0-9;]*m|.", line):
+        width -= width_of(piece) if len(piece) == 1 else 0
+        if width >= 0 or len(piece) > 1:
+            kept.append(piece)
+    return "".join(kept)
+
+
 def aligned(rows: Iterable[Sequence[str]]) -> list[list[str]]:
     """Every cell made printable, and padded to the width of its column."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
-    return [[cell + " " * (width - width_of(cell)) for cell, width in zip(row, widths, strict=True)] for row in cells]
+    return [[padded(cell, width) for cell, width in zip(row, widths, strict=True)] for row in cells]
 
 
-def render(rows: Iterable[Sequence[str]], gap: int = 3) -> str:
-    """gflow's layout, in which each line begins and ends with a space."""
-    return "".join(f" {(' ' * gap).join(row)} \n" for row in aligned(rows))
+def render(rows: Iterable[Sequence[str]], gap: int = 3, paint: Callable[[int, str], str] | None = None) -> str:
+    """gflow's layout, in which each line begins and ends with a space.
+
+    `paint` gets each column's number and finished cell, so that colour is neither escaped nor measured.
+    """
+    cells = aligned(rows)
+    if paint:
+        cells = [[paint(column, cell) for column, cell in enumerate(row)] for row in cells]
+    return "".join(f" {(' ' * gap).join(row)} \n" for row in cells)
 
 
 def _inert(cell: str) -> str:
@@ -39,8 +64,20 @@ def _inert(cell: str) -> str:
     return cell
 
 
-def write_csv(rows: Iterable[Sequence[str]]) -> None:
+def render_csv(rows: Iterable[Sequence[str]]) -> str:
     import csv
 
     clean = printable if sys.stdout.isatty() else str
-    csv.writer(sys.stdout, lineterminator="\n").writerows([_inert(clean(cell)) for cell in row] for row in rows)
+    text = io.StringIO()
+    # With a line end of LF alone, csv would leave a CR unquoted, and a spreadsheet would begin a row there.
+    writer = csv.writer(text, lineterminator="\r\n")
+    for row in rows:
+        writer.writerow([_inert(clean(cell)) for cell in row])
+        text.seek(text.tell() - 2)
+        text.write("\n")
+    text.truncate()
+    return text.getvalue()
+
+
+def write_csv(rows: Iterable[Sequence[str]]) -> None:
+    sys.stdout.write(render_csv(rows))

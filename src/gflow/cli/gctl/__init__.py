@@ -1,0 +1,152 @@
+"""gctl: GPUs, limits, reservations and quotas. Each subcommand's code is imported only when it runs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from gflow.cli import program
+from gflow.cli.parser import Parser, integer
+
+_Options = Callable[[Parser], None]
+
+
+def _add_gpu_set(parser: Parser) -> None:
+    parser.add_argument("gpus", metavar="GPUS", help="indices, such as 0,2 or 0-3; or all")
+
+
+def _add_process(parser: Parser) -> None:
+    parser.add_argument("--gpu", type=integer(), required=True, metavar="INDEX")
+    parser.add_argument("--pid", type=integer(), required=True)
+
+
+def _add_group_limit(parser: Parser) -> None:
+    parser.add_argument("group", metavar="JOB", help="a job id, @, sweep:ID or the group's UUID")
+    parser.add_argument("limit", type=integer(), metavar="N", help="jobs at once; 0 pauses the group")
+
+
+def _add_zone(parser: Parser) -> None:
+    parser.add_argument("--timezone", metavar="ZONE", help="such as Europe/Berlin (default: the config's, or local)")
+
+
+def _add_new_reservation(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--user", required=True, help="whom the GPUs are for")
+    one_of = parser.add_mutually_exclusive_group(required=True).add_argument
+    one_of("--gpus", type=integer(), metavar="N", help="any GPUs of this number")
+    one_of("--gpu-spec", metavar="INDICES", help="these GPUs, such as 0,2 or 0-3")
+    add("--start", required=True, metavar="TIME", help="now, now+2h, 18:00, '2030-01-31 18:00' or RFC 3339")
+    add("--duration", required=True, help="such as 90m, 2h30m or 1d12h")
+    _add_zone(parser)
+
+
+def _add_reservation_filters(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--user", help="only this user's")
+    add("--status", type=str.lower, help="pending, active, completed or cancelled")
+    add("--active", action="store_true", help="only those in force now")
+    add("--timeline", action="store_true", help="draw a chart")
+    add("--range", help="the chart's span from now: 48h, -24h or -24h:+24h")
+    add("--from", dest="since", metavar="TIME", help="where the chart begins")
+    add("--to", dest="until", metavar="TIME", help="where the chart ends")
+    _add_zone(parser)
+
+
+def _add_reservation_id(parser: Parser) -> None:
+    parser.add_argument("id", type=integer(), metavar="ID")
+
+
+def _add_reservation_to_show(parser: Parser) -> None:
+    _add_reservation_id(parser)
+    _add_zone(parser)
+
+
+def _add_quota_subject(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--user", help="one user")
+    add("--project", help="one project")
+    add("--default-user", action="store_true", help="each user with no limit of their own")
+    add("--default-project", action="store_true", help="each project with no limit of its own")
+
+
+def _quota_limit(text: str) -> int | str:
+    return "unlimited" if text.lower() == "unlimited" else integer()(text)
+
+
+def _add_quota(parser: Parser) -> None:
+    _add_quota_subject(parser)
+    for name, what in (("running-jobs", "jobs"), ("running-gpus", "GPUs"), ("queued-jobs", "waiting jobs")):
+        parser.add_argument(f"--max-{name}", type=_quota_limit, metavar="N", help=f"{what} at once, or unlimited")
+
+
+_FAMILIES = {
+    "gpu-process": "let jobs use a GPU in spite of an outside process",
+    "reserve": "set GPUs aside for a user",
+    "quota": "limit what users and projects run and queue",
+}
+# Words, function, options, summary.
+_COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
+    ("set-gpus", "gpus.allow", _add_gpu_set, "choose the GPUs that jobs may use"),
+    ("show-gpus", "gpus.show", None, "print one line for each GPU"),
+    ("gpu-process ignore", "gpus.ignore", _add_process, "treat a GPU as if this process were not on it"),
+    ("gpu-process unignore", "gpus.unignore", _add_process, "count the process again"),
+    ("gpu-process list", "gpus.list_ignored", None, "list the ignored processes"),
+    ("set-limit", "pace.set_limit", _add_group_limit, "set how many jobs of a group run at once"),
+    ("drain", "pace.drain", None, "let running jobs end, and start no others"),
+    ("resume", "pace.resume", None, "start jobs again after drain"),
+    ("reserve create", "reservations.create", _add_new_reservation, "make a reservation"),
+    ("reserve list", "reservations.list_all", _add_reservation_filters, "list reservations, or chart them"),
+    ("reserve get", "reservations.get", _add_reservation_to_show, "print one reservation"),
+    ("reserve cancel", "reservations.cancel", _add_reservation_id, "cancel a reservation"),
+    ("quota list", "quotas.list_all", None, "list limits and their use"),
+    ("quota set", "quotas.set_limits", _add_quota, "set limits for one subject, and keep its others"),
+    ("quota remove", "quotas.remove", _add_quota_subject, "go back to the config file's limits"),
+)
+
+
+def _parser() -> Parser:
+    parser = Parser("gctl", description="Control the scheduler. Every change takes effect at once.")
+    parser.add_common()
+    choosers = {"": parser.add_subparsers(metavar="COMMAND", prog="gctl", required=True)}
+
+    def add_command(family: str, name: str, summary: str) -> Parser:
+        command: Parser = choosers[family].add_parser(name, help=summary, description=summary)
+        command.add_common()
+        return command
+
+    for words, function, add_options, summary in _COMMANDS:
+        family, _, name = words.rpartition(" ")
+        if family not in choosers:
+            head = add_command("", family, _FAMILIES[family])
+            choosers[family] = head.add_subparsers(metavar="COMMAND", prog=head.prog, required=True)
+        command = add_command(family, name, summary)
+        command.set_defaults(function=function)
+        if add_options:
+            add_options(command)
+    return parser
+
+
+def _for_argparse(words: Sequence[str]) -> list[str]:
+    """`reserve help` asks for help, and the `-24h` of `--range -24h` is no option."""
+    if len(words) > 1 and words[0] in _FAMILIES and words[1] == "help":
+        return ["help", words[0], *words[2:]]
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--range"] and not word.startswith("--"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = _parser()
+
+    def body(words: list[str]) -> int:
+        options = parser.parse_args(words)
+        module, _, function = options.function.partition(".")
+        getattr(import_module(f"{__name__}.{module}"), function)(program.client_for(options), options)
+        return 0
+
+    return program.run(parser, _for_argparse(sys.argv[1:] if words is None else words), body)

@@ -1,0 +1,64 @@
+"""gctl set-gpus, show-gpus and gpu-process."""
+
+from argparse import Namespace
+
+from gflow.cli import program
+from gflow.client.client import Client
+from gflow.model.errors import Invalid, NotFound
+from gflow.model.references import parse_indices
+from gflow.model.text import printable
+
+_CAUTION = "jobs may start on a GPU beside an ignored process; it is ignored until it ends or gflowd restarts"
+
+
+def allow(client: Client, options: Namespace) -> None:
+    indices = None if options.gpus.strip().lower() == "all" else parse_indices(options.gpus)
+    try:
+        allowed = client.call("POST", "/gpus", {"allowed_indices": indices})["allowed_gpu_indices"]
+    except Invalid as error:
+        raise Invalid(f"{error}; ginfo lists the GPUs") from None
+    if allowed is None:
+        print("GPU restriction removed: all GPUs are now available")
+    else:
+        print(f"GPU restriction updated: only GPUs {allowed} will be used")
+
+
+def show(client: Client, options: Namespace) -> None:
+    info = client.call("GET", "/info")
+    allowed = info["allowed_gpu_indices"]
+    for gpu in info["gpus"]:
+        cells = [str(gpu["index"]), "available" if gpu["available"] else "in_use"]
+        if allowed is not None and gpu["index"] not in allowed:
+            cells.append("restricted")
+        if gpu.get("reason"):
+            cells.append(printable(gpu["reason"]))
+        print("\t".join(cells))
+    if fault := info.get("gpu_fault"):
+        program.warn([f"the GPUs cannot be read: {fault}"])
+
+
+def ignore(client: Client, options: Namespace) -> None:
+    try:
+        client.call("POST", "/gpu-processes/ignore", {"gpu_index": options.gpu, "pid": options.pid})
+    except Invalid as error:
+        raise Invalid(f"{error}; ginfo lists the outside processes") from None
+    program.warn([_CAUTION])
+    print(f"Ignoring GPU process PID {options.pid} on GPU {options.gpu}")
+
+
+def unignore(client: Client, options: Namespace) -> None:
+    try:
+        client.call("POST", "/gpu-processes/unignore", {"gpu_index": options.gpu, "pid": options.pid})
+    except NotFound as error:
+        raise NotFound(f"{error}; see gctl gpu-process list") from None
+    print(f"Removed GPU process ignore override for PID {options.pid} on GPU {options.gpu}")
+
+
+def list_ignored(client: Client, options: Namespace) -> None:
+    processes = client.call("GET", "/gpu-processes")
+    if not processes:
+        print("No ignored GPU processes")
+        return
+    program.warn([_CAUTION])
+    for process in processes:
+        print(f"gpu={process['gpu_index']}\tpid={process['pid']}")

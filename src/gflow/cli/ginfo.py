@@ -1,0 +1,146 @@
+"""ginfo: the GPUs, and who or what holds each."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from gflow.cli import program, table
+from gflow.cli.parser import Parser
+from gflow.client.client import seconds_of
+from gflow.model.errors import Invalid
+from gflow.model.text import printable
+from gflow.model.units import format_memory, format_span, plural
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+_IDLE = "idle"
+
+
+def _joined(numbers: Iterable[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
+def _standing(gpu: Json, info: Json) -> tuple[str, str]:
+    """STATE and JOB(REASON): the first thing that would keep a new job off this GPU."""
+    if jobs := gpu["jobs"]:
+        names = ", ".join(f"{job['id']} ({job['run_name']})" for job in jobs)
+        return "allocated", f"{names} (shared)" if jobs[0]["shared"] else names
+    if gpu["fault"]:
+        return "down", f"({gpu['reason']})"
+    if gpu["outside_pids"]:
+        return "allocated", f"({gpu['reason']})"
+    if gpu["restricted"]:
+        return "restricted", "(not_in_allowed_set)"
+    if reservation := gpu["reservation"]:
+        return "reserved", f"(reservation(id={reservation['id']},user={reservation['user']}))"
+    if info["draining"]:
+        return "drained", "(draining)"
+    if gpu["held_for"] is not None:
+        return "held", f"(held_for(job={gpu['held_for']}))"
+    # A reservation by count names no GPUs, so it can only qualify the idle ones as a whole.
+    counts = ",".join(f"{entry['user']}={entry['count']}" for entry in info["reserved_counts"])
+    return _IDLE, f"(reserved_by_count({counts}))" if counts else ""
+
+
+def _summary(info: Json) -> str:
+    """gflow's table. Every GPU is in exactly one row."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for gpu in info["gpus"]:
+        groups.setdefault(_standing(gpu, info), []).append(gpu["index"])
+    rows = [["gpu", str(len(indices)), _joined(indices), *standing] for standing, indices in groups.items()]
+    rows.sort(key=lambda row: row[3] != _IDLE)
+    return table.render([["PARTITION", "GPUS", "NODES", "STATE", "JOB(REASON)"], *rows], gap=2)
+
+
+def _time_left(reservation: Json) -> str:
+    span = format_span(seconds_of(reservation["end_time"]) - time.time())
+    return f"for another {span} (reservation {reservation['id']})"
+
+
+def _holders(gpu: Json) -> Iterator[str]:
+    for job in gpu["jobs"]:
+        claim = f", shared, claims {format_memory(job['gpu_memory_limit_mb'] or 0)}" if job["shared"] else ""
+        yield f"job {job['id']} ({job['run_name']}, {job['user']}{claim})"
+    if gpu["fault"]:
+        yield f"unreadable: {gpu['fault']}"
+    if gpu["outside_pids"]:
+        yield f"outside process (pid {_joined(gpu['outside_pids'])})"
+    if gpu.get("reason", "").startswith("manual_ignore"):
+        yield f"ignored process (pid {gpu['reason'].partition('pid=')[2]}"
+    if gpu["restricted"]:
+        yield "restricted: not in the allowed set"
+    if reservation := gpu["reservation"]:
+        yield f"reserved for {reservation['user']} {_time_left(reservation)}"
+    if gpu["held_for"] is not None:
+        yield f"held for job {gpu['held_for']}"
+
+
+def _memory(gpu: Json) -> str:
+    sizes = (gpu["memory_used_mb"], gpu["memory_total_mb"])
+    return "-" if sizes == (None, None) else "/".join("-" if size is None else format_memory(size) for size in sizes)
+
+
+def _details(info: Json) -> str:
+    rows = [
+        [
+            str(gpu["index"]),
+            gpu["model"] or "-",
+            _memory(gpu),
+            "-" if gpu["load_percent"] is None else f"{gpu['load_percent']}%",
+            "; ".join(_holders(gpu)) or "-",
+        ]
+        for gpu in info["gpus"]
+    ]
+    # One long last cell would otherwise make every line wrap.
+    lines = table.render([["GPU", "MODEL", "MEMORY", "LOAD", "HOLDER"], *rows], gap=2).removesuffix("\n").split("\n")
+    return "".join(f"{line.rstrip()}\n" for line in lines)
+
+
+def _notes(info: Json) -> Iterator[str]:
+    for entry in info["reserved_counts"]:
+        yield f"Reserved by count: {plural(entry['count'], 'GPU')} for {entry['user']} {_time_left(entry)}."
+    if info["draining"]:
+        yield "The queue is draining: no job starts until gctl resume."
+    if info["gpu_fault"]:
+        yield f"The GPUs cannot be read: {info['gpu_fault']}. Jobs that need one wait; others run."
+
+
+def _report(info: Json) -> None:
+    notes = "".join(f"{printable(note)}\n" for note in _notes(info))
+    if not info["gpus"] and not info["gpu_fault"]:
+        advice = "No GPUs were found. To declare some, set resources.gpus = N in gflow.toml and run gflowd restart."
+        sys.stderr.write(f"{advice}\n{notes}")
+        return
+    tables = [_summary(info), _details(info)] if info["gpus"] else []
+    sys.stdout.write("\n".join(filter(None, [*tables, notes])))
+
+
+def _output(text: str) -> str:
+    if text.lower() not in ("table", "json"):
+        raise Invalid(f"Invalid output format {text!r}; use table or json")
+    return text.lower()
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = Parser("ginfo", description="Show the GPUs, and who or what holds each.")
+    parser.add_common(verbosity=True)
+    parser.add_argument("-o", "--output", type=_output, default="table", metavar="FORMAT", help="table or json")
+
+    def body(words: list[str]) -> int:
+        options = parser.parse_args(words)
+        client = program.client_for(options)
+        info = client.call("GET", "/info")
+        if options.output == "json":
+            print(json.dumps(info, indent=2))
+        elif "draining" in info:
+            _report(info)
+        else:
+            raise Invalid(f"The daemon at {client.transport.address} is gflow's own; stop it and run gflowd start")
+        return 0
+
+    return program.run(parser, words, body)

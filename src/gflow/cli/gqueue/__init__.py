@@ -1,0 +1,110 @@
+"""gqueue: list jobs."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from gflow.cli import program
+from gflow.cli.gqueue import columns, selection, tables
+from gflow.cli.parser import Parser, integer
+from gflow.client.client import Client
+from gflow.model.errors import Invalid
+from gflow.model.states import parse_states
+
+_OUTPUTS = ("table", "json", "csv", "yaml")
+_MOST_JOBS = 2**31 - 1
+
+
+def _output(text: str) -> str:
+    if text.lower() not in _OUTPUTS:
+        raise Invalid(f"Invalid output format {text!r}; use {', '.join(_OUTPUTS)}")
+    return text.lower()
+
+
+def _interval(text: str) -> float:
+    try:
+        if 0.1 <= float(text) <= 86400:
+            return float(text)
+    except ValueError:
+        pass
+    raise Invalid(f"Invalid interval {text!r}; use seconds, from 0.1 to 86400")
+
+
+def _list(text: str) -> list[str]:
+    words = [word.strip() for word in text.split(",") if word.strip()]
+    if not words:
+        raise Invalid(f"The list {text!r} is empty; name something, or leave the option out")
+    return words
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "gqueue",
+        description="List jobs: by default your own that are queued, held or running.",
+        epilog=f"fields:\n  {' '.join(columns.CELLS)}",
+    )
+    parser.add_common()
+    add = parser.add_argument
+    add("-u", "--user", "--users", type=_list, metavar="USERS", help="a comma list, or all (default: you)")
+    add("-a", "--all", action="store_true", help="jobs in every state")
+    add("-c", "--completed", action="store_true", help="only jobs that have ended")
+    add("-s", "--states", type=parse_states, help="a comma list, such as running,PD")
+    add("-j", "--jobs", "--job", metavar="IDS", help="such as 7, 1-3,5, @ or sweep:12; the other filters still apply")
+    add("-N", "--names", type=_list, help="a comma list of full names, or of names given to gbatch")
+    add("-P", "--project", type=str.strip, help="only this project")
+    add("--since", metavar="TIME", help="submitted since 2h, 3d, 1w, today, yesterday or a date")
+    add("-T", "--tmux", action="store_true", help="only jobs whose tmux session exists")
+    add("-r", "--sort", type=str.lower, default="id", metavar="KEY", help=", ".join(selection.SORT_KEYS))
+    add("-n", "--limit", type=integer(-_MOST_JOBS, _MOST_JOBS), default=0, metavar="N", help="first N; last if < 0")
+    add("-f", "--format", type=_list, default=columns.DEFAULT, metavar="FIELDS", help="the table's columns")
+    add("-g", "--group", action="store_true", help="one table for each state")
+    add("-t", "--tree", action="store_true", help="jobs under those that they depend on or repeat")
+    add("-o", "--output", type=_output, default="table", metavar="FORMAT", help=", ".join(_OUTPUTS))
+    add("-w", "--watch", action="store_true", help="redraw until Ctrl-C")
+    add("--interval", type=_interval, default=2, metavar="SECONDS", help="between redraws (default: 2)")
+    return parser
+
+
+def _warn_of_unknown_names(options: Namespace) -> None:
+    if options.sort not in selection.SORT_KEYS:
+        program.warn([f"Unknown sort field {options.sort!r}, using default 'id'; use {', '.join(selection.SORT_KEYS)}"])
+        options.sort = "id"
+    program.warn(
+        f"Unknown field {name!r}, so its column is empty; use {', '.join(columns.CELLS)}"
+        for name in options.format
+        if name not in columns.CELLS and options.output == "table"
+    )
+
+
+def _render(client: Client, options: Namespace, listing: selection.Listing) -> str:
+    if options.output == "table":
+        return tables.render(client, options, listing)
+    from gflow.cli.gqueue import documents
+
+    return documents.render(listing.jobs, options.output)
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = _parser()
+
+    def body(words: list[str]) -> int:
+        options = parser.parse_args(words)
+        client = program.client_for(options)
+        _warn_of_unknown_names(options)
+        if options.tmux and client.call("GET", "/status")["executor"] != "tmux":
+            program.warn(['--tmux lists jobs with tmux sessions, and jobs get one only with executor.type = "tmux"'])
+
+        def frame(for_screen: bool) -> tuple[str, bool]:
+            listing = selection.fetch(client, options, for_screen)
+            return _render(client, options, listing), listing.is_whole or bool(options.limit)
+
+        if options.watch:
+            from gflow.cli.gqueue.watch import watch
+
+            watch(frame, options.interval, is_table=options.output == "table")
+        sys.stdout.write(frame(for_screen=False)[0])
+        return 0
+
+    return program.run(parser, words, body)

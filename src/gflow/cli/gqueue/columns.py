@@ -1,0 +1,73 @@
+"""What each field says about a job."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from gflow.client.client import run_time, seconds_of
+from gflow.model.states import SHORT, WAITING, State
+from gflow.model.units import format_duration, format_memory
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+_WAITS = {"WaitingForStartTime": "BeginTime", "WaitingForDependency": "Dependency", "WaitingForQuota": "Quota"}
+
+
+def reason(job: Json) -> str | None:
+    """In gflow's words, which scripts look for."""
+    stored = job["reason"]
+    if job["state"] == State.HOLD:
+        return "JobHeldUser"
+    if job["state"] == State.QUEUED:
+        return _WAITS.get(str(stored), "Resources")
+    if isinstance(stored, dict) and "DependencyFailed" in stored:
+        return f"DependencyFailed:{stored['DependencyFailed']}"
+    return None
+
+
+def elapsed(job: Json) -> str:
+    seconds = run_time(job, time.time())
+    return "-" if seconds is None else format_duration(seconds)
+
+
+def time_limit(job: Json) -> str | None:
+    return None if job["time_limit"] is None else format_duration(seconds_of(job["time_limit"]))
+
+
+def _place(job: Json) -> str:
+    if job["state"] == State.RUNNING:
+        return ",".join(map(str, job["gpu_ids"] or ()))
+    return f"({words})" if (words := reason(job)) else "-"
+
+
+def _start(job: Json) -> str:
+    moment = job.get("estimated_start") if job["state"] in WAITING else job["started_at"]
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(seconds_of(moment))) if moment else "-"
+
+
+def _exit(job: Json) -> str:
+    if job.get("signal"):
+        return str(128 + job["signal"])  # as a shell, and gjob wait, report it
+    return "-" if job.get("exit_code") is None else str(job["exit_code"])
+
+
+CELLS: dict[str, Callable[[Json], str]] = {
+    "JOBID": lambda job: str(job["id"]),
+    "NAME": lambda job: job["run_name"],
+    "ST": lambda job: SHORT[job["state"]],
+    "TIME": elapsed,
+    "NODES": lambda job: str(job["gpus"]),
+    "NODELIST(REASON)": _place,
+    "USER": lambda job: job["submitted_by"],
+    "TIMELIMIT": lambda job: time_limit(job) or "UNLIMITED",
+    "MEMORY": lambda job: "-" if job["memory_limit_mb"] is None else format_memory(job["memory_limit_mb"]),
+    "PROJECT": lambda job: job["project"] or "-",
+    "PRIORITY": lambda job: str(job["priority"]),
+    "START": _start,
+    "EXIT": _exit,
+    "WHY": lambda job: job.get("detail") or "-",
+}
+DEFAULT = ("JOBID", "NAME", "ST", "TIME", "NODES", "NODELIST(REASON)")

@@ -1,0 +1,66 @@
+"""The listing for programs: JSON, YAML or CSV."""
+
+from __future__ import annotations
+
+import json
+import time
+
+from gflow.cli import table
+from gflow.cli.gqueue import columns
+from gflow.client.client import seconds_of
+from gflow.model.states import State
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+_CSV_COLUMNS = ("id", "name", "state", "time", "gpus", "user", "submitted_at", "reason")
+
+
+def _utc(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def _instant(value: Json | None) -> str | None:
+    return f"{_utc(seconds_of(value))}Z" if value else None
+
+
+def _record(job: Json) -> Json:
+    record = {
+        "id": job["id"],
+        "name": job["run_name"],
+        "state": job["state"],
+        "time": columns.elapsed(job),
+        "gpus": job["gpu_ids"] or [],
+        "user": job["submitted_by"],
+        "project": job["project"],
+        "submitted_at": _instant(job["submitted_at"]),
+        "reason": columns.reason(job) or ("-" if job["state"] == State.CANCELLED else None),
+        "memory_mb": job["memory_limit_mb"],
+        "time_limit": columns.time_limit(job),
+        "exit_code": job.get("exit_code"),
+        "signal": job.get("signal"),
+        "estimated_start": _instant(job.get("estimated_start")),
+        "detail": job.get("detail"),
+    }
+    return {key: value for key, value in record.items() if value is not None}
+
+
+def _csv_row(record: Json) -> list[str]:
+    cells = {**record, "gpus": f"[{','.join(map(str, record['gpus']))}]"}
+    return [str(cells.get(column, "-")) for column in _CSV_COLUMNS]
+
+
+def render(jobs: list[Json], output: str) -> str:
+    """JSON and YAML escape all but printable ASCII, so they are safe on a terminal as they are."""
+    records = [_record(job) for job in jobs]
+    if output == "csv":
+        return table.render_csv([_CSV_COLUMNS, *map(_csv_row, records)])
+    seconds, nanos = divmod(time.time_ns(), 10**9)
+    document = {"jobs": records, "total": len(records), "timestamp": f"{_utc(seconds)}.{nanos:09}+00:00"}
+    if output == "json":
+        return json.dumps(document, indent=2) + "\n"
+    import yaml
+
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(document, Dumper=dumper, sort_keys=False, width=1 << 20)
