@@ -4,10 +4,10 @@ It answers each line of input, a JSON list of GPU indices or null for all, with 
 """
 
 import os
+import select
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,12 +25,8 @@ _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 def _optional(query: Callable[[], _T]) -> _T | None:
     try:
         return query()
-    except _ERRORS:
+    except (*_ERRORS, UnicodeDecodeError):  # the binding decodes a name strictly
         return None
-
-
-def _text(value: str | bytes | None) -> str | None:
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _compute_processes(handle: Any) -> list[Any]:
@@ -69,8 +65,8 @@ def _read_gpu(index: int) -> tuple[Gpu, bool]:
     has_memory = memory is not None and not unified
     gpu = Gpu(
         index=index,
-        uuid=_text(_optional(lambda: pynvml.nvmlDeviceGetUUID(handle))) or f"unknown-gpu-{index}",
-        model=_text(_optional(lambda: pynvml.nvmlDeviceGetName(handle))),
+        uuid=_optional(lambda: pynvml.nvmlDeviceGetUUID(handle)) or f"unknown-gpu-{index}",
+        model=_optional(lambda: pynvml.nvmlDeviceGetName(handle)),
         memory_mb=memory.total // _MIB if memory and has_memory else None,
         used_mb=memory.used // _MIB if memory and has_memory else None,
         load=_optional(lambda: int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)),
@@ -85,15 +81,15 @@ def _read(indices: list[int] | None) -> Reading:
         count = pynvml.nvmlDeviceGetCount()
     except _ERRORS as error:
         return Reading(fault=f"NVML: {error}")
-    found = [_read_gpu(index) for index in range(count) if indices is None or index in indices]
+    found = [_read_gpu(index) for index in (range(count) if indices is None else indices)]
     return Reading(tuple(gpu for gpu, _ in found), unified=bool(found) and all(unified for _, unified in found))
 
 
 def _die_with_parent() -> None:
     """A call that hangs never gets back to see the end of its input."""
-    parent = os.getppid()
-    while os.getppid() == parent:
-        time.sleep(2)
+    hang_up = select.poll()
+    hang_up.register(sys.stdin, select.POLLHUP)
+    hang_up.poll()
     os._exit(0)
 
 

@@ -12,3 +12,5 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     """There is no library."""
     no_driver: bool = False
     fault: str | None = None
+    unanswered: bool = False
+    """The fault is that no answer came, which leaves open whether there is a library."""

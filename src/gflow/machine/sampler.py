@@ -24,11 +24,11 @@ class Sampler:
             async with asyncio.timeout(self._patience):
                 reading = await self._ask(indices)
         except TimeoutError:
-            reading = Reading(fault=f"NVML did not answer within {self._patience:g} s")
+            reading = Reading(fault=f"NVML did not answer within {self._patience:g} s", unanswered=True)
             # A driver that is only slow to start must get through in the end.
             self._patience = min(2 * self._patience, max(_MAX_PATIENCE_SECS, self._deadline))
         except (OSError, msgspec.DecodeError) as error:
-            reading = Reading(fault=f"the NVML reader failed ({error})")
+            reading = Reading(fault=f"the NVML reader failed ({error})", unanswered=True)
         else:
             self._patience = self._deadline
         if reading.fault or reading.absent:
@@ -54,7 +54,9 @@ class Sampler:
             self._is_spent = False
         assert self._reader.stdin is not None
         assert self._reader.stdout is not None
-        self._reader.stdin.write(msgspec.json.encode(indices and sorted(indices)) + b"\n")
+        if self._reader.stdin.is_closing():  # uvloop would raise a RuntimeError
+            raise OSError("it exited")
+        self._reader.stdin.write(msgspec.json.encode(None if indices is None else sorted(indices)) + b"\n")
         line = await self._reader.stdout.readline()
         if not line:
             raise OSError("it exited")

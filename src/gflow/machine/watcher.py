@@ -15,9 +15,9 @@ from gflow.model.gpus import Gpu, GpuProcess, Machine
 
 log = logging.getLogger(__name__)
 
-_HAND_OFF_SECS = 1.0
+_WAIT_SECS = 1.0
 _FRESH_SECS = 1.0
-_FRESHEN_WAIT_SECS = 0.25
+_FIRST_RETRY_SECS = 0.5
 _FIRST_RECHECK_SECS = 0.05
 # These draw a desktop, and some open a compute context for it.
 _DESKTOP = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote-de", "gnome-control-c", "kwin_", "plasmashell", "nautilus")
@@ -32,6 +32,7 @@ class Watcher:
         self._declared, self._poll_secs, self._deadline_secs = declared_gpus, poll_secs, deadline_secs
         self._sampler = Sampler(deadline_secs)
         self.has_nvml = True
+        self._has_answered = False
         self._answering = True
         self._read_at = 0.0
         self._next_poll_secs = poll_secs
@@ -53,8 +54,7 @@ class Watcher:
                 due = time.monotonic() >= self._read_at + self._next_poll_secs
                 await self._read(None if due or not requests or not all(i for i, _ in requests) else wanted)
                 for _, done in requests:
-                    if not done.done():
-                        done.set_result(None)
+                    done.set_result(None)
         finally:
             self.close()
 
@@ -62,40 +62,40 @@ class Watcher:
         self._sampler.close()
 
     async def recheck(self, indices: Collection[int]) -> None:
-        """Reads GPUs that a job has just left. If that takes too long, they count as unknown until it is done."""
-        if not await self._request(indices, _HAND_OFF_SECS):
-            self._mark_unknown(indices, "NVML is slow to answer")
-        elif any(gpu.processes for gpu in self.machine.gpus if gpu.index in indices):
+        """Reads GPUs that a job has just left, and unless that was done lately, those the next job may add to them."""
+        if not await self._request(indices if self._is_fresh() else None):
+            self._mark_unknown(indices)
+        elif self._answering and any(gpu.processes or gpu.fault for gpu in self.machine.gpus if gpu.index in indices):
             # The driver may list a process for a moment after its end, so the next polls come early.
             self._next_poll_secs = _FIRST_RECHECK_SECS
             self._wake.set()
 
     async def freshen(self) -> None:
         """Makes sure that no outsider has come since a reading that is no longer recent."""
-        if time.monotonic() > self._read_at + _FRESH_SECS:
-            await self._request(None, _FRESHEN_WAIT_SECS)
+        if not self._is_fresh() and not await self._request(None):
+            self._mark_unknown([gpu.index for gpu in self.machine.gpus])
 
-    async def _request(self, indices: Collection[int] | None, wait_secs: float) -> bool:
+    def _is_fresh(self) -> bool:
+        return time.monotonic() <= self._read_at + _FRESH_SECS
+
+    async def _request(self, indices: Collection[int] | None) -> bool:
+        """False if the reading is still to come."""
         if not self.has_nvml or not self._answering:
             return True
         done = asyncio.get_running_loop().create_future()
         self._requests.append((indices, done))
         self._wake.set()
-        try:
-            async with asyncio.timeout(wait_secs):
-                await done
-        except TimeoutError:
-            return False
-        return True
+        await asyncio.wait([done], timeout=_WAIT_SECS)
+        return done.done()
 
     async def _read(self, indices: Collection[int] | None) -> None:
-        late = Reading(fault=f"NVML did not answer within {self._deadline_secs:g} s")
+        late = Reading(fault=f"NVML did not answer within {self._deadline_secs:g} s", unanswered=True)
         overdue = asyncio.get_running_loop().call_later(self._deadline_secs, self._take, late, None)
         try:
             reading = await self._sampler.read(indices)
         finally:
             overdue.cancel()
-        if indices is None or reading.fault:
+        if indices is None or reading.fault or reading.absent:
             self._read_at = time.monotonic()
             self._next_poll_secs = min(2 * self._next_poll_secs, self._poll_secs)
         self._take(reading, indices)
@@ -103,15 +103,20 @@ class Watcher:
     def _take(self, reading: Reading, indices: Collection[int] | None) -> None:
         known = self.machine.gpus
         nothing_there = reading.no_driver or not (reading.gpus or reading.fault)
-        if not known and (reading.absent or (self._declared is not None and nothing_there)):
+        # Only the first answer can rule NVML out: later, a library or driver that is gone is being replaced.
+        if not self._has_answered and (reading.absent or (self._declared is not None and nothing_there)):
             self.has_nvml = False
             self._publish(self._without_nvml())
             return
-        if self._answering == bool(reading.fault):
-            log.warning("%s", f"GPU jobs wait: {reading.fault}" if reading.fault else "NVML answers again")
-        self._answering = not reading.fault
-        if reading.fault or reading.absent:
-            fault = reading.fault or "NVML's library is gone"
+        self._has_answered |= not reading.unanswered
+        fault = "NVML's library is gone" if reading.absent else reading.fault
+        if fault and self._answering:
+            log.warning("GPU jobs wait: %s", fault)
+            self._next_poll_secs = _FIRST_RETRY_SECS  # a passing fault must not idle the GPUs for a whole interval
+        elif not fault and not self._answering:
+            log.warning("NVML answers again")
+        self._answering = not fault
+        if fault:
             unknown = tuple(structs.replace(gpu, fault=fault, load=None) for gpu in known)
             self._publish(structs.replace(self.machine, gpus=unknown, fault=None if known else fault))
         elif indices is None:
@@ -137,7 +142,9 @@ class Watcher:
                 processes.append(structs.replace(process, outside=outside))
         return structs.replace(gpu, processes=tuple(processes))
 
-    def _mark_unknown(self, indices: Collection[int], fault: str) -> None:
+    def _mark_unknown(self, indices: Collection[int]) -> None:
+        """Until the reading that was asked for comes."""
+        fault = "NVML is slow to answer"
         gpus = (structs.replace(gpu, fault=fault) if gpu.index in indices else gpu for gpu in self.machine.gpus)
         self._publish(structs.replace(self.machine, gpus=tuple(gpus)))
 
