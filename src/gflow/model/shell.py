@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 
 _PLACEHOLDER = r"\{([A-Za-z_][A-Za-z0-9_]*)\}"
 _SAFE = r"[A-Za-z0-9_@%+=:,./-]"
+_INNER_SHELL = r"(?:/[\w/]*/)?(?:ba|da|z)?sh +-[a-z]*c[a-z]* "
 _PIECE = rf"({_SAFE}++)|'([^']*+)'|\\(['!])"
 
 
@@ -18,6 +19,14 @@ def quote(word: str) -> str:
 
 def join_words(words: Iterable[str]) -> str:
     return " ".join(map(quote, words))
+
+
+def command_of(words: Iterable[str]) -> str:
+    """As `join_words`, but a leading `NAME=value` sets a variable, as it did where it was typed."""
+    assignments, rest = [], list(words)
+    while rest and (name := re.match(r"[A-Za-z_][A-Za-z0-9_]*=", rest[0])):
+        assignments.append(name[0] + quote(rest.pop(0)[name.end() :]))
+    return " ".join([*assignments, *map(quote, rest)])
 
 
 def plain_words(command: str) -> list[str] | None:
@@ -51,6 +60,11 @@ def fill_command(template: str, values: Mapping[str, str]) -> str:
     """Fills shell text so that each value arrives as that exact text, whatever quoting surrounds it."""
     if not values or "{" not in template:
         return template
+    words = plain_words(template) if re.match(_INNER_SHELL, template) else None
+    # The text of `bash -c` is shell text once more, unless the parameter is that whole text.
+    if words and len(words) > 2 and not re.fullmatch(_PLACEHOLDER, words[2]):
+        arguments = (fill_text(word, values) for word in words[3:])
+        return join_words([*words[:2], fill_command(words[2], values), *arguments])
     return _Filler(template, values).filled()
 
 
@@ -72,7 +86,7 @@ class _Filler:
         while self._at < len(self._text):
             slot = self._ahead(_PLACEHOLDER) if self._text[self._at] == "{" else None
             if slot and slot[1] in self._values:
-                self._out.append(self._escaped(self._values[slot[1]]))
+                self._out.append(self._escaped(self._values[slot[1]], self._would_merge(slot)))
                 self._at = slot.end()
             else:
                 self._step()
@@ -85,16 +99,21 @@ class _Filler:
         self._out.append(self._text[self._at : self._at + count])
         self._at += count
 
-    def _escaped(self, value: str) -> str:
+    def _would_merge(self, slot: "re.Match[str]") -> bool:
+        """Whether even a plain value would become syntax, as in `$DIR{x}`, `{x}>file` and `{a,{x}}`."""
+        before, after = self._text[max(0, slot.start() - 100) : slot.start()], self._text[slot.end() :][:1]
+        return bool(re.search(r"(?:\$[A-Za-z_]\w*|\{[^\s}]*)\Z", before)) or after in ("<", ">")
+
+    def _escaped(self, value: str, apart: bool) -> str:
         inside = self._open[-1]
         if inside == _SINGLE:
             value = value.replace("'", "'\\''")
         elif inside == _ANSI:
             value = re.sub(r"[\\']", r"\\\g<0>", value)
         elif inside == _DOUBLE:
-            value = re.sub(r'[\\"$`]', r"\\\g<0>", value)
+            value = '""' * apart + re.sub(r'[\\"$`]', r"\\\g<0>", value)
         else:
-            value = quote(value)
+            value = f"'{value}'" if apart and quote(value) == value else quote(value)
         for _ in range(self._open.count(_BACKTICK)):
             value = re.sub(r"[\\`$]", r"\\\g<0>", value)
         return value
