@@ -7,7 +7,8 @@ from gflow.backends.local.program import CannotStart, find_bash, find_program
 
 _PATIENCE_SECS = 120
 _USUAL_HOMES = ("~/miniforge3", "~/miniconda3", "~/anaconda3", "~/mambaforge", "/opt/conda")
-_ACTIVATE_AND_PRINT = 'code=$("$@") && eval "$code" >&2 && exec /usr/bin/env -0'
+# Like conda itself, this ignores the status of activate.d scripts, which often end with a test that is false.
+_ACTIVATE_AND_PRINT = 'code=$("$@") || exit; eval "$code" >&2; exec /usr/bin/env -0'
 
 
 def _tools(environment: dict[str, str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shlex
 import signal
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ _SHELL_WORDS = {
     "unset", "wait",
 }  # fmt: skip
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
+_ASKS_IF_SOURCED = re.compile(rb"\(\s*return\b|\breturn\b.{0,9}>|FUNCNAME|#BASH_SOURCE")
 _EVERY_SIGNAL = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
@@ -119,7 +121,7 @@ class Program:
         shell = os.path.basename(os.path.realpath(find_program(interpreter[0], self._environment) or ""))
         if text == on_disk and shell not in _SHELLS:
             return [*interpreter, path]
-        if text == on_disk and shell == "bash":
+        if text == on_disk and shell == "bash" and not _ASKS_IF_SOURCED.search(text):
             # Sourcing reads the whole file at once, so editing it does not change the running job.
             return [*interpreter, "-c", '. "$0"', path]
         # A copy beside the original finds its neighbours in whatever way its language does that. Dash has only $0.

@@ -78,7 +78,7 @@ def main() -> None:
     raw = termios.tcgetattr(0)
     raw[1] = cooked[1]  # the job's terminal adds no CR to a line feed, so this one must
     termios.tcsetattr(0, termios.TCSANOW, raw)
-    any_shown = over = False
+    shown = over = False
     while not over:
         try:
             connection = sockets.connect_unix(view["socket"])
@@ -86,9 +86,8 @@ def main() -> None:
             break
         with connection:
             shown, over = _relay(Lines(connection), wake_up)
-        any_shown = any_shown or shown
     termios.tcsetattr(0, termios.TCSANOW, cooked)
-    if not any_shown:
+    if not (shown and over):  # it came too late, or was cut off for not keeping up
         _show_log(view["log"])
     print("\n[The job has ended. This shell is not part of it.]", flush=True)
     if os.path.isdir(view["directory"]):
