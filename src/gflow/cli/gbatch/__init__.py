@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from gflow.client.client import Json
 
 _DEFAULT_EVENTS = ["job_completed", "job_failed", "job_timeout", "job_cancelled"]
+
+
+def _picks_its_own_gpus(text: str) -> bool:
+    return "CUDA_VISIBLE_DEVICES=" in text and bool(re.search(r"(?m)^[^#\n]*CUDA_VISIBLE_DEVICES=[\"']?\d", text))
 
 
 def _job(options: Namespace, work: Work, is_many: bool) -> Json:
@@ -51,6 +56,8 @@ def _job(options: Namespace, work: Work, is_many: bool) -> Json:
         program.warn(["the address is kept with the job, but this release sends no mail"])
     if (options.retry_on or options.retry_delay) and not options.max_retries:
         program.warn(["without --max-retries the job is not retried"])
+    if _picks_its_own_gpus(work.text or work.command):
+        program.warn(["the job sets CUDA_VISIBLE_DEVICES itself and may take another job's GPU; use --gpus alone"])
     return job | {name: value for name, value in extras.items() if value is not None}
 
 
@@ -101,6 +108,8 @@ def _run(parser: Parser, words: list[str]) -> int:
         parser.error("--commands takes the place of a command; give one or the other")
     if options.commands is None and not command and (sys.stdin is None or sys.stdin.isatty()):
         parser.error("give a command or a script")
+    if sys.stdin is None and "-" in (options.commands, *command[:1]):
+        parser.error("- stands for standard input, which is closed")
     work = Work() if options.commands is not None else work_of(command, working_directory())
     if work.text is not None:
         directives.apply(parser, options, work.text, command[0] if work.path else "standard input")

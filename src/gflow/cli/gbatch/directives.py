@@ -43,6 +43,7 @@ def _read(parser: Parser, text: str, origin: str) -> Namespace:
 
 def apply(parser: Parser, options: Namespace, text: str, origin: str) -> None:
     """Fills in the options that the command line left open."""
+    text = text.replace("\xa0", " ")  # as copied from a web page
     if "# GFLOW" not in text:
         return
     found = vars(_read(parser, text, origin))

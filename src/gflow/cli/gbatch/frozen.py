@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from gflow.cli.gbatch.snapshot import discard, take_snapshot
 from gflow.cli.job_options import working_directory
@@ -11,7 +12,7 @@ from gflow.client.client import Client
 from gflow.client.transport import ConnectionLost
 from gflow.config.paths import StateDir
 from gflow.model.errors import GflowError
-from gflow.model.text import to_wire
+from gflow.model.text import printable, to_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,8 +34,14 @@ def submit_frozen(client: Client, job: Json, tasks: list[Json] | None, script: s
         moved = (snapshot.locate(entry) if os.path.isabs(entry) else entry for entry in entries.split(":"))
         environment[b"PYTHONPATH"] = os.fsencode(":".join(moved))
     try:
-        return submit(client, job, tasks, environment)
+        reply = submit(client, job, tasks, environment)
     except GflowError as error:
         if not isinstance(error, ConnectionLost):  # after which the job may exist
             discard(snapshot)
         raise
+    print(
+        f"Snapshot: runs in {printable(snapshot.locate(directory))}\n"
+        "  New files stay there, except in directories that exist now and that git ignores.",
+        file=sys.stderr,
+    )
+    return reply

@@ -67,7 +67,7 @@ def make_parser() -> Parser:
     add("--retry-delay", type=lambda text: parse_seconds(text, "retry delay"), metavar="SECS", help="before each retry")
     flag("--preemptible", help="give way to a higher priority, and run again later")
     flag("--hold", help="wait until gjob release")
-    flag("--snapshot", help="run in a frozen copy of the git working tree")
+    flag("--snapshot", help="run in a frozen copy of the git working tree; new files stay there")
     flag("--auto-close", help="close the job's tmux session if it succeeds")
     add("--notify-email", action="append", type=_address, metavar="ADDRESS", help="kept with the job; no mail is sent")
     add("--notify-on", action="extend", type=lambda text: _choices(text, _EVENTS, "event"), metavar="EVENTS",

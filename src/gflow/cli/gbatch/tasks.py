@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from argparse import Namespace
 
@@ -10,6 +11,9 @@ from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_JOBS_PER_SUBMISSION, MAX_SUBMISSION_BYTES
 from gflow.model.shell import fill_text, placeholders
 from gflow.model.text import from_bytes, to_wire
+
+_INVISIBLE = r"[\x00-\x08\x0b-\x1f\xa0\u200b\u202f\ufeff]"
+_QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 
 
 class Task:
@@ -51,6 +55,15 @@ def tasks_of(options: Namespace, work: Work) -> list[Task] | None:
     return None if options.commands is None else _listed(options.commands)
 
 
+def _fault_in(line: str) -> str | None:
+    if (len(line) - len(line.rstrip("\\"))) % 2:
+        return "ends with a backslash, but each line is a job; join the lines"
+    if line.isprintable():
+        return None
+    stray = re.search(_INVISIBLE, line if "\0" in line else re.sub(_QUOTED, "", line))
+    return stray and f"holds the invisible character {stray[0]!a}, as pasted or exported text may; type it again"
+
+
 def _listed(path: str) -> list[Task]:
     from gflow.model.script import normalized
 
@@ -60,12 +73,12 @@ def _listed(path: str) -> list[Task]:
     if len(data) > MAX_SUBMISSION_BYTES // 2:
         raise TooLarge(f"{origin} is larger than {MAX_SUBMISSION_BYTES >> 21} MiB; split it")
     commands = []
-    for number, raw in enumerate(from_bytes(normalized(data)).split("\n"), 1):
+    for number, raw in enumerate(from_bytes(normalized(data)).removesuffix("\x1a").split("\n"), 1):
         line = raw.strip()
         if not line or line.startswith("#"):
             continue
-        if (len(line) - len(line.rstrip("\\"))) % 2:
-            raise Invalid(f"{origin}, line {number}: ends with a backslash, but each line is a job; join the lines")
+        if fault := _fault_in(line):
+            raise Invalid(f"{origin}, line {number}: {fault}")
         commands.append(line)
     if not commands:
         raise Invalid(f"{origin} holds no command; write one on each line")

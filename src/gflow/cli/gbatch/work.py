@@ -6,7 +6,7 @@ import sys
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_SCRIPT_BYTES
 from gflow.model.script import normalized
-from gflow.model.shell import join_words
+from gflow.model.shell import command_of, join_words
 from gflow.model.text import from_bytes
 
 _MISTAKEN = {"list": "gqueue", "status": "gqueue, or gjob show ID", "log": "gjob log ID"}
@@ -72,4 +72,4 @@ def work_of(words: list[str], directory: str) -> Work:
         return Work(join_words([first if "/" in first or _on_path(first) else f"./{first}", *rest]))
     if first in _MISTAKEN and not _on_path(first):
         raise Invalid(f"gbatch has no {first!r} command and would queue a job of that name; use {_MISTAKEN[first]}")
-    return Work(join_words(words) if rest else first)
+    return Work(command_of(words) if rest else first)

@@ -76,7 +76,11 @@ def update(client: Client, options: Namespace) -> int:
     if not changes:
         raise Invalid("No change was given; see gjob update --help for what can be changed")
     reply = client.act("update", options.ids, changes=changes)
-    fields = ", ".join(reply["updated_fields"])
+    names = reply["updated_fields"]
+    if "dependencies" in names:  # under gflow's name, and in its place
+        names.remove("dependencies")
+        names.insert(names.index("dependency_mode"), "depends_on_ids")
+    fields = ", ".join(names)
     return program.report_action(reply, lambda job_id: f"Job {job_id} updated successfully.\n  UpdatedFields={fields}")
 
 
@@ -103,8 +107,11 @@ def redo(client: Client, options: Namespace) -> int:
     program.warn(reply["warnings"])
     named = [job for job in reply["jobs"] if not job["cascaded"]]
     cascaded = reply["jobs"][len(named) :]
+    first = client.job(str(named[0]["id"]))
+    if first["snapshot"]:
+        program.warn([f"this runs in the old snapshot {first['snapshot']['path']}; for later edits, use gbatch again"])
     if len(named) == 1:
-        _show_request(client.job(str(named[0]["id"])))
+        _show_request(first)
     else:
         print(f"Resubmitting {len(named):,} jobs:\n")
     for job in named:

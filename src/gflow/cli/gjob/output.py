@@ -2,24 +2,33 @@
 
 import os
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Iterable
 
 from gflow.client.client import Client
 from gflow.model.references import parse_references
+from gflow.model.states import WAITING, State
+from gflow.model.text import printable
 
 _LINES_ON_ATTACH = 50
+_LOOK_EVERY_SECS = 0.2
 
 
-def _copy(chunks: Iterable[bytes]) -> int:
+def _copy(client: Client, job_id: int, chunks: Iterable[bytes]) -> int:
+    written = 0
     for chunk in chunks:
-        sys.stdout.buffer.write(chunk)
+        written += sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
+    # The log is where people look first, and a job that could not start leaves it empty.
+    if not written and (job := client.job(str(job_id)))["state"] == State.FAILED:
+        print(printable(f"Job {job_id} failed and printed nothing: {job['detail']}"), file=sys.stderr)
     return 0
 
 
 def log(client: Client, options: Namespace) -> int:
-    return _copy(client.log(client.job(options.ids)["id"], options.first, options.last, options.follow))
+    job_id = client.job(options.ids)["id"]
+    return _copy(client, job_id, client.log(job_id, options.first, options.last, options.follow))
 
 
 def attach(client: Client, options: Namespace) -> int:
@@ -27,11 +36,16 @@ def attach(client: Client, options: Namespace) -> int:
 
     job = client.job(options.ids)
     name = job["run_name"]
-    if client.call("GET", "/status")["executor"] == "tmux" and tmux.await_session(name, job["state"] == "Running"):
+    has_terminals = client.call("GET", "/status")["executor"] == "tmux"
+    if has_terminals and job["state"] in WAITING:
+        print(f"Waiting for job {job['id']} to start. Ctrl-C leaves the job as it is.", file=sys.stderr)
+        while (job := client.job(str(job["id"])))["state"] in WAITING:
+            time.sleep(_LOOK_EVERY_SECS)
+    if has_terminals and tmux.await_session(name, job["state"] == State.RUNNING):
         print(f"Attaching to tmux session '{name}' for job {job['id']}...", flush=True)
         os.execvp("tmux", ["tmux", "switch-client" if os.environ.get("TMUX") else "attach-session", "-t", f"={name}"])
     print(f"Job {job['id']} has no tmux session; following its log. Ctrl-C leaves the job as it is.", file=sys.stderr)
-    return _copy(client.log(job["id"], last=_LINES_ON_ATTACH, follow=True))
+    return _copy(client, job["id"], client.log(job["id"], last=_LINES_ON_ATTACH, follow=True))
 
 
 def wait(client: Client, options: Namespace) -> int:

@@ -28,6 +28,14 @@ def _memory(megabytes: int | None) -> str | None:
     return None if megabytes is None else format_memory(megabytes)
 
 
+def _warning(warning: Json) -> str:
+    """As `--signal` takes it."""
+    from signal import Signals
+
+    names = {known.value: known.name.removeprefix("SIG") for known in Signals}
+    return f"{'B:' * warning['main_only']}{names.get(warning['signal'], warning['signal'])}@{warning['lead_secs']}"
+
+
 def _details(job: Json) -> Section:
     command = None if job["script"] else job["command"]
     commands = {"Command": command}
@@ -109,7 +117,7 @@ def _timing(job: Json, now: float) -> Section:
     return {
         "TimeLimit": job["time_limit"] and format_duration(seconds_of(job["time_limit"])),
         "Grace": None if job["grace_secs"] is None else format_duration(job["grace_secs"]),
-        "WarningSignal": warning and f"{warning['signal']}@{warning['lead_secs']}",
+        "WarningSignal": warning and _warning(warning),
         "BeginTime": _when(job["scheduled_at"]),
         "EstimatedStart": _when(job["estimated_start"]),
         "Submitted": submitted,

@@ -10,6 +10,7 @@ from collections import Counter
 
 from gflow.cli import table
 from gflow.client.client import Client, run_time
+from gflow.model.errors import Invalid
 from gflow.model.references import parse_reference
 from gflow.model.units import format_duration
 
@@ -67,7 +68,8 @@ def _rows(tasks: list[Json], for_people: bool) -> list[list[str]]:
 
 def sweep(client: Client, options: Namespace) -> int:
     reference = f"sweep:{options.ids.removeprefix('sweep:')}"
-    parse_reference(options.ids)
+    if (parsed := parse_reference(options.ids)).first != parsed.last:
+        raise Invalid(f"{options.ids!r} is a range; give the id of any one job of the submission")
     jobs = client.jobs(id=reference)
     tasks = _tasks(jobs, time.time())
     if options.output == "json":

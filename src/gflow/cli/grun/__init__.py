@@ -24,7 +24,7 @@ from gflow.cli.submitting import submit
 from gflow.cli.waiting import exit_code_of
 from gflow.client.client import Client
 from gflow.model.errors import GflowError
-from gflow.model.shell import join_words
+from gflow.model.shell import command_of
 from gflow.model.text import printable, to_wire
 
 TYPE_CHECKING = False
@@ -125,7 +125,7 @@ def _run(parser: Parser, words: list[str]) -> int:
         parser.error("give a command")
     client = program.client_for(options)
     is_shell_text = len(command) == 1 and not os.path.isfile(command[0])
-    job = job_of(options) | {"command": to_wire(command[0] if is_shell_text else join_words(command))}
+    job = job_of(options) | {"command": to_wire(command[0] if is_shell_text else command_of(command))}
 
     signals, alarm = os.pipe()
     os.set_blocking(alarm, False)
@@ -134,7 +134,8 @@ def _run(parser: Parser, words: list[str]) -> int:
         listener = sockets.listen_unix(address, backlog=1)
         signal.set_wakeup_fd(alarm)
         for number in _GIVE_UP_SIGNALS:
-            signal.signal(number, lambda number, frame: None)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda number, frame: None)
         job_id = submit(client, job | {"terminal": to_wire(address)}, None, dict(os.environb))["jobs"][0]["id"]
         watch = _Watch(client, job_id)
         watch.start()
