@@ -1,0 +1,87 @@
+"""Runs a small training sweep through a queue of its own, in a scratch directory that it removes afterwards."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SWEEP = "--param lr=0.001,0.03,1 --param hidden=4,12 python train.py --lr {lr} --hidden {hidden}"
+
+
+class Queue:
+    def __init__(self, scratch: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self._scratch = scratch
+        self.environment = {name: value for name, value in os.environ.items() if not name.startswith("GFLOW_")} | {
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+            **{f"XDG_{kind}": str(scratch) for kind in ("CONFIG_HOME", "DATA_HOME", "RUNTIME_DIR")},
+            "GFLOW_DAEMON__HOST": "127.0.0.1",
+            "GFLOW_DAEMON__PORT": str(port),
+        }
+
+    def ask(self, command: str, check: bool = True) -> str:
+        words = shlex.split(command)
+        done = subprocess.run(words, cwd=self._scratch, env=self.environment, capture_output=True, text=True)
+        if check and done.returncode:
+            sys.exit(f"{command} failed: {done.stderr.strip()}")
+        return done.stdout
+
+    def show(self, command: str) -> None:
+        print(f"\n$ {command}", flush=True)
+        if subprocess.run(shlex.split(command), cwd=self._scratch, env=self.environment).returncode:
+            sys.exit(f"{command} failed")
+
+
+def has_a_free_gpu(queue: Queue) -> bool:
+    return any("idle" in row and row[1] != "0" for row in map(str.split, queue.ask("ginfo").splitlines()))
+
+
+def demonstrate(queue: Queue) -> None:
+    queue.show("gflowd start")
+    if not has_a_free_gpu(queue):
+        print("\nNo free GPU was found, so the demo declares two. The training needs only the CPU.")
+        queue.environment["GFLOW_RESOURCES__GPUS"] = "2"
+        queue.show("gflowd restart")
+    queue.show("ginfo")
+    gpus = int(has_a_free_gpu(queue))
+    if not gpus:
+        print("\nThis machine has real GPUs and none of them is free, so the jobs ask for none.")
+    queue.show(f"gbatch --gpus {gpus} {SWEEP}")
+    queue.show("gqueue")
+    queue.show("gjob wait sweep:1")
+    queue.show("gjob sweep 1")
+    tasks = json.loads(queue.ask("gjob sweep 1 --output json"))["tasks"]
+    results = {task["id"]: queue.ask(f"gjob log {task['id']} --last 1").strip() for task in tasks}
+    best = min(tasks, key=lambda task: float(results[task["id"]].split()[0].removeprefix("loss=")))
+    queue.show(f"gjob log {best['id']}")
+    settings = " ".join(f"{name}={value}" for name, value in best["parameters"].items())
+    print(f"\nBest: job {best['id']} with {settings}: {results[best['id']]}")
+
+
+def main() -> None:
+    endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    for number in endings:
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    with tempfile.TemporaryDirectory(prefix="gflow-demo-") as scratch:
+        shutil.copy(Path(__file__).with_name("train.py"), scratch)
+        queue = Queue(Path(scratch))
+        try:
+            demonstrate(queue)
+        finally:
+            for number in endings:
+                signal.signal(number, signal.SIG_IGN)
+            # Jobs outlive their daemon, so they are ended first. `start` waits for a daemon that is only half up.
+            for command in ("gflowd start", "gcancel sweep:1", "gjob wait sweep:1", "gflowd stop"):
+                queue.ask(command, check=False)
+    print("The daemon is stopped and the scratch directory is removed.")
+
+
+if __name__ == "__main__":
+    main()

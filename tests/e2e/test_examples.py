@@ -1,0 +1,59 @@
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.lab import until
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def demo(lab):
+    """The demo's process, on a machine without GPUs. It must leave nothing behind."""
+    hidden, scratch = lab.root / "no-nvml", lab.root / "tmp"
+    hidden.mkdir(), scratch.mkdir()
+    (hidden / "libnvidia-ml.so.1").touch()
+    yield lab.spawn(
+        sys.executable, ROOT / "examples" / "demo.py", env={"TMPDIR": str(scratch), "LD_LIBRARY_PATH": str(hidden)}
+    )
+    until(lambda: not lab.processes(), "the demo's processes to end", timeout=5)
+    assert not list(scratch.iterdir())
+    assert not lab.state.exists()
+
+
+def test_the_demo_trains_and_finds_the_best_run(demo):
+    printed, complaints = demo.communicate()
+    assert (demo.returncode, complaints) == (0, "")
+    assert "declares two" in printed
+    assert re.search(r"\$ gqueue\n JOBID", printed)
+    assert "sweep:1: 6 finished" in printed
+    assert re.search(r"^lr=0.03 hidden=\d+ gpu=[01]$", printed, re.MULTILINE)
+    assert float(re.search(r"Best: job \d with lr=0.03 hidden=\d+: loss=(\S+)", printed)[1]) < 0.1
+
+
+def test_the_demo_cleans_up_when_interrupted(demo):
+    assert "$ gqueue\n" in iter(demo.stdout.readline, "")
+    demo.send_signal(signal.SIGINT)
+    assert "Traceback" not in demo.communicate()[1]
+    assert demo.returncode == 130
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not on PATH")
+def test_the_page_on_pipelines_runs_as_it_shows(queue):
+    shutil.copytree(ROOT / "examples", queue.work / "examples", ignore=shutil.ignore_patterns("out"))
+    queue.run("git", "init", "-q")
+    page = (ROOT / "docs" / "pipelines.md").read_text()
+    commands = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    printed = queue.out("bash", "-eu", "-c", "".join(commands))
+    for shown in re.findall(r"```text\n(.*?)```", page, re.DOTALL):
+        assert shown in printed
+    assert "HELLO\non GPU 0\n" in printed
+    jobs = [queue.ended(job_id) for job_id in queue.states()]
+    unfinished = [(job["name"], job["state"]) for job in jobs if job["state"] != "Finished"]
+    assert unfinished == [("prepare", "Failed"), ("alert", "Cancelled"), (None, "Failed"), (None, "Cancelled")]
+    out = queue.work / "examples" / "pipeline" / "out"
+    assert sorted(path.name for path in out.iterdir()) == ["frozen.json", "hello.sh", "logs", "models"]
