@@ -1,0 +1,203 @@
+"""The queues under test, each on a scratch machine of its own with one stand-in GPU."""
+
+import http.client
+import json
+import os
+import select
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tests.support.lab import BIN, Lab, until
+from tests.support.nvml import Nvml
+
+GFLOW_VERSION = "0.4.18"
+_TOOLS = Path(__file__).parents[1] / ".tools"
+_TIMEOUT_SECS = 120
+Kind = TypeVar("Kind", bound="Queue")
+
+
+class Queue:
+    name: str
+    submit: tuple[str, ...]
+    """The command that queues a job for the one GPU, or the one slot."""
+
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+
+    @classmethod
+    def why_missing(cls) -> str | None:
+        return None
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def time(self, *command: str) -> float:
+        """The wall time of a command, which must succeed."""
+        with tempfile.TemporaryFile() as errors:
+            began = time.perf_counter()
+            process = self.lab.spawn(*command, stdout=subprocess.DEVNULL, stderr=errors)
+            exited = os.pidfd_open(process.pid)  # `wait` with a timeout polls, too coarsely for this
+            select.select([exited], [], [], _TIMEOUT_SECS)
+            elapsed = time.perf_counter() - began
+            os.close(exited)
+            if process.wait(timeout=1):
+                errors.seek(0)
+                raise RuntimeError(f"{' '.join(command)} failed: {errors.read().decode(errors='replace')}")
+        return elapsed
+
+    def submit_many(self, count: int, *command: str) -> None:
+        for _ in range(count):
+            self.time(*self.submit, *command)
+
+    def occupy(self) -> None:
+        """Runs a job that keeps all later ones waiting until `vacate`."""
+        os.mkfifo(self.lab.work / "gate")
+        (self.lab.work / "occupy.sh").write_text(": > occupied; read -r < gate\n")
+        self.time(*self.submit, "bash", "occupy.sh")
+        until((self.lab.work / "occupied").exists, f"the first job of {self.name} to start")
+
+    def vacate(self) -> None:
+        (self.lab.work / "gate").write_text("\n")
+
+    def nudge(self) -> None:
+        """Gives an event to a scheduler that may be idle for want of one."""
+
+
+class HttpQueue(Queue):
+    def submit_many(self, count: int, *command: str) -> None:
+        self.time(*self.submit, "--array", f"1-{count}", *command)
+
+    def job(self, **fields: object) -> dict[str, object]:
+        return {"command": "true", "gpus": 1, "run_dir": str(self.lab.work), "submitted_by": "u1", **fields}
+
+    def connect(self) -> closing[http.client.HTTPConnection]:
+        connection = http.client.HTTPConnection("127.0.0.1", self.lab.port, timeout=_TIMEOUT_SECS)
+        connection.connect()
+        return closing(connection)
+
+    def expect(self, job_id: int, state: str) -> None:
+        if (found := self.lab.job(job_id)["state"]) != state:
+            raise RuntimeError(f"job {job_id} of {self.name} is {found}, not {state}, so the figure would be wrong")
+
+
+def post(connection: http.client.HTTPConnection, path: str, body: object = None) -> Any:
+    data = None if body is None else json.dumps(body).encode()
+    connection.request("POST", path, data, {"Content-Type": "application/json"} if data else {})
+    response = connection.getresponse()
+    answer = response.read()
+    if response.status >= 300:
+        raise RuntimeError(f"POST {path} gave {response.status}: {answer.decode(errors='replace')}")
+    return json.loads(answer)
+
+
+class Ours(HttpQueue):
+    name = "pygflow"
+    submit = (str(BIN / "gbatch"), "--gpus", "1")
+
+    def start(self) -> None:
+        self.time(str(BIN / "gflowd"), "start")
+
+
+class Gflow(HttpQueue):
+    _VENV = _TOOLS / f"gflow-{GFLOW_VERSION}"
+    _EXECUTOR = "tmux" if shutil.which("tmux") else "process"
+    name = f"gflow {GFLOW_VERSION} ({_EXECUTOR})"
+    submit = (str(_VENV / "bin" / "gbatch"), "--gpus", "1")
+    _parked: int | None = None
+
+    @classmethod
+    @cache
+    def why_missing(cls) -> str | None:
+        """Installs it if need be, apart from ours, since the commands have the same names."""
+        if Path(cls.submit[0]).exists():
+            return None
+        python, requirement = cls._VENV / "bin" / "python", f"runqd=={GFLOW_VERSION}"
+        if uv := shutil.which("uv", path=_TOOLS / "uv" / "bin"):
+            steps = [
+                [uv, "venv", "--allow-existing", "--python", sys.executable, cls._VENV],
+                [uv, "pip", "install", "--only-binary", ":all:", "--python", python, requirement],
+            ]
+        else:
+            steps = [
+                [sys.executable, "-m", "venv", cls._VENV],
+                [python, "-m", "pip", "install", "--only-binary", ":all:", requirement],
+            ]
+        try:
+            for step in steps:
+                subprocess.run(step, check=True, capture_output=True, text=True, timeout=_TIMEOUT_SECS)
+        except subprocess.SubprocessError as error:
+            cause = error.stderr if isinstance(error, subprocess.CalledProcessError) else str(error)
+            return f"{requirement} cannot be installed ({' '.join(cause.split())[-200:]})"
+        return None
+
+    def start(self) -> None:
+        self.lab.env["PATH"] = f"{self._VENV / 'bin'}:{os.environ['PATH']}"
+        # Its jobs report their end with gcancel, from a login shell, whose PATH /etc/profile may have reset.
+        Path(self.lab.env["HOME"], ".profile").write_text(f"export PATH={shlex.quote(self.lab.env['PATH'])}\n")
+        self.lab.configure(
+            f'[daemon]\nhost = "127.0.0.1"\ngpu_poll_interval_secs = 1\n[executor]\ntype = "{self._EXECUTOR}"\n'
+        )
+        # In the foreground, since `gflowd start` would use the account's systemd unit if there is one.
+        self._daemon = self.lab.spawn("gflowd", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        until(self._answers, f"{self.name} to answer")
+
+    def _answers(self) -> bool:
+        with suppress(ConnectionError):
+            return bool(self.lab.get("/health"))
+        return False
+
+    def nudge(self) -> None:
+        with self.connect() as connection:
+            if self._parked is None:
+                self._parked = post(connection, "/jobs", self.job(gpus=2, priority=0))["id"]
+            for verb in ("hold", "release"):
+                post(connection, f"/jobs/{self._parked}/{verb}")
+
+
+class TaskSpooler(Queue):
+    name = "task-spooler"
+    submit = (shutil.which("tsp") or "tsp",)
+
+    @classmethod
+    def why_missing(cls) -> str | None:
+        return None if shutil.which("tsp") else "tsp is not installed"
+
+    def start(self) -> None:
+        self.lab.env |= {"TS_SOCKET": str(self.lab.root / "tsp.sock"), "TMPDIR": str(self.lab.root)}
+        self.time(*self.submit, "-S", "1")
+
+
+def present(*kinds: type[Kind]) -> list[type[Kind]]:
+    """Says which are left out, and why."""
+    for kind in kinds:
+        if reason := kind.why_missing():
+            print(f"Skipped {kind.name}: {reason}.\n")
+    return [kind for kind in kinds if not kind.why_missing()]
+
+
+@contextmanager
+def busy(kind: type[Kind]) -> Iterator[Kind]:
+    """A running queue whose GPU is occupied by job 1. No process or file of it is left afterwards."""
+    with ExitStack() as stack:
+        lab = Lab(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        stack.callback(lab.close)
+        lab.env = {name: value for name, value in lab.env.items() if not _would_interfere(name)}
+        lab.env |= Nvml(lab.root / "nvml", gpus=1).env
+        queue = kind(lab)
+        queue.start()
+        queue.occupy()
+        yield queue
+
+
+def _would_interfere(variable: str) -> bool:
+    """gflow's clients obey a proxy even for loopback, and an installed Python program has its byte code."""
+    return variable.lower().endswith("_proxy") or variable.startswith(("TS_", "PYTHONDONTWRITEBYTECODE"))
