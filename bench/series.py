@@ -8,7 +8,7 @@ from bench.figures import duration, percentile, print_table, ratio, verdict
 from bench.queues import Gflow, Ours, Queue, TaskSpooler, busy, present
 
 _TARGET_SECS = 0.025
-_PATIENCE_SECS = 120
+_PATIENCE_SECS = 180  # without tmux, gflow takes 10 s to notice each exit
 _LOOK_SECS = 0.1
 
 
