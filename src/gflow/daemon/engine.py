@@ -12,11 +12,12 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gflow.backends.interface import Backend
+from gflow.daemon import persistence
 from gflow.model.errors import GflowError, Unavailable
 from gflow.model.gpus import Machine
 from gflow.model.job import Job
-from gflow.model.rules import Controls, Policy, Turns
-from gflow.scheduler.books import Books, Saved
+from gflow.model.rules import Policy
+from gflow.scheduler.books import Books
 from gflow.scheduler.core import Scheduler
 from gflow.scheduler.events import Event, Exited, Launch, Outcome, Retime, Schedule, Terminate
 from gflow.store.database import Store
@@ -76,7 +77,7 @@ class Engine:
         try:
             results = [self._handle(entry, now) for entry in entries]
             scheduled = self.scheduler.handle(Schedule(), now)
-            self._write(scheduled)
+            persistence.save(self.store, scheduled)
             self.store.commit()
         except Exception as error:
             self._go_back(entries, error)
@@ -95,10 +96,7 @@ class Engine:
         self._step_in(None if wake is None else min(max(0.001, wake - now), _LONGEST_SLEEP_SECS))
 
     def _load(self, machine: Machine) -> Scheduler:
-        store = self.store
-        controls, turns = store.setting("controls", Controls, Controls()), store.setting("turns", Turns, Turns())
-        saved = Saved(store.live_jobs(), store.next_id, controls, store.usage(), turns)
-        return Scheduler(self._policy, machine, store, saved, time.time())
+        return Scheduler(self._policy, machine, self.store, persistence.load(self.store), time.time())
 
     def _enqueue(self, entry: _Entry) -> None:
         self._entries.append(entry)
@@ -117,16 +115,8 @@ class Engine:
         except GflowError as refusal:
             return refusal
         self.store.save_blobs(entry.blobs)
-        self._write(outcome)
+        persistence.save(self.store, outcome)
         return outcome
-
-    def _write(self, outcome: Outcome) -> None:
-        self.store.save_jobs(outcome.jobs.values())
-        self.store.save_usage(outcome.usage)
-        if outcome.controls is not None:
-            self.store.save_setting("controls", outcome.controls)
-        if outcome.turns is not None:
-            self.store.save_setting("turns", outcome.turns)
 
     def _go_back(self, entries: list[_Entry], error: Exception) -> None:
         """Returns to what is stored. Callers are refused, and the machine's reports are kept for another try."""

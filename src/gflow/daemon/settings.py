@@ -62,6 +62,7 @@ class Scheduler(Struct, frozen=True):
     policy: QueuePolicy = _DEFAULT.queue
     fill_limit_secs: _Seconds = _DEFAULT.fill_secs
     max_hold_secs: _Positive = _DEFAULT.max_hold_secs
+    overdue_secs: _Seconds = _DEFAULT.overdue_secs
     reservation_lookahead_secs: _Seconds = _DEFAULT.reservation_lookahead_secs
 
 
@@ -113,6 +114,7 @@ def check(config: Config) -> Checked:
         queue=scheduler.policy,
         fill_secs=scheduler.fill_limit_secs,
         max_hold_secs=scheduler.max_hold_secs,
+        overdue_secs=scheduler.overdue_secs,
         reservation_lookahead_secs=scheduler.reservation_lookahead_secs,
         fair_share=daemon.fair_share.enabled,
         half_life_secs=daemon.fair_share.half_life_secs,

@@ -124,6 +124,8 @@ class Job(Struct, kw_only=True, gc=False):
     submitted_at: float
     state: State = State.QUEUED
     begin_at: float | None = None
+    dependencies_met: bool = False
+    """Kept only where they name a sweep, which a redo can bring back to life."""
 
     attempt: int = 1
     retried_from: int | None = None

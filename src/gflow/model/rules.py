@@ -17,6 +17,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     queue: QueuePolicy = "backfill"
     fill_secs: int = 3600
     max_hold_secs: int = 7200
+    overdue_secs: int = 86400
     reservation_lookahead_secs: int = 86400
     fair_share: bool = True
     half_life_secs: int = 604800
@@ -66,3 +67,6 @@ class Turns(Struct, frozen=True, omit_defaults=True):
     kept: tuple[Turn, ...] = ()
     lapsed_until: float = 0
     lapses: int = 0
+    out_of_turn: tuple[int, ...] = ()
+    """The jobs that run, or hold a turn, by seniority."""
+    seniority_from: float = 0

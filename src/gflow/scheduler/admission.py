@@ -1,7 +1,8 @@
 """What may enter the queue. Nothing here changes the books, so a refusal leaves them as they were."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from msgspec import structs
@@ -139,9 +140,33 @@ def check_queue_quotas(books: Books, specs: Iterable[tuple[Spec, int]]) -> None:
                 )
 
 
-def check_no_cycle(books: Books, job_id: int, sweep: int, dependencies: tuple[Dependency, ...]) -> None:
-    if dependencies and (back := books.gates.path_back(job_id, sweep, dependencies)):
-        other = f"sweep {back.job}" if back.sweep else f"Job {back.job}"
+def check_no_cycle(books: Books, job: Job, dependencies: tuple[Dependency, ...]) -> None:
+    downstream = books.gates.downstream((job.id, False), (job.sweep, True)) if dependencies else set()
+    for back in dependencies:
+        if (back.job, back.sweep) in downstream:
+            other = f"sweep {back.job}" if back.sweep else f"Job {back.job}"
+            raise Invalid(
+                f"Circular dependency detected: Job {job.id} depends on {other}, which has a path back to Job {job.id}"
+            )
+
+
+def check_no_cycle_through_sweeps(books: Books, jobs: Sequence[Job]) -> None:
+    """For redone jobs: each joins a sweep for which others, perhaps its own dependencies, may be waiting."""
+    specs = {id(job.spec): job.spec for job in jobs if job.spec.dependencies}
+    if not specs:
+        return
+    waits: TopologicalSorter[object] = TopologicalSorter()
+    for key, spec in specs.items():
+        waits.add(key, *((dependency.job, dependency.sweep) for dependency in spec.dependencies))
+    for job in jobs:
+        waits.add((job.sweep, True), (job.id, False))
+        waits.add((job.id, False), id(job.spec))
+    for sweep in {(job.sweep, True) for job in jobs}:
+        for target in books.gates.downstream(sweep) - {sweep}:
+            waits.add(target, sweep)
+    try:
+        waits.prepare()
+    except CycleError:
         raise Invalid(
-            f"Circular dependency detected: Job {job_id} depends on {other}, which has a path back to Job {job_id}"
-        )
+            "Circular dependency detected: a redone job would wait for its own sweep; give --clear-deps or other ids"
+        ) from None

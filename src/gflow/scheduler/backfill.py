@@ -3,9 +3,11 @@
 from bisect import bisect_left
 from math import inf
 
+from msgspec import structs
+
 from gflow.model.job import Job
-from gflow.model.rules import Policy, Turn, Turns
-from gflow.scheduler.demand import Shape, Size, Tenant, demand_of, tenant_of
+from gflow.model.rules import Policy, Turns
+from gflow.scheduler.demand import Bounds, Shape, Size, Tenant, demand_of, tenant_of
 from gflow.scheduler.preemption import gives_way
 from gflow.scheduler.room import Lack, Placement, Room
 
@@ -19,10 +21,20 @@ class Hold:
         """The machine as it will be when the held job starts, with it."""
         then.add(tenant_of(job, then.site.policy, gpus, then.now))
 
+    def longest_fill(self, shape: Shape) -> float:
+        """The longest limit with which a job may use what is held."""
+        return self._then.site.policy.fill_secs if self.start is None else self.start - self._now - shape.grace
+
     def ends_in_time(self, shape: Shape, size: Size) -> bool:
-        if self.start is None:
-            return size.limit <= self._then.site.policy.fill_secs
-        return self._now + size.limit + shape.grace <= self.start
+        return size.limit <= self.longest_fill(shape)
+
+    def bounds(self, room: Room, shape: Shape) -> Bounds:
+        memory = room.most_memory(shape)
+        if shape.preemptible:
+            return Bounds(memory, -1, 0)
+        # Whether a reservation lets this user past the hold is left to the exact test.
+        beside = room.most_memory(shape, () if room.site.reservations else self.gpus)
+        return Bounds(min(beside, max(0, self._then.free_mb)), memory, self.longest_fill(shape))
 
     def place_beside(self, room: Room, shape: Shape, size: Size) -> Placement:
         """Where a job could run on after the held one has started."""
@@ -85,5 +97,5 @@ def after_lapse(turns: Turns, policy: Policy, now: float) -> Turns:
     if due is None or now < due:
         return turns
     pause = max(policy.max_hold_secs, 1) * 2 ** min(turns.lapses, _MAX_LAPSE_DOUBLINGS)
-    known: tuple[Turn, ...] = tuple(turn for turn in turns.kept if turn.unknown_since is None)
-    return Turns(known, now + pause, turns.lapses + 1)
+    known = tuple(turn for turn in turns.kept if turn.unknown_since is None)
+    return structs.replace(turns, kept=known, lapsed_until=now + pause, lapses=turns.lapses + 1)

@@ -14,7 +14,7 @@ from gflow.model.history import History
 from gflow.model.job import After, Job, Spec, Stop, Task
 from gflow.model.rules import Controls, Policy, Turns, Usage
 from gflow.model.states import State
-from gflow.scheduler import fair_share
+from gflow.scheduler import fair_share, seniority
 from gflow.scheduler.demand import Tenant, tenant_of
 from gflow.scheduler.events import Launch, Outcome, Terminate
 from gflow.scheduler.gates import Gate, Gates, Verdict
@@ -44,7 +44,7 @@ class Books:
 
         self.jobs: dict[int, Job] = {}
         self.tenants: dict[int, Tenant] = {}
-        self.ready = Ready(policy)
+        self.ready = Ready(policy, self.jobs)
         self.timers = Timers()
         self.gates = Gates(self)
         self.ledger = Ledger(policy.quotas, self.controls.quotas)
@@ -89,7 +89,7 @@ class Books:
         self.ledger.override(self.controls.quotas)
 
     def set_turns(self, turns: Turns) -> None:
-        if turns != self.turns:
+        if turns is not self.turns and turns != self.turns:
             self.turns = self.out.turns = turns
 
     def add(self, jobs: Sequence[Job], now: float, replacing: Sequence[Job | None] = ()) -> None:
@@ -152,8 +152,12 @@ class Books:
         """Follows up on gates that opened or broke, which may break further ones, without recursion."""
         while gate := self.gates.take_moved():
             if gate.verdict is Verdict.MET:
+                may_reopen = any(dependency.sweep for dependency in gate.dependencies)
                 for job in list(gate.jobs.values()):
                     self.gates.leave(job)
+                    if may_reopen:
+                        job.dependencies_met = True
+                        self.save(job)
                     self._line_up(job, now)
             elif gate.verdict is Verdict.BROKEN and gate.jobs:
                 self._cancel_at(gate, now)
@@ -177,6 +181,7 @@ class Books:
             user = job.spec.user
             usage = fair_share.charged(self.usage.get(user), seconds * len(job.gpu_ids), self.policy, now)
             self.usage[user] = self.out.usage[user] = usage
+        self.set_turns(seniority.charged(self.turns, job, seconds, len(self.machine.gpus)))
         return seconds
 
     def _file(self, job: Job, now: float) -> None:
@@ -188,7 +193,7 @@ class Books:
             if job.stop is not None:
                 tenant = tenant._replace(end=min(tenant.end, now + tenant.shape.grace))
             self.tenants[job.id] = tenant
-        elif job.spec.dependencies:
+        elif job.spec.dependencies and not job.dependencies_met:
             self.gates.enter(job)
         else:
             self._line_up(job, now)

@@ -29,6 +29,15 @@ class Size(NamedTuple):
     limit: float
 
 
+class Bounds(NamedTuple):
+    """A quick test of sizes. It passes all that fit, and few that do not."""
+
+    memory_mb: float
+    """For a job of any length; negative if none can fit."""
+    brief_memory_mb: float
+    brief_limit: float
+
+
 class Tenant(NamedTuple):
     """A job on the machine, or one that a plan puts there."""
 

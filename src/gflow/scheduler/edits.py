@@ -73,7 +73,8 @@ def update(books: Books, event: Update, now: float) -> None:
                 continue
             spec = editor.edited(job.spec)
             if "dependencies" in event.changes:
-                admission.check_no_cycle(books, job.id, job.sweep, spec.dependencies)
+                admission.check_no_cycle(books, job, spec.dependencies)
+                job.dependencies_met = False
             books.edit(job, now, spec=spec, task=_updated_task(job.task, event))
         except GflowError as error:
             books.out.refused[job.id] = error

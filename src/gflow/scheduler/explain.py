@@ -221,6 +221,6 @@ class Explainer:
         if self.plan.quota_is_held(shape):
             return Wait("hold", f"the rest of its quota or group limit is held for job {hold.job.id}")
         cause = f"{_gpus_are(idle) if idle else 'the free memory is'} held for job {hold.job.id}"
-        gap = self._books.policy.fill_secs if hold.start is None else hold.start - self.now - shape.grace
+        gap = hold.longest_fill(shape)
         shorter = f"a --time of at most {format_span(gap)}, or " if gap >= 1 else ""
         return Wait("hold", cause, f"{shorter}--preemptible, would let it fill in")

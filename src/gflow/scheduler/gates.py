@@ -13,7 +13,8 @@ from gflow.model.history import History
 from gflow.model.job import After, Dependency, Job
 from gflow.model.states import State
 
-_Target = tuple[int, bool]
+Target = tuple[int, bool]
+"""An id, and whether it stands for a whole sweep."""
 
 
 class Verdict(Enum):
@@ -58,7 +59,7 @@ class Gates:
     def __init__(self, past: History) -> None:
         self._past = past
         self._live_in_sweep: dict[int, int] = {}
-        self._watches: dict[_Target, _Watch] = {}
+        self._watches: dict[Target, _Watch] = {}
         # Keyed by identity: the tasks of a submission share one tuple, and hashing it would cost its length.
         self._gates: dict[tuple[int, bool], Gate] = {}
         self._gate_of: dict[int, Gate] = {}
@@ -126,21 +127,18 @@ class Gates:
         dependency = broken[-1] if gate.any else broken[0]
         return dependency, next(iter(self._watches[dependency.job, dependency.sweep].failures), dependency.job)
 
-    def path_back(self, job_id: int, sweep: int, dependencies: Sequence[Dependency]) -> Dependency | None:
-        """The one of `dependencies` that is, or waits for, this job or its sweep."""
-        wanted = {(dependency.job, dependency.sweep): dependency for dependency in dependencies}
-        frontier: list[_Target] = [(job_id, False), (sweep, True)]
+    def downstream(self, *targets: Target) -> set[Target]:
+        """These jobs and sweeps, and all that wait for them, however indirectly."""
+        found, frontier = set(targets), list(targets)
         seen: set[Gate] = set()
         while frontier:
-            target = frontier.pop()
-            if target in wanted:
-                return wanted[target]
-            watch = self._watches.get(target)
+            watch = self._watches.get(frontier.pop())
             for gate in watch.gates.keys() - seen if watch else ():
                 seen.add(gate)
-                frontier += {(job.sweep, True) for job in gate.jobs.values()}
-                frontier += ((waiting, False) for waiting in gate.jobs)
-        return None
+                waiting = {target for job in gate.jobs.values() for target in ((job.id, False), (job.sweep, True))}
+                frontier += waiting - found
+                found |= waiting
+        return found
 
     def _watch(self, dependency: Dependency) -> _Watch:
         target = (dependency.job, dependency.sweep)

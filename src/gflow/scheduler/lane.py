@@ -11,22 +11,29 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gflow.model.job import Job
-from gflow.scheduler.demand import Shape, Size
+from gflow.scheduler.demand import Bounds, Shape, Size
 
 _FANOUT = 32
+
+Fits = Callable[[Size], bool]
+"""What fits must still fit when made smaller."""
 
 
 class _Node:
     """`items` are jobs in a leaf and nodes in a branch, whose first key is not a bound and is never read."""
 
-    __slots__ = ("count", "items", "keys", "leaf", "sizes")
+    __slots__ = ("count", "items", "keys", "leaf", "shrunk", "sizes")
 
     def __init__(self, leaf: bool, keys: list[int], items: list[Any], sizes: list[Size]) -> None:
         self.leaf, self.keys, self.items, self.sizes = leaf, keys, items, sizes
         self.count: int = len(items) if leaf else sum(child.count for child in items)
+        self.shrunk = False
+        """Its floor may be higher than its parent knows."""
 
     def floor(self) -> Size:
-        return Size(*map(min, zip(*self.sizes, strict=True)))
+        self.shrunk = False
+        memory, gpu_memory, limit = zip(*self.sizes, strict=True)
+        return Size(min(memory), min(gpu_memory), min(limit))
 
     def child_for(self, key: int) -> int:
         return bisect_right(self.keys, key, 1) - 1
@@ -89,6 +96,7 @@ class Lane:
         node = self._root
         while True:
             node.count -= 1
+            node.shrunk = True
             at = bisect_left(node.keys, key) if node.leaf else node.child_for(key)
             if node.leaf or node.items[at].count == 1:
                 del node.keys[at], node.items[at], node.sizes[at]
@@ -97,12 +105,14 @@ class Lane:
         if not self._root.count:
             self._root = _Node(True, [], [], [])
 
-    def first(self, after: int, fits: Callable[[Size], bool]) -> tuple[int, Job] | None:
-        """The first job with a key above `after` that fits. What fits must still fit when made smaller."""
-        if not fits(self._floor):
-            return None
-        found = _search(self._root, after, fits, self._floor)
-        if found is None:
+    def may_hold(self, bounds: Bounds) -> bool:
+        memory, _, limit = self._floor
+        return memory <= bounds[0] or (limit <= bounds[2] and memory <= bounds[1])
+
+    def first(self, after: int, bounds: Bounds, fits: Fits | None = None) -> tuple[int, Job] | None:
+        """The first job with a key above `after` that is within the bounds, and fits."""
+        found = _search(self._root, after, bounds, fits)
+        if found is None and self._root.shrunk:
             self._floor = self._root.floor()
         return found
 
@@ -120,20 +130,22 @@ class Lane:
         _check(self._root, self._floor)
 
 
-def _search(node: _Node, after: int, fits: Callable[[Size], bool], fitting: Size) -> tuple[int, Job] | None:
-    refused = None
-    for at in range(bisect_right(node.keys, after) if node.leaf else node.child_for(after), len(node.keys)):
-        size = node.sizes[at]
-        if size == refused:
+def _search(node: _Node, after: int, bounds: Bounds, fits: Fits | None) -> tuple[int, Job] | None:
+    any_length_mb, brief_mb, brief_limit = bounds
+    sizes, refused = node.sizes, None
+    for at in range(bisect_right(node.keys, after) if node.leaf else node.child_for(after), len(sizes)):
+        size = sizes[at]
+        if size[0] > any_length_mb and (size[2] > brief_limit or size[0] > brief_mb):
             continue
-        if size != fitting and not fits(size):
+        if fits is not None and (size == refused or not fits(size)):
             refused = size
         elif node.leaf:
             return node.keys[at], node.items[at]
-        elif found := _search(node.items[at], after, fits, size):
+        elif found := _search(node.items[at], after, bounds, fits):
             return found
-        else:
-            node.sizes[at] = node.items[at].floor()
+        elif node.items[at].shrunk:
+            sizes[at] = node.items[at].floor()
+            node.shrunk = True
     return None
 
 

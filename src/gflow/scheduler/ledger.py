@@ -90,14 +90,18 @@ class Ledger(Tally):
             return False
         return self.groups.get(shape.group, 0) + planned.groups.get(shape.group, 0) >= shape.group_limit
 
+    def gpus_left(self, subject: Subject, planned: Tally) -> float:
+        """How many GPUs one more job may have; negative if there may be no more jobs."""
+        max_jobs, max_gpus, _ = self._caps.get(subject) or self.caps(subject)
+        if max_jobs < inf and self.running_jobs.get(subject, 0) + planned.running_jobs.get(subject, 0) >= max_jobs:
+            return -1
+        if max_gpus == inf:
+            return inf
+        return max(0, max_gpus - self.running_gpus.get(subject, 0) - planned.running_gpus.get(subject, 0))
+
     def quota_in_the_way(self, shape: Shape, planned: Tally) -> Subject | None:
         for subject in subjects_of(shape.user, shape.project):
-            max_jobs, max_gpus, _ = self.caps(subject)
-            if max_jobs == max_gpus == inf:
-                continue
-            jobs = self.running_jobs.get(subject, 0) + planned.running_jobs.get(subject, 0)
-            gpus = self.running_gpus.get(subject, 0) + planned.running_gpus.get(subject, 0)
-            if jobs >= max_jobs or (shape.gpus and gpus + shape.gpus > max_gpus):
+            if shape.gpus > self.gpus_left(subject, planned):
                 return subject
         return None
 

@@ -5,23 +5,28 @@ fit, else may become the one job for which resources are held. Lanes are searche
 do one of these, so the cost follows the number of lanes and of starts, and not that of waiting jobs.
 """
 
+from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from math import inf
 from typing import NamedTuple
 
+from msgspec import structs
+
 from gflow.model.job import Job
-from gflow.model.rules import Turn, Turns
-from gflow.scheduler import backfill, preemption
+from gflow.model.quotas import Scope
+from gflow.model.rules import Turn
+from gflow.scheduler import backfill, preemption, seniority
 from gflow.scheduler.backfill import Hold
 from gflow.scheduler.books import Books
-from gflow.scheduler.demand import Shape, Size, Tenant, demand_of, tenant_of
+from gflow.scheduler.demand import Bounds, Shape, Size, Tenant, demand_of, tenant_of
 from gflow.scheduler.lane import Lane
 from gflow.scheduler.ledger import Tally
 from gflow.scheduler.ready import priority_of
 from gflow.scheduler.room import Lack, Placement, Room
 from gflow.scheduler.site import Site
 
-_KEPT_TURN = -2.0  # sorts before every fair-share standing
+_GPUS_ON = Shape._fields.index("gpus")  # the fields before it say whose job it is
+_KEPT_TURN, _OVERDUE = -3.0, -2.0  # these sort before every fair-share standing
 
 
 class Start(NamedTuple):
@@ -51,9 +56,11 @@ class Pass:
         self._seeking = books.policy.queue == "backfill"
         self._find_hold = find_hold or bool(self._kept)
         self._withheld = False
+        self._out_of_turn = list(self.turns.out_of_turn)
         self._seen: set[int] = set()
         self._cannot_hold: set[Shape] = set()
         self._rooms: dict[tuple[int, bool | None], Room] = {}
+        self._bounds: dict[tuple[object, ...], Bounds] = {}
         self._heap: list[tuple[int, float, int, str | Job, Lane | None]] = []
         if not books.controls.draining and not self._spent():
             self._run()
@@ -90,38 +97,74 @@ class Pass:
         for position, job_id in enumerate(self._kept):
             heap.append((-books.jobs[job_id].spec.priority, _KEPT_TURN, position, books.jobs[job_id], None))
         heapify(heap)
+        overdue = seniority.overdue(books.ready, self._policy, self.now)
+        self._offer_overdue(overdue)
         while heap and not self._spent():
             level, standing, key, item, lane = heappop(heap)
             if isinstance(item, str):
-                # Most lanes are too wide for what is free, and are dismissed here at little cost.
-                widest = inf if self._seeking or self._can_preempt else len(self.room.open)
-                for shape, own in books.ready.users[item].lanes.items():
-                    if shape.gpus <= widest:
-                        self._offer(own, -1, -level, standing)
+                self._offer_user(item, -level, standing)
                 continue
-            if item.id not in self._seen:
+            if item.id not in self._seen and (standing != _OVERDUE or self._seeking):
                 self._seen.add(item.id)
                 self._consider(item)
-            if lane is not None:
+                if standing == _OVERDUE:
+                    self._out_of_turn.append(item.id)
+            if standing == _OVERDUE:
+                self._offer_overdue(overdue)
+            elif lane is not None:
                 self._offer(lane, key, -level, standing)
+
+    def _offer_user(self, user: str, priority: int, standing: float) -> None:
+        # Most lanes are too wide for what is free or for their user's quota, and are dismissed here at little cost.
+        room = self._emptied(priority) if self._seeking else self._without_victims(priority)
+        widest = min(len(room.open), self._books.ledger.gpus_left((Scope.USER, user), self.planned))
+        for shape, lane in self._books.ready.users[user].lanes.items():
+            if shape.gpus <= widest:
+                self._offer(lane, -1, priority, standing)
+
+    def _offer_overdue(self, overdue: Iterator[tuple[Job, Shape]]) -> None:
+        """Lines up the next job that may start, or hold, out of turn."""
+        in_use = sum(len(tenant.gpus) for tenant in self.room.tenants if tenant.job.id in self._out_of_turn)
+        if self._seeking and seniority.is_allowed(self.turns, in_use, len(self._books.machine.gpus), self.now):
+            for job, shape in overdue:
+                if not self._books.ledger.blocks(shape, self.planned) and self._could_hold(job):
+                    heappush(self._heap, (-job.spec.priority, _OVERDUE, job.id, job, None))
+                    return
+
+    def _could_hold(self, job: Job) -> bool:
+        return not isinstance(self._emptied(job.spec.priority).place(*demand_of(job.spec, self._policy)), Lack)
 
     def _offer(self, lane: Lane, after: int, priority: int, standing: float) -> None:
         """Lines up the lane's next job that could start, preempt or hold. None has more than `priority`."""
         shape = lane.shape
-        room = self._without_victims(priority) if self._can_preempt else self.room
         seeking = self._seeking and shape not in self._cannot_hold
-        if not seeking and shape.gpus > len(room.open if shape.shared else room.idle):
-            return
-        if self._books.ledger.blocks(shape, self.planned):
+        kind = (*shape[_GPUS_ON:], seeking, priority if self._can_preempt else 0)
+        bounds = self._bounds.get(kind)
+        if bounds is None:
+            bounds = self._bounds[kind] = self._bounds_for(shape, priority, seeking)
+        if self.hold is not None and not self._withheld and not self._books.ledger.blocks(shape, self.planned):
+            # With no GPU idle for it, the hold may still be keeping memory from a job.
+            unheld = lane.first(after, Bounds(self.room.most_memory(shape), -1, 0))
+            self._withheld = unheld is not None and self.lack(*demand_of(unheld[1].spec, self._policy)) is Lack.HOLD
+        if not lane.may_hold(bounds) or self._books.ledger.blocks(shape, self.planned):
             return
 
         def matters(size: Size) -> bool:
-            if not isinstance(self._place(room, shape, size), Lack):
+            if not isinstance(self._place(self._without_victims(priority), shape, size), Lack):
                 return True
             return seeking and not isinstance(self._emptied(priority).place(shape, size), Lack)
 
-        if found := lane.first(after, matters):
+        # The first job within the bounds usually fits, and is tested at its turn anyway.
+        if found := lane.first(after, bounds, None if after < 0 else matters):
             heappush(self._heap, (-priority_of(found[0]), standing, found[0], found[1], lane))
+
+    def _bounds_for(self, shape: Shape, priority: int, seeking: bool) -> Bounds:
+        room = self._without_victims(priority)
+        if self.hold is None:
+            return Bounds(
+                max(room.most_memory(shape), self._emptied(priority).most_memory(shape) if seeking else -1), -1, 0
+            )
+        return self.hold.bounds(room, shape)
 
     def _place(self, room: Room, shape: Shape, size: Size) -> Placement:
         placement = room.place(shape, size)
@@ -179,6 +222,7 @@ class Pass:
     def _move_in(self, tenant: Tenant, stays: bool) -> None:
         self.room.add(tenant)
         self._rooms.clear()
+        self._bounds.clear()
         self.planned.count(tenant.job, 1, running=True)
         if self.hold is not None:
             self._with_hold.count(tenant.job, 1, running=True)
@@ -186,18 +230,23 @@ class Pass:
                 self.hold.admit(tenant)
 
     def _try_to_hold(self, job: Job, shape: Shape, lack: Lack) -> None:
-        if lack in (Lack.GPUS, Lack.MEMORY):
+        # Any job without a GPU that ends frees a slot, so a slot is waited for in place only by one that has a turn.
+        if lack in (Lack.GPUS, Lack.MEMORY) or (lack is Lack.CPU_SLOT and job.id in self._kept):
             self.hold = backfill.plan_hold(job, self.room, only_if_known=self.lapsed)
         if self.hold is None:
             self._kept.pop(job.id, None)
-            self._cannot_hold.add(shape)
+            if self._could_hold(job):  # but for a reservation, which would stop the rest of its lane too
+                self._cannot_hold.add(shape)
             return
         self._seeking = False
+        self._bounds.clear()
         self._withheld = any(index in self.room.open for index in self.hold.gpus)
         self._with_hold = self.planned.copy()
         self._with_hold.count(job, 1, running=True)
 
     def _without_victims(self, priority: int) -> Room:
+        if not self._can_preempt:
+            return self.room
         if (priority, None) not in self._rooms:
             staying = (t for t in self._staying(priority) if t.job.id not in self._leaving)
             self._rooms[priority, None] = Room(self.room.site, staying, self.now)
@@ -223,4 +272,6 @@ class Pass:
             earlier = self._kept.get(hold.job.id, Turn(hold.job.id)).unknown_since
             since = None if hold.start is not None else self.now if earlier is None else earlier
             kept[hold.job.id] = Turn(hold.job.id, since)
-        self.turns = Turns(tuple(kept.values()), self.turns.lapsed_until, lapses)
+        current = {*kept, *(tenant.job.id for tenant in self.room.tenants)} if self._out_of_turn else ()
+        out_of_turn = tuple(job_id for job_id in dict.fromkeys(self._out_of_turn) if job_id in current)
+        self.turns = structs.replace(self.turns, kept=tuple(kept.values()), lapses=lapses, out_of_turn=out_of_turn)

@@ -4,11 +4,13 @@ The order is priority, then the user's fair share, then the time bonus, then the
 fixed while a job waits, and is packed into one integer key.
 """
 
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Iterator
-from heapq import merge
+from heapq import heappop, heappush, merge
 
 from gflow.model.job import Job, Spec
+from gflow.model.limits import MAX_ID
 from gflow.model.rules import Policy
 from gflow.scheduler.demand import Shape, Size, demand_of
 from gflow.scheduler.lane import Lane
@@ -33,6 +35,10 @@ def priority_of(key: int) -> int:
     return 255 - (key >> _PRIORITY_SHIFT)
 
 
+def _age_key(job: Job) -> int:
+    return (255 - job.spec.priority) << _PRIORITY_SHIFT | job.id
+
+
 class UserLanes:
     __slots__ = ("lanes", "priorities")
 
@@ -42,11 +48,15 @@ class UserLanes:
 
 
 class Ready:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, jobs: dict[int, Job]) -> None:
+        self._policy, self._jobs = policy, jobs
         self._lane_of: dict[int, Lane] = {}
         self._last: tuple[Spec, Shape, Size, int] | None = None
         self.users: dict[str, UserLanes] = {}
+        self._ages: dict[Lane, list[int]] = {}
+        """For each lane that asks for GPUs, a heap of its jobs by priority and then by id alone."""
+        self._seniors: list[int] = []
+        """The tops of those heaps, sorted."""
         self.cpu_jobs = 0
 
     def __len__(self) -> int:
@@ -70,6 +80,11 @@ class Ready:
         user.priorities[spec.priority] += 1
         self._lane_of[job.id] = lane
         self.cpu_jobs += not spec.gpus
+        if spec.gpus:
+            ages = self._ages.setdefault(lane, [])
+            senior = ages[0] if ages else None
+            heappush(ages, _age_key(job))
+            self._replace_senior(senior, ages[0])
 
     def discard(self, job: Job) -> None:
         lane = self._lane_of.pop(job.id, None)
@@ -84,8 +99,42 @@ class Ready:
             del user.priorities[spec.priority]
         if not len(lane):
             del user.lanes[lane.shape]
+        if spec.gpus:
+            self._tidy_ages(lane)
         if not user.lanes:
             del self.users[spec.user]
+
+    def _tidy_ages(self, lane: Lane) -> None:
+        """Jobs that have left stay in the heap until they come to its top, or outnumber the rest."""
+        ages = self._ages[lane]
+        senior = ages[0]
+        if not len(lane):
+            del self._ages[lane]
+            self._replace_senior(senior, None)
+            return
+        if len(ages) > 2 * len(lane) + 16:
+            ages[:] = sorted(_age_key(job) for _, job in lane)
+        while self._lane_of.get(ages[0] & MAX_ID) is not lane or _age_key(self._jobs[ages[0] & MAX_ID]) != ages[0]:
+            heappop(ages)
+        self._replace_senior(senior, ages[0])
+
+    def _replace_senior(self, old: int | None, new: int | None) -> None:
+        if old is not None and old != new:
+            del self._seniors[bisect_left(self._seniors, old)]
+        if new is not None and old != new:
+            insort(self._seniors, new)
+
+    def seniors(self, submitted_before: float) -> Iterator[tuple[Job, Shape]]:
+        """The oldest job of each lane that asks for GPUs, by priority and then by age."""
+        at = 0
+        while at < len(self._seniors):
+            key = self._seniors[at]
+            job = self._jobs[key & MAX_ID]
+            if job.submitted_at <= submitted_before:
+                yield job, self._lane_of[job.id].shape
+                at += 1
+            else:  # the rest of this priority is younger still
+                at = bisect_left(self._seniors, (key | MAX_ID) + 1)
 
     def lanes(self) -> Iterator[Lane]:
         for user in self.users.values():
@@ -126,5 +175,7 @@ class Ready:
                     own.append(job)
             assert dict(user.priorities) == Counter(job.spec.priority for job in own)
             jobs += own
+        oldest = [min(_age_key(job) for _, job in lane) for lane in self.lanes() if lane.shape.gpus]
+        assert self._seniors == sorted(oldest)
         assert len(jobs) == len(self._lane_of)
         assert self.cpu_jobs == sum(not job.spec.gpus for job in jobs)

@@ -76,6 +76,13 @@ class Room:
                 return Lack.RESERVATION
         return tuple(sorted(candidates[: shape.gpus]))
 
+    def most_memory(self, shape: Shape, avoid: Collection[int] = ()) -> float:
+        """The most host memory with which a job of this shape could fit; negative if none could."""
+        usable = self.open if shape.shared else self.idle
+        if shape.gpus > sum(index not in avoid for index in usable) or (not shape.gpus and self.cpu_slots <= 0):
+            return -1
+        return max(0, self.free_mb)
+
     def candidates(self, shape: Shape, size: Size) -> list[int]:
         """The GPUs that could take such a job, reservations aside."""
         wanted = size.gpu_memory_mb

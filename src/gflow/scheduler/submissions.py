@@ -56,6 +56,7 @@ def retry(books: Books, failed: Job, now: float) -> None:
         sweep=failed.sweep,
         submitted_at=now,
         begin_at=now + delay if delay else None,
+        dependencies_met=failed.dependencies_met,
         attempt=failed.attempt + 1,
         retried_from=failed.id,
         redone_from=failed.redone_from or failed.id,
@@ -130,15 +131,10 @@ def redo(books: Books, event: Redo, now: float) -> None:
     editors = AdmittingEditor(books, **owner, **event.changes), AdmittingEditor(books, **owner)
     specs: dict[int, Spec] = {}
     jobs = []
-    checked = set()
     for position, source in enumerate(sources):
         admitted = editors[position >= len(named)].edited(source.spec)
         # A job that was replaced before is no longer a member of its sweep, and its redo stands alone.
         sweep = source.sweep if source.replaced_by is None else new_ids[source.id]
-        if (sweep, id(admitted)) not in checked:
-            checked.add((sweep, id(admitted)))
-            outside = (*admitted.dependencies, *event.changes.get("dependencies", ()))
-            admission.check_no_cycle(books, new_ids[source.id], sweep, outside)
         if id(admitted) not in specs:
             keep = position < len(named) and "dependencies" in event.changes
             dependencies = admitted.dependencies if keep else _moved(admitted.dependencies, new_ids)
@@ -155,6 +151,7 @@ def redo(books: Books, event: Redo, now: float) -> None:
                 redone_from=source.id,
             )
         )
+    admission.check_no_cycle_through_sweeps(books, jobs)
     admission.check_queue_quotas(books, ((job.spec, 1) for job in jobs))
     books.add(jobs, now, replacing=[source if source.replaced_by is None else None for source in sources])
     books.out.done = jobs

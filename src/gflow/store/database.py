@@ -15,6 +15,8 @@ from gflow.model.rules import Usage
 from gflow.model.states import LIVE, State
 from gflow.store import rows, schema
 
+IN_MEMORY = ":memory:"
+
 _T = TypeVar("_T")
 _decode_spec = msgspec.msgpack.Decoder(Spec).decode
 _UNSUCCESSFUL = f"'{State.FAILED}', '{State.CANCELLED}', '{State.TIMEOUT}'"
@@ -25,8 +27,8 @@ def digest_of(data: bytes) -> bytes:
 
 
 def _open(path: str) -> sqlite3.Connection:
-    # It holds people's environments. SQLite gives its log the mode of this file.
-    os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+    if path != IN_MEMORY:  # it holds people's environments, and SQLite gives its log the mode of this file
+        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
     connection = sqlite3.connect(path, isolation_level=None, timeout=1)
     try:
         # Exclusive first: WAL then needs no shared memory, so it opens on a full disk or a network file system.

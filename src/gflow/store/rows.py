@@ -9,8 +9,8 @@ from gflow.model.states import State
 
 _FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, task_index"
 _CHANGING = (
-    "spec, parameters, command, state, begin_at, replaced_by, run, preemptions, earlier_secs, fills_for, gpu_ids,"
-    " started_at, stop, finished_at, exit_code, signal, error, failed_dependency"
+    "spec, parameters, command, state, begin_at, dependencies_met, replaced_by, run, preemptions, earlier_secs,"
+    " fills_for, gpu_ids, started_at, stop, finished_at, exit_code, signal, error, failed_dependency"
 )
 _INDEXED = "user, project, group_id, name_suffix"
 
@@ -36,6 +36,7 @@ def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
         job.task.command,
         str(job.state),
         job.begin_at,
+        job.dependencies_met,
         job.replaced_by,
         job.run,
         job.preemptions,
@@ -64,8 +65,8 @@ def for_update(job: Job, spec_id: int) -> tuple[Any, ...]:
 
 def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
     (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, _, parameters, command, state,
-     begin_at, replaced_by, run, preemptions, earlier_secs, fills_for, gpu_ids, started_at, stop, finished_at,
-     exit_code, signal, error, failed_dependency) = row  # fmt: skip
+     begin_at, dependencies_met, replaced_by, run, preemptions, earlier_secs, fills_for, gpu_ids, started_at, stop,
+     finished_at, exit_code, signal, error, failed_dependency) = row  # fmt: skip
     plain = name is None and index is None and parameters is None and command is None
     return Job(
         id=job_id,
@@ -75,6 +76,7 @@ def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
         submitted_at=submitted_at,
         state=_STATES[state],
         begin_at=begin_at,
+        dependencies_met=bool(dependencies_met),
         attempt=attempt,
         retried_from=retried_from,
         redone_from=redone_from,

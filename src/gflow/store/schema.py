@@ -27,6 +27,7 @@ CREATE TABLE jobs (
     command BLOB,
     state TEXT NOT NULL,
     begin_at REAL,
+    dependencies_met INTEGER NOT NULL,
     replaced_by INTEGER,
     run INTEGER NOT NULL,
     preemptions INTEGER NOT NULL,

@@ -1,0 +1,236 @@
+"""Random histories. Each seed is one history, so a failure names the seed that repeats it."""
+
+from collections import Counter
+from contextlib import suppress
+from math import inf
+from random import Random
+
+import pytest
+
+from bench.lab_replay import replay
+from bench.workload import lab_workload
+from gflow.model.errors import GflowError
+from gflow.model.quotas import Limits, Quotas
+from gflow.model.rules import Policy
+from gflow.model.states import State
+from gflow.scheduler import events
+from gflow.scheduler.demand import Bounds, Shape, Size
+from gflow.scheduler.events import Launch, Terminate
+from gflow.scheduler.lane import Lane
+from gflow.scheduler.room import Room
+from tests.support.core import DAY, HOUR, Core, after
+
+USERS = ("a", "b", "c")
+QUOTAS = Quotas(users={"a": Limits(3, 4)}, projects={"p": Limits(max_running_gpus=5)})
+
+
+def random_spec(random, all_limited=False):
+    shared = random.random() < 0.2
+    return {
+        "user": random.choice(USERS),
+        "project": random.choice((None, None, "p")),
+        "gpus": random.choice((0, 1, 1, 1, 2, 3, 4)),
+        "shared": shared,
+        "gpu_memory_mb": random.choice((6000, 10_000, 20_000)) if shared else None,
+        "memory_mb": random.choice((None, 100, 300, 700)),
+        "time_limit": random.choice((600, HOUR, 5 * HOUR, 2 * DAY, *([] if all_limited else [None, None]))),
+        "priority": random.choice((5, 10, 10, 10, 20)),
+    }
+
+
+def random_event(core, random):
+    last = core.books.next_id - 1
+
+    def some_id():
+        return random.choice([*core.books.jobs, random.randint(1, last + 1)])
+
+    def dependencies():
+        kinds = ("", "", "sweep:", "afterany:", "afternotok:", "afterany:sweep:")
+        return after(*(f"{random.choice(kinds)}{some_id()}" for _ in range(random.choice((0, 0, 1, 1, 2)))))
+
+    def submission():
+        spec = random_spec(random) | {
+            "dependencies": dependencies(),
+            "any_dependency": random.random() < 0.3,
+            "auto_cancel": random.random() < 0.8,
+            "max_retries": random.choice((0, 0, 2)),
+            "retry_delay": random.choice((0, 100)),
+            "preemptible": random.random() < 0.25,
+            "hold": random.random() < 0.1,
+            "begin_at": random.choice((None, None, None, core.now + 300)),
+        }
+        group = {"group": f"g{last}", "max_concurrent": 2} if random.random() < 0.3 else {}
+        return events.Submit([core.request(random.choice((1, 1, 4)), **spec, **group)])
+
+    def ending():
+        if not core.running:
+            return events.Schedule()
+        how = random.choice(({}, {}, {"code": 1}, {"timed_out": True}, {"began": False}))
+        return core.exit_event(random.choice(list(core.running)), **how)
+
+    def changes():
+        return random.choice(
+            ({"dependencies": dependencies()}, {"priority": 15}, {"gpus": 2}, {"time_limit": HOUR}, {})
+        )
+
+    def reservation():
+        what = random.choice(({"count": 2}, {"indices": (random.randrange(4),)}))
+        return events.Reserve(random.choice(USERS), core.now + random.choice((0, HOUR, 2 * DAY)), 3 * HOUR, **what)
+
+    makers = {
+        submission: 8,
+        ending: 10,
+        lambda: events.Cancel([some_id()]): 2,
+        lambda: events.Hold([some_id()]): 1,
+        lambda: events.Release([some_id()]): 2,
+        lambda: events.Update([some_id()], changes(), by_admin=True): 3,
+        lambda: events.Redo([random.randint(1, last + 1)], 0, "b", changes(), cascade=True): 2,
+        reservation: 0.5,
+        lambda: events.AllowGpus(random.choice((None, None, (0, 1, 2)))): 0.3,
+    }
+    return random.choices(list(makers), list(makers.values()))[0]()
+
+
+def check_resources(core):
+    """From the jobs alone, with none of the scheduler's counters."""
+    running = [job for job in core.books.jobs.values() if job.state is State.RUNNING]
+    assert sum(job.spec.memory_mb or 0 for job in running) <= core.machine.memory_mb
+    assert sum(not job.spec.gpus for job in running) <= core.policy.max_cpu_jobs
+    for gpu in core.machine.gpus:
+        on = [job.spec for job in running if gpu.index in job.gpu_ids]
+        assert len(on) <= 1 or all(spec.shared for spec in on)
+        assert sum(spec.gpu_memory_mb or 0 for spec in on) <= gpu.memory_mb
+    of_a = [job.spec.gpus for job in running if job.spec.user == "a"]
+    assert len(of_a) <= 3
+    assert sum(of_a) <= 4
+    assert sum(job.spec.gpus for job in running if job.spec.project == "p") <= 5
+    assert max(Counter(job.spec.group for job in running if job.spec.group).values(), default=0) <= 2
+
+
+def check_effects(core, launched):
+    for effect in core.effects:
+        job = core.job(effect.job)
+        if isinstance(effect, Terminate) and job.stop == "preempt":
+            assert job.spec.preemptible
+        if isinstance(effect, Launch):
+            assert (job.id, job.run) not in launched
+            launched.add((job.id, job.run))
+            assert (job.begin_at or 0) <= job.started_at
+            end = job.started_at + (job.spec.time_limit or DAY)
+            for r in core.books.controls.reservations:
+                if r.user != job.spec.user and r.start < end and job.started_at < r.end:
+                    assert not set(r.indices) & set(effect.gpus)
+            plain = [d for d in job.spec.dependencies if not d.sweep and d.after == "afterok"]
+            if not job.spec.any_dependency:
+                assert all(core.state(d.job) == "Finished" for d in plain)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
+    random = Random(seed)
+    queue = "greedy" if seed % 4 == 0 else "backfill"
+    core = Core(gpus=4, memory_mb=1000, max_cpu_jobs=2, quotas=QUOTAS, queue=queue)
+    launched = set()
+    for _ in range(120):
+        core.effects = []
+        with suppress(GflowError):
+            core.do(random_event(core, random))
+        check_effects(core, launched)
+        check_resources(core)
+        explainer = core.scheduler.explainer(core.now)
+        for job in core.books.jobs.values():
+            if job.state is State.QUEUED and core.effects:
+                assert explainer.wait(job).rule != "starting", "it fits, and was left waiting"
+                assert (explainer.estimated_start(job) or inf) >= core.now
+        if random.random() < 0.1:
+            live = core.books.jobs
+            core.restart()
+            assert core.books.jobs == live
+        core.advance(random.choice((0, 0, 10, HOUR, 6 * HOUR)))
+        check_effects(core, launched)
+
+    core.do(events.AllowGpus(None), events.Release(list(core.books.jobs)))
+    while core.books.jobs:
+        if core.running:
+            core.exit(next(iter(core.running)))
+        elif (wake := core.scheduler.next_wake(core.now)) is not None:
+            core.advance(wake - core.now)
+        else:  # only a job that was told to outlive a lost dependency may keep anything waiting
+            lost = [job.id for job in core.books.jobs.values() if "cannot be met" in core.wait(job.id).cause]
+            assert lost
+            assert not any(core.job(job_id).spec.auto_cancel for job_id in lost)
+            core.do(events.Cancel(lost))
+
+
+@pytest.mark.parametrize("seed", range(15, 30))
+def test_backfill_never_delays_the_held_job_when_limits_are_known(seed):
+    random = Random(seed)
+    core = Core(gpus=4, memory_mb=1000, max_cpu_jobs=2, quotas=QUOTAS, grace_secs=0)
+    promised, ends, kept = {}, {}, 0
+    for _ in range(150):
+        if random.random() < 0.5 or not core.running:
+            core.submit(**random_spec(random, all_limited=True) | {"priority": 10})
+        else:
+            job_id = min(core.running, key=ends.get)
+            core.now = max(core.now, ends[job_id])
+            core.exit(job_id)
+        for job_id in core.running.keys() - ends.keys():
+            ends[job_id] = core.now + core.job(job_id).spec.time_limit * random.choice((0.1, 0.5, 1))
+            assert core.now <= promised.get(job_id, inf)
+            kept += job_id in promised
+        hold = core.scheduler.explainer(core.now).plan.hold
+        if hold is not None and any(turn.job == hold.job.id for turn in core.books.turns.kept):
+            assert hold.start <= promised.get(hold.job.id, inf)
+            promised[hold.job.id] = hold.start
+    assert kept
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_lane_finds_what_a_scan_finds(seed):
+    random = Random(seed)
+    lane = Lane(Shape("a", None, None, None, 1, False, False, False, 0), Size(100, 100, 100))
+    sizes = {}
+    for step in range(4000):
+        if sizes and random.random() < (0.3 if step < 2500 else 0.9):
+            lane.remove(key := random.choice(list(sizes)))
+            del sizes[key]
+        elif (key := random.randrange(10**6)) not in sizes:
+            sizes[key] = Size(*(random.randrange(100) for _ in range(3)))
+            lane.add(key, key, sizes[key])
+        if sizes and step % 20 == 0:
+            start, gpu_memory = random.randrange(-1, 10**6), random.randrange(100)
+            bounds = Bounds(random.randrange(-1, 5), random.randrange(30), random.randrange(30))
+            expected = min(
+                (
+                    key
+                    for key, size in sizes.items()
+                    if key > start and size.gpu_memory_mb <= gpu_memory
+                    if size[0] <= bounds[0] or (size[0] <= bounds[1] and size.limit <= bounds[2])
+                ),
+                default=None,
+            )
+            found = lane.first(start, bounds, lambda size, most=gpu_memory: size.gpu_memory_mb <= most)
+            assert (found and found[0]) == expected
+            assert expected is None or lane.may_hold(bounds)
+            assert lane.count_before(start) == sum(key < start for key in sizes)
+            lane.check()
+
+
+def test_a_pass_does_not_look_at_every_job_even_if_each_has_its_own_size(monkeypatch):
+    core, random = Core(gpus=8, memory_mb=100_000), Random(1)
+    core.scheduler.check = lambda: None
+    core.submit(gpus=4, memory_mb=90_000, time_limit=HOUR)
+    sizes = ({"memory_mb": random.randrange(10_001, 100_000), "time_limit": random.random() * DAY} for _ in range(5000))
+    core.do(events.Submit([core.request(gpus=1, **size) for size in sizes]))
+    placements = []
+    place = Room.place
+    monkeypatch.setattr(Room, "place", lambda *arguments, **more: placements.append(1) or place(*arguments, **more))
+    last = core.submit(gpus=1, memory_mb=1, time_limit=60, priority=0)
+    assert core.state(last) == "Running"
+    assert len(placements) < 50
+
+
+def test_backfill_shortens_the_worst_wait_of_wide_jobs_in_the_replayed_lab():
+    jobs = lab_workload(seed=2, count=1500)
+    greedy, backfill = (replay(jobs, Policy(queue=queue)) for queue in ("greedy", "backfill"))
+    assert max(backfill.waits((4, 6, 8))) < max(greedy.waits((4, 6, 8))) / 2

@@ -1,0 +1,121 @@
+"""The scheduler on a real in-memory store and a clock that the test moves. Every step checks the invariants."""
+
+from msgspec import structs
+
+from gflow.daemon.persistence import load, save
+from gflow.model.gpus import Gpu, GpuProcess, Machine
+from gflow.model.job import After, Dependency, Ending, Spec, Task
+from gflow.model.rules import Policy
+from gflow.model.states import State
+from gflow.scheduler import events
+from gflow.scheduler.core import Scheduler
+from gflow.store.database import IN_MEMORY, Store
+
+HOUR = 3600
+DAY = 24 * HOUR
+
+
+def after(*targets):
+    """Dependencies from ids, or from words such as `afterany:sweep:3`."""
+    found = []
+    for target in targets:
+        *words, job = str(target).split(":")
+        found.append(Dependency(int(job), next((After(w) for w in words if w != "sweep"), After.OK), "sweep" in words))
+    return tuple(found)
+
+
+class Core:
+    def __init__(self, gpus=1, memory_mb=64_000, gpu_memory_mb=24_000, unified=False, **policy):
+        self.machine = Machine(
+            memory_mb, tuple(Gpu(i, f"gpu-{i}", memory_mb=gpu_memory_mb) for i in range(gpus)), unified
+        )
+        self.policy = Policy(**policy)
+        self.store = Store(IN_MEMORY)
+        self.now = 1000.0
+        self.effects = []
+        self.restart()
+
+    def restart(self):
+        self.scheduler = Scheduler(self.policy, self.machine, self.store, load(self.store), self.now)
+        self.scheduler.check()
+
+    @property
+    def books(self):
+        return self.scheduler.books
+
+    def handle(self, event):
+        """One event, with no pass after it."""
+        try:
+            outcome = self.scheduler.handle(event, self.now)
+            save(self.store, outcome)
+        finally:
+            self.scheduler.check()
+        self.effects += outcome.effects
+        return outcome
+
+    def do(self, *some_events):
+        """Events that arrive together, then a pass. `effects` holds what they caused."""
+        self.effects = []
+        outcomes = [self.handle(event) for event in (*some_events, events.Schedule())]
+        return outcomes[0]
+
+    def request(self, count=None, begin_at=None, hold=False, name=None, **spec):
+        tasks = [Task(name)] if count is None else [Task(name, index) for index in range(count)]
+        return events.Request(Spec(**{"uid": 0, "user": "u1", "command": b"true"} | spec), tasks, begin_at, hold)
+
+    def submit(self, count=None, **spec):
+        """The job's id, or with `count` the ids of an array."""
+        ids = [job.id for job in self.do(events.Submit([self.request(count, **spec)])).done]
+        return ids[0] if count is None else ids
+
+    def exit_event(self, job_id, code=0, **ending):
+        job = self.job(job_id)
+        assert job.state is State.RUNNING
+        ending = {"at": self.now, "exit_code": code, "stopped": job.stop is not None} | ending
+        return events.Exited(job_id, job.run, Ending(**ending))
+
+    def exit(self, job_id, code=0, **ending):
+        self.do(self.exit_event(job_id, code, **ending))
+
+    def redo(self, *ids, cascade=False, **changes):
+        return [job.id for job in self.do(events.Redo(ids, 0, "u1", changes, cascade)).done]
+
+    def advance(self, seconds):
+        """Passes run only when the scheduler asked to be woken, as in the daemon."""
+        target, self.effects = self.now + seconds, []
+        while (wake := self.scheduler.next_wake(self.now)) is not None and wake <= target:
+            self.now = max(self.now, wake)
+            self.handle(events.Schedule())
+        self.now = target
+
+    def see(self, index, *processes, fault=None):
+        """A new reading of one GPU. Each process is a pid, or a GpuProcess."""
+        listed = tuple(p if isinstance(p, GpuProcess) else GpuProcess(p, outside=True) for p in processes)
+        gpus = (structs.replace(g, processes=listed, fault=fault) if g.index == index else g for g in self.machine.gpus)
+        self.machine = structs.replace(self.machine, gpus=tuple(gpus))
+        self.do(events.MachineSeen(self.machine))
+
+    def reserve(self, user, start_in, duration, **what):
+        return self.do(events.Reserve(user, self.now + start_in, duration, **what)).reservation.id
+
+    def job(self, job_id):
+        return self.books.job(job_id)
+
+    def state(self, *ids):
+        states = [str(self.job(job_id).state) for job_id in ids]
+        return states[0] if len(ids) == 1 else states
+
+    @property
+    def running(self):
+        return {job_id: tenant.gpus for job_id, tenant in self.books.tenants.items()}
+
+    @property
+    def stopping(self):
+        return {job_id for job_id, tenant in self.books.tenants.items() if tenant.job.stop}
+
+    def wait(self, job_id):
+        return self.scheduler.explainer(self.now).wait(self.job(job_id))
+
+    def starts_in(self, job_id):
+        start = self.scheduler.explainer(self.now).estimated_start(self.job(job_id))
+        return None if start is None else start - self.now
