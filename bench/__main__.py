@@ -14,6 +14,8 @@ SECTIONS = {
     "http": "bench.http_submission",
     "command": "bench.submit_command",
     "scale": "bench.scale",
+    "decisions": "bench.decisions",
+    "lab": "bench.lab_replay",
 }
 
 

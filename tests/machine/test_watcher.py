@@ -44,3 +44,16 @@ def test_other_machines_without_nvml_have_no_gpu(monkeypatch, system, processor)
     machine = machine_on(monkeypatch, system, processor)
     assert machine.gpus == ()
     assert not machine.unified_memory
+
+
+def test_recheck_asked_for_before_nvml_is_ruled_out_leaves_declared_gpus_usable():
+    async def scenario():
+        watcher = Watcher(2, poll_secs=10, deadline_secs=5)
+        recheck = asyncio.create_task(watcher.recheck([0]))
+        await asyncio.sleep(0)
+        await watcher.first_reading()
+        await watcher.run()
+        await recheck
+        return watcher.machine
+
+    assert [gpu.fault for gpu in asyncio.run(scenario()).gpus] == [None, None]

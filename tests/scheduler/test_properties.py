@@ -10,6 +10,7 @@ import pytest
 from bench.lab_replay import replay
 from bench.workload import lab_workload
 from gflow.model.errors import GflowError
+from gflow.model.gpus import GpuProcess
 from gflow.model.quotas import Limits, Quotas
 from gflow.model.rules import Policy
 from gflow.model.states import State
@@ -133,13 +134,17 @@ def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
     launched = set()
     for _ in range(120):
         core.effects = []
-        with suppress(GflowError):
-            core.do(random_event(core, random))
+        if random.random() < 0.05:
+            core.see(random.randrange(4), *random.choice(((), (), (GpuProcess(9, 5000, outside=True),))))
+        else:
+            with suppress(GflowError):
+                core.handle(random_event(core, random))
+            core.handle(events.Schedule())
         check_effects(core, launched)
         check_resources(core)
         explainer = core.scheduler.explainer(core.now)
         for job in core.books.jobs.values():
-            if job.state is State.QUEUED and core.effects:
+            if job.state is State.QUEUED:
                 assert explainer.wait(job).rule != "starting", "it fits, and was left waiting"
                 assert (explainer.estimated_start(job) or inf) >= core.now
         if random.random() < 0.1:
@@ -150,6 +155,9 @@ def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
         check_effects(core, launched)
 
     core.do(events.AllowGpus(None), events.Release(list(core.books.jobs)))
+    core.advance(DAY)
+    for index in range(4):
+        core.see(index)
     while core.books.jobs:
         if core.running:
             core.exit(next(iter(core.running)))

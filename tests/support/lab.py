@@ -17,7 +17,7 @@ import psutil
 BIN = Path(sys.executable).parent
 ENDED = ("Finished", "Failed", "Cancelled", "Timeout")
 _MARK = "LAB_MARK"
-_NOT_INHERITED = ("GFLOW_", "XDG_", "CONDA", "MAMBA", "TMUX", "CUDA_", "MASTER_", "PET_", "NO_COLOR")
+_NOT_INHERITED = ("GFLOW_", "XDG_", "CONDA", "MAMBA", "TMUX", "CUDA_", "MASTER_", "PET_", "NO_COLOR", "PYTHONDONTWRITE")
 
 
 def until(condition, what="a condition", timeout=30):

@@ -78,7 +78,8 @@ class Service:
         return instance
 
     def _run_ended(self, job_id: int, run: int, ending: Ending) -> None:
-        log.info("Job %d ended: %s", job_id, ending.error or f"exit code {ending.exit_code}, signal {ending.signal}")
+        result = f"signal {ending.signal}" if ending.signal else f"exit code {ending.exit_code}"
+        log.info("Job %d ended: %s", job_id, ending.error or (result if ending.began else "it never began"))
         exited = Exited(job_id, run, ending)
         gpus = self.engine.books.jobs[job_id].gpu_ids
         if not (gpus and self._is_up and self.watcher.has_nvml):

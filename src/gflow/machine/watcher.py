@@ -55,6 +55,8 @@ class Watcher:
                 await self._read(None if due or not requests or not all(i for i, _ in requests) else wanted)
                 for _, done in requests:
                     done.set_result(None)
+            for _, done in self._requests:  # made while it was still open whether there is NVML
+                done.set_result(None)
         finally:
             self.close()
 
@@ -86,7 +88,7 @@ class Watcher:
         self._requests.append((indices, done))
         self._wake.set()
         await asyncio.wait([done], timeout=_WAIT_SECS)
-        return done.done()
+        return done.done() or not self.has_nvml
 
     async def _read(self, indices: Collection[int] | None) -> None:
         late = Reading(fault=f"NVML did not answer within {self._deadline_secs:g} s", unanswered=True)

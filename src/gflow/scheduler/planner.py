@@ -116,8 +116,8 @@ class Pass:
 
     def _offer_user(self, user: str, priority: int, standing: float) -> None:
         # Most lanes are too wide for what is free or for their user's quota, and are dismissed here at little cost.
-        room = self._emptied(priority) if self._seeking else self._without_victims(priority)
-        widest = min(len(room.open), self._books.ledger.gpus_left((Scope.USER, user), self.planned))
+        usable = max(len(self._without_victims(priority).open), self._seeking and len(self._emptied(priority).open))
+        widest = min(usable, self._books.ledger.gpus_left((Scope.USER, user), self.planned))
         for shape, lane in self._books.ready.users[user].lanes.items():
             if shape.gpus <= widest:
                 self._offer(lane, -1, priority, standing)

@@ -21,6 +21,8 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await handler(request)
     except GflowError as error:
         return error_reply(error)
+    except ConnectionResetError:  # the caller left in the middle of a stream
+        return web.Response(status=499)
 
 
 async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:

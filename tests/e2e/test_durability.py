@@ -1,0 +1,219 @@
+"""An accepted job is never lost and never started twice."""
+
+import http.client
+import os
+import re
+import resource
+import shutil
+import signal
+import sqlite3
+import threading
+import time
+from collections import Counter
+from itertools import pairwise
+from random import Random
+
+import psutil
+import pytest
+
+from tests.support.lab import ENDED, is_alive, seconds, until
+
+
+def shepherd_of(lab, job):
+    return int(lab.until_logged(job, "\n").split()[0])
+
+
+def launcher_of(lab):
+    return next(child for child in psutil.Process(lab.pid).children() if "launcher" in " ".join(child.cmdline()))
+
+
+def blocked(lab, *options, then="true"):
+    """A job that logs its shepherd's pid and its own, and goes on after `unblock`."""
+    wait = 'while [ ! -e "unblock-$GFLOW_JOB_ID" ]; do sleep 0.02; done'
+    return lab.submit(*options, f"echo $PPID $$; {wait}; {then}")
+
+
+@pytest.mark.parametrize("how", ["stop", "kill"])
+def test_jobs_run_on_and_one_that_ends_meanwhile_gets_its_true_result_and_time(queue, how):
+    ends_meanwhile, runs_on = blocked(queue, "-g1", then="exit 7"), blocked(queue, "-g1")
+    waits = queue.submit("-g2", "true")
+    shepherd = shepherd_of(queue, ends_meanwhile)
+    shepherd_of(queue, runs_on)
+    queue.run("gflowd", "stop") if how == "stop" else queue.kill_daemon()
+    before = time.time()
+    queue.unblock(ends_meanwhile)
+    until(lambda: not is_alive(shepherd), "the job to end")
+    after = time.time()
+    queue.run("gflowd", "start")
+    job = queue.job(ends_meanwhile)
+    assert (job["state"], job["exit_code"]) == ("Failed", 7)
+    assert before <= seconds(job["finished_at"]) <= after
+    assert [queue.job(other)["state"] for other in (runs_on, waits)] == ["Running", "Queued"]
+    queue.unblock(runs_on)
+    assert queue.output(runs_on).count("\n") == 1
+    queue.output(waits)
+    until(lambda: not list((queue.state / "runs").iterdir()), "the runs' files to go")
+
+
+def test_waiting_and_following_ride_out_a_restart(queue):
+    job = blocked(queue, then="echo done; exit 5")
+    follow = queue.spawn("gjob", "log", "--follow", job)
+    first_line = follow.stdout.readline()
+    wait = queue.spawn("gbatch", "--wait", "-d", f"afterany:{job}", "exit 6")
+    wait.stdout.readline()
+    queue.kill_daemon()
+    queue.run("gflowd", "start")
+    queue.unblock(job)
+    assert first_line + follow.stdout.read() == queue.log(job)
+    assert (follow.wait(), wait.wait()) == (0, 6)
+
+
+def test_cancel_that_was_acknowledged_reaches_the_job_after_a_crash(queue):
+    job = blocked(queue)
+    shepherd = shepherd_of(queue, job)
+    os.kill(shepherd, signal.SIGSTOP)
+    assert "KILL follows" in queue.run("gcancel", job).stderr
+    queue.kill_daemon()
+    queue.run("gflowd", "start")
+    os.kill(shepherd, signal.SIGCONT)
+    assert queue.ended(job)["state"] == "Cancelled"
+
+
+def test_after_a_reboot_lost_jobs_fail_with_that_reason_even_without_a_claim_on_disk(queue):
+    lost, unsynced = blocked(queue, "--max-retries", "1"), blocked(queue)
+    held = queue.submit("--hold", "true")
+    shepherd_of(queue, lost), shepherd_of(queue, unsynced)
+    everything = queue.processes()
+    for process in everything:
+        process.suspend()
+    for process in everything:
+        process.kill()
+    until(lambda: not queue.processes(), "the machine to be down")
+    (queue.state / "runs" / f"{unsynced}.1.record").unlink()
+    with sqlite3.connect(queue.state / "gflow.db") as database:
+        database.execute("""UPDATE settings SET value = '"an earlier boot"' WHERE key = 'boot_id'""")
+    database.close()
+    queue.run("gflowd", "start")
+    for job in map(queue.job, (lost, unsynced)):
+        assert (job["state"], job["reason"]) == ("Failed", {"SystemError": "the machine was restarted while it ran"})
+    assert (queue.job(held)["state"], queue.job(4)["retried_from"]) == ("Hold", lost)
+
+
+def test_killed_shepherd_fails_its_job_and_its_processes_end_before_the_gpus_move_on(queue):
+    job = queue.submit("-g2", "setsid sleep 600 & echo $PPID $$ $!; env -i sleep 600")
+    shepherd, *pids = map(int, queue.until_logged(job, "\n").split())
+    following = queue.submit("-g2", "true")
+    os.kill(shepherd, signal.SIGKILL)
+    queue.output(following)
+    assert not any(map(is_alive, pids))
+    assert queue.job(job)["detail"] == "the process that supervised it was killed"
+
+
+@pytest.mark.parametrize("launcher_survives", [True, False])
+def test_crash_between_the_commit_and_the_launch_runs_the_job_once(queue, launcher_survives):
+    launcher = launcher_of(queue)
+    launcher.suspend()
+    job = queue.submit("echo ran >> count")
+    until((queue.state / "runs" / f"{job}.1.sock").exists, "the launch to be on its way")
+    queue.kill_daemon()
+    queue.run("gflowd", "start")
+    launcher.resume() if launcher_survives else launcher.kill()
+    queue.output(job)
+    assert (queue.work / "count").read_text() == "ran\n"
+
+
+def test_killed_launcher_is_replaced_and_running_jobs_do_not_notice(queue):
+    job = blocked(queue)
+    shepherd_of(queue, job)
+    launcher_of(queue).kill()
+    assert queue.output(queue.submit("echo again")) == "again\n"
+    queue.unblock(job)
+    queue.output(job)
+
+
+def test_when_the_database_cannot_grow_nothing_is_acknowledged_and_no_result_is_lost(queue):
+    job = blocked(queue, "-g2", then="exit 3")
+    waits = queue.submit("-g2", "true")
+    shepherd, pid = shepherd_of(queue, job), queue.pid
+    limits = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (1, limits[1]))
+    assert "the database cannot be written" in queue.refused("gbatch", "true")
+    queue.unblock(job)
+    until(lambda: not is_alive(shepherd) and queue.http("GET", "/health")[0] == 503, "the daemon to say so")
+    assert queue.states() == {job: "Running", waits: "Queued"}
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
+    assert queue.ended(job)["exit_code"] == 3
+    queue.output(waits)
+    assert queue.submit("true") == 3
+
+
+def test_reply_and_launch_each_follow_a_sync(queue):
+    if not shutil.which("strace"):
+        pytest.skip("strace is not installed")
+    trace = queue.root / "trace"
+    calls = "trace=fsync,fdatasync,read,recvfrom,write,writev,sendto,sendmsg"
+    strace = queue.spawn("strace", "-p", queue.pid, "-e", calls, "-s", "40", "-o", trace)
+    if "attached" not in strace.stderr.readline():
+        pytest.skip("strace may not attach to a process here")
+    queue.output(queue.submit("true"))
+    strace.terminate()
+    strace.communicate()
+    text = trace.read_text()
+    arrived, synced, replied, launched = (
+        re.search(pattern, text[text.index("POST /submissions") :]).start()
+        for pattern in ("POST /submissions", r"f(data)?sync\(", "201 Created", "SCM_RIGHTS")
+    )
+    assert arrived < synced < min(replied, launched)
+
+
+def test_daemon_killed_at_random_moments_under_load(lab):
+    lab.start(gpus=4)
+    random, accepted, over = Random(1), {}, threading.Event()
+    note = 'echo "{} $GFLOW_JOB_ID {} $CUDA_VISIBLE_DEVICES" >> journal'
+
+    def submit_all_the_time(client):
+        own = Random(client)
+        for number in range(10**6):
+            if over.is_set():
+                return
+            mark = f"{client}.{number}"
+            command = f"{note.format('in', mark)}; sleep 0.0{own.randrange(4)}; {note.format('out', mark)}"
+            job = {"command": command, "gpus": own.choice((0, 1, 1, 2, 4)), "run_dir": str(lab.work)}
+            try:
+                status, reply = lab.http("POST", "/jobs", job)
+                assert status == 201
+                accepted[mark] = reply["id"]
+            except (OSError, http.client.HTTPException):
+                pass
+            over.wait(0.02)
+
+    clients = [threading.Thread(target=submit_all_the_time, args=(client,)) for client in range(2)]
+    for client in clients:
+        client.start()
+    try:
+        for _ in range(15):
+            target = len(accepted) + random.randint(1, 30)
+            until(lambda target=target: len(accepted) >= target, "more submissions")
+            lab.kill_daemon()
+            lab.run("gflowd", "start")
+    finally:
+        over.set()
+        for client in clients:
+            client.join()
+    until(lambda: all(state in ENDED for state in lab.states().values()), "the queue to empty", timeout=120)
+
+    states = lab.states()
+    lines = [line.split(" ") for line in (lab.work / "journal").read_text().splitlines()]
+    assert set(states.values()) == {"Finished"}
+    assert Counter((kind, int(job)) for kind, job, _, _ in lines) == {
+        (k, job): 1 for job in states for k in ("in", "out")
+    }
+    assert accepted.items() <= {(mark, int(job)) for _, job, mark, _ in lines}
+    for gpu in "0123":
+        visits = [(kind, job) for kind, job, _, gpus in lines if gpu in gpus.split(",")]
+        assert visits
+        assert all(later == ("out", job) for (kind, job), later in pairwise(visits) if kind == "in")
+    lab.run("gflowd", "stop")
+    database = sqlite3.connect(lab.state / "gflow.db")
+    assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    database.close()

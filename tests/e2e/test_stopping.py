@@ -1,0 +1,92 @@
+"""A job that has ended is gone."""
+
+import sys
+
+import pytest
+
+from tests.support.lab import is_alive, seconds, until
+
+STUBBORN = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: print("got TERM", flush=True))
+if os.fork() == 0:
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+    print("pid", os.getpid(), flush=True)
+elif sys.argv[1] == "leave":
+    while not os.path.exists("leave"):
+        time.sleep(0.01)
+    sys.exit(0)
+time.sleep(600)
+"""
+
+
+def escaped_pid(lab, job):
+    return int(until(lambda: lab.log(job).partition("pid ")[2].partition("\n")[0], "the job's pid"))
+
+
+def successor(lab, pid):
+    """A job that wants the same GPUs, and fails if the process is still there."""
+    return lab.submit("-g2", f"! kill -0 {pid} 2>/dev/null")
+
+
+def test_cancel_reaches_an_escaped_descendant_and_frees_the_gpus_only_when_it_is_gone(lab):
+    lab.start("[limits]\nkill_grace_secs = 3")
+    job = lab.submit("-g2", sys.executable, "-c", STUBBORN, "stay")
+    following = successor(lab, escaped_pid(lab, job))
+    cancel = lab.spawn("gcancel", job)
+    until(lambda: lab.log(job).count("got TERM") == 2, "both processes to get TERM")
+    assert (lab.job(job)["stopping"], lab.states()) == ("cancel", {job: "Running", following: "Queued"})
+    assert cancel.communicate()[0] == f"Job {job} cancelled.\n"
+    ended = lab.ended(job)
+    assert (ended["state"], ended["reason"], ended["exit_code"], ended["signal"]) == (
+        "Cancelled",
+        "CancelledByUser",
+        None,
+        9,
+    )
+    assert lab.ended(following)["state"] == "Finished"
+    assert "already ended" in lab.refused("gcancel", job)
+    assert "Job 99 not found" in lab.refused("gcancel", 99)
+
+
+def test_what_a_job_leaves_behind_is_ended_and_its_own_exit_code_counts(queue):
+    job = queue.submit("-g2", "--grace", "1", sys.executable, "-c", STUBBORN, "leave")
+    following = successor(queue, escaped_pid(queue, job))
+    (queue.work / "leave").touch()
+    assert queue.output(job).count("got TERM") == 1
+    assert queue.ended(following)["state"] == "Finished"
+
+
+def test_output_that_passes_through_a_background_process_is_not_cut_off(queue):
+    assert queue.output(queue.submit("exec > >(sleep 0.05; cat); echo last words")) == "last words\n"
+
+
+@pytest.mark.parametrize(("command", "signal"), [("sleep 600", 15), ("trap '' TERM; sleep 600", 9)])
+def test_time_limit_holds_while_the_daemon_is_down(queue, command, signal):
+    job = queue.submit("--time", "2s", "--grace", "1", f"echo pid $$; {command}")
+    pid = escaped_pid(queue, job)
+    queue.kill_daemon()
+    until(lambda: not is_alive(pid), "the time limit")
+    queue.run("gflowd", "start")
+    ended = queue.ended(job)
+    assert (ended["state"], ended["signal"], ended["detail"]) == ("Timeout", signal, "it reached its time limit of 2s")
+    assert seconds(ended["finished_at"]) - seconds(ended["started_at"]) >= (2 if signal == 15 else 3)
+
+
+def test_stopped_job_can_be_cancelled_and_a_cancel_is_seen_in_the_next_read(queue):
+    job = queue.submit("--grace", "600", "echo pid $$; kill -STOP $$")
+    escaped_pid(queue, job)
+    assert queue.http("POST", f"/jobs/{job}/cancel") == (200, None)
+    assert queue.ended(job)["signal"] == 15
+    assert "limits.max_grace_secs" in queue.refused("gbatch", "--grace", "601", "true")
+
+
+def test_jobs_without_a_gpu_run_only_so_many_at_once(lab):
+    lab.start("[limits]\nmax_cpu_jobs = 3")
+    lab.blocker("--array", "1-5")
+    assert list(lab.states().values()) == ["Running"] * 3 + ["Queued"] * 2
+    assert lab.job(4)["waiting_for"] == "cpu_slot"
+    lab.unblock(2)
+    lab.until_state(4, "Running")
