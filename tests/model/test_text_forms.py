@@ -23,8 +23,8 @@ def berlin(monkeypatch):
 @pytest.mark.parametrize(
     ("written", "seconds"),
     [("90", 5400), ("0", 0), ("90:00", 5400), ("1:30", 90), ("48:00:00", 172800), ("1-00:00:00", 86400),
-     ("1-12", 129600), ("1-0:30", 88200), ("2h", 7200), ("2H30M", 9000), ("1.5h", 5400), ("30 min", 1800), ("1d 2h", 93600),
-     ("0.1s", 1)],
+     ("1-12", 129600), ("1-0:30", 88200), ("2h", 7200), ("2H30M", 9000), ("1.5h", 5400), ("30 min", 1800),
+     ("1d 2h", 93600), ("0.1s", 1)],
 )  # fmt: skip
 def test_durations(written, seconds):
     assert units.parse_duration(written) == seconds

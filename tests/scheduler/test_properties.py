@@ -219,7 +219,7 @@ def test_lane_finds_what_a_scan_finds(seed):
             )
             found = lane.first(start, bounds, lambda size, most=gpu_memory: size.gpu_memory_mb <= most)
             assert (found and found[0]) == expected
-            assert expected is None or lane.may_hold(bounds)
+            assert expected is None or bounds.admit(lane.floor)
             assert lane.count_before(start) == sum(key < start for key in sizes)
             lane.check()
 

@@ -23,6 +23,7 @@ class StateDir:
         self.root = root or os.path.join(_base("XDG_DATA_HOME", "~/.local/share"), "gflow")
         self.database = os.path.join(self.root, "gflow.db")
         self.lock = os.path.join(self.root, "gflowd.lock")
+        self.parsed_config = os.path.join(self.root, "config.cache")
         self.stopped_mark = os.path.join(self.root, "stopped")
         self.logs = os.path.join(self.root, "logs")
         self.daemon_log = os.path.join(self.logs, "daemon.log")

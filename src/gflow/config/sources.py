@@ -1,5 +1,6 @@
 """Reads the configuration's sources and lays them over each other. The daemon checks the values."""
 
+import marshal
 import os
 import sys
 
@@ -20,9 +21,12 @@ class Config:
         self.layers: list[tuple[str, Table]] = []
         """Each source's name and what it says, weakest first."""
         self.has_file = False
+        self._parsed: dict[bytes, Table] = {}
         for path in (os.path.join(paths.SYSTEM_CONFIG_DIR, "gflow.toml"), paths.user_config_file(), explicit_file):
-            if path is not None and (table := _read_file(path)) is not None:
-                self.layers.append((path, table))
+            if path is not None and (data := _read_file(path)) is not None:
+                known = _remembered(data)
+                self._parsed[data] = _parse(path, data) if known is None else known
+                self.layers.append((path, self._parsed[data]))
                 self.has_file = True
             elif path is not None and path is explicit_file:
                 print(f"Warning: config file {path!r} does not exist", file=sys.stderr)
@@ -30,6 +34,15 @@ class Config:
             is_key = name == "GFLOW_TIMEZONE" or (name.startswith("GFLOW_") and "__" in name)
             if is_key and not name.startswith("GFLOW_PARAM_"):
                 self.add(name, name.removeprefix("GFLOW_").lower().split("__"), os.environ[name])
+
+    def remember(self, state: paths.StateDir) -> None:
+        """Keeps the parsed files, by their exact bytes. Importing the TOML parser is a quarter of a command's time."""
+        try:
+            data = marshal.dumps(self._parsed)
+            with open(state.parsed_config, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(data)
+        except (OSError, ValueError):  # ValueError: a TOML date
+            pass
 
     def add(self, source: str, key: list[str], value: object) -> None:
         for part in reversed(key[1:]):
@@ -78,7 +91,7 @@ class Config:
         return int(str(value))
 
 
-def _read_file(path: str) -> Table | None:
+def _read_file(path: str) -> bytes | None:
     try:
         with open(path, "rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -88,6 +101,19 @@ def _read_file(path: str) -> Table | None:
         raise Invalid(f"Cannot read the config file {path}: {error.strerror}") from None
     if len(data) > _MAX_FILE_BYTES:
         raise Invalid(f"The config file {path} is larger than 1 MiB; is it the right file?")
+    return data
+
+
+def _remembered(data: bytes) -> Table | None:
+    try:
+        with open(paths.StateDir().parsed_config, "rb") as file:
+            table: Table = marshal.loads(file.read())[data]
+    except (OSError, EOFError, ValueError, TypeError, LookupError):
+        return None
+    return table
+
+
+def _parse(path: str, data: bytes) -> Table:
     import tomllib
 
     text = decode_text(data)

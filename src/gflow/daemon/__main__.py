@@ -73,6 +73,7 @@ async def _serve(
     service = Service(state, checked)
     gc.freeze()
     gc.enable()
+    gc.set_threshold(20_000, 20, 50)  # at the defaults, a large submission spends a third of its time here
     try:
         flag = None if options.gpus is None else settings.parse_allowed(options.gpus) or ()
         warnings = checked.warnings + await service.start(flag)
@@ -107,6 +108,7 @@ def main() -> int:
         state = StateDir()
         state.create()
         lock.acquire(state, config.port)
+        config.remember(state)
         bound = listeners.open_listeners(state, config.host, config.port)
         with suppress(FileNotFoundError):
             os.unlink(state.stopped_mark)

@@ -12,7 +12,7 @@ def load(store: Store) -> Saved:
 
 
 def save(store: Store, outcome: Outcome) -> None:
-    store.save_jobs(outcome.jobs.values())
+    store.save_jobs(outcome.jobs.values(), outcome.respecified)
     store.save_usage(outcome.usage)
     if outcome.controls is not None:
         store.save_setting("controls", outcome.controls)

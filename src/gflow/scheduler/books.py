@@ -116,6 +116,8 @@ class Books:
     ) -> None:
         if job.is_live:
             self._unfile(job)
+        if spec is not None:
+            self.out.respecified.add(job.id)
         job.spec, job.task, job.state = spec or job.spec, task or job.task, state or job.state
         if job.is_live:
             self._file(job, now)
@@ -151,7 +153,8 @@ class Books:
     def settle(self, now: float) -> None:
         """Follows up on gates that opened or broke, which may break further ones, without recursion."""
         while gate := self.gates.take_moved():
-            if gate.verdict is Verdict.MET:
+            verdict = gate.verdict
+            if verdict is Verdict.MET:
                 may_reopen = any(dependency.sweep for dependency in gate.dependencies)
                 for job in list(gate.jobs.values()):
                     self.gates.leave(job)
@@ -159,7 +162,7 @@ class Books:
                         job.dependencies_met = True
                         self.save(job)
                     self._line_up(job, now)
-            elif gate.verdict is Verdict.BROKEN and gate.jobs:
+            elif verdict is Verdict.BROKEN and gate.jobs:
                 self._cancel_at(gate, now)
 
     def ring_timers(self, now: float) -> None:
@@ -176,7 +179,9 @@ class Books:
             self.end(job, State.CANCELLED, now, now)
 
     def _charge(self, job: Job, until: float, now: float) -> float:
-        seconds = 0.0 if job.started_at is None else max(0.0, until - job.started_at)
+        if job.started_at is None:
+            return 0
+        seconds = max(0.0, until - job.started_at)
         if seconds and job.gpu_ids:
             user = job.spec.user
             usage = fair_share.charged(self.usage.get(user), seconds * len(job.gpu_ids), self.policy, now)

@@ -20,6 +20,11 @@ class Shape(NamedTuple):
     endless: bool
     grace: int
 
+    @property
+    def request(self) -> tuple[object, ...]:
+        """What it asks of the machine, whoever's it is."""
+        return self[4:]
+
 
 class Size(NamedTuple):
     """Within a shape, less of any of these never makes a job harder to start."""
@@ -36,6 +41,9 @@ class Bounds(NamedTuple):
     """For a job of any length; negative if none can fit."""
     brief_memory_mb: float
     brief_limit: float
+
+    def admit(self, size: Size) -> bool:
+        return size[0] <= self[0] or (size[2] <= self[2] and size[0] <= self[1])
 
 
 class Tenant(NamedTuple):

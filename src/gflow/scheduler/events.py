@@ -161,6 +161,8 @@ class Outcome(Struct):
     effects: list[Effect] = field(default_factory=list)
 
     jobs: dict[int, Job] = field(default_factory=dict)
+    respecified: set[int] = field(default_factory=set)
+    """Those of `jobs` whose spec was replaced."""
     usage: dict[str, Usage] = field(default_factory=dict)
     controls: Controls | None = None
     turns: Turns | None = None

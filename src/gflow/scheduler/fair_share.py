@@ -1,6 +1,8 @@
 """Who has used the GPUs least, lately."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from math import exp2
 
 from gflow.model.rules import Policy, Usage
 from gflow.scheduler.demand import Tenant
@@ -8,7 +10,7 @@ from gflow.scheduler.ready import Factor
 
 
 def _decayed(usage: Usage, policy: Policy, now: float) -> float:
-    return usage.gpu_seconds * float(2 ** (-max(0, now - usage.at) / policy.half_life_secs))
+    return usage.gpu_seconds * exp2((usage.at - now) / policy.half_life_secs) if now > usage.at else usage.gpu_seconds
 
 
 def charged(usage: Usage | None, gpu_seconds: float, policy: Policy, now: float) -> Usage:
@@ -17,13 +19,13 @@ def charged(usage: Usage | None, gpu_seconds: float, policy: Policy, now: float)
 
 def factors(usage: dict[str, Usage], running: Iterable[Tenant], policy: Policy, now: float) -> Factor:
     """Each user's standing: 1 with no usage, falling towards 0 with their share of all of it."""
-    used = {user: _decayed(entry, policy, now) for user, entry in usage.items()} if policy.fair_share else {}
-    for tenant in running if policy.fair_share else ():
+    if not policy.fair_share:
+        return lambda user: 1.0
+    used = {user: _decayed(entry, policy, now) for user, entry in usage.items()}
+    for tenant in running:
         if tenant.gpus and tenant.job.started_at is not None and now > tenant.job.started_at:
             user = tenant.shape.user
             used[user] = used.get(user, 0) + len(tenant.gpus) * (now - tenant.job.started_at)
-    total = sum(used.values())
-    if not total:
-        return lambda user: 1.0
-    scale = -len(used) / total
-    return lambda user: int(2 ** (scale * used.get(user, 0)) * 1e9 + 0.5) / 1e9
+    scale = -len(used) / (sum(used.values()) or 1)
+    nine_decimals = {user: (exp2(scale * seconds) * 1e9 + 0.5) // 1 / 1e9 for user, seconds in used.items()}
+    return defaultdict(lambda: 1.0, nine_decimals).__getitem__

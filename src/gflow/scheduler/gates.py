@@ -7,7 +7,7 @@ gates when it moves. So an array that depends on a sweep costs one link, whateve
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from enum import Enum
+from enum import IntEnum
 
 from gflow.model.history import History
 from gflow.model.job import After, Dependency, Job
@@ -17,26 +17,29 @@ Target = tuple[int, bool]
 """An id, and whether it stands for a whole sweep."""
 
 
-class Verdict(Enum):
-    PENDING = "pending"
-    MET = "met"
-    BROKEN = "broken"
+class Verdict(IntEnum):
+    PENDING = 0
+    MET = 1
+    BROKEN = 2
+
+
+_PENDING, _MET, _BROKEN = Verdict
+_VERDICTS = {
+    # Whether the target is live, and whether it has a failure.
+    (True, False): {After.OK: _PENDING, After.ANY: _PENDING, After.NOT_OK: _PENDING},
+    (True, True): {After.OK: _BROKEN, After.ANY: _PENDING, After.NOT_OK: _PENDING},
+    (False, False): {After.OK: _MET, After.ANY: _MET, After.NOT_OK: _BROKEN},
+    (False, True): {After.OK: _BROKEN, After.ANY: _MET, After.NOT_OK: _MET},
+}
 
 
 class _Watch:
-    __slots__ = ("failures", "gates", "live")
+    __slots__ = ("failures", "gates", "verdicts")
 
     def __init__(self, live: bool, failures: Sequence[int]) -> None:
-        self.live = live
         self.failures = dict.fromkeys(failures)
+        self.verdicts = _VERDICTS[live, bool(failures)]
         self.gates: dict[Gate, list[After]] = {}
-
-    def verdict(self, after: After) -> Verdict:
-        if after is After.OK and self.failures:
-            return Verdict.BROKEN
-        if self.live:
-            return Verdict.PENDING
-        return Verdict.BROKEN if after is After.NOT_OK and not self.failures else Verdict.MET
 
 
 class Gate:
@@ -44,15 +47,16 @@ class Gate:
 
     def __init__(self, dependencies: tuple[Dependency, ...], any_one: bool) -> None:
         self.dependencies, self.any = dependencies, any_one
-        self.counts: Counter[Verdict] = Counter()
+        self.counts = [0, 0, 0]
+        """Of its dependencies, by verdict."""
         self.jobs: dict[int, Job] = {}
 
     @property
     def verdict(self) -> Verdict:
-        total = len(self.dependencies)
-        if self.counts[Verdict.MET] >= (1 if self.any else total):
-            return Verdict.MET
-        return Verdict.BROKEN if self.counts[Verdict.BROKEN] >= (total if self.any else 1) else Verdict.PENDING
+        pending, met, broken = self.counts
+        if self.any:
+            return _MET if met else _PENDING if pending else _BROKEN
+        return _BROKEN if broken else _PENDING if pending else _MET
 
 
 class Gates:
@@ -92,10 +96,10 @@ class Gates:
             for dependency in dependencies:
                 watch = self._watch(dependency)
                 watch.gates.setdefault(gate, []).append(dependency.after)
-                gate.counts[watch.verdict(dependency.after)] += 1
+                gate.counts[watch.verdicts[dependency.after]] += 1
         gate.jobs[job.id] = job
         self._gate_of[job.id] = gate
-        if gate.verdict is not Verdict.PENDING:
+        if gate.verdict is not _PENDING:
             self._moved[gate] = None
 
     def leave(self, job: Job) -> None:
@@ -119,11 +123,11 @@ class Gates:
         return list(watch.gates) if watch else []
 
     def unmet(self, gate: Gate, verdict: Verdict) -> Iterator[Dependency]:
-        return (d for d in gate.dependencies if self._watches[d.job, d.sweep].verdict(d.after) is verdict)
+        return (d for d in gate.dependencies if self._watches[d.job, d.sweep].verdicts[d.after] is verdict)
 
     def culprit(self, gate: Gate) -> tuple[Dependency, int]:
         """The dependency that broke a gate, and the job to blame."""
-        broken = list(self.unmet(gate, Verdict.BROKEN))
+        broken = list(self.unmet(gate, _BROKEN))
         dependency = broken[-1] if gate.any else broken[0]
         return dependency, next(iter(self._watches[dependency.job, dependency.sweep].failures), dependency.job)
 
@@ -155,20 +159,19 @@ class Gates:
         return _Watch(False, (job_id,))
 
     def _change(self, watch: _Watch, live: bool, failed: int | None = None, mended: int | None = None) -> None:
-        before = {after: watch.verdict(after) for after in After}
-        watch.live = live
         if failed is not None:
             watch.failures[failed] = None
         if mended is not None:
             watch.failures.pop(mended, None)
-        now = {after: watch.verdict(after) for after in After}
-        if now == before:
+        before, now = watch.verdicts, _VERDICTS[live, bool(watch.failures)]
+        if now is before:
             return
+        watch.verdicts = now
         for gate, kinds in watch.gates.items():
             for after in kinds:
                 gate.counts[before[after]] -= 1
                 gate.counts[now[after]] += 1
-            if gate.verdict is not Verdict.PENDING:
+            if gate.verdict is not _PENDING:
                 self._moved[gate] = None
 
     def check(self, jobs: dict[int, Job]) -> None:
@@ -178,10 +181,10 @@ class Gates:
         watched = set()
         for gate in self._gates.values():
             assert gate.jobs
-            assert gate.verdict is not Verdict.MET
+            assert gate.verdict is not _MET
             assert all(jobs[job.id] is job for job in gate.jobs.values())
             assert all(job.spec.dependencies == gate.dependencies for job in gate.jobs.values())
-            verdicts = Counter(self._look_up(d.job, d.sweep).verdict(d.after) for d in gate.dependencies)
-            assert +gate.counts == verdicts
+            verdicts = Counter(self._look_up(d.job, d.sweep).verdicts[d.after] for d in gate.dependencies)
+            assert gate.counts == [verdicts[verdict] for verdict in Verdict]
             watched |= {(d.job, d.sweep) for d in gate.dependencies}
         assert watched == self._watches.keys()

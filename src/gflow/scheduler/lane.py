@@ -58,12 +58,14 @@ def _lower(floor: Size, size: Size) -> Size:
 
 
 class Lane:
-    __slots__ = ("_floor", "_root", "shape")
+    __slots__ = ("_root", "floor", "head", "shape")
 
     def __init__(self, shape: Shape, size: Size) -> None:
         self.shape = shape
         self._root = _Node(True, [], [], [])
-        self._floor = size
+        self.floor = size
+        self.head = 0
+        """The lowest key."""
 
     def __len__(self) -> int:
         return self._root.count
@@ -72,7 +74,9 @@ class Lane:
         return _walk(self._root)
 
     def add(self, key: int, job: Job, size: Size) -> None:
-        self._floor = _lower(self._floor, size)
+        self.floor = _lower(self.floor, size)
+        if key < self.head or not self._root.count:
+            self.head = key
         node, path = self._root, []
         while not node.leaf:
             at = node.child_for(key)
@@ -84,7 +88,7 @@ class Lane:
         node.insert(bisect_left(node.keys, key), key, job, size)
         while len(node.keys) > _FANOUT:
             if not path:
-                self._root = _Node(False, [0], [node], [self._floor])
+                self._root = _Node(False, [0], [node], [self.floor])
                 path.append((self._root, 0))
             parent, at = path.pop()
             right = node.split()
@@ -104,16 +108,17 @@ class Lane:
             node = node.items[at]
         if not self._root.count:
             self._root = _Node(True, [], [], [])
-
-    def may_hold(self, bounds: Bounds) -> bool:
-        memory, _, limit = self._floor
-        return memory <= bounds[0] or (limit <= bounds[2] and memory <= bounds[1])
+        elif key == self.head:
+            node = self._root
+            while not node.leaf:
+                node = node.items[0]
+            self.head = node.keys[0]
 
     def first(self, after: int, bounds: Bounds, fits: Fits | None = None) -> tuple[int, Job] | None:
         """The first job with a key above `after` that is within the bounds, and fits."""
         found = _search(self._root, after, bounds, fits)
         if found is None and self._root.shrunk:
-            self._floor = self._root.floor()
+            self.floor = self._root.floor()
         return found
 
     def count_before(self, key: int) -> int:
@@ -127,7 +132,8 @@ class Lane:
     def check(self) -> None:
         keys = [key for key, _ in self]
         assert keys == sorted(set(keys))
-        _check(self._root, self._floor)
+        assert keys[0] == self.head
+        _check(self._root, self.floor)
 
 
 def _search(node: _Node, after: int, bounds: Bounds, fits: Fits | None) -> tuple[int, Job] | None:

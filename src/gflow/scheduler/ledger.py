@@ -1,6 +1,7 @@
 """What each user, project and group has in use, kept as counters, and the limits on it."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from math import inf
 from typing import NamedTuple, TypeVar
 
@@ -19,6 +20,7 @@ class Caps(NamedTuple):
     queued_jobs: float
 
 
+@lru_cache(maxsize=4096)
 def subjects_of(user: str, project: str | None) -> tuple[Subject, ...]:
     return ((Scope.USER, user),) if project is None else ((Scope.USER, user), (Scope.PROJECT, project))
 

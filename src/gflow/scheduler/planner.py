@@ -1,8 +1,9 @@
-"""One scheduling pass. It reads the books and proposes; `core` applies what it proposes.
+"""One scheduling pass. It reads the books and proposes; `dispatch` applies what it proposes.
 
-Jobs are taken in order. Each starts if it fits, else takes the place of preemptible jobs if that makes it
-fit, else may become the one job for which resources are held. Lanes are searched for the next job that could
-do one of these, so the cost follows the number of lanes and of starts, and not that of waiting jobs.
+Jobs are taken in order. Each starts if it fits, else takes the place of preemptible jobs if that makes it fit, else may
+become the one job for which resources are held. The order is unfolded lazily from one heap: a kind of request opens
+into its lanes only if something of that kind could matter, and a lane is searched only when its head comes up. So the
+cost follows the number of lanes and of starts, and not that of waiting jobs.
 """
 
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from gflow.model.job import Job
-from gflow.model.quotas import Scope
+from gflow.model.limits import MAX_ID
 from gflow.model.rules import Turn
 from gflow.scheduler import backfill, preemption, seniority
 from gflow.scheduler.backfill import Hold
@@ -21,18 +22,22 @@ from gflow.scheduler.books import Books
 from gflow.scheduler.demand import Bounds, Shape, Size, Tenant, demand_of, tenant_of
 from gflow.scheduler.lane import Lane
 from gflow.scheduler.ledger import Tally
-from gflow.scheduler.ready import priority_of
+from gflow.scheduler.ready import Factor, Kind, level_of
 from gflow.scheduler.room import Lack, Placement, Room
 from gflow.scheduler.site import Site
 
-_GPUS_ON = Shape._fields.index("gpus")  # the fields before it say whose job it is
-_KEPT_TURN, _OVERDUE = -3.0, -2.0  # these sort before every fair-share standing
+# Within a priority, these come in this order before every fair-share standing, which is from -1 to 0.
+_KEPT_TURN, _OVERDUE, _UNOPENED = -4.0, -3.0, -2.0
 
 
 class Start(NamedTuple):
     job: Job
     gpus: tuple[int, ...]
     fills_for: int | None
+
+
+_Entry = tuple[int, float, int, Kind | None, Lane | None, Job | None]
+"""A level, standing and key before which nothing of the kind, or of its lane, comes. With a job, they are its own."""
 
 
 class Pass:
@@ -54,15 +59,16 @@ class Pass:
         self._leaving = {job_id for job_id, tenant in books.tenants.items() if tenant.job.stop}
         self._can_preempt = any(tenant.shape.preemptible for tenant in books.tenants.values())
         self._seeking = books.policy.queue == "backfill"
-        self._find_hold = find_hold or bool(self._kept)
         self._withheld = False
         self._out_of_turn = list(self.turns.out_of_turn)
         self._seen: set[int] = set()
         self._cannot_hold: set[Shape] = set()
-        self._rooms: dict[tuple[int, bool | None], Room] = {}
-        self._bounds: dict[tuple[object, ...], Bounds] = {}
-        self._heap: list[tuple[int, float, int, str | Job, Lane | None]] = []
-        if not books.controls.draining and not self._spent():
+        self._heap: list[_Entry] = []
+        self._factor: Factor | None = None
+        # These two hold until the room or the hold changes.
+        self._rooms: dict[tuple[int, bool], Room] = {}
+        self._bounds: dict[tuple[Kind, int], Bounds] = {}
+        if books.ready and not books.controls.draining and (find_hold or self._kept or self._anything_is_free()):
             self._run()
         self._note_turns()
 
@@ -82,89 +88,118 @@ class Pass:
         """What the held job needs of a quota or a group limit is held for it too."""
         return self._books.ledger.blocks(shape, self._with_hold)
 
-    def _spent(self) -> bool:
-        """Nothing more can come of this pass."""
-        ready = self._books.ready
-        if ready and (self._can_preempt or (self._seeking and self._find_hold)):
-            return False
-        return not (self.room.open and len(ready) > ready.cpu_jobs) and not (self.room.cpu_slots > 0 < ready.cpu_jobs)
+    # The order.
+
+    def _anything_is_free(self) -> bool:
+        room, kinds = self.room, self._books.ready.kinds.values()
+        return self._can_preempt or any(room.open if kind.shape.gpus else room.cpu_slots > 0 for kind in kinds)
 
     def _run(self) -> None:
-        books, heap = self._books, self._heap
-        factor = books.factors(self.now)
-        for position, (name, user) in enumerate(books.ready.users.items()):
-            heap.append((-max(user.priorities), -factor(name), -1 - position, name, None))
-        for position, job_id in enumerate(self._kept):
-            heap.append((-books.jobs[job_id].spec.priority, _KEPT_TURN, position, books.jobs[job_id], None))
-        heapify(heap)
+        books = self._books
+        for position, kind in enumerate(books.ready.kinds.values()):
+            self._heap.append((-max(kind.priorities), _UNOPENED, position, kind, None, None))
+        for position, job in enumerate(books.jobs[job_id] for job_id in self._kept):
+            self._heap.append((-job.spec.priority, _KEPT_TURN, position, None, None, job))
+        heapify(self._heap)
         overdue = seniority.overdue(books.ready, self._policy, self.now)
         self._offer_overdue(overdue)
-        while heap and not self._spent():
-            level, standing, key, item, lane = heappop(heap)
-            if isinstance(item, str):
-                self._offer_user(item, -level, standing)
-                continue
-            if item.id not in self._seen and (standing != _OVERDUE or self._seeking):
-                self._seen.add(item.id)
-                self._consider(item)
-                if standing == _OVERDUE:
-                    self._out_of_turn.append(item.id)
-            if standing == _OVERDUE:
-                self._offer_overdue(overdue)
-            elif lane is not None:
-                self._offer(lane, key, -level, standing)
+        while self._heap:
+            level, standing, key, of_kind, lane, found = heappop(self._heap)
+            if of_kind is None:
+                assert found is not None
+                self._take_out_of_order(found, overdue if standing == _OVERDUE else None)
+            elif lane is None:
+                self._open(of_kind, -level)
+            else:
+                self._advance(of_kind, lane, (level, standing, key), found)
+        if self.hold is not None and not self._withheld:
+            self._withheld = any(map(self._is_withheld_from, books.ready.kinds.values()))
 
-    def _offer_user(self, user: str, priority: int, standing: float) -> None:
-        # Most lanes are too wide for what is free or for their user's quota, and are dismissed here at little cost.
-        usable = max(len(self._without_victims(priority).open), self._seeking and len(self._emptied(priority).open))
-        widest = min(usable, self._books.ledger.gpus_left((Scope.USER, user), self.planned))
-        for shape, lane in self._books.ready.users[user].lanes.items():
-            if shape.gpus <= widest:
-                self._offer(lane, -1, priority, standing)
+    def _open(self, kind: Kind, priority: int) -> None:
+        any_length_mb, brief_mb, brief_limit = self._bounds_for(kind, priority)
+        if max(any_length_mb, brief_mb) < 0:
+            return
+        factor = self._factor = self._factor or self._books.factors(self.now)
+        self._heap += [
+            (level_of(lane.head), -factor(shape.user), lane.head, kind, lane, None)
+            for shape, lane in kind.lanes.items()
+            if (floor := lane.floor)[0] <= any_length_mb or (floor[2] <= brief_limit and floor[0] <= brief_mb)
+        ]
+        heapify(self._heap)
+
+    def _advance(self, kind: Kind, lane: Lane, place: tuple[int, float, int], job: Job | None) -> None:
+        """Considers the lane's job whose turn it is, or else finds the next one that could start, preempt or hold."""
+        shape, (level, standing, key) = lane.shape, place
+        bounds = self._bounds_for(kind, -level)
+        if not bounds.admit(lane.floor) or self._books.ledger.blocks(shape, self.planned):
+            return
+        if job is not None:
+            self._consider(job)
+            heappush(self._heap, (level, standing, key, kind, lane, None))
+            return
+
+        def matters(size: Size) -> bool:
+            if not isinstance(self._place(self._without_victims(-level), shape, size), Lack):
+                return True
+            may_hold = self._seeking and shape not in self._cannot_hold
+            return may_hold and not isinstance(self._emptied(-level).place(shape, size), Lack)
+
+        # The first job within the bounds usually fits, and is tested at its turn anyway.
+        is_first = key == lane.head and (key & MAX_ID) not in self._seen
+        if found := lane.first(key - 1, bounds) if is_first else lane.first(key, bounds, matters):
+            heappush(self._heap, (level_of(found[0]), standing, found[0], kind, lane, found[1]))
+
+    def _take_out_of_order(self, job: Job, overdue: Iterator[tuple[Job, Shape]] | None) -> None:
+        if overdue is None:
+            self._consider(job)
+        elif self._seeking:
+            if job.id not in self._seen:
+                self._out_of_turn.append(job.id)
+            self._consider(job)
+            self._offer_overdue(overdue)
 
     def _offer_overdue(self, overdue: Iterator[tuple[Job, Shape]]) -> None:
-        """Lines up the next job that may start, or hold, out of turn."""
         in_use = sum(len(tenant.gpus) for tenant in self.room.tenants if tenant.job.id in self._out_of_turn)
         if self._seeking and seniority.is_allowed(self.turns, in_use, len(self._books.machine.gpus), self.now):
             for job, shape in overdue:
                 if not self._books.ledger.blocks(shape, self.planned) and self._could_hold(job):
-                    heappush(self._heap, (-job.spec.priority, _OVERDUE, job.id, job, None))
+                    heappush(self._heap, (-job.spec.priority, _OVERDUE, job.id, None, None, job))
                     return
 
-    def _could_hold(self, job: Job) -> bool:
-        return not isinstance(self._emptied(job.spec.priority).place(*demand_of(job.spec, self._policy)), Lack)
+    def _bounds_for(self, kind: Kind, priority: int) -> Bounds:
+        """The sizes with which a job of at most this priority could start, preempt or hold."""
+        key = (kind, priority if self._can_preempt else 0)
+        if key not in self._bounds:
+            room, shape = self._without_victims(priority), kind.shape
+            if self.hold is not None:
+                self._bounds[key] = self.hold.bounds(room, shape)
+            else:
+                holding = self._emptied(priority).most_memory(shape) if self._seeking else -1
+                self._bounds[key] = Bounds(max(room.most_memory(shape), holding), -1, 0)
+        return self._bounds[key]
 
-    def _offer(self, lane: Lane, after: int, priority: int, standing: float) -> None:
-        """Lines up the lane's next job that could start, preempt or hold. None has more than `priority`."""
-        shape = lane.shape
-        seeking = self._seeking and shape not in self._cannot_hold
-        kind = (*shape[_GPUS_ON:], seeking, priority if self._can_preempt else 0)
-        bounds = self._bounds.get(kind)
-        if bounds is None:
-            bounds = self._bounds[kind] = self._bounds_for(shape, priority, seeking)
-        if self.hold is not None and not self._withheld and not self._books.ledger.blocks(shape, self.planned):
-            # With no GPU idle for it, the hold may still be keeping memory from a job.
-            unheld = lane.first(after, Bounds(self.room.most_memory(shape), -1, 0))
-            self._withheld = unheld is not None and self.lack(*demand_of(unheld[1].spec, self._policy)) is Lack.HOLD
-        if not lane.may_hold(bounds) or self._books.ledger.blocks(shape, self.planned):
+    def _is_withheld_from(self, kind: Kind) -> bool:
+        """With no GPU idle for it, the hold may still be keeping memory or quota from a job."""
+        unheld = Bounds(self.room.most_memory(kind.shape), -1, 0)
+        if unheld.memory_mb < 0:
+            return False
+        lanes = (lane for lane in kind.lanes.values() if unheld.admit(lane.floor))
+        heads = (lane.first(-1, unheld) for lane in lanes if not self._books.ledger.blocks(lane.shape, self.planned))
+        waiting = (head[1] for head in heads if head and head[1].id not in self._seen)
+        return any(self.lack(*demand_of(job.spec, self._policy)) is Lack.HOLD for job in waiting)
+
+    def _changed(self) -> None:
+        """Forgets what was worked out from the room, and drops the lanes of kinds that no longer matter."""
+        self._rooms.clear()
+        self._bounds.clear()
+        if self._factor is None:  # no kind has been opened
             return
+        kinds = self._books.ready.kinds.values()
+        spent = {kind for kind in kinds if max(self._bounds_for(kind, max(kind.priorities))[:2]) < 0}
+        self._heap = [entry for entry in self._heap if entry[4] is None or entry[3] not in spent]
+        heapify(self._heap)
 
-        def matters(size: Size) -> bool:
-            if not isinstance(self._place(self._without_victims(priority), shape, size), Lack):
-                return True
-            return seeking and not isinstance(self._emptied(priority).place(shape, size), Lack)
-
-        # The first job within the bounds usually fits, and is tested at its turn anyway.
-        if found := lane.first(after, bounds, None if after < 0 else matters):
-            heappush(self._heap, (-priority_of(found[0]), standing, found[0], found[1], lane))
-
-    def _bounds_for(self, shape: Shape, priority: int, seeking: bool) -> Bounds:
-        room = self._without_victims(priority)
-        if self.hold is None:
-            return Bounds(
-                max(room.most_memory(shape), self._emptied(priority).most_memory(shape) if seeking else -1), -1, 0
-            )
-        return self.hold.bounds(room, shape)
+    # One job.
 
     def _place(self, room: Room, shape: Shape, size: Size) -> Placement:
         placement = room.place(shape, size)
@@ -181,6 +216,9 @@ class Pass:
         return Lack.HOLD
 
     def _consider(self, job: Job) -> None:
+        if job.id in self._seen:
+            return
+        self._seen.add(job.id)
         shape, size = demand_of(job.spec, self._policy)
         if self._books.ledger.blocks(shape, self.planned):
             self._kept.pop(job.id, None)
@@ -221,13 +259,12 @@ class Pass:
 
     def _move_in(self, tenant: Tenant, stays: bool) -> None:
         self.room.add(tenant)
-        self._rooms.clear()
-        self._bounds.clear()
         self.planned.count(tenant.job, 1, running=True)
         if self.hold is not None:
             self._with_hold.count(tenant.job, 1, running=True)
             if stays:
                 self.hold.admit(tenant)
+        self._changed()
 
     def _try_to_hold(self, job: Job, shape: Shape, lack: Lack) -> None:
         # Any job without a GPU that ends frees a slot, so a slot is waited for in place only by one that has a turn.
@@ -235,22 +272,27 @@ class Pass:
             self.hold = backfill.plan_hold(job, self.room, only_if_known=self.lapsed)
         if self.hold is None:
             self._kept.pop(job.id, None)
-            if self._could_hold(job):  # but for a reservation, which would stop the rest of its lane too
+            if self._could_hold(job):  # but for a reservation or a slot, which would stop the rest of its lane too
                 self._cannot_hold.add(shape)
             return
         self._seeking = False
-        self._bounds.clear()
-        self._withheld = any(index in self.room.open for index in self.hold.gpus)
         self._with_hold = self.planned.copy()
         self._with_hold.count(job, 1, running=True)
+        self._withheld = job.id in self._kept or any(index in self.room.open for index in self.hold.gpus)
+        self._changed()
+
+    def _could_hold(self, job: Job) -> bool:
+        return not isinstance(self._emptied(job.spec.priority).place(*demand_of(job.spec, self._policy)), Lack)
+
+    # Rooms that might be.
 
     def _without_victims(self, priority: int) -> Room:
         if not self._can_preempt:
             return self.room
-        if (priority, None) not in self._rooms:
-            staying = (t for t in self._staying(priority) if t.job.id not in self._leaving)
-            self._rooms[priority, None] = Room(self.room.site, staying, self.now)
-        return self._rooms[priority, None]
+        if (priority, False) not in self._rooms:
+            staying = (tenant for tenant in self._staying(priority) if tenant.job.id not in self._leaving)
+            self._rooms[priority, False] = Room(self.room.site, staying, self.now)
+        return self._rooms[priority, False]
 
     def _emptied(self, priority: int) -> Room:
         """The most that waiting can bring: an empty machine or, during a lapse, one with the endless jobs."""
@@ -268,7 +310,7 @@ class Pass:
             if self._kept.pop(start.job.id, None):
                 lapses = 0
         kept = {job_id: Turn(job_id) for job_id in self._kept}
-        if hold is not None and (self._withheld or hold.job.id in kept):
+        if hold is not None and self._withheld:
             earlier = self._kept.get(hold.job.id, Turn(hold.job.id)).unknown_since
             since = None if hold.start is not None else self.now if earlier is None else earlier
             kept[hold.job.id] = Turn(hold.job.id, since)

@@ -31,18 +31,23 @@ def key_of(job: Job) -> int:
     return _rank(job.spec) | job.id
 
 
-def priority_of(key: int) -> int:
-    return 255 - (key >> _PRIORITY_SHIFT)
+def level_of(key: int) -> int:
+    """Minus the priority, so that the highest sorts first."""
+    return (key >> _PRIORITY_SHIFT) - 255
 
 
 def _age_key(job: Job) -> int:
     return (255 - job.spec.priority) << _PRIORITY_SHIFT | job.id
 
 
-class UserLanes:
-    __slots__ = ("lanes", "priorities")
+class Kind:
+    """The lanes, of any users, that ask the same of the machine."""
 
-    def __init__(self) -> None:
+    __slots__ = ("lanes", "priorities", "shape")
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        """That of one of its lanes."""
         self.lanes: dict[Shape, Lane] = {}
         self.priorities: Counter[int] = Counter()
 
@@ -52,12 +57,11 @@ class Ready:
         self._policy, self._jobs = policy, jobs
         self._lane_of: dict[int, Lane] = {}
         self._last: tuple[Spec, Shape, Size, int] | None = None
-        self.users: dict[str, UserLanes] = {}
+        self.kinds: dict[tuple[object, ...], Kind] = {}
         self._ages: dict[Lane, list[int]] = {}
         """For each lane that asks for GPUs, a heap of its jobs by priority and then by id alone."""
         self._seniors: list[int] = []
         """The tops of those heaps, sorted."""
-        self.cpu_jobs = 0
 
     def __len__(self) -> int:
         return len(self._lane_of)
@@ -70,16 +74,15 @@ class Ready:
         if self._last is None or self._last[0] is not spec:  # a sweep's tasks come in a row
             self._last = (spec, *demand_of(spec, self._policy), _rank(spec))
         _, shape, size, rank = self._last
-        user = self.users.get(spec.user)
-        if user is None:
-            user = self.users[spec.user] = UserLanes()
-        lane = user.lanes.get(shape)
+        kind = self.kinds.get(shape.request)
+        if kind is None:
+            kind = self.kinds[shape.request] = Kind(shape)
+        lane = kind.lanes.get(shape)
         if lane is None:
-            lane = user.lanes[shape] = Lane(shape, size)
+            lane = kind.lanes[shape] = Lane(shape, size)
         lane.add(rank | job.id, job, size)
-        user.priorities[spec.priority] += 1
+        kind.priorities[spec.priority] += 1
         self._lane_of[job.id] = lane
-        self.cpu_jobs += not spec.gpus
         if spec.gpus:
             ages = self._ages.setdefault(lane, [])
             senior = ages[0] if ages else None
@@ -91,18 +94,17 @@ class Ready:
         if lane is None:
             return
         spec = job.spec
-        user = self.users[spec.user]
+        kind = self.kinds[lane.shape.request]
         lane.remove(key_of(job))
-        self.cpu_jobs -= not spec.gpus
-        user.priorities[spec.priority] -= 1
-        if not user.priorities[spec.priority]:
-            del user.priorities[spec.priority]
+        kind.priorities[spec.priority] -= 1
+        if not kind.priorities[spec.priority]:
+            del kind.priorities[spec.priority]
         if not len(lane):
-            del user.lanes[lane.shape]
+            del kind.lanes[lane.shape]
+        if not kind.lanes:
+            del self.kinds[lane.shape.request]
         if spec.gpus:
             self._tidy_ages(lane)
-        if not user.lanes:
-            del self.users[spec.user]
 
     def _tidy_ages(self, lane: Lane) -> None:
         """Jobs that have left stay in the heap until they come to its top, or outnumber the rest."""
@@ -137,8 +139,8 @@ class Ready:
                 at = bisect_left(self._seniors, (key | MAX_ID) + 1)
 
     def lanes(self) -> Iterator[Lane]:
-        for user in self.users.values():
-            yield from user.lanes.values()
+        for kind in self.kinds.values():
+            yield from kind.lanes.values()
 
     def in_order(self, factor: Factor) -> Iterator[Job]:
         def entries(lane: Lane) -> Iterator[tuple[int, float, int, Job]]:
@@ -148,34 +150,32 @@ class Ready:
         return (entry[3] for entry in merge(*map(entries, self.lanes())))
 
     def count_above(self, priority: int) -> int:
-        return sum(n for user in self.users.values() for other, n in user.priorities.items() if other > priority)
+        return sum(n for kind in self.kinds.values() for other, n in kind.priorities.items() if other > priority)
 
     def count_ahead(self, job: Job, factor: Factor) -> int:
         key, share = key_of(job), factor(job.spec.user)
         level = key >> _PRIORITY_SHIFT
         ahead = 0
-        for name, user in self.users.items():
-            other = factor(name)
-            bound = key if other == share else (level + (other > share)) << _PRIORITY_SHIFT
-            ahead += sum(lane.count_before(bound) for lane in user.lanes.values())
+        for lane in self.lanes():
+            other = factor(lane.shape.user)
+            ahead += lane.count_before(key if other == share else (level + (other > share)) << _PRIORITY_SHIFT)
         return ahead
 
     def check(self) -> None:
         jobs = []
-        for name, user in self.users.items():
+        for request, kind in self.kinds.items():
             own = []
-            for shape, lane in user.lanes.items():
+            for shape, lane in kind.lanes.items():
                 lane.check()
                 assert len(lane)
                 for key, job in lane:
                     assert key == key_of(job)
                     assert shape == demand_of(job.spec, self._policy)[0]
-                    assert shape.user == name
+                    assert shape.request == request
                     assert self._lane_of[job.id] is lane
                     own.append(job)
-            assert dict(user.priorities) == Counter(job.spec.priority for job in own)
+            assert dict(kind.priorities) == Counter(job.spec.priority for job in own)
             jobs += own
         oldest = [min(_age_key(job) for _, job in lane) for lane in self.lanes() if lane.shape.gpus]
         assert self._seniors == sorted(oldest)
         assert len(jobs) == len(self._lane_of)
-        assert self.cpu_jobs == sum(not job.spec.gpus for job in jobs)

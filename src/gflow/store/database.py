@@ -2,9 +2,10 @@
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from hashlib import blake2b
+from operator import itemgetter
 from typing import TypeVar
 
 import msgspec
@@ -20,6 +21,11 @@ IN_MEMORY = ":memory:"
 _T = TypeVar("_T")
 _decode_spec = msgspec.msgpack.Decoder(Spec).decode
 _UNSUCCESSFUL = f"'{State.FAILED}', '{State.CANCELLED}', '{State.TIMEOUT}'"
+
+
+# Without an adapter, sqlite3 searches for one at every None and bytes that it binds, which halves the rate of inserts.
+sqlite3.register_adapter(type(None), {None: None}.get)
+sqlite3.register_adapter(bytes, bytes)
 
 
 def digest_of(data: bytes) -> bytes:
@@ -63,14 +69,16 @@ class Store:
     def next_id(self) -> int:
         return self._last_id + 1
 
-    def save_jobs(self, jobs: Iterable[Job]) -> None:
+    def save_jobs(self, jobs: Iterable[Job], respecified: Container[int] = ()) -> None:
+        """Of jobs that are already stored, only those in `respecified` have a new spec."""
         spec_ids: dict[int, int] = {}
         new, changed = [], []
         for job in jobs:
-            spec_id = spec_ids.get(id(job.spec))
+            is_new = job.id > self._last_id
+            spec_id = spec_ids.get(id(job.spec)) if is_new or job.id in respecified else rows.SAME_SPEC
             if spec_id is None:
                 spec_id = spec_ids[id(job.spec)] = self._save_spec(job.spec)
-            if job.id > self._last_id:
+            if is_new:
                 new.append(rows.for_insert(job, spec_id))
             else:
                 changed.append(rows.for_update(job, spec_id))
@@ -78,6 +86,7 @@ class Store:
             self._write().executemany(rows.INSERT, new)
             self._last_id = max(row[0] for row in new)
         if changed:
+            changed.sort(key=itemgetter(-1))
             self._write().executemany(rows.UPDATE, changed)
 
     def save_blobs(self, blobs: Mapping[bytes, bytes]) -> None:

@@ -22,7 +22,8 @@ def _marks(columns: str) -> str:
 SELECT = f"SELECT {_FIXED}, {_CHANGING} FROM jobs"
 SPEC_COLUMN = _FIXED.count(",") + 1
 INSERT = f"INSERT INTO jobs ({_FIXED}, {_CHANGING}, {_INDEXED}) VALUES ({_marks(f'{_FIXED},{_CHANGING},{_INDEXED}')})"
-UPDATE = f"UPDATE jobs SET ({_CHANGING}) = ({_marks(_CHANGING)}) WHERE id = ?"
+UPDATE = f"UPDATE jobs SET ({_CHANGING}) = (coalesce(nullif(?, 0), spec){_marks(_CHANGING)[1:]}) WHERE id = ?"
+SAME_SPEC = 0
 
 _STATES = {state.value: state for state in State}
 _PLAIN_TASK = Task()
@@ -36,7 +37,7 @@ def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
         job.task.command,
         str(job.state),
         job.begin_at,
-        job.dependencies_met,
+        int(job.dependencies_met),
         job.replaced_by,
         job.run,
         job.preemptions,

@@ -1,6 +1,5 @@
 """What callers send to make or change a job, and its translation into the model."""
 
-import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 from uuid import UUID
@@ -131,9 +130,9 @@ def _environment(variables: dict[str, Text] | list[Text]) -> bytes:
 
 def parameters_of(parameters: dict[str, Text]) -> dict[str, bytes]:
     for name in parameters:
-        if not re.fullmatch(r"[^=\0]+", name):
+        if not name or "=" in name or "\0" in name:
             raise Invalid(f"Invalid parameter name {name!r}; use letters, digits and _")
-    return {name: bytes_of(value, f"parameter {name}") for name, value in parameters.items()}
+    return {name: bytes_of(value, "value of a parameter") for name, value in parameters.items()}
 
 
 def _optional(text: Text | None, what: str) -> bytes | None:
