@@ -4,6 +4,7 @@ import socket
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.lab import free_port, is_alive, until
@@ -121,3 +122,22 @@ def test_conventions_of_every_program(lab, program):
     assert lab.out("gflow", "__multicall", program, "help").startswith(f"usage: {program}")
     assert program in lab.out(program, "completion", "bash")
     lab.refused(program, "--no-such-flag", code=2)
+
+
+def test_reload_applies_the_new_configuration_in_the_same_process_and_touches_no_job(lab):
+    lab.start("[quota.default_user]\nmax_running_jobs = 1")
+    running, waiting = lab.blocker(), lab.submit("true")
+    lab.run("gctl", "set-gpus", "1")
+    pid = lab.pid
+    for bad, message in (("[limits]\nmax_time = 'x'", "limits.max_time"), ("[daemon]\nhost = '127.0.0.2'", "restart")):
+        lab.configure(bad)
+        assert message in lab.http("POST", "/reload", {})[1]["error"]
+    lab.configure("")
+    assert lab.out("gflowd", "reload", "--gpu-allocation-strategy", "random") == "gflowd reloaded successfully.\n"
+    lab.output(waiting)
+    info = lab.get("/info")
+    assert (lab.pid, info["allowed_gpu_indices"], info["gpu_allocation_strategy"]) == (pid, [1], "random")
+    assert "already running" in lab.refused("gflowd")
+    lab.unblock(running)
+    lab.output(running)
+    assert all(is_alive(child.pid) for child in psutil.Process(pid).children())

@@ -25,3 +25,9 @@ class Backend(Protocol):
         """The run's ending is stored, so its traces may go."""
 
     def log_path(self, job: Job) -> bytes | None: ...
+
+    def supervisors(self) -> set[int]:
+        """The pids on this machine whose descendants are jobs."""
+
+    def close(self) -> None:
+        """Leaves the jobs running."""

@@ -13,10 +13,11 @@ from collections.abc import Sequence
 from gflow import sockets
 from gflow.cli.program import warn
 from gflow.client.client import Client
-from gflow.client.transport import NoDaemon
+from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock, paths
 from gflow.config.paths import StateDir
 from gflow.model.errors import Conflict, Invalid, Unavailable
+from gflow.model.text import printable
 
 _STOP_PATIENCE_SECS = 15
 _START_PATIENCE_SECS = 10
@@ -38,45 +39,48 @@ def start(client: Client, arguments: Sequence[str] = ()) -> int | None:
     """Returns once the daemon answers: its pid, or None if one was running already."""
     state = StateDir()
     state.create()
-    if lock.holder(state) is None:
-        reading, writing = os.pipe()
-        with open(state.daemon_output, "ab") as output:
-            subprocess.Popen(
-                daemon_command([*arguments, f"--report-fd={writing}"]),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[writing],
-                start_new_session=True,
-            )
-        os.close(writing)
-        with open(reading, "rb") as pipe:
-            report = json.loads(pipe.readline() or b"{}")
-        if "pid" in report:
-            warn(report["warnings"])
-            return int(report["pid"])
-        if not report.get("already_running"):
-            raise Unavailable(report.get("error") or f"gflowd stopped as it started; see {state.daemon_output}")
-    _await_the_other(client, state)
-    return None
-
-
-def _await_the_other(client: Client, state: StateDir) -> None:
     deadline = time.monotonic() + _START_PATIENCE_SECS
-    while True:
+    while True:  # whoever has the lock may be starting, serving, or on the way out
         holder = _local_holder(state)
-        if holder is not None and holder.port != client.transport.port:
+        if holder is None:
+            if (pid := _spawn(state, arguments)) is not None:
+                return pid
+        elif holder.port != client.transport.port:
             raise Conflict(
                 f"gflowd is already running for {state.root} on port {holder.port}, not {client.transport.port};"
                 " use that port, or run gflowd restart"
             )
         try:
             client.call("GET", "/status")
-            return
-        except NoDaemon:
-            if holder is None or time.monotonic() > deadline:
+            return None
+        except (NoDaemon, ConnectionLost):
+            if time.monotonic() > deadline:
                 raise
         time.sleep(_LOOK_EVERY_SECS)
+
+
+def _spawn(state: StateDir, arguments: Sequence[str]) -> int | None:
+    """None if another daemon took the lock first."""
+    reading, writing = os.pipe()
+    with open(state.daemon_output, "ab") as output:
+        subprocess.Popen(
+            daemon_command([*arguments, "--detached", f"--report-fd={writing}"]),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[writing],
+            start_new_session=True,
+        )
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        while "progress" in (report := json.loads(pipe.readline() or b"{}")):
+            print(printable(report["progress"]), file=sys.stderr)
+    if "pid" in report:
+        warn(report["warnings"])
+        return int(report["pid"])
+    if report.get("already_running"):
+        return None
+    raise Unavailable(report.get("error") or f"gflowd stopped as it started; see {state.daemon_output}")
 
 
 def _local_holder(state: StateDir) -> lock.Holder | None:
@@ -86,6 +90,20 @@ def _local_holder(state: StateDir) -> lock.Holder | None:
             f"{state.root} is in use by gflowd on {holder.host}; set XDG_DATA_HOME to a directory of this machine"
         )
     return holder
+
+
+def reload(client: Client, overrides: dict[str, str]) -> list[str]:
+    """Returns warnings, once the daemon answers with its new configuration."""
+    reply = client.call("POST", "/reload", overrides)
+    deadline = time.monotonic() + _START_PATIENCE_SECS
+    while time.monotonic() < deadline:
+        try:
+            if client.call("GET", "/status")["incarnation"] != reply["incarnation"]:
+                return list(reply["warnings"])
+        except ConnectionLost:  # it was accepted just as the old program ended
+            pass
+        time.sleep(_LOOK_EVERY_SECS)
+    raise Unavailable(f"gflowd did not reload; see {StateDir().daemon_log}")
 
 
 def stop() -> None:

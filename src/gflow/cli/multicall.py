@@ -13,8 +13,10 @@ _PROGRAMS = {
     "gjob": "inspect and change jobs",
     "gcancel": "cancel jobs",
     "ginfo": "show the GPUs and who holds them",
+    "gstats": "usage statistics",
     "gctl": "GPUs, limits, reservations and quotas",
     "gflowd": "the daemon",
+    "doctor": "check the set-up, and say what to do",
 }
 
 

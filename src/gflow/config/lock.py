@@ -11,6 +11,10 @@ from gflow.model.errors import Conflict
 _PATIENCE_SECS = 0.25
 
 
+class Held(Conflict):
+    """Another daemon has the state directory."""
+
+
 class Holder:
     def __init__(self, pid: int, host: str, port: int) -> None:
         self.pid, self.host, self.port = pid, host, port
@@ -25,7 +29,7 @@ def acquire(state: StateDir, port: int) -> int:
             os.close(descriptor)
             other = holder(state)
             where = f" (PID {other.pid} on {other.host}, port {other.port})" if other else ""
-            raise Conflict(f"gflowd is already running for {state.root}{where}; stop it with gflowd stop")
+            raise Held(f"gflowd is already running for {state.root}{where}; stop it with gflowd stop")
         time.sleep(0.01)
     os.ftruncate(descriptor, 0)
     os.write(descriptor, json.dumps({"pid": os.getpid(), "host": os.uname().nodename, "port": port}).encode())

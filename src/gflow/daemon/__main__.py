@@ -1,6 +1,5 @@
-"""The daemon's process. `gflowd` starts it, and these options are for `gflowd` alone."""
+"""The daemon's process, from its lock to its last reply."""
 
-import argparse
 import asyncio
 import gc
 import json
@@ -10,6 +9,8 @@ import os
 import signal
 import socket
 import sys
+from argparse import Namespace
+from collections.abc import Mapping
 from contextlib import suppress
 
 import uvloop
@@ -18,11 +19,11 @@ from aiohttp import web
 from gflow import __version__
 from gflow.config import lock
 from gflow.config.paths import StateDir
-from gflow.config.sources import Config
-from gflow.daemon import listeners, settings
+from gflow.daemon import importing, listeners, settings, stock_lock
+from gflow.daemon import options as process_options
 from gflow.daemon.api.app import make_app
 from gflow.daemon.service import Service
-from gflow.model.errors import Conflict, GflowError
+from gflow.model.errors import GflowError, Invalid
 from gflow.model.text import printable
 
 log = logging.getLogger("gflow.daemon")
@@ -31,92 +32,119 @@ _LOG_BYTES, _LOGS_KEPT = 16 << 20, 4
 _FAREWELL_SECS = 0.25
 
 
-def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser()
-    for option in ("--config", "--gpus", "--gpu-allocation-strategy", "--gpu-poll-interval-secs"):
-        parser.add_argument(option)
-    parser.add_argument("--verbosity", type=int, default=0)
-    parser.add_argument("--check", action="store_true", help="only check the configuration")
-    parser.add_argument("--report-fd", type=int, help="gets one JSON line when the daemon is up, or has failed")
-    return parser.parse_args()
-
-
-def _set_up_logging(state: StateDir, options: argparse.Namespace) -> None:
+def _set_up_logging(state: StateDir, options: Namespace) -> None:
     handlers: list[logging.Handler] = [
         logging.handlers.RotatingFileHandler(
             state.daemon_log, maxBytes=_LOG_BYTES, backupCount=_LOGS_KEPT, errors="backslashreplace"
         )
     ]
-    if options.report_fd is None:
+    if not options.detached:
         handlers.append(logging.StreamHandler())
     logging.raiseExceptions = False
     level = logging.INFO - 10 * max(-2, min(1, options.verbosity))
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
 
 
-def _report(options: argparse.Namespace, **report: object) -> None:
+def _report(options: Namespace, **report: object) -> None:
+    """Tells whoever started the daemon. Anything but progress is the last word."""
     if options.report_fd is not None:
-        with suppress(OSError), os.fdopen(options.report_fd, "w") as pipe:
-            print(json.dumps(report), file=pipe)
-        options.report_fd = None
+        with suppress(OSError):
+            os.write(options.report_fd, json.dumps(report).encode() + b"\n")
+        if "progress" not in report:
+            os.close(options.report_fd)
+            options.report_fd = None
     elif "error" in report:
         print(f"Error: {printable(str(report['error']))}", file=sys.stderr)
 
 
 async def _serve(
-    state: StateDir, checked: settings.Checked, bound: list[socket.socket], options: argparse.Namespace
-) -> None:
-    stop = asyncio.Event()
+    state: StateDir, checked: settings.Checked, bound: list[socket.socket], options: Namespace
+) -> Namespace | None:
+    """Returns the options to begin again with, or None to exit."""
+    ends: asyncio.Queue[Namespace | None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        asyncio.get_running_loop().add_signal_handler(number, ends.put_nowait, None)
+
+    def reload(overrides: Mapping[str, str | None]) -> list[str]:
+        anew = process_options.for_reload(options, overrides)
+        _, rechecked = process_options.configuration(anew)
+        settings.parse_allowed(anew.gpus or "")
+        old, new = checked.settings.daemon, rechecked.settings.daemon
+        if (old.host, old.port) != (new.host, new.port):
+            raise Invalid("A reload cannot change daemon.host or daemon.port; use gflowd restart")
+        ends.put_nowait(anew)
+        return rechecked.warnings
+
     gc.disable()  # loading a long queue makes many objects and no garbage
-    service = Service(state, checked)
+    service = Service(state, checked, reload)
     gc.freeze()
     gc.enable()
     gc.set_threshold(20_000, 20, 50)  # at the defaults, a large submission spends a third of its time here
     try:
         flag = None if options.gpus is None else settings.parse_allowed(options.gpus) or ()
+        app = make_app(service)  # what listens to the engine must be there for the endings that it finds
         warnings = checked.warnings + await service.start(flag)
-        runner = web.AppRunner(
-            make_app(service), access_log=None, shutdown_timeout=_FAREWELL_SECS, handler_cancellation=True
-        )
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=_FAREWELL_SECS, handler_cancellation=True)
         await runner.setup()
         for listener in bound:
-            await web.SockSite(runner, listener, backlog=listeners.BACKLOG).start()
+            await web.SockSite(runner, listener.dup(), backlog=listeners.BACKLOG).start()
         for warning in warnings:
             log.warning("%s", warning)
         log.info("gflowd %s serves %s on port %d", __version__, state.root, checked.settings.daemon.port)
         _report(options, pid=os.getpid(), warnings=warnings)
-        await stop.wait()
-        log.info("Stopping; running jobs go on")
+        anew = await ends.get()
+        log.info("%s; running jobs go on", "Reloading" if anew else "Stopping")
         await runner.cleanup()
+        return anew if ends.empty() else ends.get_nowait()
     finally:
         service.close()
+
+
+def _take_place(state: StateDir, checked: settings.Checked, inherited: list[int]) -> tuple[int, list[socket.socket]]:
+    """The lock and the listeners."""
+    if not inherited:
+        daemon = checked.settings.daemon
+        return lock.acquire(state, daemon.port), listeners.open_listeners(state, daemon.host, daemon.port)
+    for descriptor in inherited:
+        os.set_inheritable(descriptor, False)
+    with suppress(ChildProcessError):  # the helpers of the program that this one replaced
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    return inherited[0], [socket.socket(fileno=descriptor) for descriptor in inherited[1:]]
+
+
+def _run(options: Namespace) -> None:
+    config, checked = process_options.configuration(options)
+    if options.check:
+        return
+    state = StateDir()
+    state.create()
+    held, bound = _take_place(state, checked, options.inherit)
+    try:
+        config.remember(state)
+        os.chdir("/")
+        _set_up_logging(state, options)
+
+        def tell(text: str) -> None:
+            log.info("%s", text)
+            _report(options, progress=text)
+
+        importing.import_at_first_start(state, checked, tell)
+        stock_lock.hold_if_free()
+        with suppress(FileNotFoundError):
+            os.unlink(state.stopped_mark)
+        if anew := uvloop.run(_serve(state, checked, bound, options)):
+            process_options.become_anew(anew, [held, *(listener.fileno() for listener in bound)])
+    finally:
         listeners.remove_sockets(state)
 
 
 def main() -> int:
-    options = _parse()
+    options = process_options.parse()
     try:
-        config = Config(options.config)
-        for key in ("gpu_allocation_strategy", "gpu_poll_interval_secs"):
-            if getattr(options, key) is not None:
-                config.add(f"--{key.replace('_', '-')}", ["daemon", key], getattr(options, key))
-        checked = settings.check(config)
-        if options.check:
-            return 0
-        state = StateDir()
-        state.create()
-        lock.acquire(state, config.port)
-        config.remember(state)
-        bound = listeners.open_listeners(state, config.host, config.port)
-        with suppress(FileNotFoundError):
-            os.unlink(state.stopped_mark)
-        os.chdir("/")
-        _set_up_logging(state, options)
-        uvloop.run(_serve(state, checked, bound, options))
+        _run(options)
     except GflowError as error:
-        _report(options, error=str(error), already_running=isinstance(error, Conflict))
+        _report(options, error=str(error), already_running=isinstance(error, lock.Held))
         return 1
     except OSError as error:
         _report(options, error=f"gflowd cannot start: {error}")

@@ -19,7 +19,7 @@ from gflow.model.job import Job
 from gflow.model.rules import Policy
 from gflow.scheduler.books import Books
 from gflow.scheduler.core import Scheduler
-from gflow.scheduler.events import Event, Exited, Launch, Outcome, Retime, Schedule, Terminate
+from gflow.scheduler.events import Effect, Event, Exited, Launch, Outcome, Retime, Schedule, Terminate
 from gflow.store.database import Store
 
 log = logging.getLogger(__name__)
@@ -35,12 +35,20 @@ class _Entry(NamedTuple):
     """None for what the machine reports, which cannot be refused and must not be dropped."""
 
 
+class Step(NamedTuple):
+    applied: list[tuple[Event, Outcome]]
+    """The events that were not refused, in order. The last is the scheduling pass."""
+    pass_secs: float
+    commit_secs: float | None
+    """None if there was nothing to store."""
+
+
 class Engine:
     def __init__(self, store: Store, policy: Policy, machine: Machine, backend: Backend) -> None:
         self.store, self.backend, self._policy = store, backend, policy
         self.scheduler = self._load(machine)
-        self.observers: set[Callable[[Job], None]] = set()
-        """Each is told of every job whose end has been committed."""
+        self.observers: set[Callable[[Step], None]] = set()
+        """Each is told of every step, once it is committed."""
         self.store_fault: str | None = None
         self._loop = asyncio.get_running_loop()
         self._entries: list[_Entry] = []
@@ -76,14 +84,19 @@ class Engine:
         now = time.time()
         try:
             results = [self._handle(entry, now) for entry in entries]
+            began = time.perf_counter()
             scheduled = self.scheduler.handle(Schedule(), now)
+            pass_secs = time.perf_counter() - began
             persistence.save(self.store, scheduled)
-            self.store.commit()
+            began = time.perf_counter()
+            wrote = self.store.commit()
+            commit_secs = time.perf_counter() - began if wrote else None
         except Exception as error:
             self._go_back(entries, error)
             return
         self.store_fault = None
-        self._perform([*(result for result in results if isinstance(result, Outcome)), scheduled])
+        applied = [*(result for result in results if not isinstance(result, GflowError)), (Schedule(), scheduled)]
+        self._perform([effect for _, outcome in applied for effect in outcome.effects])
         for entry, result in zip(entries, results, strict=True):
             if isinstance(entry.event, Exited):
                 self._loop.call_later(0.002, self.backend.forget, entry.event.job, entry.event.run)
@@ -91,9 +104,11 @@ class Engine:
                 if isinstance(result, GflowError):
                     entry.reply.set_exception(result)
                 else:
-                    entry.reply.set_result(result)
+                    entry.reply.set_result(result[1])
         wake = self.scheduler.next_wake(now)
         self._step_in(None if wake is None else min(max(0.001, wake - now), _LONGEST_SLEEP_SECS))
+        for observer in list(self.observers):
+            observer(Step(applied, pass_secs, commit_secs))
 
     def _load(self, machine: Machine) -> Scheduler:
         return Scheduler(self._policy, machine, self.store, persistence.load(self.store), time.time())
@@ -109,14 +124,15 @@ class Engine:
             self._timer.cancel()
         self._timer = None if seconds is None else self._loop.call_later(seconds, self.step)
 
-    def _handle(self, entry: _Entry, now: float) -> Outcome | GflowError:
+    def _handle(self, entry: _Entry, now: float) -> tuple[Event, Outcome] | GflowError:
         try:
-            outcome = self.scheduler.handle(entry.event if isinstance(entry.event, Event) else entry.event(), now)
+            event = entry.event if isinstance(entry.event, Event) else entry.event()
+            outcome = self.scheduler.handle(event, now)
         except GflowError as refusal:
             return refusal
         self.store.save_blobs(entry.blobs)
         persistence.save(self.store, outcome)
-        return outcome
+        return event, outcome
 
     def _go_back(self, entries: list[_Entry], error: Exception) -> None:
         """Returns to what is stored. Callers are refused, and the machine's reports are kept for another try."""
@@ -142,25 +158,18 @@ class Engine:
             raise SystemExit(1) from None
         self._step_in(_RETRY_SECS)
 
-    def _perform(self, outcomes: list[Outcome]) -> None:
-        for outcome in outcomes:
-            for effect in outcome.effects:
-                job = self.books.jobs.get(effect.job)
-                if job is None:  # it also ended in this step
-                    continue
-                match effect:
-                    case Launch():
-                        log.info("Job %d starts%s", job.id, f" on GPUs {list(effect.gpus)}" if effect.gpus else "")
-                        environment, script = job.spec.environment, job.spec.script_text
-                        self.backend.launch(
-                            job, environment and self.store.blob(environment), script and self.store.blob(script)
-                        )
-                    case Terminate():
-                        self.backend.terminate(job)
-                    case Retime():
-                        self.backend.retime(job)
-        changed = {job.id: job for outcome in outcomes for job in outcome.jobs.values()} if self.observers else {}
-        for job in changed.values():
-            if not job.is_live:
-                for observer in list(self.observers):
-                    observer(job)
+    def _perform(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            job = self.books.jobs.get(effect.job)
+            if job is None:  # it also ended in this step
+                continue
+            match effect:
+                case Launch():
+                    log.info("Job %d starts%s", job.id, f" on GPUs {list(effect.gpus)}" if effect.gpus else "")
+                    environment, script = job.spec.environment, job.spec.script_text
+                    blob = self.store.blob
+                    self.backend.launch(job, environment and blob(environment), script and blob(script))
+                case Terminate():
+                    self.backend.terminate(job)
+                case Retime():
+                    self.backend.retime(job)

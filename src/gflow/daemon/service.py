@@ -4,16 +4,17 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from gflow.backends.local.backend import LocalBackend
+from gflow.backends.router import Router
 from gflow.config.paths import StateDir
 from gflow.daemon import selection
 from gflow.daemon.engine import Engine
 from gflow.daemon.settings import Checked
 from gflow.machine import host
 from gflow.machine.watcher import Watcher
-from gflow.model.job import Dependency, Ending
+from gflow.model.job import LOCAL, Dependency, Ending
 from gflow.scheduler.events import Configure, Exited, MachineSeen
 from gflow.store.database import Store
 
@@ -21,19 +22,19 @@ log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, state: StateDir, checked: Checked) -> None:
+    def __init__(
+        self, state: StateDir, checked: Checked, reload: Callable[[Mapping[str, str | None]], list[str]]
+    ) -> None:
+        self.reload = reload
+        """Checks the configuration and, if it is sound, begins again with it. Returns warnings."""
+        self.incarnation = uuid.uuid4().hex
         self.state, self._checked, self.settings = state, checked, checked.settings
         self.started_at = time.monotonic()
         self.store = Store(state.database)
         daemon = self.settings.daemon
         self.watcher = Watcher(self.settings.resources.gpus, daemon.gpu_poll_interval_secs, daemon.gpu_deadline_secs)
-        self._backend = LocalBackend(
-            state,
-            self._instance_id(),
-            checked.policy.grace_secs,
-            self.settings.executor.type == "tmux",
-            self._run_ended,
-        )
+        grace, uses_tmux = checked.policy.grace_secs, self.settings.executor.type == "tmux"
+        self._backend = Router({LOCAL: LocalBackend(state, self._instance_id(), grace, uses_tmux, self._run_ended)})
         self.engine = Engine(self.store, checked.policy, self.watcher.machine, self._backend)
         self._is_up = False
         self._tasks: set[asyncio.Task[None]] = set()
@@ -43,9 +44,9 @@ class Service:
         boot = host.boot_id()
         earlier_boot = self.store.setting("boot_id", str, "")
         running = [tenant.job for tenant in self.engine.books.tenants.values()]
-        self._backend.adopt(running, rebooted=earlier_boot != boot)
+        self._backend.adopt(running, rebooted=earlier_boot not in ("", boot))
         self._is_up = True
-        self.watcher.supervisors = self._backend.shepherds
+        self.watcher.supervisors = self._backend.supervisors
         await self.watcher.first_reading()
         self.watcher.on_change = lambda machine: self.engine.post(MachineSeen(machine))
         self.engine.post(MachineSeen(self.watcher.machine))

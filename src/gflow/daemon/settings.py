@@ -1,6 +1,7 @@
 """The configuration's keys, their types and their defaults. docs/configuration.md describes each."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -129,6 +130,7 @@ def check(config: Config) -> Checked:
         known_projects=tuple(name for name in config.names("projects", "known_projects") if name),
         require_project=settings.projects.require_project,
         quotas=settings.quota,
+        accounts=frozenset({0, os.geteuid()}),
     )
     if policy.default_time and policy.max_time and policy.default_time > policy.max_time:
         raise Invalid("limits.default_time is longer than limits.max_time, so no job could use it; lower it")

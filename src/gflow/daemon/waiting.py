@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from gflow.daemon.engine import Engine
+from gflow.daemon.engine import Engine, Step
 from gflow.model.errors import NotFound
 from gflow.model.job import Job
-from gflow.model.states import State
+from gflow.model.states import ENDED, State
 from gflow.scheduler.admission import last_attempt
 
 
@@ -42,11 +42,13 @@ class Vigil:
             async with asyncio.timeout(seconds):
                 await self.over.wait()
 
-    def _observe(self, job: Job) -> None:
-        if job.id in self.live:
-            self.live.remove(job.id)
-            self._take(job)
-            self._see_if_over()
+    def _observe(self, step: Step) -> None:
+        for _, outcome in step.applied:
+            for move in outcome.moves:
+                if move.after in ENDED and move.job.id in self.live:
+                    self.live.remove(move.job.id)
+                    self._take(move.job)
+        self._see_if_over()
 
     def _take(self, job: Job) -> None:
         job = last_attempt(self._engine.books, job) if self._follow_retries else job

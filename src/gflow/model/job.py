@@ -15,6 +15,7 @@ from gflow.model.states import LIVE, State
 from gflow.model.text import from_bytes, readable, to_bytes
 
 DEFAULT_PRIORITY = 10
+LOCAL = "local"
 
 
 class After(StrEnum):
@@ -92,6 +93,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     retry_timeout: bool = False
     retry_delay: int = 0
 
+    imported: bool = False
+    """It was submitted to gflow, which never enforced its memory figures."""
     auto_close: bool = False
     notify_emails: tuple[str, ...] = ()
     notify_events: tuple[str, ...] = ()
@@ -133,6 +136,8 @@ class Job(Struct, kw_only=True, gc=False):
     replaced_by: int | None = None
     """The retry or redo that took this job's place in its sweep."""
 
+    backend: str = LOCAL
+    """Where its latest run is or was."""
     run: int = 0
     """Counts launches under this id. With the id it names one run on the machine."""
     preemptions: int = 0

@@ -32,6 +32,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     known_projects: tuple[str, ...] = ()
     require_project: bool = False
     quotas: Quotas = Quotas()
+    accounts: frozenset[int] = frozenset({0})
+    """The uids whose jobs may run, as the daemon's own account."""
 
 
 class Controls(Struct, frozen=True, omit_defaults=True, kw_only=True):

@@ -11,12 +11,12 @@ from msgspec import Struct, field, structs
 
 from gflow.model.gpus import Machine
 from gflow.model.history import History
-from gflow.model.job import After, Job, Spec, Stop, Task
+from gflow.model.job import LOCAL, After, Job, Spec, Stop, Task
 from gflow.model.rules import Controls, Policy, Turns, Usage
 from gflow.model.states import State
 from gflow.scheduler import fair_share, seniority
 from gflow.scheduler.demand import Tenant, tenant_of
-from gflow.scheduler.events import Launch, Outcome, Terminate
+from gflow.scheduler.events import Launch, Move, Outcome, Terminate
 from gflow.scheduler.gates import Gate, Gates, Verdict
 from gflow.scheduler.ledger import Ledger
 from gflow.scheduler.ready import Factor, Ready
@@ -97,6 +97,7 @@ class Books:
         for position, job in enumerate(jobs):
             self.jobs[job.id] = job
             self.save(job)
+            self.out.moves.append(Move(job, None, job.state))
             old = replacing[position] if replacing else None
             if old is not None:
                 old.replaced_by = job.id
@@ -116,6 +117,8 @@ class Books:
     ) -> None:
         if job.is_live:
             self._unfile(job)
+        if state is not None:
+            self.out.moves.append(Move(job, job.state, state))
         if spec is not None:
             self.out.respecified.add(job.id)
         job.spec, job.task, job.state = spec or job.spec, task or job.task, state or job.state
@@ -124,7 +127,7 @@ class Books:
         self.save(job)
 
     def start(self, job: Job, gpus: tuple[int, ...], fills_for: int | None, now: float) -> None:
-        job.run += 1
+        job.backend, job.run = LOCAL, job.run + 1
         job.gpu_ids, job.started_at, job.fills_for = gpus, now, fills_for
         self.edit(job, now, state=State.RUNNING)
         self.out.effects.append(Launch(job.id, gpus))
@@ -146,6 +149,7 @@ class Books:
         self._unfile(job)
         del self.jobs[job.id]
         self._charge(job, at, now)
+        self.out.moves.append(Move(job, job.state, state))
         job.state, job.finished_at, job.stop = state, max(at, job.started_at or at), None
         self.save(job)
         self.gates.ended(job)

@@ -56,6 +56,12 @@ def hold(books: Books, event: Hold, now: float) -> None:
 
 def release(books: Books, event: Release, now: float) -> None:
     for job in _each(books, event.ids, (State.HOLD,), "released. Only held jobs can be released."):
+        if job.spec.uid not in books.policy.accounts:
+            books.out.refused[job.id] = Forbidden(
+                f"Job {job.id} belongs to uid {job.spec.uid}, and this daemon runs jobs only as its own account;"
+                " to run it as that, cancel it and redo it"
+            )
+            continue
         if event.at is not None:
             job.begin_at = event.at
         books.edit(job, now, state=State.QUEUED)

@@ -23,7 +23,7 @@ def exited(books: Books, event: Exited, now: float) -> None:
         return
     else:
         state = _natural_state(ending)
-        if _is_retried(job, state):
+        if _is_retried(job, state, books.policy.accounts):
             retry(books, job, now)
     job.exit_code, job.signal, job.error = ending.exit_code, ending.signal, ending.error
     books.end(job, state, ending.at, now)
@@ -37,7 +37,7 @@ def _natural_state(ending: Ending) -> State:
     return State.FINISHED if ending.exit_code == 0 and ending.error is None else State.FAILED
 
 
-def _is_retried(job: Job, state: State) -> bool:
+def _is_retried(job: Job, state: State, accounts: frozenset[int]) -> bool:
     spec = job.spec
     wanted = (state is State.FAILED and spec.retry_failure) or (state is State.TIMEOUT and spec.retry_timeout)
-    return wanted and job.attempt <= spec.max_retries
+    return wanted and spec.uid in accounts and job.attempt <= spec.max_retries

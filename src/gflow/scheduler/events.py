@@ -11,6 +11,7 @@ from gflow.model.job import Ending, Job, Spec, Task
 from gflow.model.quotas import Limits, Scope
 from gflow.model.reservations import Reservation
 from gflow.model.rules import Controls, Turns, Usage
+from gflow.model.states import State
 
 
 class Event(Struct, frozen=True):
@@ -155,10 +156,19 @@ class Retime(Struct, frozen=True):
 Effect = Launch | Terminate | Retime
 
 
+class Move(Struct, frozen=True, gc=False):
+    """One transition. A new job comes from None. `job` is as it is now, which may be later."""
+
+    job: Job
+    before: State | None
+    after: State
+
+
 class Outcome(Struct):
     """All that one event changed. The effects may be performed only once the changes are stored."""
 
     effects: list[Effect] = field(default_factory=list)
+    moves: list[Move] = field(default_factory=list)
 
     jobs: dict[int, Job] = field(default_factory=dict)
     respecified: set[int] = field(default_factory=set)

@@ -83,28 +83,35 @@ class Store:
             else:
                 changed.append(rows.for_update(job, spec_id))
         if new:
-            self._write().executemany(rows.INSERT, new)
+            self.write().executemany(rows.INSERT, new)
             self._last_id = max(row[0] for row in new)
         if changed:
             changed.sort(key=itemgetter(-1))
-            self._write().executemany(rows.UPDATE, changed)
+            self.write().executemany(rows.UPDATE, changed)
+
+    def spend_ids(self, last_id: int) -> None:
+        """No id up to this one is given out again, even if its job is not, or no longer, here."""
+        self._last_id = max(self._last_id, last_id)
+        self.save_setting("last_job_id", self._last_id)
 
     def save_blobs(self, blobs: Mapping[bytes, bytes]) -> None:
         for digest, data in blobs.items():
-            self._write().execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (digest, data))
+            self.write().execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (digest, data))
 
     def save_usage(self, usage: Mapping[str, Usage]) -> None:
         for user, entry in usage.items():
-            self._write().execute("INSERT OR REPLACE INTO usage VALUES (?, ?, ?)", (user, entry.gpu_seconds, entry.at))
+            self.write().execute("INSERT OR REPLACE INTO usage VALUES (?, ?, ?)", (user, entry.gpu_seconds, entry.at))
 
     def save_setting(self, key: str, value: object) -> None:
-        self._write().execute(
+        self.write().execute(
             "INSERT OR REPLACE INTO settings VALUES (?, ?)", (key, msgspec.json.encode(value).decode())
         )
 
-    def commit(self) -> None:
-        if self.connection.in_transaction:
+    def commit(self) -> bool:
+        """Returns whether there was anything to commit."""
+        if wrote := self.connection.in_transaction:
             self.connection.execute("COMMIT")
+        return wrote
 
     def rollback(self) -> None:
         if self.connection.in_transaction:  # after some errors SQLite has already rolled back
@@ -149,20 +156,22 @@ class Store:
         found = self.connection.execute(f"{rows.SELECT} WHERE {condition}", (value,)).fetchall()
         return [rows.job_of(row, self._spec(row[rows.SPEC_COLUMN])) for row in found]
 
-    def _write(self) -> sqlite3.Connection:
+    def write(self) -> sqlite3.Connection:
+        """The connection, within the open transaction."""
         if not self.connection.in_transaction:
             self.connection.execute("BEGIN")
         return self.connection
 
     def _highest_id(self) -> int:
-        return self.connection.execute("SELECT max(id) FROM jobs").fetchone()[0] or 0
+        stored: int = self.connection.execute("SELECT max(id) FROM jobs").fetchone()[0] or 0
+        return max(stored, self.setting("last_job_id", int, 0))
 
     def _save_spec(self, spec: Spec) -> int:
         body = msgspec.msgpack.encode(spec)
         digest = digest_of(body)
         row = self.connection.execute("SELECT id FROM specs WHERE digest = ?", (digest,)).fetchone()
         insert = "INSERT INTO specs (digest, body) VALUES (?, ?)"
-        spec_id = row[0] if row else self._write().execute(insert, (digest, body)).lastrowid
+        spec_id = row[0] if row else self.write().execute(insert, (digest, body)).lastrowid
         assert spec_id is not None
         return spec_id
 

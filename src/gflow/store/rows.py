@@ -1,5 +1,6 @@
 """A job as a row, and back."""
 
+from sys import intern
 from typing import Any
 
 import msgspec
@@ -9,8 +10,9 @@ from gflow.model.states import State
 
 _FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, task_index"
 _CHANGING = (
-    "spec, parameters, command, state, begin_at, dependencies_met, replaced_by, run, preemptions, earlier_secs,"
-    " fills_for, gpu_ids, started_at, stop, finished_at, exit_code, signal, error, failed_dependency"
+    "spec, parameters, command, state, begin_at, dependencies_met, replaced_by, backend, run, preemptions,"
+    " earlier_secs, fills_for, gpu_ids, started_at, stop, finished_at, exit_code, signal, error,"
+    " failed_dependency, gpus"
 )
 _INDEXED = "user, project, group_id, name_suffix"
 
@@ -39,6 +41,7 @@ def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
         job.begin_at,
         int(job.dependencies_met),
         job.replaced_by,
+        job.backend,
         job.run,
         job.preemptions,
         job.earlier_secs,
@@ -51,6 +54,7 @@ def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
         job.signal,
         job.error,
         job.failed_dependency,
+        job.spec.gpus,
     )
 
 
@@ -66,8 +70,8 @@ def for_update(job: Job, spec_id: int) -> tuple[Any, ...]:
 
 def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
     (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, _, parameters, command, state,
-     begin_at, dependencies_met, replaced_by, run, preemptions, earlier_secs, fills_for, gpu_ids, started_at, stop,
-     finished_at, exit_code, signal, error, failed_dependency) = row  # fmt: skip
+     begin_at, dependencies_met, replaced_by, backend, run, preemptions, earlier_secs, fills_for, gpu_ids, started_at,
+     stop, finished_at, exit_code, signal, error, failed_dependency, _) = row  # fmt: skip
     plain = name is None and index is None and parameters is None and command is None
     return Job(
         id=job_id,
@@ -82,6 +86,7 @@ def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
         retried_from=retried_from,
         redone_from=redone_from,
         replaced_by=replaced_by,
+        backend=intern(backend),
         run=run,
         preemptions=preemptions,
         earlier_secs=earlier_secs,

@@ -29,6 +29,7 @@ CREATE TABLE jobs (
     begin_at REAL,
     dependencies_met INTEGER NOT NULL,
     replaced_by INTEGER,
+    backend TEXT NOT NULL,
     run INTEGER NOT NULL,
     preemptions INTEGER NOT NULL,
     earlier_secs REAL NOT NULL,
@@ -42,7 +43,8 @@ CREATE TABLE jobs (
     error TEXT,
     failed_dependency INTEGER,
 
-    -- Repeated from the spec and the name, for the indexes.
+    -- Repeated from the spec and the name, for indexes and sums.
+    gpus INTEGER NOT NULL,
     user TEXT NOT NULL,
     project TEXT,
     group_id TEXT,

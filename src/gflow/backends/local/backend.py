@@ -57,12 +57,11 @@ class LocalBackend:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def close(self) -> None:
-        """Leaves the jobs running."""
         for task in self._tasks:
             task.cancel()
         self._nursery.close()
 
-    def shepherds(self) -> set[int]:
+    def supervisors(self) -> set[int]:
         return {run.shepherd for run in self._runs.values() if run.shepherd}
 
     def log_path(self, job: Job) -> bytes | None:

@@ -5,7 +5,23 @@ import os
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gflow.daemon.api import actions, controls, identity, listing, logs, reservations, status, submissions, waiting
+from gflow.daemon.api import (
+    actions,
+    controls,
+    debug,
+    events,
+    identity,
+    listing,
+    logs,
+    maintenance,
+    metrics,
+    openapi,
+    reservations,
+    statistics,
+    status,
+    submissions,
+    waiting,
+)
 from gflow.daemon.api.exchange import SERVICE, error_reply
 from gflow.daemon.service import Service
 from gflow.model.errors import GflowError
@@ -35,6 +51,21 @@ def make_app(service: Service) -> web.Application:
     app = web.Application(middlewares=[_guard], handler_args={"max_line_size": 1 << 20})
     app[SERVICE] = service
     app.on_response_prepare.append(_add_request_id)
-    for module in (submissions, actions, waiting, listing, logs, status, controls, reservations):
+    for module in (
+        submissions,
+        actions,
+        waiting,
+        listing,
+        logs,
+        status,
+        controls,
+        reservations,
+        debug,
+        statistics,
+        events,
+        metrics,
+        openapi,
+        maintenance,
+    ):
         app.add_routes(module.routes)
     return app

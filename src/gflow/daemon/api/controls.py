@@ -1,9 +1,9 @@
-"""Routes for administrators: the allowed GPUs, ignored processes, draining, group limits and quotas."""
+"""Routes for administrators: the allowed GPUs, ignored processes, draining, reloading, group limits and quotas."""
 
 from uuid import UUID
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gflow.daemon.api.exchange import SERVICE, body, query, reply
 from gflow.daemon.api.status import gpu_forms
@@ -26,6 +26,12 @@ class GpuProcess(Struct):
 
 class GroupLimit(Struct):
     max_concurrent: U32
+
+
+class Overrides(Struct):
+    gpus: str | None = None
+    gpu_allocation_strategy: str | None = None
+    gpu_poll_interval_secs: str | None = None
 
 
 class QuotaSubject(Struct):
@@ -73,6 +79,13 @@ async def drain(request: web.Request) -> web.Response:
     await service.watcher.freshen()
     await service.engine.apply(events.Drain(draining))
     return reply({"draining": draining, "running_jobs": len(service.engine.books.tenants)})
+
+
+@routes.post("/reload")
+async def reload(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    warnings = service.reload(structs.asdict(await body(request, Overrides)))
+    return reply({"incarnation": service.incarnation, "warnings": warnings})
 
 
 @routes.post("/groups/{uuid}/max-concurrency")

@@ -123,6 +123,7 @@ async def status(request: web.Request) -> web.Response:
             "gpu_available": sum(gpu.available for gpu in gpus),
             "draining": service.engine.books.controls.draining,
             "gpu_fault": service.engine.books.machine.fault,
+            "incarnation": service.incarnation,
             "store_fault": service.engine.store_fault,
             "state_dir": service.state.root.encode(errors="replace").decode(),
         }

@@ -1,0 +1,17 @@
+"""gflowd import. The work is the daemon's code, so it runs in a process of its own."""
+
+import os
+import sys
+from argparse import Namespace
+
+from gflow.cli.parser import Parser
+
+
+def add_options(parser: Parser) -> None:
+    parser.add_argument("path", metavar="PATH", help="gflow's data directory, or a state file in it")
+    parser.add_argument("--dry-run", action="store_true", help="report what is there, and change nothing")
+
+
+def run(options: Namespace) -> int:
+    flags = ["--dry-run"] * options.dry_run + ([f"--config={options.config}"] if hasattr(options, "config") else [])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "gflow.daemon.importing", *flags, "--", options.path])

@@ -1,0 +1,71 @@
+"""Starting, stopping and asking after the daemon."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+
+from gflow.cli import daemon_control, program
+from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
+from gflow.client.transport import ConnectionLost, NoDaemon
+from gflow.config import lock
+from gflow.config.paths import StateDir
+from gflow.model.text import printable
+from gflow.model.units import format_span
+
+
+def foreground(options: Namespace) -> int:
+    os.execv(sys.executable, daemon_control.daemon_command(daemon_arguments(options)))
+
+
+def start(options: Namespace) -> int:
+    pid = daemon_control.start(program.client_for(options), daemon_arguments(options))
+    print("gflowd is already running." if pid is None else f"gflowd started (direct mode, PID {pid}).")
+    if pid is None and given_overrides(options):
+        program.warn(["its options are unchanged; gflowd restart applies new ones"])
+    return 0
+
+
+def stop(options: Namespace) -> int:
+    daemon_control.stop()
+    print("gflowd stopped.")
+    return 0
+
+
+def restart(options: Namespace) -> int:
+    daemon_control.check_configuration(daemon_arguments(options))
+    return stop(options) or start(options)
+
+
+def reload(options: Namespace) -> int:
+    client = program.client_for(options)
+    program.warn(daemon_control.reload(client, given_overrides(options)))
+    print("gflowd reloaded successfully.")
+    return 0
+
+
+def status(options: Namespace) -> int:
+    client = program.client_for(options)
+    try:
+        status = client.call("GET", "/status")
+    except (NoDaemon, ConnectionLost):
+        holder = lock.holder(StateDir())
+        print("Status: Not running" if holder is None else "Status: Not Running")
+        if holder is not None:
+            print(f"PID {holder.pid} on {holder.host} has the state directory, and port {holder.port}.")
+        return 1
+    fault = status.get("store_fault")
+    print("Status: Unhealthy" if fault else "Status: Running")
+    lines = {
+        "Hosting": f"{client.transport.address}, state in {status.get('state_dir', 'an unknown directory')}",
+        "Version": status["version"],
+        "PID": status["pid"],
+        "Uptime": format_span(status["uptime_secs"]),
+        "Executor": status["executor"],
+        "GPUs": f"{status['gpu_total']} total, {status['gpu_available']} available",
+        "Problem": fault or status.get("gpu_fault"),
+        "Draining": status.get("draining") and "no job starts until gctl resume",
+    }
+    print("".join(f"{name + ':':<11}{printable(str(value))}\n" for name, value in lines.items() if value), end="")
+    return 1 if fault else 0
