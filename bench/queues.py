@@ -7,7 +7,6 @@ import select
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,12 +14,12 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import SkipTest
 
 from tests.support.lab import BIN, Lab, until
 from tests.support.nvml import Nvml
+from tests.support.stock import VERSION, stock_bin
 
-GFLOW_VERSION = "0.4.18"
-_TOOLS = Path(__file__).parents[1] / ".tools"
 _TIMEOUT_SECS = 120
 Kind = TypeVar("Kind", bound="Queue")
 
@@ -108,39 +107,22 @@ class Ours(HttpQueue):
 
 
 class Gflow(HttpQueue):
-    _VENV = _TOOLS / f"gflow-{GFLOW_VERSION}"
     _EXECUTOR = "tmux" if shutil.which("tmux") else "process"
-    name = f"gflow {GFLOW_VERSION} ({_EXECUTOR})"
-    submit = (str(_VENV / "bin" / "gbatch"), "--gpus", "1")
+    name = f"gflow {VERSION} ({_EXECUTOR})"
     _parked: int | None = None
 
     @classmethod
     @cache
     def why_missing(cls) -> str | None:
-        """Installs it if need be, apart from ours, since the commands have the same names."""
-        if Path(cls.submit[0]).exists():
-            return None
-        python, requirement = cls._VENV / "bin" / "python", f"runqd=={GFLOW_VERSION}"
-        if uv := shutil.which("uv", path=_TOOLS / "uv" / "bin"):
-            steps = [
-                [uv, "venv", "--allow-existing", "--python", sys.executable, cls._VENV],
-                [uv, "pip", "install", "--only-binary", ":all:", "--python", python, requirement],
-            ]
-        else:
-            steps = [
-                [sys.executable, "-m", "venv", cls._VENV],
-                [python, "-m", "pip", "install", "--only-binary", ":all:", requirement],
-            ]
         try:
-            for step in steps:
-                subprocess.run(step, check=True, capture_output=True, text=True, timeout=_TIMEOUT_SECS)
-        except subprocess.SubprocessError as error:
-            cause = error.stderr if isinstance(error, subprocess.CalledProcessError) else str(error)
-            return f"{requirement} cannot be installed ({' '.join(cause.split())[-200:]})"
+            stock_bin()
+        except SkipTest as reason:
+            return str(reason)
         return None
 
     def start(self) -> None:
-        self.lab.env["PATH"] = f"{self._VENV / 'bin'}:{os.environ['PATH']}"
+        self.submit = (str(stock_bin() / "gbatch"), "--gpus", "1")
+        self.lab.env["PATH"] = f"{stock_bin()}:{os.environ['PATH']}"
         # Its jobs report their end with gcancel, from a login shell, whose PATH /etc/profile may have reset.
         Path(self.lab.env["HOME"], ".profile").write_text(f"export PATH={shlex.quote(self.lab.env['PATH'])}\n")
         self.lab.configure(

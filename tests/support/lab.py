@@ -17,7 +17,21 @@ import psutil
 BIN = Path(sys.executable).parent
 ENDED = ("Finished", "Failed", "Cancelled", "Timeout")
 _MARK = "LAB_MARK"
-_NOT_INHERITED = ("GFLOW_", "XDG_", "CONDA", "MAMBA", "TMUX", "CUDA_", "MASTER_", "PET_", "NO_COLOR", "PYTHONDONTWRITE")
+_NOT_INHERITED = (
+    "GFLOW_",
+    "XDG_",
+    "CONDA",
+    "MAMBA",
+    "TMUX",
+    "CUDA_",
+    "MASTER_",
+    "PET_",
+    "NO_COLOR",
+    "PYTHONDONTWRITE",
+    "DBUS_",
+    "http_proxy",
+    "HTTP_PROXY",
+)
 
 
 def until(condition, what="a condition", timeout=30):
@@ -80,6 +94,7 @@ class Lab:
             "TZ": "UTC",
             "XDG_CONFIG_HOME": str(self.root / "config"),
             "XDG_DATA_HOME": str(self.root / "data"),
+            "XDG_RUNTIME_DIR": str(self.root / "run"),
             "TMUX_TMPDIR": str(self._tmux_dir),
             "GFLOW_DAEMON__PORT": str(self.port),
             _MARK: self._mark,

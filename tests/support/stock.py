@@ -1,0 +1,45 @@
+"""The real gflow, in an environment of its own, since its commands have the same names as ours."""
+
+import fcntl
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+from unittest import SkipTest
+
+VERSION = "0.4.18"
+_TOOLS = Path(__file__).parents[2] / ".tools"
+_VENV = _TOOLS / f"gflow-{VERSION}"
+_TIMEOUT_SECS = 150
+
+
+@cache
+def stock_bin() -> Path:
+    """The directory of its programs. pytest takes the `SkipTest` of a machine that cannot install it as a skip."""
+    _TOOLS.mkdir(exist_ok=True)
+    with open(_TOOLS / "gflow.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # parallel workers may get here together
+        if not (_VENV / "bin" / "gbatch").exists():
+            _install()
+    return _VENV / "bin"
+
+
+def _install() -> None:
+    python, requirement = _VENV / "bin" / "python", f"runqd=={VERSION}"
+    if uv := shutil.which("uv", path=_TOOLS / "uv" / "bin"):
+        steps = [
+            [uv, "venv", "--allow-existing", "--python", sys.executable, _VENV],
+            [uv, "pip", "install", "--only-binary", ":all:", "--python", python, requirement],
+        ]
+    else:
+        steps = [
+            [sys.executable, "-m", "venv", _VENV],
+            [python, "-m", "pip", "install", "--only-binary", ":all:", requirement],
+        ]
+    try:
+        for step in steps:
+            subprocess.run(step, check=True, capture_output=True, text=True, timeout=_TIMEOUT_SECS)
+    except subprocess.SubprocessError as error:
+        cause = error.stderr if isinstance(error, subprocess.CalledProcessError) else str(error)
+        raise SkipTest(f"{requirement} cannot be installed ({' '.join(cause.split())[-200:]})") from None
