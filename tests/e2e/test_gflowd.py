@@ -141,3 +141,11 @@ def test_reload_applies_the_new_configuration_in_the_same_process_and_touches_no
     lab.unblock(running)
     lab.output(running)
     assert all(is_alive(child.pid) for child in psutil.Process(pid).children())
+
+
+def test_daemon_is_not_restarted_from_inside_one_of_its_jobs(queue):
+    pid = queue.pid
+    job = queue.submit("gflowd restart")
+    assert queue.ended(job)["exit_code"] == 1
+    assert "from inside one of its jobs" in queue.log(job)
+    assert queue.pid == pid

@@ -18,20 +18,9 @@ BIN = Path(sys.executable).parent
 ENDED = ("Finished", "Failed", "Cancelled", "Timeout")
 _MARK = "LAB_MARK"
 _NOT_INHERITED = (
-    "GFLOW_",
-    "XDG_",
-    "CONDA",
-    "MAMBA",
-    "TMUX",
-    "CUDA_",
-    "MASTER_",
-    "PET_",
-    "NO_COLOR",
-    "PYTHONDONTWRITE",
-    "DBUS_",
-    "http_proxy",
-    "HTTP_PROXY",
-)
+    "GFLOW_", "XDG_", "CONDA", "MAMBA", "TMUX", "CUDA_", "MASTER_", "PET_", "NO_COLOR", "PYTHONDONTWRITE", "DBUS_",
+    "http_proxy", "HTTP_PROXY",
+)  # fmt: skip
 
 
 def until(condition, what="a condition", timeout=30):

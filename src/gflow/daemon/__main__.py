@@ -17,6 +17,7 @@ import uvloop
 from aiohttp import web
 
 from gflow import __version__
+from gflow.backends.local.backend import is_inside_a_job
 from gflow.config import lock
 from gflow.config.paths import StateDir
 from gflow.daemon import importing, listeners, settings, stock_lock
@@ -115,9 +116,14 @@ def _take_place(state: StateDir, checked: settings.Checked, inherited: list[int]
 
 def _run(options: Namespace) -> None:
     config, checked = process_options.configuration(options)
+    state = StateDir()
+    if is_inside_a_job(state):
+        raise Invalid(
+            "gflowd cannot be started from inside one of its jobs, whose end would take it and all later jobs along;"
+            " start it from another terminal, or use gflowd reload"
+        )
     if options.check:
         return
-    state = StateDir()
     state.create()
     held, bound = _take_place(state, checked, options.inherit)
     try:

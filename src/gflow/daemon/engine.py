@@ -147,6 +147,7 @@ class Engine:
             elif not entry.reply.done():
                 remedy = "free some disk space and try again" if is_storage else "see the daemon's log"
                 entry.reply.set_exception(Unavailable(f"Nothing was changed, because {cause}; {remedy}"))
+        began = time.monotonic()
         try:
             self.store.rollback()
             machine, ignored = self.books.machine, self.books.ignored
@@ -156,7 +157,7 @@ class Engine:
             # Serving on would answer from a state that is not stored. The jobs lose nothing by this exit.
             log.critical("The database cannot be read back; stopping", exc_info=True)
             raise SystemExit(1) from None
-        self._step_in(_RETRY_SECS)
+        self._step_in(max(_RETRY_SECS, 5 * (time.monotonic() - began)))  # going back costs what the queue holds
 
     def _perform(self, effects: list[Effect]) -> None:
         for effect in effects:

@@ -17,9 +17,10 @@ from gflow import sockets
 from gflow.backends.interface import OnEnding
 from gflow.backends.local import orphans, plans, ports
 from gflow.backends.local.nursery import Nursery
-from gflow.backends.local.protocol import Message, Plan, encode, read_record
+from gflow.backends.local.protocol import RUN_VARIABLE, Message, Plan, encode, read_record
 from gflow.backends.local.tmux import Sessions
 from gflow.config.paths import StateDir
+from gflow.machine import host
 from gflow.model.job import Ending, Job
 from gflow.model.text import printable, to_bytes
 
@@ -28,6 +29,13 @@ log = logging.getLogger(__name__)
 _RETRY_SECS = 1.0
 _REBOOTED = "the machine was restarted while it ran"
 _SHEPHERD_KILLED = "the process that supervised it was killed"
+
+
+def is_inside_a_job(state: StateDir) -> bool:
+    """Whether this process belongs to a run of this very queue."""
+    run = os.environ.get(RUN_VARIABLE, "").partition(".")[2]
+    shepherd = read_record(os.path.join(state.runs, f"{run}.record")).get("shepherd")
+    return shepherd in (host.lineage(os.getpid()) or ("", ()))[1]
 
 
 class _Run:

@@ -5,7 +5,7 @@ import re
 
 from gflow.backends.local.protocol import RUN_VARIABLE, Plan, Script
 from gflow.model.job import Job
-from gflow.model.shell import fill_text, placeholders, plain_words
+from gflow.model.shell import fill_command, fill_text, placeholders, plain_words
 from gflow.model.text import from_bytes
 
 _PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT")
@@ -85,6 +85,9 @@ def plan_for(
     else:
         command = from_bytes(job.filled_command or b"")
         words = plain_words(command)
+        typed = plain_words(from_bytes(job.command or b"")) or []
+        if len(typed) == 1 and " " in typed[0]:  # gflow's gbatch quotes shell text as if it were one word
+            command = fill_command(typed[0], job.parameters)
     warning = spec.warning
     return {
         "record": f"{run_path}.record",

@@ -97,7 +97,9 @@ class Program:
         script, words = self._plan["script"], self._plan["words"]
         if script is not None:
             return [*self._script_words(script), *(words or ())]
-        if words and not self._needs_shell(words[0]):
+        # A lone word with spaces in it is a program only if there is such a file.
+        is_text = words is not None and len(words) == 1 and " " in words[0] and not os.path.isfile(words[0])
+        if words and not is_text and not self._needs_shell(words[0]):
             return words
         return [find_bash(self._environment), "-c", self._plan["command"] or "", "bash"]
 
