@@ -217,3 +217,16 @@ def test_daemon_killed_at_random_moments_under_load(lab):
     database = sqlite3.connect(lab.state / "gflow.db")
     assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
     database.close()
+
+
+def test_job_whose_launch_fails_in_the_daemon_fails_alone(queue):
+    broken, sound = queue.submit("--hold", input="true"), queue.submit("--hold", "true")
+    queue.run("gflowd", "stop")
+    with sqlite3.connect(queue.state / "gflow.db") as database:
+        database.execute("DELETE FROM blobs WHERE data = CAST('true' AS BLOB)")
+    database.close()
+    queue.run("gflowd", "start")
+    queue.run("gjob", "release", broken, sound)
+    queue.output(sound)
+    assert "could not be launched" in queue.ended(broken)["detail"]
+    (queue.state / "logs" / "daemon.log").unlink()  # it rightly holds the traceback

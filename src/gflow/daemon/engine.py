@@ -15,7 +15,7 @@ from gflow.backends.interface import Backend
 from gflow.daemon import persistence
 from gflow.model.errors import GflowError, Unavailable
 from gflow.model.gpus import Machine
-from gflow.model.job import Job
+from gflow.model.job import Ending, Job
 from gflow.model.rules import Policy
 from gflow.scheduler.books import Books
 from gflow.scheduler.core import Scheduler
@@ -166,11 +166,17 @@ class Engine:
                 continue
             match effect:
                 case Launch():
-                    log.info("Job %d starts%s", job.id, f" on GPUs {list(effect.gpus)}" if effect.gpus else "")
-                    environment, script = job.spec.environment, job.spec.script_text
-                    blob = self.store.blob
-                    self.backend.launch(job, environment and blob(environment), script and blob(script))
+                    self._launch(job)
                 case Terminate():
                     self.backend.terminate(job)
                 case Retime():
                     self.backend.retime(job)
+
+    def _launch(self, job: Job) -> None:
+        log.info("Job %d starts%s", job.id, f" on GPUs {list(job.gpu_ids)}" if job.gpu_ids else "")
+        environment, script, blob = job.spec.environment, job.spec.script_text, self.store.blob
+        try:
+            self.backend.launch(job, environment and blob(environment), script and blob(script))
+        except Exception as error:  # or it would be Running for ever, and the other effects would be dropped
+            log.exception("Job %d cannot be launched", job.id)
+            self.post(Exited(job.id, job.run, Ending(at=time.time(), error=f"it could not be launched ({error!r})")))

@@ -81,6 +81,7 @@ class LocalBackend:
         run.port = ports.free_port(job.id, {other.port for other in self._runs.values()})
         variables = plans.job_environment(job, plans.base_environment(environment), run.mark, run.port)
         plan = plans.plan_for(job, variables, script_text, run.path, self._state.logs, run.grace, bool(self._sessions))
+        self._runs[job.id] = run
         self._spawn(self._begin(run, plan))
 
     def terminate(self, job: Job) -> None:
@@ -98,7 +99,7 @@ class LocalBackend:
                 with suppress(OSError):
                     os.unlink(os.path.join(self._state.runs, name))
         for job in running:
-            run = self._new_run(job)
+            run = self._runs[job.id] = self._new_run(job)
             record = read_record(f"{run.path}.record")
             run.shepherd, run.port = record.get("shepherd"), int(record.get("port") or 0)
             if "ending" in record:
@@ -119,8 +120,7 @@ class LocalBackend:
     def _new_run(self, job: Job) -> _Run:
         name = f"{job.id}.{job.run}"
         grace = self._grace_secs if job.spec.grace_secs is None else job.spec.grace_secs
-        run = self._runs[job.id] = _Run(job, os.path.join(self._state.runs, name), f"{self._instance}.{name}", grace)
-        return run
+        return _Run(job, os.path.join(self._state.runs, name), f"{self._instance}.{name}", grace)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
