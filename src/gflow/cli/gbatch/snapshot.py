@@ -1,16 +1,19 @@
 """A frozen copy of a git working tree: its files are copied, and what git ignores is linked."""
 
+import json
 import os
 import shutil
 import stat
 import subprocess
 import tempfile
+from contextlib import suppress
 from typing import NamedTuple
 
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.text import printable
 
 MAX_SNAPSHOT_BYTES = 2 << 30
+_MANIFEST = ".manifest"
 
 # Linked byte code would be shared with the live sources, and could be run in place of the frozen ones.
 _LEFT_OUT = (".git", "__pycache__")
@@ -53,6 +56,8 @@ def take_snapshot(directory: str, store: str) -> Snapshot:
 def discard(snapshot: Snapshot) -> None:
     """Removes the snapshot, and nothing that it links to."""
     shutil.rmtree(snapshot.root, ignore_errors=True)
+    with suppress(OSError):
+        os.unlink(snapshot.root + _MANIFEST)
 
 
 def _take(directory: str, store: str) -> Snapshot:
@@ -68,6 +73,8 @@ def _take(directory: str, store: str) -> Snapshot:
     try:
         _build(plan, snapshot)
         os.makedirs(snapshot.locate(directory), exist_ok=True)
+        with open(root + _MANIFEST, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(json.dumps(_manifest(root)))
     except BaseException:
         discard(snapshot)
         raise
@@ -143,6 +150,20 @@ def _build(plan: _Plan, snapshot: Snapshot) -> None:
         os.symlink(_link_target(path, snapshot.source), frozen(path))
     for path in plan.linked:
         os.symlink(path, frozen(path))
+
+
+def _manifest(directory: str) -> dict[str, object]:
+    """What is there before any job has run, by which `gctl prune` tells the copies from a job's own files."""
+    entries: dict[str, object] = {}
+    for name in os.listdir(directory):
+        status = os.lstat(path := os.path.join(directory, name))
+        if stat.S_ISLNK(status.st_mode):
+            entries[name] = os.readlink(path)
+        elif stat.S_ISDIR(status.st_mode):
+            entries[name] = _manifest(path)
+        else:
+            entries[name] = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return entries
 
 
 def _link_target(link: str, source: str) -> str:

@@ -1,4 +1,4 @@
-"""gctl: GPUs, limits, reservations and quotas. Each subcommand's code is imported only when it runs."""
+"""gctl: GPUs, limits, reservations, quotas and upkeep. Each subcommand's code is imported only when it runs."""
 
 from __future__ import annotations
 
@@ -80,6 +80,16 @@ def _add_quota(parser: Parser) -> None:
         parser.add_argument(f"--max-{name}", type=_quota_limit, metavar="N", help=f"{what} at once, or unlimited")
 
 
+def _add_backup(parser: Parser) -> None:
+    parser.add_argument("file", metavar="FILE", help="where the copy goes; gflowd restore reads it")
+    parser.add_argument("--force", action="store_true", help="replace the file if it exists")
+
+
+def _add_prune(parser: Parser) -> None:
+    parser.add_argument("--older-than", required=True, metavar="AGE", help="since the job ended, such as 90d or 12h")
+    parser.add_argument("--dry-run", action="store_true", help="say what would go, and remove nothing")
+
+
 _FAMILIES = {
     "gpu-process": "let jobs use a GPU in spite of an outside process",
     "reserve": "set GPUs aside for a user",
@@ -102,6 +112,8 @@ _COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
     ("quota list", "quotas.list_all", None, "list limits and their use"),
     ("quota set", "quotas.set_limits", _add_quota, "set limits for one subject, and keep its others"),
     ("quota remove", "quotas.remove", _add_quota_subject, "go back to the config file's limits"),
+    ("backup", "upkeep.backup", _add_backup, "copy the database while the daemon runs"),
+    ("prune", "upkeep.prune", _add_prune, "remove old jobs with their logs and snapshots"),
 )
 
 

@@ -1,5 +1,44 @@
-"""Routes."""
+"""Routes for administrators: backing up and pruning."""
 
 from aiohttp import web
+from msgspec import Struct
+
+from gflow.daemon.api import identity, wire
+from gflow.daemon.api.exchange import SERVICE, body, reply
+from gflow.daemon.maintenance.backup import back_up
+from gflow.daemon.maintenance.prune import prune
+from gflow.model.errors import Forbidden
+from gflow.model.text import from_bytes
 
 routes = web.RouteTableDef()
+
+
+class BackupRequest(Struct, forbid_unknown_fields=True):
+    path: wire.Text
+    """Absolute. The daemon writes it, as its own account."""
+    force: bool = False
+
+
+class PruneRequest(Struct, forbid_unknown_fields=True):  # a misspelt dry_run must not delete
+    older_than_secs: wire.Seconds
+    dry_run: bool = False
+
+
+def _require_admin(request: web.Request) -> None:
+    if not identity.caller(request).is_admin:
+        raise Forbidden("Only an administrator of the queue may do this; ask one")
+
+
+@routes.post("/backup")
+async def make_backup(request: web.Request) -> web.Response:
+    _require_admin(request)
+    service, wanted = request.app[SERVICE], await body(request, BackupRequest)
+    path = from_bytes(wire.bytes_of(wanted.path, "path"))
+    return reply(await back_up(service.store, service.state, path, wanted.force))
+
+
+@routes.post("/prune")
+async def prune_history(request: web.Request) -> web.Response:
+    _require_admin(request)
+    service, wanted = request.app[SERVICE], await body(request, PruneRequest)
+    return reply(await prune(service.engine, service.state, wanted.older_than_secs, wanted.dry_run))

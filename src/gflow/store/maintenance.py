@@ -1,0 +1,138 @@
+"""The statements behind backups and pruning. Each handles one batch, and leaves no cursor open."""
+
+import json
+import sqlite3
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import msgspec
+
+from gflow.model.job import Spec
+from gflow.model.rules import Controls
+from gflow.model.states import LIVE, State
+from gflow.store.database import IN_MEMORY, Store
+
+LOST = "it was running when the backup was made, and its result is lost"
+
+_AMONG = "IN (SELECT value FROM json_each(?))"
+_LIVE = ", ".join(f"'{state}'" for state in LIVE)
+_decode_spec = msgspec.msgpack.Decoder(Spec).decode
+
+
+class Disarmed(msgspec.Struct, frozen=True):
+    """What was changed in a copy so that nothing in it runs a second time."""
+
+    at: float
+    lost: tuple[int, ...] = ()
+    held: tuple[int, ...] = ()
+
+
+class Member(NamedTuple):
+    id: int
+    sweep: int
+    spec: int
+
+
+def copy_to_memory(store: Store) -> sqlite3.Connection:
+    """The copy may be handed to a thread."""
+    copy = sqlite3.connect(IN_MEMORY, isolation_level=None, check_same_thread=False)
+    store.connection.backup(copy)
+    return copy
+
+
+def disarm(copy: sqlite3.Connection, now: float) -> Disarmed:
+    """A copy cannot know what happens after it: its running jobs fail, its queued ones are held, and it drains."""
+
+    def ids(state: State) -> tuple[int, ...]:
+        return tuple(row[0] for row in copy.execute("SELECT id FROM jobs WHERE state = ? ORDER BY id", (str(state),)))
+
+    done = Disarmed(now, ids(State.RUNNING), ids(State.QUEUED))
+    row = copy.execute("SELECT value FROM settings WHERE key = 'controls'").fetchone()
+    controls = msgspec.structs.replace(msgspec.json.decode(row[0] if row else "{}", type=Controls), draining=True)
+    copy.execute("BEGIN")
+    copy.execute(
+        "UPDATE jobs SET state = ?, finished_at = max(?, started_at), stop = NULL, error = ? WHERE state = ?",
+        (str(State.FAILED), now, LOST, str(State.RUNNING)),
+    )
+    copy.execute("UPDATE jobs SET state = ? WHERE state = ?", (str(State.HOLD), str(State.QUEUED)))
+    copy.execute("DELETE FROM settings WHERE key = 'turns'")
+    for key, value in (("controls", controls), ("disarmed", done)):
+        copy.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", (key, msgspec.json.encode(value).decode()))
+    copy.execute("COMMIT")
+    return done
+
+
+def count_jobs(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("SELECT count(*) FROM jobs").fetchone()[0])
+
+
+def sweeps_after(store: Store, after: int, cutoff: float, limit: int) -> list[tuple[int, bool]]:
+    """Each with whether all its jobs ended before the cutoff."""
+    is_old = f"min(state NOT IN ({_LIVE}) AND coalesce(finished_at, submitted_at) <= ?)"
+    query = f"SELECT sweep, {is_old} FROM jobs WHERE sweep > ? GROUP BY sweep ORDER BY sweep LIMIT ?"
+    return store.connection.execute(query, (cutoff, after, limit)).fetchall()
+
+
+def members(store: Store, sweeps: Collection[int]) -> list[Member]:
+    """Replaced attempts first and failures last, so that any remainder of a sweep has the outcome of the whole."""
+    order = f"sweep, replaced_by IS NULL, replaced_by IS NULL AND state != '{State.FINISHED}', id"
+    query = f"SELECT id, sweep, spec FROM jobs WHERE sweep {_AMONG} ORDER BY {order}"
+    return list(map(Member._make, store.connection.execute(query, (json.dumps(list(sweeps)),))))
+
+
+def jobs_among(store: Store, ids: Collection[int]) -> list[Member]:
+    query = f"SELECT id, sweep, spec FROM jobs WHERE id {_AMONG}"
+    return list(map(Member._make, store.connection.execute(query, (json.dumps(list(ids)),))))
+
+
+def jobs_after(store: Store, after: int, limit: int) -> list[Member]:
+    query = "SELECT id, sweep, spec FROM jobs WHERE id > ? ORDER BY id LIMIT ?"
+    return list(map(Member._make, store.connection.execute(query, (after, limit))))
+
+
+def specs_among(store: Store, ids: Collection[int]) -> dict[int, Spec]:
+    found = store.connection.execute(f"SELECT id, body FROM specs WHERE id {_AMONG}", (json.dumps(list(ids)),))
+    return {spec_id: _decode_spec(body) for spec_id, body in found}
+
+
+def specs_after(store: Store, after: int, limit: int) -> dict[int, Spec]:
+    found = store.connection.execute("SELECT id, body FROM specs WHERE id > ? ORDER BY id LIMIT ?", (after, limit))
+    return {spec_id: _decode_spec(body) for spec_id, body in found}
+
+
+def blobs_after(store: Store, after: bytes, limit: int) -> list[bytes]:
+    query = "SELECT digest FROM blobs WHERE digest > ? ORDER BY digest LIMIT ?"
+    return [row[0] for row in store.connection.execute(query, (after, limit))]
+
+
+def delete_jobs(store: Store, ids: Collection[int]) -> None:
+    with _deleting(store) as connection:
+        store.spend_ids(store.next_id - 1)
+        connection.execute(f"DELETE FROM jobs WHERE id {_AMONG}", (json.dumps(list(ids)),))
+
+
+def delete_specs(store: Store, ids: Collection[int]) -> None:
+    with _deleting(store) as connection:
+        connection.execute(f"DELETE FROM specs WHERE id {_AMONG}", (json.dumps(list(ids)),))
+
+
+def delete_blobs(store: Store, digests: Collection[bytes]) -> None:
+    with _deleting(store) as connection:
+        connection.executemany("DELETE FROM blobs WHERE digest = ?", [(digest,) for digest in digests])
+
+
+def empty_log(store: Store) -> None:
+    """Deleted environments would otherwise stay readable in the write-ahead log."""
+    store.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+
+@contextmanager
+def _deleting(store: Store) -> Iterator[sqlite3.Connection]:
+    store.connection.execute("PRAGMA secure_delete = ON").fetchall()
+    try:
+        yield store.write()
+        store.commit()
+    finally:
+        # After a commit too: it empties the store's cache of specs, whose row ids SQLite gives out again.
+        store.rollback()
