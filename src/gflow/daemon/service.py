@@ -6,6 +6,8 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 
+from gflow.backends.inherited import backend as inherited
+from gflow.backends.inherited.traces import Trace
 from gflow.backends.local.backend import LocalBackend
 from gflow.backends.router import Router
 from gflow.config.paths import StateDir
@@ -34,7 +36,13 @@ class Service:
         daemon = self.settings.daemon
         self.watcher = Watcher(self.settings.resources.gpus, daemon.gpu_poll_interval_secs, daemon.gpu_deadline_secs)
         grace, uses_tmux = checked.policy.grace_secs, self.settings.executor.type == "tmux"
-        self._backend = Router({LOCAL: LocalBackend(state, self._instance_id(), grace, uses_tmux, self._run_ended)})
+        traces = self.store.setting(inherited.TRACES_SETTING, dict[int, Trace], {})
+        self._backend = Router(
+            {
+                LOCAL: LocalBackend(state, self._instance_id(), grace, uses_tmux, self._run_ended),
+                inherited.NAME: inherited.InheritedBackend(traces, state.logs, grace, self._run_ended),
+            }
+        )
         self.engine = Engine(self.store, checked.policy, self.watcher.machine, self._backend)
         self._is_up = False
         self._tasks: set[asyncio.Task[None]] = set()

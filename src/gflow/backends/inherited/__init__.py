@@ -1,0 +1,1 @@
+"""Jobs that gflow's daemon began, seen to their end."""
