@@ -1,11 +1,13 @@
-"""Finding job ids. Each search walks indexes in id order, so a page costs what it holds."""
+"""Finding job ids. Each search walks indexes in id order, a bounded stretch at a time."""
 
 import json
+import math
 import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
 from heapq import merge
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -14,9 +16,8 @@ from gflow.model.limits import MAX_ID
 from gflow.model.states import State
 from gflow.store.database import Store
 
-_IDS_AT_ONCE = 500
-_Scan = tuple[str, str, tuple[object, ...]]
-"""An index, a condition that it serves, and that condition's values."""
+_TIMES_AT_ONCE = 10_000
+_AMONG = "IN (SELECT value FROM json_each(?))"
 
 
 class Query(Struct, frozen=True, kw_only=True):
@@ -30,24 +31,46 @@ class Query(Struct, frozen=True, kw_only=True):
     """In rising order."""
     created_after: float | None = None
     descending: bool = False
+    cursor: int | None = None
+    """Only what follows this id, in the order asked for."""
+    below: int = MAX_ID + 1
+
+
+class _Scan(NamedTuple):
+    hint: str
+    condition: str
+    values: tuple[object, ...]
+    settles: Collection[str] = ()
+    """The fields of the query that every row of this scan meets."""
 
 
 def pages(store: Store, query: Query, size: int) -> Iterator[list[int]]:
-    """No statement stays open between two pages, so the store may be written to meanwhile."""
-    low, high = 1, MAX_ID
+    """Each page looks at `size` jobs at most and holds those that match, so it may be empty.
+
+    No statement stays open between two pages, so the store may be written to meanwhile.
+    """
+    low, high = 1, query.below - 1
+    if query.cursor is not None:
+        low, high = (low, min(high, query.cursor - 1)) if query.descending else (query.cursor + 1, high)
+    if query.ids is not None:
+        starts = range(0, len(query.ids), size)
+        for at in reversed(starts) if query.descending else starts:
+            found = _candidates(store, query, [_by_ids(query.ids[at : at + size])], low, high, size)
+            yield [job_id for job_id, matches in found if matches]
+        return
     if query.created_after is not None:
-        first = "SELECT min(id) FROM jobs INDEXED BY jobs_by_time WHERE submitted_at >= ?"
-        low = store.connection.execute(first, (query.created_after,)).fetchone()[0] or high + 1
-    while page := _page(store, query, low, high, size):
-        yield page
-        if len(page) < size:
+        low = max(low, (yield from _first_since(store, query.created_after, low)))
+    scans = _scans(query)
+    while found := _candidates(store, query, scans, low, high, size):
+        yield [job_id for job_id, matches in found if matches]
+        if len(found) < size:
             return
-        low, high = (low, page[-1] - 1) if query.descending else (page[-1] + 1, high)
+        low, high = (low, found[-1][0] - 1) if query.descending else (found[-1][0] + 1, high)
 
 
 def newest_of(store: Store, user: str, back: int) -> int | None:
-    found = _page(store, Query(users=[user], descending=True), 1, MAX_ID, back)
-    return found[-1] if len(found) == back else None
+    ids = chain.from_iterable(pages(store, Query(users=[user], descending=True), back))
+    return next(islice(ids, back - 1, None), None)
 
 
 def sweep_members(store: Store, sweep: int, states: Collection[State], replaced_too: bool) -> list[int]:
@@ -56,26 +79,45 @@ def sweep_members(store: Store, sweep: int, states: Collection[State], replaced_
     return sorted(row[0] for state in states for row in store.connection.execute(select, (sweep, str(state))))
 
 
-def _page(store: Store, query: Query, low: int, high: int, size: int) -> list[int]:
-    filters, values = _filters(query)
-    order = "DESC" if query.descending else "ASC"
+def _first_since(store: Store, since: float, enough: int) -> Generator[list[int], None, int]:
+    """The lowest id submitted since then, or any up to `enough`. Clocks step, so it need not be the earliest job's."""
+    select = (
+        "SELECT min(id), max(submitted_at), count(*) FROM (SELECT id, submitted_at FROM jobs INDEXED BY jobs_by_time"
+        " WHERE submitted_at >= ? ORDER BY submitted_at LIMIT ?)"
+    )
+    first = MAX_ID + 1
+    while True:
+        lowest, latest, count = store.connection.execute(select, (since, _TIMES_AT_ONCE)).fetchone()
+        first = min(first, lowest or first)
+        if count < _TIMES_AT_ONCE or first <= enough:
+            return first
+        since = math.nextafter(latest, math.inf)  # the jobs of one instant are in id order, so the rest are higher
+        yield []
 
-    def walk(scan: _Scan) -> Iterator[int]:
-        index, condition, own = scan
-        select = f"SELECT id FROM jobs {index} WHERE {condition} AND id BETWEEN ? AND ?{filters} ORDER BY id {order}"
-        found = store.connection.execute(f"{select} LIMIT ?", (*own, low, high, *values, size)).fetchall()
-        return (row[0] for row in found)
 
-    if query.ids is not None:
-        span = range(bisect_left(query.ids, low), bisect_right(query.ids, high), _IDS_AT_ONCE)
-        chunks = (query.ids[at : at + _IDS_AT_ONCE] for at in (reversed(span) if query.descending else span))
-        return list(islice((job_id for chunk in chunks for job_id in walk(_by_ids(chunk))), size))
-    in_order = merge(*map(walk, _scans(query)), reverse=query.descending)
-    return list(islice((job_id for job_id, _ in groupby(in_order)), size))
+def _candidates(
+    store: Store, query: Query, scans: Sequence[_Scan], low: int, high: int, size: int
+) -> list[tuple[int, bool]]:
+    """The next ids that the scans reach, each with whether it meets the whole query."""
+    conditions, order = _conditions(query), "DESC" if query.descending else "ASC"
+    with ExitStack() as cursors:
+
+        def walk(scan: _Scan) -> Iterator[tuple[int, bool]]:
+            left = [condition for field, condition in conditions.items() if field not in scan.settles]
+            matches = " AND ".join(text for text, _ in left) or "1"
+            select = (
+                f"SELECT id, ({matches}) IS TRUE FROM jobs {scan.hint}"
+                f" WHERE {scan.condition} AND id BETWEEN ? AND ? ORDER BY id {order}"
+            )
+            values = (*(value for _, own in left for value in own), *scan.values, low, high)
+            return cursors.enter_context(closing(store.connection.execute(select, values)))
+
+        in_order = merge(*map(walk, scans), reverse=query.descending)
+        return list(islice((row for row, _ in groupby(in_order)), size))
 
 
 def _by_ids(ids: Sequence[int]) -> _Scan:
-    return "NOT INDEXED", "id IN (SELECT value FROM json_each(?))", (json.dumps(list(ids)),)
+    return _Scan("NOT INDEXED", f"id {_AMONG}", (json.dumps(list(ids)),))
 
 
 def _suffixes(query: Query) -> set[str]:
@@ -83,38 +125,37 @@ def _suffixes(query: Query) -> set[str]:
 
 
 def _scans(query: Query) -> list[_Scan]:
+    def by(index: str, condition: str, values: Iterator[tuple[object, ...]], *settles: str) -> list[_Scan]:
+        return [_Scan(f"INDEXED BY jobs_by_{index}", condition, own, settles) for own in values]
+
     states = [str(state) for state in query.states or State]
     if query.names:
         named = [int(match[1]) for name in query.names if (match := re.match(r"gjob-([0-9]{1,10})", name))]
-        return [_by_ids(named), *(("INDEXED BY jobs_by_name", "name_suffix = ?", (n,)) for n in _suffixes(query))]
+        return [_by_ids(named), *by("name", "name_suffix = ?", zip(_suffixes(query)), "names")]
     if query.group is not None:
-        return [("INDEXED BY jobs_by_group", "group_id = ?", (query.group,))]
+        return by("group", "group_id = ?", zip([query.group]), "group")
     if query.project is not None:
-        return [("INDEXED BY jobs_by_project", "project = ? AND state = ?", (query.project, s)) for s in states]
+        return by("project", "project = ? AND state = ?", ((query.project, s) for s in states), "project", "states")
     if query.users:
-        return [("INDEXED BY jobs_by_user", "user = ? AND state = ?", (u, s)) for u in query.users for s in states]
+        return by("user", "user = ? AND state = ?", ((u, s) for u in query.users for s in states), "users", "states")
     if query.states:
-        return [("INDEXED BY jobs_by_state", "state = ?", (state,)) for state in states]
-    return [("NOT INDEXED", "1", ())]
+        return by("state", "state = ?", zip(states), "states")
+    return [_Scan("NOT INDEXED", "1", ())]
 
 
-def _filters(query: Query) -> tuple[str, list[object]]:
-    among = "IN (SELECT value FROM json_each(?))"
-    full_name = "'gjob-' || id || coalesce('-' || name_suffix, '')"
-    conditions: list[tuple[str, list[object]]] = []
-    # The plus signs keep SQLite from using these to choose how to walk the index.
+def _conditions(query: Query) -> dict[str, tuple[str, list[object]]]:
+    conditions: dict[str, tuple[str, list[object]]] = {}
     if query.states:
-        conditions.append((f"+state {among}", [json.dumps(list(query.states))]))
+        conditions["states"] = f"state {_AMONG}", [json.dumps(list(query.states))]
     if query.users:
-        conditions.append((f"+user {among}", [json.dumps(list(query.users))]))
+        conditions["users"] = f"user {_AMONG}", [json.dumps(list(query.users))]
     if query.names:
-        names = [json.dumps(list(_suffixes(query))), json.dumps(list(query.names))]
-        conditions.append((f"(+name_suffix {among} OR {full_name} {among})", [*names]))
-    for condition, value in (
-        ("+project = ?", query.project),
-        ("+group_id = ?", query.group),
-        ("+submitted_at >= ?", query.created_after),
-    ):
-        if value is not None:
-            conditions.append((condition, [value]))
-    return "".join(f" AND {text}" for text, _ in conditions), [value for _, own in conditions for value in own]
+        either = f"(name_suffix {_AMONG} OR 'gjob-' || id || coalesce('-' || name_suffix, '') {_AMONG})"
+        conditions["names"] = either, [json.dumps(list(_suffixes(query))), json.dumps(list(query.names))]
+    if query.project is not None:
+        conditions["project"] = "project = ?", [query.project]
+    if query.group is not None:
+        conditions["group"] = "group_id = ?", [query.group]
+    if query.created_after is not None:
+        conditions["created_after"] = "submitted_at >= ?", [query.created_after]
+    return conditions

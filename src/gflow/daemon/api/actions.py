@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from gflow.daemon import selection
 from gflow.daemon.api import identity, wire
+from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, error_reply, path_id, query, reply
-from gflow.daemon.api.job_forms import job_form
+from gflow.daemon.api.job_forms import JobForm, job_form
 from gflow.daemon.api.request_forms import Blobs, Patch, changes_of, given_fields, parameters_of
 from gflow.daemon.api.scripts import read_script
 from gflow.daemon.waiting import until_ended
@@ -35,6 +36,25 @@ class _ReleaseQuery(Struct):
     at: int | None = None
 
 
+class Updated(Struct):
+    job: JobForm
+    updated_fields: list[str]
+    warnings: list[str]
+
+
+class Refused(Struct):
+    id: int
+    error: str
+
+
+class Acted(Struct):
+    done: list[int]
+    stopping: list[int]
+    refused: list[Refused]
+    updated_fields: list[str]
+    warnings: list[str]
+
+
 async def _apply(request: web.Request, event: Callable[[], Event], blobs: Blobs | None = None) -> Outcome:
     engine = request.app[SERVICE].engine
     outcome = await engine.apply(event, blobs or {})
@@ -53,18 +73,30 @@ async def _update(request: web.Request, patch: Patch, user: str, blobs: Blobs) -
     return lambda ids: Update(ids, changes, parameters, patch.merge_parameters, is_admin)
 
 
-@routes.post("/jobs/{id}/{verb:cancel|hold|release|finish|fail}")
+async def _act(request: web.Request, event: Event) -> web.Response:
+    outcome = await _apply(request, lambda: event)
+    return error_reply(next(iter(outcome.refused.values()))) if outcome.refused else reply(None)
+
+
+@routes.post("/jobs/{id}/{verb:cancel|hold|finish|fail}")
+@described("Cancel or hold one job, or stop it and record a result")
 async def act_on_one(request: web.Request) -> web.Response:
     ids, verb = [path_id(request)], request.match_info["verb"]
-    at = query(request, _ReleaseQuery).at
+    events = {"cancel": Cancel(ids), "hold": Hold(ids)}
+    return await _act(request, events.get(verb) or Conclude(ids, success=verb == "finish"))
+
+
+@routes.post("/jobs/{id}/release")
+@described("Release one held job", query=_ReleaseQuery)
+async def release_one(request: web.Request) -> web.Response:
+    job_id, at = path_id(request), query(request, _ReleaseQuery).at
     if at is not None and not 0 <= at <= MAX_UNIX_TIME:
         raise Invalid("Invalid release time: 'at' must be a non-negative unix timestamp")
-    events = {"cancel": Cancel(ids), "hold": Hold(ids), "release": Release(ids, at)}
-    outcome = await _apply(request, lambda: events.get(verb) or Conclude(ids, success=verb == "finish"))
-    return error_reply(outcome.refused[ids[0]]) if outcome.refused else reply(None)
+    return await _act(request, Release([job_id], at))
 
 
 @routes.patch("/jobs/{id}")
+@described("Change one job", body=Patch, reply=Updated)
 async def update_one(request: web.Request) -> web.Response:
     job_id, patch, blobs = path_id(request), await body(request, Patch), Blobs()
     engine = request.app[SERVICE].engine
@@ -74,10 +106,11 @@ async def update_one(request: web.Request) -> web.Response:
     if error := outcome.refused.get(job_id):
         return error_reply(error, 400 if isinstance(error, NotFound | Conflict) else None)
     form = job_form(engine.job(job_id) or outcome.done[0], engine.scheduler.explainer(time.time()))
-    return reply({"job": form, "updated_fields": list(given_fields(patch)), "warnings": outcome.warnings})
+    return reply(Updated(form, list(given_fields(patch)), outcome.warnings))
 
 
 @routes.post("/jobs/{verb:cancel|hold|release|update}")
+@described("Act on a selection of jobs in one commit", body=Selected, reply=Acted)
 async def act_on_selection(request: web.Request) -> web.Response:
     selected, verb, blobs = await body(request, Selected), request.match_info["verb"], Blobs()
     fields = list(given_fields(selected.changes))
@@ -101,11 +134,11 @@ async def act_on_selection(request: web.Request) -> web.Response:
 
     outcome = await _apply(request, event, blobs)
     return reply(
-        {
-            "done": [job.id for job in outcome.done],
-            "stopping": [job.id for job in outcome.done if job.stop],
-            "refused": [{"id": job_id, "error": str(error)} for job_id, error in outcome.refused.items()],
-            "updated_fields": fields,
-            "warnings": outcome.warnings,
-        }
+        Acted(
+            done=[job.id for job in outcome.done],
+            stopping=[job.id for job in outcome.done if job.stop],
+            refused=[Refused(job_id, str(error)) for job_id, error in outcome.refused.items()],
+            updated_fields=fields,
+            warnings=outcome.warnings,
+        )
     )

@@ -16,6 +16,7 @@ from gflow.daemon.api import (
     maintenance,
     metrics,
     openapi,
+    quotas,
     reservations,
     statistics,
     status,
@@ -32,7 +33,8 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     identity.check_origin(request)
     identity.caller(request)
     if (unrouted := request.match_info.http_exception) is not None:
-        return web.Response(status=unrouted.status)
+        allowed = unrouted.headers.get("Allow")
+        return web.Response(status=unrouted.status, headers={"Allow": allowed} if allowed else None)
     try:
         return await handler(request)
     except GflowError as error:
@@ -51,6 +53,8 @@ def make_app(service: Service) -> web.Application:
     app = web.Application(middlewares=[_guard], handler_args={"max_line_size": 1 << 20})
     app[SERVICE] = service
     app.on_response_prepare.append(_add_request_id)
+    events.set_up(app)
+    metrics.set_up(app)
     for module in (
         submissions,
         actions,
@@ -59,6 +63,7 @@ def make_app(service: Service) -> web.Application:
         logs,
         status,
         controls,
+        quotas,
         reservations,
         debug,
         statistics,

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
+from gflow.daemon.api import wire
 from gflow.daemon.service import Service
 from gflow.model.errors import GflowError, NotFound
 from gflow.model.job import Job
@@ -24,7 +25,7 @@ def reply(value: object, status: int = 200) -> web.Response:
 
 
 def error_reply(error: GflowError, status: int | None = None) -> web.Response:
-    return reply({"error": str(error).encode(errors="replace").decode()}, status or error.status)
+    return reply(wire.Error(str(error).encode(errors="replace").decode()), status or error.status)
 
 
 @cache
@@ -73,6 +74,8 @@ def path_job(request: web.Request) -> Job:
 
 
 async def stream(request: web.Request, content_type: str, headers: Mapping[str, str] = {}) -> web.StreamResponse:
+    if request.method == "HEAD":
+        raise web.HTTPOk(headers={"Content-Type": content_type, **headers}, text="")
     response = web.StreamResponse(headers={"Content-Type": content_type, **headers})
     await response.prepare(request)
     return response

@@ -1,7 +1,5 @@
 """The Job object of replies: gflow's fields, then ours."""
 
-from typing import Any
-
 from msgspec import UNSET, Struct, UnsetType
 
 from gflow.daemon import narrative
@@ -23,6 +21,8 @@ _REASONS = {
     "held": None,
     "starting": None,
 }
+
+Reason = str | dict[str, int | str] | None
 
 
 class SnapshotForm(Struct):
@@ -64,9 +64,9 @@ class JobForm(Struct, kw_only=True, gc=False):
     submitted_at: wire.Time
     started_at: wire.Time | None
     finished_at: wire.Time | None
-    reason: str | dict[str, Any] | None
-    alive: bool | UnsetType
-    notifications: wire.Notifications | UnsetType
+    reason: Reason
+    alive: bool | UnsetType = UNSET
+    notifications: wire.Notifications | UnsetType = UNSET
     scheduled_at: wire.Time | None
 
     exit_code: int | None
@@ -106,21 +106,22 @@ def _snapshot(snapshot: Snapshot | None) -> SnapshotForm | None:
     return SnapshotForm(readable(snapshot.path), readable(snapshot.source), snapshot.commit, snapshot.dirty)
 
 
-def _standing(job: Job, explainer: Explainer) -> tuple[str | dict[str, Any] | None, str | None, str | None]:
+def ended_reason(job: Job) -> Reason:
+    if job.failed_dependency is not None:
+        return {"DependencyFailed": job.failed_dependency}
+    if job.state is State.CANCELLED:
+        return "CancelledByUser"
+    return None if job.error is None else {"SystemError": job.error}
+
+
+def _standing(job: Job, explainer: Explainer) -> tuple[Reason, str | None, str | None]:
     """gflow's reason, the rule that the job waits for, and the detail."""
     if job.state in WAITING:
         wait = explainer.wait(job)
         return _REASONS.get(wait.rule, "WaitingForGpu" if job.spec.gpus else "WaitingForMemory"), wait.rule, wait.cause
     if job.state is State.RUNNING:
         return None, None, narrative.stopping(job)
-    reason: str | dict[str, Any] | None = None
-    if job.failed_dependency is not None:
-        reason = {"DependencyFailed": job.failed_dependency}
-    elif job.state is State.CANCELLED:
-        reason = "CancelledByUser"
-    elif job.error is not None:
-        reason = {"SystemError": job.error}
-    return reason, None, narrative.ending(job)
+    return ended_reason(job), None, narrative.ending(job)
 
 
 def job_form(job: Job, explainer: Explainer) -> JobForm:

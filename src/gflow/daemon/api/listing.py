@@ -1,37 +1,34 @@
 """Routes that read jobs."""
 
-import asyncio
 import time
-from collections.abc import Iterator
-from itertools import chain, islice
-from typing import Annotated
 from uuid import UUID
 
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from gflow.daemon import narrative, selection
 from gflow.daemon.api import wire
-from gflow.daemon.api.exchange import SERVICE, encode, path_id, path_job, query, reply, stream
+from gflow.daemon.api.description import described
+from gflow.daemon.api.exchange import SERVICE, path_id, path_job, query, reply
 from gflow.daemon.api.job_forms import JobForm, job_form
-from gflow.daemon.engine import Engine
+from gflow.daemon.api.job_lists import send_jobs
 from gflow.model.errors import Invalid
 from gflow.model.states import WAITING, State, parse_states
 from gflow.store import search
 
 routes = web.RouteTableDef()
 
-_PAGE = 500
-_Count = Annotated[int, Meta(ge=0, le=2**62)]
+_MOST_WORDS = 1000
 
 
 class _ListQuery(Struct):
     state: str | None = None
     user: str | None = None
-    created_after: Annotated[int, Meta(ge=-(2**62), le=2**62)] | None = None
+    created_after: wire.AnySeconds | None = None
     order: str = "asc"
-    offset: _Count = 0
-    limit: _Count | None = None
+    offset: wire.Count = 0
+    limit: wire.Count | None = None
+    cursor: wire.U32 | None = None
     id: str | None = None
     caller: str = "unknown"
     project: str | None = None
@@ -44,8 +41,25 @@ class _ShorthandQuery(Struct):
     shorthand: str
 
 
+class Resolved(Struct):
+    job_id: int
+
+
+class Why(Struct):
+    job_id: int
+    state: State
+    text: str
+    waiting_for: str | None
+    remedy: str | None
+    position: int | None
+    estimated_start: wire.Time | None
+
+
 def _words(text: str | None) -> list[str]:
-    return [word.strip() for word in (text or "").split(",") if word.strip()]
+    words = list(dict.fromkeys(word.strip() for word in (text or "").split(",") if word.strip()))
+    if len(words) > _MOST_WORDS:
+        raise web.HTTPBadRequest(text=f"Failed to deserialize query string: a list takes {_MOST_WORDS} names at most")
+    return words
 
 
 def _states(text: str | None) -> list[State]:
@@ -62,20 +76,12 @@ def _states(text: str | None) -> list[State]:
     return list(dict.fromkeys(states))
 
 
-def _forms(engine: Engine, ids: Iterator[int], states: list[State]) -> tuple[list[JobForm], bool]:
-    """The next page, and whether more may follow."""
-    page = list(islice(ids, _PAGE))
-    explainer = engine.scheduler.explainer(time.time())
-    jobs = (job for job in map(engine.job, page) if job is not None and (not states or job.state in states))
-    return [job_form(job, explainer) for job in jobs], len(page) == _PAGE
-
-
 @routes.get("/jobs")
+@described("List jobs", query=_ListQuery, reply=list[JobForm])
 async def list_jobs(request: web.Request) -> web.StreamResponse:
     service, wanted = request.app[SERVICE], query(request, _ListQuery)
-    states = _states(wanted.state)
     filters = search.Query(
-        states=states,
+        states=_states(wanted.state),
         users=_words(wanted.user),
         project=wanted.project,
         group=str(wanted.group) if wanted.group else None,
@@ -83,40 +89,25 @@ async def list_jobs(request: web.Request) -> web.StreamResponse:
         ids=None if wanted.id is None else selection.select(service.store, wanted.id, wanted.caller, replaced_too=True),
         created_after=wanted.created_after,
         descending=wanted.order.lower() == "desc",
+        cursor=wanted.cursor,
     )
-    end = None if wanted.limit is None else wanted.offset + wanted.limit
-    pages = search.pages(service.store, filters, min(_PAGE, end or _PAGE))
-    ids = islice(chain.from_iterable(pages), wanted.offset, end)
-    forms, more = _forms(service.engine, ids, states)
-    if not more:
-        return reply(forms)
-    response = await stream(request, "application/json")
-    opening = b"["
-    while True:
-        if forms:
-            await response.write(opening + encode(forms)[1:-1])
-            opening = b","
-        if not more:
-            await response.write(b"[]" if opening == b"[" else b"]")
-            return response
-        await asyncio.sleep(0)  # a long list must not stall the scheduler
-        forms, more = _forms(service.engine, ids, states)
+    return await send_jobs(request, filters, wanted.offset, wanted.limit)
 
 
 @routes.get("/jobs/resolve-dependency")
+@described("The id that @ or @~N means for a user", query=_ShorthandQuery, reply=Resolved)
 async def resolve_shorthand(request: web.Request) -> web.Response:
     wanted = query(request, _ShorthandQuery)
     try:
         if wanted.shorthand.strip().startswith("@") and "," not in wanted.shorthand:
-            return reply(
-                {"job_id": int(selection.pinned(request.app[SERVICE].store, wanted.shorthand, wanted.username))}
-            )
+            return reply(Resolved(int(selection.pinned(request.app[SERVICE].store, wanted.shorthand, wanted.username))))
     except Invalid:
         pass
     raise Invalid(f"Cannot resolve dependency '{wanted.shorthand}' for user '{wanted.username}'")
 
 
 @routes.get("/jobs/{id}")
+@described("One job", reply=JobForm)
 async def get_job(request: web.Request) -> web.Response:
     engine = request.app[SERVICE].engine
     job = engine.job(path_id(request))
@@ -124,19 +115,20 @@ async def get_job(request: web.Request) -> web.Response:
 
 
 @routes.get("/jobs/{id}/why")
+@described("Why a job waits, or how it ended", reply=Why)
 async def why(request: web.Request) -> web.Response:
     engine, job = request.app[SERVICE].engine, path_job(request)
     explainer = engine.scheduler.explainer(time.time())
     wait = explainer.wait(job) if job.state in WAITING else None
     start = explainer.estimated_start(job)
     return reply(
-        {
-            "job_id": job.id,
-            "state": job.state,
-            "text": narrative.why(job, explainer, len(engine.books.ready)),
-            "waiting_for": wait and wait.rule,
-            "remedy": wait and wait.remedy,
-            "position": explainer.position(job),
-            "estimated_start": None if start is None else wire.time_of(start),
-        }
+        Why(
+            job_id=job.id,
+            state=job.state,
+            text=narrative.why(job, explainer, len(engine.books.ready)),
+            waiting_for=wait.rule if wait else None,
+            remedy=wait.remedy if wait else None,
+            position=explainer.position(job),
+            estimated_start=None if start is None else wire.time_of(start),
+        )
     )

@@ -6,6 +6,8 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from gflow.daemon.api import wire
+from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, path_id, path_job, query, reply, stream
 from gflow.daemon.log_file import LogFile
 from gflow.daemon.waiting import until_ended
@@ -20,8 +22,8 @@ _Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class _ContentQuery(Struct):
-    tail: _Count = 1000
-    max_bytes: _Count = 262144
+    tail: wire.Count = 1000
+    max_bytes: wire.Count = 262144
 
 
 class _RawQuery(Struct):
@@ -31,6 +33,14 @@ class _RawQuery(Struct):
     follow: bool = False
 
 
+class LogContent(Struct):
+    job_id: int
+    path: str
+    size: int
+    truncated: bool
+    content: str
+
+
 async def _open(request: web.Request, job: Job | None) -> LogFile | None:
     """A file of that name is not the job's log until the job has started."""
     path = request.app[SERVICE].engine.backend.log_path(job) if job is not None and job.run else None
@@ -38,6 +48,7 @@ async def _open(request: web.Request, job: Job | None) -> LogFile | None:
 
 
 @routes.get("/jobs/{id}/log")
+@described("The path of a job's log", reply=str)
 async def log_path(request: web.Request) -> web.Response:
     log = await _open(request, request.app[SERVICE].engine.job(path_id(request)))
     if log is None:
@@ -47,6 +58,7 @@ async def log_path(request: web.Request) -> web.Response:
 
 
 @routes.get("/jobs/{id}/log/content")
+@described("The end of a job's log, as text", query=_ContentQuery, reply=LogContent)
 async def log_content(request: web.Request) -> web.Response:
     job_id, wanted = path_id(request), query(request, _ContentQuery)
     log = await _open(request, request.app[SERVICE].engine.job(job_id))
@@ -55,11 +67,11 @@ async def log_content(request: web.Request) -> web.Response:
     lines, max_bytes = min(max(wanted.tail, 1), 20000), min(max(wanted.max_bytes, 1), 4 << 20)
     with log:
         size, truncated, content = await asyncio.to_thread(log.excerpt, lines, max_bytes)
-    path = readable(log.path)
-    return reply({"job_id": job_id, "path": path, "size": size, "truncated": truncated, "content": readable(content)})
+    return reply(LogContent(job_id, readable(log.path), size, truncated, readable(content)))
 
 
 @routes.get("/jobs/{id}/log/raw")
+@described("A job's log, byte for byte", query=_RawQuery, media="application/octet-stream")
 async def log_bytes(request: web.Request) -> web.StreamResponse:
     engine, job, wanted = request.app[SERVICE].engine, path_job(request), query(request, _RawQuery)
 

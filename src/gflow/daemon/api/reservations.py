@@ -6,6 +6,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from gflow.daemon.api import wire
+from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, path_id, query, reply
 from gflow.model.errors import Conflict, Invalid, NotFound
 from gflow.model.reservations import Reservation, ReservationStatus
@@ -31,6 +32,11 @@ class ReservationForm(Struct):
     status: ReservationStatus
     created_at: wire.Time
     cancelled_at: wire.Time | None
+
+
+class Reserved(Struct):
+    reservation_id: int
+    warnings: list[str]
 
 
 class _ListQuery(Struct):
@@ -60,16 +66,19 @@ async def _apply(request: web.Request, event: Event) -> Outcome:
 
 
 @routes.post("/reservations")
+@described("Reserve GPUs", body=ReservationRequest, reply=Reserved)
 async def create(request: web.Request) -> web.Response:
     wanted = await body(request, ReservationRequest)
     start = wire.seconds_of(wanted.start_time)
     outcome = await _apply(
         request, Reserve(wanted.user, start, wanted.duration_secs, wanted.gpu_count, wanted.gpu_indices)
     )
-    return reply({"reservation_id": outcome.reservation and outcome.reservation.id, "warnings": outcome.warnings})
+    assert outcome.reservation is not None
+    return reply(Reserved(outcome.reservation.id, outcome.warnings))
 
 
 @routes.get("/reservations")
+@described("List reservations", query=_ListQuery, reply=list[ReservationForm])
 async def list_all(request: web.Request) -> web.Response:
     wanted, now = query(request, _ListQuery), time.time()
     statuses = {ReservationStatus.PENDING, ReservationStatus.ACTIVE}
@@ -84,6 +93,7 @@ async def list_all(request: web.Request) -> web.Response:
 
 
 @routes.get("/reservations/{id}")
+@described("One reservation", reply=ReservationForm)
 async def get_one(request: web.Request) -> web.Response:
     wanted = path_id(request)
     for reservation in request.app[SERVICE].engine.books.controls.reservations:
@@ -93,6 +103,7 @@ async def get_one(request: web.Request) -> web.Response:
 
 
 @routes.delete("/reservations/{id}")
+@described("Cancel a reservation", media=None)
 async def cancel(request: web.Request) -> web.Response:
     await _apply(request, CancelReservation(path_id(request)))
     return web.Response()

@@ -8,9 +8,12 @@ from aiohttp import web
 from msgspec import UNSET, Struct, UnsetType
 
 from gflow import __version__
+from gflow.daemon import capacity
 from gflow.daemon.api import wire
+from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, reply
 from gflow.daemon.engine import Engine
+from gflow.model.rules import Strategy
 from gflow.scheduler import site
 
 routes = web.RouteTableDef()
@@ -34,7 +37,7 @@ class GpuForm(Struct, kw_only=True):
     uuid: str
     index: int
     available: bool
-    reason: str | UnsetType
+    reason: str | UnsetType = UNSET
 
     model: str | None
     memory_total_mb: int | None
@@ -48,7 +51,49 @@ class GpuForm(Struct, kw_only=True):
     held_for: int | None
 
 
-def gpu_forms(engine: Engine) -> list[GpuForm]:
+class ReservedCount(Struct):
+    id: int
+    user: str
+    count: int
+    end_time: wire.Time
+
+
+class Info(Struct, kw_only=True):
+    gpus: list[GpuForm]
+    allowed_gpu_indices: tuple[int, ...] | None
+    gpu_allocation_strategy: Strategy
+    executor: str
+
+    gpu_fault: str | None
+    draining: bool
+    memory_total_mb: int
+    memory_free_mb: int
+    unified_memory: bool
+    reserved_counts: list[ReservedCount]
+
+
+class Status(Struct, kw_only=True):
+    version: str
+    pid: int
+    uptime_secs: int
+    executor: str
+    gpu_total: int
+    gpu_available: int
+
+    draining: bool
+    gpu_fault: str | None
+    incarnation: str
+    store_fault: str | None
+    state_dir: str
+
+
+class Health(Struct):
+    status: Literal["ok", "read_only"]
+    pid: int
+    detail: str | UnsetType = UNSET
+
+
+def _gpu_forms(engine: Engine) -> list[GpuForm]:
     books, now = engine.books, time.time()
     on_gpu, allowed = site.occupants(books), books.controls.allowed_gpus
     plan = engine.scheduler.explainer(now).plan
@@ -60,7 +105,7 @@ def gpu_forms(engine: Engine) -> list[GpuForm]:
         if r.start <= now
         for index in r.indices
     }
-    forms = []
+    forms, available = [], capacity.availability(books)
     for gpu in books.machine.gpus:
         tenants = on_gpu.get(gpu.index, [])
         outside = sorted(process.pid for process in site.outsiders(books, gpu, bool(tenants)))
@@ -76,7 +121,7 @@ def gpu_forms(engine: Engine) -> list[GpuForm]:
             GpuForm(
                 uuid=gpu.uuid,
                 index=gpu.index,
-                available=not gpu.fault and (all(t.shape.shared for t in tenants) if tenants else not outside),
+                available=available[gpu.index],
                 reason=reason,
                 model=gpu.model,
                 memory_total_mb=gpu.memory_mb,
@@ -97,59 +142,63 @@ def gpu_forms(engine: Engine) -> list[GpuForm]:
 
 
 @routes.get("/")
+@described("A greeting", reply=str, media="text/plain")
 async def greet(request: web.Request) -> web.Response:
     return web.Response(text="Hello, World!")
 
 
 @routes.get("/health")
+@described("Whether the daemon can store changes; 503 with the same shape if not", reply=Health)
 async def health(request: web.Request) -> web.Response:
     fault = request.app[SERVICE].engine.store_fault
     if fault is not None:
-        return reply({"status": "read_only", "pid": os.getpid(), "detail": fault}, 503)
-    return reply({"status": "ok", "pid": os.getpid()})
+        return reply(Health("read_only", os.getpid(), fault), 503)
+    return reply(Health("ok", os.getpid()))
 
 
 @routes.get("/status")
+@described("The daemon's version and condition", reply=Status)
 async def status(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
-    gpus = gpu_forms(service.engine)
+    gpus = capacity.availability(service.engine.books)
     return reply(
-        {
-            "version": f"{__version__} (pygflow)",
-            "pid": os.getpid(),
-            "uptime_secs": int(time.monotonic() - service.started_at),
-            "executor": service.settings.executor.type,
-            "gpu_total": len(gpus),
-            "gpu_available": sum(gpu.available for gpu in gpus),
-            "draining": service.engine.books.controls.draining,
-            "gpu_fault": service.engine.books.machine.fault,
-            "incarnation": service.incarnation,
-            "store_fault": service.engine.store_fault,
-            "state_dir": service.state.root.encode(errors="replace").decode(),
-        }
+        Status(
+            version=f"{__version__} (pygflow)",
+            pid=os.getpid(),
+            uptime_secs=int(time.monotonic() - service.started_at),
+            executor=service.settings.executor.type,
+            gpu_total=len(gpus),
+            gpu_available=sum(gpus.values()),
+            draining=service.engine.books.controls.draining,
+            gpu_fault=service.engine.books.machine.fault,
+            incarnation=service.incarnation,
+            store_fault=service.engine.store_fault,
+            state_dir=service.state.root.encode(errors="replace").decode(),
+        )
     )
 
 
 @routes.get("/info")
+@described("The GPUs, and who or what holds each", reply=Info)
 async def info(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     books, now = service.engine.books, time.time()
     room = service.engine.scheduler.explainer(now).plan.room
     return reply(
-        {
-            "gpus": gpu_forms(service.engine),
-            "allowed_gpu_indices": books.controls.allowed_gpus,
-            "gpu_allocation_strategy": books.policy.strategy,
-            "executor": service.settings.executor.type,
-            "gpu_fault": books.machine.fault,
-            "draining": books.controls.draining,
-            "memory_total_mb": books.machine.memory_mb,
-            "memory_free_mb": max(0, room.free_mb),
-            "unified_memory": books.machine.unified_memory,
-            "reserved_counts": [
-                {"id": r.id, "user": r.user, "count": r.count, "end_time": wire.time_of(r.end)}
+        Info(
+            gpus=_gpu_forms(service.engine),
+            allowed_gpu_indices=books.controls.allowed_gpus,
+            gpu_allocation_strategy=books.policy.strategy,
+            executor=service.settings.executor.type,
+            gpu_fault=books.machine.fault,
+            draining=books.controls.draining,
+            memory_total_mb=books.machine.memory_mb,
+            memory_free_mb=max(0, room.free_mb),
+            unified_memory=books.machine.unified_memory,
+            reserved_counts=[
+                ReservedCount(r.id, r.user, r.count, wire.time_of(r.end))
                 for r in room.site.reservations
                 if r.count and r.start <= now
             ],
-        }
+        )
     )

@@ -3,10 +3,11 @@
 import uuid
 
 from aiohttp import web
-from msgspec import Struct, structs
+from msgspec import UNSET, Struct, UnsetType, structs
 
 from gflow.daemon import selection
 from gflow.daemon.api import identity
+from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, reply
 from gflow.daemon.api.request_forms import (
     Blobs,
@@ -36,6 +37,31 @@ class RedoRequest(Struct):
     changes: Patch = Patch()
 
 
+class NewJob(Struct, gc=False):
+    id: int
+    run_name: str
+
+
+class NewJobWithWarnings(NewJob):
+    warnings: list[str] | UnsetType = UNSET
+
+
+class Submitted(Struct):
+    jobs: list[NewJob]
+    group_id: uuid.UUID | None
+    warnings: list[str]
+
+
+class RedoneJob(NewJob):
+    redone_from: int | None
+    cascaded: bool
+
+
+class Redone(Struct):
+    jobs: list[RedoneJob]
+    warnings: list[str]
+
+
 async def _with_script_texts(requests: list[Request], blobs: Blobs) -> list[Request]:
     """A script runs as it was when submitted, also for a client that sends only its path."""
     digests = {}
@@ -63,18 +89,20 @@ async def _submit(request: web.Request, jobs: list[tuple[JobRequest, list[TaskRe
     return await service.engine.apply(Submit(requests), blobs)
 
 
-def _named(outcome: Outcome) -> list[dict[str, object]]:
-    return [{"id": job.id, "run_name": job.name} for job in outcome.done]
+def _named(outcome: Outcome) -> list[NewJob]:
+    return [NewJob(job.id, job.name) for job in outcome.done]
 
 
 @routes.post("/jobs")
+@described("Submit one job", body=JobRequest, reply=NewJobWithWarnings, status=201)
 async def submit_one(request: web.Request) -> web.Response:
     job = await body(request, JobRequest)
     outcome = await _submit(request, [(job, [job])])
-    return reply(_named(outcome)[0] | ({"warnings": outcome.warnings} if outcome.warnings else {}), 201)
+    return reply(NewJobWithWarnings(outcome.done[0].id, outcome.done[0].name, outcome.warnings or UNSET), 201)
 
 
 @routes.post("/jobs/batch")
+@described("Submit several jobs, all or none", body=list[JobRequest], reply=list[NewJob], status=201)
 async def submit_batch(request: web.Request) -> web.Response:
     jobs = await body(request, list[JobRequest])
     if len(jobs) > MAX_JOBS_PER_BATCH:
@@ -83,13 +111,14 @@ async def submit_batch(request: web.Request) -> web.Response:
 
 
 @routes.post("/submissions")
+@described("Submit tasks that share one request, all or none", body=SubmissionRequest, reply=Submitted, status=201)
 async def submit_tasks(request: web.Request) -> web.Response:
     submission = await body(request, SubmissionRequest, MAX_SUBMISSION_BYTES)
     job = submission.job
     if submission.tasks is not None and job.max_concurrent is not None and job.group_id is None:
         job.group_id = uuid.uuid4()
     outcome = await _submit(request, [(job, [job] if submission.tasks is None else submission.tasks)])
-    return reply({"jobs": _named(outcome), "group_id": job.group_id, "warnings": outcome.warnings}, 201)
+    return reply(Submitted(_named(outcome), job.group_id, outcome.warnings), 201)
 
 
 def _to_redo(service: Service, redo: RedoRequest) -> list[int]:
@@ -103,6 +132,7 @@ def _to_redo(service: Service, redo: RedoRequest) -> list[int]:
 
 
 @routes.post("/jobs/redo")
+@described("Submit jobs again", body=RedoRequest, reply=Redone, status=201)
 async def redo_jobs(request: web.Request) -> web.Response:
     service, uid = request.app[SERVICE], identity.caller(request).uid
     redo = await body(request, RedoRequest)
@@ -121,8 +151,5 @@ async def redo_jobs(request: web.Request) -> web.Response:
 
     await service.watcher.freshen()
     outcome = await service.engine.apply(event, blobs)
-    jobs = [
-        {"id": job.id, "run_name": job.name, "redone_from": job.redone_from, "cascaded": job.redone_from not in named}
-        for job in outcome.done
-    ]
-    return reply({"jobs": jobs, "warnings": outcome.warnings}, 201)
+    jobs = [RedoneJob(job.id, job.name, job.redone_from, job.redone_from not in named) for job in outcome.done]
+    return reply(Redone(jobs, outcome.warnings), 201)

@@ -12,6 +12,8 @@ Priority = Annotated[int, Meta(ge=0, le=255)]
 Megabytes = Annotated[int, Meta(ge=0, le=MAX_MEMORY_MB)]
 Seconds = Annotated[int, Meta(ge=0, le=MAX_DURATION_SECS)]
 UnixSeconds = Annotated[int, Meta(ge=0, le=MAX_UNIX_TIME)]
+AnySeconds = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0)]
 _Nanos = Annotated[int, Meta(ge=0, lt=10**9)]
 DependencyMode = Literal["All", "Any"]
 SharingMode = Literal["Exclusive", "Shared"]
@@ -31,6 +33,10 @@ class Raw(Struct, forbid_unknown_fields=True):
     """Bytes that are not UTF-8."""
 
     base64: bytes
+
+
+class Error(Struct):
+    error: str
 
 
 class Notifications(Struct, frozen=True, omit_defaults=True):

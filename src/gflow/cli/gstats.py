@@ -1,0 +1,161 @@
+"""gstats: usage statistics."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+
+from gflow.cli import program, table
+from gflow.cli.parser import Parser
+from gflow.model.errors import Invalid
+from gflow.model.text import printable
+from gflow.model.units import format_duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+_OUTPUTS = ("table", "json", "csv")
+_CSV_DECIMALS = {
+    "total_jobs": 0, "completed_jobs": 0, "failed_jobs": 0, "cancelled_jobs": 0, "timeout_jobs": 0, "running_jobs": 0,
+    "queued_jobs": 0, "avg_wait_secs": 1, "avg_runtime_secs": 1, "total_gpu_hours": 2, "jobs_with_gpus": 0,
+    "avg_gpus_per_job": 2, "peak_gpu_usage": 0, "success_rate": 1,
+}  # fmt: skip
+_NAME_WIDTH = 34
+_BOLD, _DIM = "1", "2"
+
+
+def _styled(text: str, style: str) -> str:
+    return table.coloured(text, style) if table.use_colour() else text
+
+
+def _duration(seconds: float | None) -> str:
+    return "-" if seconds is None else format_duration(seconds)
+
+
+def _share(count: int, whole: int) -> str:
+    return f"{count} ({100 * count / whole:.0f}%)" if whole else str(count)
+
+
+def _section(title: str, lines: dict[str, str]) -> Iterator[str]:
+    yield from ("", _styled(title, _BOLD))
+    for label, value in lines.items():
+        yield f"  {_styled(f'{label}:'.ljust(16), _DIM)} {value}"
+
+
+def _top_jobs(jobs: list[Json]) -> Iterator[str]:
+    yield from ("", _styled("Top Jobs by Runtime", _BOLD))
+    yield _styled(f"  #    JOBID  {'NAME':<{_NAME_WIDTH}}   RUNTIME  GPUS", _BOLD)
+    yield _styled(f"  {'─' * 62}", _DIM)
+    for place, job in enumerate(jobs, 1):
+        name = printable(job["name"] or "-")
+        if table.width_of(name) > _NAME_WIDTH:
+            name = f"{table.clipped(name, _NAME_WIDTH - 3)}..."
+        runtime = format_duration(job["runtime_secs"])
+        yield f"  {place}.  {job['id']:>6}  {table.padded(name, _NAME_WIDTH)}  {runtime}  {job['gpus']:>4}"
+
+
+def _summary(stats: Json) -> Iterator[str]:
+    """gflow's report."""
+    from gflow.model.times import format_local
+
+    total, active = stats["total_jobs"], stats["running_jobs"] + stats["queued_jobs"]
+    ends = {label: stats[f"{label.lower()}_jobs"] for label in ("Completed", "Failed", "Cancelled", "Timeout")}
+    states = {label: _share(count, sum(ends.values())) for label, count in ends.items() if count or label != "Timeout"}
+    if active:
+        states |= {label: _share(stats[f"{label.lower()}_jobs"], total) for label in ("Running", "Queued")}
+    user = "all users" if stats["user"] is None else printable(stats["user"])
+    since = "all time" if stats["since"] is None else format_local(stats["since"], "%Y-%m-%d %H:%M")
+    yield f"{_styled('Usage Statistics', _BOLD)}  {_styled(f'user: {user}  since: {since}  active: {active}', _DIM)}"
+    yield _styled("─" * 72, _DIM)
+    yield from _section("Job Status", {"Total Jobs": str(total), **states})
+    efficiency = {
+        "Avg Wait Time": _duration(stats["avg_wait_secs"]),
+        "Avg Runtime": _duration(stats["avg_runtime_secs"]),
+        "Total GPU-Hours": f"{stats['total_gpu_hours']:.1f}h",
+        "Success Rate": f"{stats['success_rate']:.1f}%",
+    }
+    yield from _section("Efficiency", efficiency)
+    gpus = {
+        "Jobs with GPUs": _share(stats["jobs_with_gpus"], total or 1),
+        "Avg GPUs/Job": f"{stats['avg_gpus_per_job']:.1f}",
+        "Peak GPU Usage": str(stats["peak_gpu_usage"]),
+    }
+    yield from _section("GPU Usage", gpus)
+    if stats["top_jobs"]:
+        yield from _top_jobs(stats["top_jobs"])
+
+
+def _breakdown(stats: Json) -> str:
+    def row(name: str, figures: Json) -> list[str]:
+        hours, all_hours = figures["total_gpu_hours"], stats["total_gpu_hours"]
+        return [
+            name,
+            *(str(figures[f"{kind}_jobs"]) for kind in ("total", "running", "queued")),
+            f"{figures['success_rate']:.1f}%",
+            _duration(figures["avg_wait_secs"]),
+            _duration(figures["avg_runtime_secs"]),
+            f"{hours:.1f}",
+            f"{100 * hours / all_hours:.0f}%" if all_hours else "-",
+            str(figures["peak_gpu_usage"]),
+        ]
+
+    titles = ["JOBS", "RUNNING", "QUEUED", "SUCCESS", "AVG_WAIT", "AVG_RUNTIME", "GPU_HOURS", "SHARE", "PEAK_GPUS"]
+    groups = [row(group["name"] or "-", group) for group in stats["groups"]]
+    return table.render([[stats["by"].upper(), *titles], *groups, row("(total)", stats)], gap=2)
+
+
+def _csv_rows(stats: Json) -> list[Sequence[str]]:
+    def cells(figures: Json) -> list[str]:
+        return ["" if figures[key] is None else f"{figures[key]:.{places}f}" for key, places in _CSV_DECIMALS.items()]
+
+    if "by" in stats:
+        return [[stats["by"], *_CSV_DECIMALS], *([group["name"] or "", *cells(group)] for group in stats["groups"])]
+    return [("metric", "value"), *zip(_CSV_DECIMALS, cells(stats), strict=True)]
+
+
+def _filters(options: Namespace, caller: str) -> dict[str, object]:
+    user = options.user if options.user is not None or options.by else caller
+    since = None
+    if options.since is not None:
+        from gflow.model.times import parse_since
+
+        since = int(parse_since(options.since, time.time()))
+    return {"user": None if options.all_users or user in ("all", "*") else user, "since": since, "by": options.by}
+
+
+def _parser() -> Parser:
+    parser = Parser("gstats", description="Show usage statistics.")
+    parser.add_common(verbosity=True)
+    add = parser.add_argument
+    add("-u", "--user", metavar="NAME", help="one user, or all (default: you; with --by, all)")
+    add("-a", "--all-users", action="store_true", help="the same as --user all")
+    add("-t", "--since", metavar="TIME", help="submitted since 2h, 3d, 1w, today, yesterday or a date")
+    add("--by", type=str.lower, choices=("user", "project"), help="one row for each")
+    add("-o", "--output", type=str.lower, default="table", metavar="FORMAT", help=", ".join(_OUTPUTS))
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = _parser()
+
+    def body(words: list[str]) -> int:
+        options = parser.parse_args(words)
+        client = program.client_for(options)
+        stats = client.call("GET", "/stats", query=_filters(options, client.user))
+        if options.by and "by" not in stats:
+            raise Invalid(f"The daemon at {client.transport.address} is gflow's own; stop it and run gflowd start")
+        if options.output not in _OUTPUTS:  # gflow gives the table, and scripts may rely on that
+            program.warn([f"unknown output format {options.output!r}; use {', '.join(_OUTPUTS)}"])
+        if options.output == "json":
+            print(json.dumps(stats, indent=2))
+        elif options.output == "csv":
+            table.write_csv(_csv_rows(stats))
+        else:
+            sys.stdout.write(_breakdown(stats) if options.by else "".join(f"{line}\n" for line in _summary(stats)))
+        return 0
+
+    return program.run(parser, words, body)

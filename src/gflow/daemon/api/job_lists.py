@@ -1,0 +1,43 @@
+"""Sending any number of jobs in constant memory, while the scheduler goes on."""
+
+import time
+
+from aiohttp import web
+
+from gflow.daemon.api.exchange import SERVICE, encode, stream
+from gflow.daemon.api.job_forms import job_form
+from gflow.daemon.pacing import paced
+from gflow.store import search
+
+_PAGE = 100
+_CHUNK_BYTES = 128 << 10
+
+
+async def send_jobs(
+    request: web.Request,
+    wanted: search.Query,
+    offset: int = 0,
+    limit: int | None = None,
+    around: tuple[bytes, bytes] = (b"", b""),
+) -> web.StreamResponse:
+    """A JSON array between the two parts of `around`. Each job is as it was when its page was read."""
+    service = request.app[SERVICE]
+    engine, response = service.engine, None
+    pending, comma = bytearray(around[0] + b"["), b""
+    async for page in paced(search.pages(service.store, wanted, _PAGE)):
+        ids, offset = page[offset:][:limit], max(0, offset - len(page))
+        if ids:
+            explainer = engine.scheduler.explainer(time.time())
+            pending += comma + encode([job_form(job, explainer) for job in map(engine.job, ids) if job])[1:-1]
+            comma = b","
+        if limit is not None and not (limit := limit - len(ids)):
+            break
+        if len(pending) > _CHUNK_BYTES:
+            response = response if response is not None else await stream(request, "application/json")
+            await response.write(bytes(pending))
+            pending.clear()
+    pending += b"]" + around[1]
+    if response is None:
+        return web.Response(body=pending, content_type="application/json")
+    await response.write(pending)
+    return response
