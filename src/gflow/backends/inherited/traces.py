@@ -1,10 +1,11 @@
 """What leads to a job that runs under gflow: its runner's files, or its tmux session."""
 
 import os
+import pwd
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import psutil
@@ -107,6 +108,17 @@ def _panes(owner: int) -> dict[str, int]:
     return panes
 
 
+def _as_account(uid: int) -> dict[str, Any]:
+    """A tmux server can make its client run programs, so root does not ask another account's as root."""
+    if os.geteuid() != 0 or uid == 0:
+        return {}
+    try:
+        gid = pwd.getpwuid(uid).pw_gid
+    except KeyError:
+        gid = uid
+    return {"user": uid, "group": gid, "extra_groups": []}
+
+
 def _list_panes(environment: dict[str, str], owner: int) -> str:
     command = ["tmux", "-u", "list-panes", "-a", "-F", "#{pane_id} #{pane_pid} #{session_name}"]
     try:
@@ -117,7 +129,7 @@ def _list_panes(environment: dict[str, str], owner: int) -> str:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_TMUX_PATIENCE_SECS,
-            user=owner if os.geteuid() == 0 != owner else None,
+            **_as_account(owner),
         )
     except (FileNotFoundError, PermissionError):
         return ""
