@@ -1,0 +1,49 @@
+"""gflow's state files, built for a test, and imported as an ordinary account's daemon would."""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from gflow.backends.inherited import backend
+from gflow.config.paths import StateDir
+from gflow.store.gflow_state import conversion, files, writing
+from gflow.store.gflow_state.ownership import Accounts
+
+SAMPLES = Path(__file__).with_name("samples")
+RELEASES = sorted(path.name for path in SAMPLES.iterdir())
+NOW = 1_800_000_000
+UID = 1000
+
+
+def job(job_id, state="Finished", **fields):
+    return {"id": job_id, "state": state, "priority": 10, "gpus": 0, "command": "true", **fields}
+
+
+def split(*jobs, **fields):
+    """Each half ignores the fields of the other."""
+    return {"version": 4, "job_specs": jobs, "job_runtimes": jobs, **fields}
+
+
+def save(directory, state, name="state.msgpack"):
+    directory.mkdir(parents=True, exist_ok=True)
+    if name.endswith(".jsonl"):
+        state = {"ts": NOW, "kind": "snapshot", "scheduler": state}
+    path = directory / name
+    path.write_bytes(msgspec.msgpack.encode(state) if name.endswith(".msgpack") else json.dumps(state).encode() + b"\n")
+    return path
+
+
+def converted(path, daemon=UID, file_owner=UID, accounts=None):
+    return conversion.convert(files.read(str(path)), Accounts(daemon, file_owner, (accounts or {}).get), NOW)
+
+
+def install(directory, root):
+    state = StateDir(str(root))
+    state.create()
+    result = converted(directory)
+    for each in result.jobs:
+        if each.id in result.sessions:
+            each.backend = backend.NAME
+    writing.install(result, {}, str(directory), state, print)
+    return state
