@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gflow import sockets
 from gflow.cli.program import warn
@@ -28,9 +28,10 @@ def daemon_command(arguments: Sequence[str]) -> list[str]:
     return [sys.executable, "-P", "-m", "gflow.daemon", *arguments]
 
 
-def check_configuration(arguments: Sequence[str]) -> None:
+def check_configuration(arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
     """So that a restart does not stop a working daemon for one that cannot start."""
-    result = subprocess.run(daemon_command([*arguments, "--check"]), capture_output=True, text=True, errors="replace")
+    command = daemon_command([*arguments, "--check"])
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise Invalid(result.stderr.strip().rpartition("\n")[2].removeprefix("Error: "))
 
@@ -45,6 +46,8 @@ def start(client: Client, arguments: Sequence[str] = ()) -> int | None:
         if holder is None:
             if (pid := _spawn(state, arguments)) is not None:
                 return pid
+        elif not holder.port:
+            raise Conflict(f"{state.root} is being changed by PID {holder.pid}; try again when that has ended")
         elif holder.port != client.transport.port:
             raise Conflict(
                 f"gflowd is already running for {state.root} on port {holder.port}, not {client.transport.port};"
@@ -131,8 +134,10 @@ def stop() -> None:
 
 def start_if_nobody_set_one_up(client: Client) -> bool:
     """For the first submission on a machine. Any sign of a deliberate set-up means that it is not ours to start."""
+    from gflow.cli.gflowd import units
+
     state = StateDir()
-    signs = (paths.SYSTEM_CONFIG_DIR, paths.SYSTEM_RUNTIME_DIR, state.stopped_mark)
+    signs = (paths.SYSTEM_CONFIG_DIR, paths.SYSTEM_RUNTIME_DIR, state.stopped_mark, units.path(), units.path(True))
     if client.config.has_file or any(map(os.path.exists, signs)) or not sockets.is_loopback(client.transport.host):
         return False
     if (pid := start(client)) is not None:

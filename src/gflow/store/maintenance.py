@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import msgspec
@@ -68,10 +68,16 @@ def count_jobs(connection: sqlite3.Connection) -> int:
 
 
 def sweeps_after(store: Store, after: int, cutoff: float, limit: int) -> list[tuple[int, bool]]:
-    """Each with whether all its jobs ended before the cutoff."""
+    """Enough to hold `limit` jobs, each with whether all its jobs ended before the cutoff."""
     is_old = f"min(state NOT IN ({_LIVE}) AND coalesce(finished_at, submitted_at) <= ?)"
-    query = f"SELECT sweep, {is_old} FROM jobs WHERE sweep > ? GROUP BY sweep ORDER BY sweep LIMIT ?"
-    return store.connection.execute(query, (cutoff, after, limit)).fetchall()
+    query = f"SELECT sweep, {is_old}, count(*) FROM jobs WHERE sweep > ? GROUP BY sweep ORDER BY sweep"
+    found = []
+    with closing(store.connection.execute(query, (cutoff, after))) as cursor:
+        for sweep, old, size in cursor:
+            found.append((sweep, bool(old)))
+            if (limit := limit - size) <= 0:
+                break
+    return found
 
 
 def members(store: Store, sweeps: Collection[int]) -> list[Member]:

@@ -2,13 +2,43 @@
 
 from __future__ import annotations
 
-from argparse import SUPPRESS
-from collections.abc import Sequence
+from argparse import SUPPRESS, Namespace
+from collections.abc import Callable, Sequence
+from importlib import import_module
 
 from gflow.cli import program
-from gflow.cli.gflowd import importing, life_cycle
+from gflow.cli.gflowd import importing, life_cycle, restoring
 from gflow.cli.gflowd.overrides import CONFIG_FLAGS, add_overrides
-from gflow.cli.parser import Parser
+from gflow.cli.parser import Parser, integer
+
+
+def _later(module: str, function: str) -> Callable[[Namespace], int]:
+    """For what is seldom run, and costs the rest its imports."""
+    return lambda options: int(getattr(import_module(f"{__name__}.{module}"), function)(options))
+
+
+def _add_init_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--yes", action="store_true", help="ask nothing, and take the defaults")
+    add("--force", action="store_true", help="replace the file if it exists")
+    add("--advanced", action="store_true", help="also ask about the executor, the policy and time limits")
+    add("--host", help="the loopback name or address to listen on")
+    add("--port", type=integer(1, 65535), help="the port to listen on")
+    add("--timezone", metavar="ZONE", help="such as Europe/Berlin, or local")
+    add_overrides(parser)
+
+
+def _add_service_commands(parser: Parser) -> None:
+    commands = parser.add_subparsers(metavar="COMMAND", prog=parser.prog, required=True)
+    for name, summary in (("install", "write the unit, enable it and start it"), ("uninstall", "stop and remove it")):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_common(verbosity=True, config_flags=CONFIG_FLAGS)
+        command.set_defaults(action=_later("service", name))
+        command.add_argument("--system", action="store_true", help="the system's unit, and not your own; needs root")
+        if name == "install":
+            command.add_argument("--user", metavar="NAME", help="the account that a system unit runs as")
+            command.add_argument("--print", action="store_true", help="only show the unit")
+            add_overrides(command)
 
 
 def _parser() -> Parser:
@@ -24,6 +54,9 @@ def _parser() -> Parser:
         ("restart", [], life_cycle.restart, add_overrides, "stop it and start it again; running jobs go on"),
         ("reload", [], life_cycle.reload, add_overrides, "have it read its configuration again"),
         ("status", [], life_cycle.status, None, "say whether it answers"),
+        ("init", [], _later("init", "run"), _add_init_options, "write a configuration file"),
+        ("service", [], None, _add_service_commands, "have systemd run it"),
+        ("restore", [], restoring.run, restoring.add_options, "put a backup in the place of the database"),
         ("import", [], importing.run, importing.add_options, "take over the saved state of gflow"),
     ):
         command = commands.add_parser(name, aliases=aliases, help=summary, description=summary)

@@ -7,10 +7,13 @@ import sys
 from argparse import Namespace
 
 from gflow.cli import daemon_control, program
+from gflow.cli.gflowd import systemd
 from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
+from gflow.cli.gflowd.units import NAME, Installed
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock
 from gflow.config.paths import StateDir
+from gflow.model.errors import Conflict
 from gflow.model.text import printable
 from gflow.model.units import format_span
 
@@ -20,6 +23,24 @@ def foreground(options: Namespace) -> int:
 
 
 def start(options: Namespace) -> int:
+    return _start(options, systemd.hosting_unit())
+
+
+def _check_unit(options: Namespace, unit: Installed) -> None:
+    """A unit's options are fixed, and starting without the ones given could put jobs on the wrong GPUs."""
+    if given_overrides(options) or (hasattr(options, "config") and os.path.abspath(options.config) != unit.config):
+        raise Conflict(f"systemd starts gflowd with the options in {unit.path}; give these to gflowd service install")
+    daemon_control.check_configuration([f"--config={unit.config}"] if unit.config else [])
+
+
+def _start(options: Namespace, unit: Installed | None) -> int:
+    if unit is not None and lock.holder(StateDir()) is None:
+        _check_unit(options, unit)
+        manager = systemd.Manager()
+        manager.do("start", NAME)
+        manager.until_answering(unit.config)
+        print("gflowd started (systemd user service).")
+        return 0
     pid = daemon_control.start(program.client_for(options), daemon_arguments(options))
     print("gflowd is already running." if pid is None else f"gflowd started (direct mode, PID {pid}).")
     if pid is None and given_overrides(options):
@@ -28,14 +49,23 @@ def start(options: Namespace) -> int:
 
 
 def stop(options: Namespace) -> int:
+    return _stop(systemd.hosting_unit())
+
+
+def _stop(unit: Installed | None) -> int:
+    if unit is not None:
+        systemd.Manager().do("stop", NAME)
     daemon_control.stop()
     print("gflowd stopped.")
     return 0
 
 
 def restart(options: Namespace) -> int:
-    daemon_control.check_configuration(daemon_arguments(options))
-    return stop(options) or start(options)
+    if (unit := systemd.hosting_unit()) is not None:
+        _check_unit(options, unit)
+    else:
+        daemon_control.check_configuration(daemon_arguments(options))
+    return _stop(unit) or _start(options, unit)
 
 
 def reload(options: Namespace) -> int:

@@ -1,0 +1,126 @@
+"""gflowd init: a first configuration file, from options or from questions."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from typing import NamedTuple
+
+from gflow.cli import daemon_control, program
+from gflow.cli.gflowd.files import write_whole
+from gflow.config import paths
+from gflow.config.sources import DEFAULT_HOST, DEFAULT_PORT
+from gflow.model.errors import Conflict, Invalid
+from gflow.model.references import parse_indices
+from gflow.model.text import printable
+from gflow.model.units import is_count
+
+
+class _Key(NamedTuple):
+    key: str
+    label: str
+    default: str
+    note: str
+    example: str | None = None
+    """For a key whose default is to be absent."""
+    option: str = ""
+    advanced: bool = False
+
+
+_KEYS = (
+    _Key("timezone", "Timezone", "local", "An IANA zone, for the times of reservations.", "Europe/Berlin", "timezone"),
+    _Key("daemon.host", "Host", DEFAULT_HOST, "Where the daemon listens: a loopback name or address.", option="host"),
+    _Key("daemon.port", "Port", str(DEFAULT_PORT), "Each daemon on a machine needs its own.", option="port"),
+    _Key("daemon.gpus", "GPUs", "all", "The GPUs that jobs may use, by index.", "0,1", "gpus"),
+    _Key("daemon.gpu_allocation_strategy", "GPU allocation strategy", "sequential",
+         "Which free GPUs a job gets: sequential or random.", None, "gpu_allocation_strategy", True),
+    _Key("daemon.gpu_poll_interval_secs", "GPU poll interval", "10",
+         "Seconds between readings of the GPUs.", None, "gpu_poll_interval_secs", True),
+    _Key("executor.type", "Executor", "process",
+         "process, or tmux to give each job a session to attach to.", advanced=True),
+    _Key("scheduler.policy", "Queue policy", "backfill",
+         "backfill keeps GPUs for a large job whose turn has come; greedy starts whatever fits.", advanced=True),
+    _Key("limits.default_time", "Default time limit", "none", "For jobs that give no --time.", "24h", advanced=True),
+    _Key("limits.max_time", "Longest time limit", "none", "The most that --time may ask for.", "7d", advanced=True),
+)  # fmt: skip
+
+
+def run(options: Namespace) -> int:
+    path = os.path.abspath(getattr(options, "config", None) or paths.user_config_file())
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise Invalid(f"{path} is not a regular file; give --config the name of a file to write")
+    if os.path.exists(path) and not options.force:
+        raise Conflict(f"Config file already exists: {path} (use --force to overwrite)")
+    given = {key: str(value) for key in _KEYS if (value := getattr(options, key.option, None)) is not None}
+    values = {key: key.default for key in _KEYS} | given
+    _check(values)
+    if not options.yes and sys.stdin.isatty():
+        print("Enter takes the value in brackets.")
+        for key in _KEYS:
+            if key not in given and (options.advanced or not key.advanced):
+                values = _ask(key, values)
+        if _answer(f"\nWrite {printable(path)}?", "yes").lower() not in ("y", "yes"):
+            raise Conflict("Nothing was written; run gflowd init again to start over")
+    write_whole(path, _text(values), 0o666)
+    flag = f" --config {printable(path)}" if hasattr(options, "config") else ""
+    print(f"Configuration saved to: {printable(path)}\n\nConfiguration Summary:")
+    print("".join(f"  {key.label}: {printable(value)}\n" for key, value in values.items()))
+    print(
+        f"Next steps:\n  1. Start the daemon: gflowd up{flag} (or gflowd restart, if it runs)\n"
+        f"  2. Check the set-up: gflow doctor{flag}\n  3. Submit a job: gbatch{flag} --gpus 1 script.sh"
+    )
+    return 0
+
+
+def _answer(question: str, default: str) -> str:
+    try:
+        return input(f"{question} [{default}]: ").strip() or default
+    except (EOFError, UnicodeDecodeError):
+        print()
+        raise Invalid("The input ended, so nothing was written; --yes takes the defaults") from None
+
+
+def _ask(key: _Key, values: dict[_Key, str]) -> dict[_Key, str]:
+    print(f"\n{key.note}")
+    while True:
+        changed = values | {key: _answer(key.label, key.default)}
+        try:
+            if changed != values:
+                _check(changed)
+            return changed
+        except Invalid as error:
+            program.complain(str(error))
+
+
+def _toml(key: _Key, value: str) -> str:
+    if key.key == "daemon.gpus":
+        return str(list(parse_indices(value)))
+    return value.lstrip("0") or "0" if is_count(key.default) and is_count(value) else json.dumps(printable(value))
+
+
+def _text(values: dict[_Key, str]) -> str:
+    lines = ["# Written by gflowd init. After a change, run gflowd reload (gflowd restart for the host or port)."]
+    section = ""
+    for key, value in values.items():
+        table, _, name = key.key.rpartition(".")
+        lines += ["", f"[{table}]"] if table != section else [""]
+        section = table
+        # Defaults are left as comments, so that they do not hide the machine's own configuration.
+        shown = _toml(key, key.example or value if value == key.default else value)
+        lines += [f"# {key.note}", f"{'# ' * (value == key.default)}{name} = {shown}"]
+    return "\n".join(lines) + "\n"
+
+
+def _check(values: dict[_Key, str]) -> None:
+    """By the daemon's own rules, without the file and the variables that could hide a bad value."""
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = os.path.join(scratch, "gflow", "gflow.toml")
+        write_whole(draft, _text(values), 0o600)
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("GFLOW_")}
+        try:
+            daemon_control.check_configuration([], environment | {"XDG_CONFIG_HOME": scratch})
+        except Invalid as error:
+            raise Invalid(str(error).removeprefix(f"{draft}: ")) from None
