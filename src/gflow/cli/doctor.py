@@ -1,0 +1,134 @@
+"""gflow doctor: checks the set-up, and says what to do."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+
+from gflow import __version__
+from gflow.cli import program
+from gflow.cli.parser import Parser
+from gflow.client.client import Client
+from gflow.client.transport import ConnectionLost, NoDaemon
+from gflow.config import lock
+from gflow.config.paths import StateDir
+from gflow.config.sources import Config
+from gflow.model.errors import Forbidden, GflowError
+from gflow.model.text import printable
+from gflow.model.units import plural
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+_Finding = tuple[str, str, str]
+_ORDER = ("config", "daemon", "driver", "disk", "file system", "data directory", "tmux")
+_ANSWER_SECS, _CHECKS_SECS = 5, 60
+_OTHER_PORT = "set another daemon.port in gflow.toml"
+
+
+def _get(client: Client, path: str) -> Json:
+    with client.transport.connect() as connection:
+        connection.socket.settimeout(_ANSWER_SECS)
+        reply = client.transport.call_on(connection, "GET", path)
+    return reply if isinstance(reply, dict) else {}
+
+
+def _own_holder() -> lock.Holder | None:
+    try:
+        holder = lock.holder(StateDir())
+    except OSError:  # the data directory's check reports it
+        return None
+    return holder if holder is not None and holder.host == os.uname().nodename else None
+
+
+def _unanswered(client: Client, error: GflowError | None) -> tuple[str, str]:
+    address, holder = client.transport.address, _own_holder()
+    if holder is not None and holder.port != client.transport.port:
+        return "problem", f"it runs on port {holder.port}, but commands look at {address}; run gflowd restart"
+    if holder is not None and isinstance(error, NoDaemon | ConnectionLost):
+        return "problem", f"PID {holder.pid} does not answer; see {StateDir().daemon_log}, then run gflowd restart"
+    if isinstance(error, NoDaemon):
+        return "warning", f"nothing runs at {address}; run gflowd start"
+    if isinstance(error, Forbidden) and str(error).startswith("Refused:"):
+        return "problem", f"another account's daemon has {address}; {_OTHER_PORT}"
+    return "problem", f"another program has {address}; stop it, or {_OTHER_PORT}"
+
+
+def _judge_status(status: Json, address: str) -> Iterator[tuple[str, str]]:
+    version, root = str(status["version"]).partition("\n")[0], StateDir().root
+    if not version.endswith("(pygflow)"):
+        yield "problem", f"gflow's own daemon ({version}) has {address}; stop it as docs/from-gflow.md describes"
+        return
+    if version != f"{__version__} (pygflow)":
+        yield "warning", f"it is version {version}, and the commands are {__version__}; run gflowd restart"
+    if status["store_fault"]:
+        yield "problem", f"nothing can change, because {status['store_fault']}; free some disk space, and see its log"
+    if status["draining"]:
+        yield "warning", "it is draining, so no job starts; run gctl resume"
+    if os.path.realpath(status["state_dir"]) != os.path.realpath(root.encode(errors="replace").decode()):
+        yield "warning", f"it keeps its state in {status['state_dir']}, not {root}; check XDG_DATA_HOME and daemon.port"
+
+
+def _check_daemon(config_file: str | None) -> tuple[list[tuple[str, str]], Json | None]:
+    """Also returns its view of the GPUs, if it gave one."""
+    try:
+        client = Client(Config(config_file if config_file and os.path.exists(config_file) else None))
+    except GflowError:
+        return [("warning", "not checked, because its address is unknown; mend the configuration first")], None
+    try:
+        status, address = _get(client, "/status"), client.transport.address
+        found = list(_judge_status(status, address))
+        info = _get(client, "/info") if "incarnation" in status else None
+        return found or [("ok", f"{status['version']}, PID {status['pid']}, at {address}")], info
+    except GflowError as error:
+        return [_unanswered(client, error)], None
+    except KeyError:
+        return [_unanswered(client, None)], None
+
+
+def _judge_gpus(info: Json) -> _Finding:
+    gpus = info["gpus"]
+    faults = [f"GPU {gpu['index']}: {gpu['fault']}" for gpu in gpus if gpu["fault"]]
+    if fault := info["gpu_fault"] or ", ".join(faults):
+        return "driver", "problem", f"{fault}; GPU jobs wait until nvidia-smi works, which may take a reboot"
+    if not gpus:
+        return "driver", "warning", "no GPU is found; install the NVIDIA driver, or declare some with resources.gpus"
+    models = ", ".join(dict.fromkeys(gpu["model"] or "unnamed" for gpu in gpus))
+    return "driver", "ok", f"{plural(len(gpus), 'GPU')} ({models})"
+
+
+def _diagnose(config_file: str | None, read_gpus: bool) -> Iterator[_Finding]:
+    flags = ["--read-gpus"] * read_gpus + ([f"--config={config_file}"] if config_file else [])
+    command, failure = [sys.executable, "-P", "-m", "gflow.daemon.diagnosis", *flags], None
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CHECKS_SECS)
+        output = done.stdout
+        if done.returncode:
+            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            failure = f"the checks stopped ({cause}); install pygflow again"
+    except subprocess.TimeoutExpired as late:
+        output, failure = late.stdout or b"", f"the checks took over {_CHECKS_SECS} s; look for a disk that hangs"
+    for finding in map(json.loads, output.splitlines()):
+        yield _judge_gpus(finding) if isinstance(finding, dict) else tuple(finding)
+    if failure:
+        yield "data directory", "problem", failure
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = Parser("gflow doctor", description="Check the set-up, and say what to do. Exits 1 if there is a problem.")
+    parser.add_common()
+
+    def body(words: list[str]) -> int:
+        config_file = getattr(parser.parse_args(words), "config", None)
+        of_daemon, info = _check_daemon(config_file)
+        findings = [("daemon", verdict, text) for verdict, text in of_daemon]
+        findings += [*_diagnose(config_file, read_gpus=info is None), *([_judge_gpus(info)] if info else [])]
+        for name, verdict, text in sorted(findings, key=lambda finding: _ORDER.index(finding[0])):
+            print(f"{verdict:<9}{name + ':':<16}{printable(text)}")
+        return int(any(verdict == "problem" for _, verdict, _ in findings))
+
+    return program.run(parser, words, body)

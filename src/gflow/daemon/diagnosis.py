@@ -1,0 +1,154 @@
+"""The checks of `gflow doctor` that need the daemon's code or could hang. Each result is one JSON line."""
+
+import argparse
+import asyncio
+import json
+import os
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import psutil
+
+from gflow.config import lock
+from gflow.config.paths import StateDir
+from gflow.config.sources import Config
+from gflow.daemon import settings
+from gflow.machine.watcher import Watcher
+from gflow.model.errors import GflowError
+
+Finding = tuple[str, str, str]
+"""The check, its verdict, and what there is to say."""
+
+_NETWORK = {
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "afpfs", "webdav", "9p", "ceph", "ceph-fuse", "glusterfs"),
+    *("lustre", "gpfs", "beegfs", "panfs", "wekafs", "sshfs", "s3fs", "gcsfuse", "juicefs", "rclone"),
+}
+_VOLATILE = ("tmpfs", "ramfs")
+_OLD_STATE = ("state.msgpack", "state.json", "state.journal.jsonl")
+_ELSEWHERE = "set XDG_DATA_HOME to a directory on a local disk"
+_TOO_LITTLE_BYTES, _LITTLE_BYTES = 64 << 20, 1 << 30
+
+
+def _nearest(path: str) -> str:
+    """The path, or the directory in which it would be made."""
+    path = os.path.realpath(path)
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def check_disk(place: str, free_bytes: int, has_inodes: bool) -> Finding:
+    free, remedy = (
+        f"{free_bytes / 2**30:,.1f} GiB free at {place}",
+        "free some, such as with gctl prune --older-than 90d",
+    )
+    if not has_inodes:
+        return "disk", "problem", f"no inodes are left at {place}; {remedy}"
+    if free_bytes < _LITTLE_BYTES:
+        verdict = "problem" if free_bytes < _TOO_LITTLE_BYTES else "warning"
+        return "disk", verdict, f"{free_bytes >> 20} MiB free at {place}, and a full disk stops the queue; {remedy}"
+    return "disk", "ok", free
+
+
+def check_file_system(place: str, mounts: Iterable[tuple[str, str]]) -> Finding:
+    """Takes each mount's point and type, in the order of mounting."""
+    above = [(point, kind) for point, kind in mounts if f"{place}/".startswith(point.rstrip("/") + "/")]
+    _, kind = max(reversed(above), key=lambda mount: len(mount[0]), default=("", "of unknown type"))
+    if kind.removeprefix("fuse.") in _NETWORK:
+        return "file system", "warning", f"{kind} is a network file system, with weaker locks and syncs; {_ELSEWHERE}"
+    if kind in _VOLATILE:
+        return "file system", "warning", f"{kind} is emptied at every boot; {_ELSEWHERE}"
+    return "file system", "ok", kind
+
+
+def _check_directory(state: StateDir) -> Iterator[tuple[str, str]]:
+    root, place = state.root, _nearest(state.root)
+    if not os.path.isdir(place) or not os.access(place, os.R_OK | os.W_OK | os.X_OK):
+        yield "problem", f"{place} is not a directory that you can write to; mend that, or set XDG_DATA_HOME"
+        return
+    for path in (state.database, state.lock, state.logs, state.runs):
+        if os.path.exists(path) and not os.access(path, os.R_OK | os.W_OK):
+            yield "problem", f"you cannot write to {path}, perhaps after a run with sudo; chown it to your account"
+            return
+    if os.path.exists(root) and (mode := stat.S_IMODE(os.stat(root).st_mode)) & 0o077:
+        verdict = "problem" if mode & 0o022 else "warning"
+        yield verdict, f"{root} is open to other accounts (mode {mode:o}), and holds logs; run chmod 700 on it"
+    if os.path.exists(state.database) and os.stat(state.database).st_mode & 0o077:
+        yield "problem", f"{state.database} is open to other accounts, and holds environments; run chmod 600 on it"
+    holder, here = lock.holder(state), os.uname().nodename
+    if holder is not None and holder.host != here:
+        yield "problem", f"{root} is in use by gflowd on {holder.host} (PID {holder.pid}); {_ELSEWHERE}"
+    elif holder is None and (last := _last_host(state)) not in (None, here):
+        yield "warning", f"{root} was last used on {last}; if that machine shares it, {_ELSEWHERE}"
+    yield from _check_old_state(state)
+
+
+def _last_host(state: StateDir) -> object:
+    """Locks do not reach across every network file system."""
+    with suppress(OSError, ValueError, LookupError, TypeError), open(state.lock, "rb") as file:
+        return json.load(file)["host"]
+    return None
+
+
+def _check_old_state(state: StateDir) -> Iterator[tuple[str, str]]:
+    found = [path for name in _OLD_STATE if os.path.isfile(path := os.path.join(state.root, name))]
+    if found and not os.path.exists(state.database):
+        yield "warning", f"gflow's {found[0]} is not imported yet; stop gflow's daemon, and gflowd start imports it"
+    elif later := [path for path in found if os.path.getmtime(path) > os.path.getmtime(state.database)]:
+        yield "warning", f"gflow wrote {later[0]} after this queue began; gflowd import --dry-run shows what it holds"
+
+
+async def _read_gpus(chosen: settings.Settings) -> dict[str, object]:
+    """In the form of the daemon's /info."""
+    watcher = Watcher(chosen.resources.gpus, chosen.daemon.gpu_poll_interval_secs, chosen.daemon.gpu_deadline_secs)
+    try:
+        await watcher.first_reading()
+    finally:
+        watcher.close()
+    gpus = [{"index": gpu.index, "model": gpu.model, "fault": gpu.fault} for gpu in watcher.machine.gpus]
+    return {"gpus": gpus, "gpu_fault": watcher.machine.fault}
+
+
+def _findings(config_file: str | None, read_gpus: bool) -> Iterator[Finding | dict[str, object]]:
+    chosen = settings.Settings()
+    try:
+        config = Config(config_file)
+        checked = settings.check(config)
+    except GflowError as error:
+        yield "config", "problem", str(error)
+    else:
+        chosen, warnings = checked.settings, checked.warnings
+        if config_file is not None and not os.path.exists(config_file):
+            warnings = [f"{config_file} does not exist; check --config", *warnings]
+        yield from (("config", "warning", warning) for warning in warnings)
+        if not warnings:
+            yield "config", "ok", ", ".join(source for source, _ in config.layers) or "the defaults"
+    if read_gpus:
+        yield asyncio.run(_read_gpus(chosen))
+    if chosen.executor.type == "tmux":
+        missing = "executor.type is tmux, but tmux is not on PATH; install it, or set executor.type to process"
+        yield ("tmux", "ok", path) if (path := shutil.which("tmux")) else ("tmux", "problem", missing)
+    state = StateDir()
+    try:
+        space = os.statvfs(place := _nearest(state.root))
+        yield check_disk(place, space.f_bavail * space.f_frsize, has_inodes=bool(space.f_favail or not space.f_files))
+        yield check_file_system(place, ((mount.mountpoint, mount.fstype) for mount in psutil.disk_partitions(True)))
+        for verdict, text in list(_check_directory(state)) or [("ok", state.root)]:
+            yield "data directory", verdict, text
+    except OSError as error:
+        yield "data directory", "problem", f"cannot examine {state.root}: {error.strerror}; mend that, or {_ELSEWHERE}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--config")
+    parser.add_argument("--read-gpus", action="store_true")
+    options = parser.parse_args()
+    for finding in _findings(options.config, options.read_gpus):
+        print(json.dumps(finding), flush=True)
+
+
+if __name__ == "__main__":
+    main()
