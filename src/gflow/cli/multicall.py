@@ -14,10 +14,27 @@ _PROGRAMS = {
     "gcancel": "cancel jobs",
     "ginfo": "show the GPUs and who holds them",
     "gstats": "usage statistics",
-    "gctl": "GPUs, limits, reservations and quotas",
+    "gctl": "GPUs, limits, reservations, quotas, backups and pruning",
     "gflowd": "the daemon",
     "doctor": "check the set-up, and say what to do",
 }
+_SUBCOMMANDS = ("doctor",)
+
+
+def _completion(words: list[str]) -> int:
+    """One script for all the programs, so that one line sets a shell up."""
+    from gflow.cli import program
+    from gflow.cli.parser import Parser
+
+    parser = Parser("gflow")
+    commands = parser.add_subparsers(metavar="PROGRAM")
+    for name, summary in _PROGRAMS.items():
+        commands.add_parser(name, help=summary)
+    code = program.run(parser, words, lambda words: 0)
+    for name in _PROGRAMS:
+        if not code and name not in _SUBCOMMANDS:
+            code = import_module(f"gflow.cli.{name}").main(words)
+    return code
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -25,13 +42,17 @@ def main(words: Sequence[str] | None = None) -> int:
     name, *rest = (words[1:] if words[:1] == ["__multicall"] else words) or ["--help"]
     if name in _PROGRAMS:
         return int(import_module(f"gflow.cli.{name}").main(rest))
+    if name == "completion":
+        return _completion([name, *rest])
     if name in ("-V", "--version"):
         print(f"gflow {__version__} (pygflow)")
         return 0
     if name in ("-h", "--help", "help"):
         listing = "".join(f"  {program:<9}{summary}\n" for program, summary in _PROGRAMS.items())
         print(
-            f"usage: gflow PROGRAM [ARGUMENTS]\n\nA job queue for a shared GPU server.\n\nprograms:\n{listing}", end=""
+            f"usage: gflow PROGRAM [ARGUMENTS]\n\nA job queue for a shared GPU server.\n\nprograms:\n{listing}"
+            "\ngflow completion bash|zsh|fish prints shell completion for all of them.\n",
+            end="",
         )
         return 0 if words else 2
     print(f"Error: unknown program {name!r}; use one of {', '.join(_PROGRAMS)}", file=sys.stderr)

@@ -86,11 +86,11 @@ class Parser(argparse.ArgumentParser):
             self.parse_args([*words[1:], "--help"])
         if words[:1] != ["completion"]:
             return False
-        import shtab
+        from gflow.cli import completion
 
-        if len(words) != 2 or words[1] not in shtab.SUPPORTED_SHELLS:
-            self.error(f"completion takes one of {', '.join(shtab.SUPPORTED_SHELLS)}")
-        sys.stdout.write(shtab.complete(self, words[1]))
+        if len(words) != 2 or words[1] not in completion.SHELLS:
+            self.error(f"completion takes one of {', '.join(completion.SHELLS)}")
+        sys.stdout.write(completion.script(self, words[1]))
         return True
 
     def _suggestion(self, option: str) -> str:
