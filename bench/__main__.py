@@ -14,6 +14,7 @@ SECTIONS = {
     "http": "bench.http_submission",
     "command": "bench.submit_command",
     "scale": "bench.scale",
+    "importing": "bench.importing",
     "decisions": "bench.decisions",
     "lab": "bench.lab_replay",
 }

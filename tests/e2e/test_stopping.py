@@ -90,3 +90,15 @@ def test_jobs_without_a_gpu_run_only_so_many_at_once(lab):
     assert lab.job(4)["waiting_for"] == "cpu_slot"
     lab.unblock(2)
     lab.until_state(4, "Running")
+
+
+def test_job_cancelled_while_its_environment_is_activated_never_runs(queue):
+    conda = queue.work / "conda"
+    conda.write_text("#!/bin/sh\necho $$ > activating\nexec sleep 600\n")
+    conda.chmod(0o755)
+    job = queue.submit("-c", "slow", "touch ran", env={"CONDA_EXE": str(conda)})
+    pid = int(until(lambda: (queue.work / "activating").exists() and (queue.work / "activating").read_text()))
+    queue.run("gcancel", job)
+    assert queue.ended(job)["state"] == "Cancelled"
+    assert not is_alive(pid)
+    assert not (queue.work / "ran").exists()

@@ -131,3 +131,10 @@ def test_each_running_job_has_a_free_port_unless_it_set_its_own(queue):
     outer_port = queue.output(outer).split()[0]
     (inner_port,) = queue.output(outer + 1).split()
     assert inner_port != outer_port
+
+
+def test_a_redo_keeps_the_failed_runs_output(queue):
+    queue.run("gbatch", "--wait", "--array", "1-2", "--output", "o%a.log", "echo job $GFLOW_JOB_ID; false", code=1)
+    queue.run("gjob", "redo", "sweep:1", "--failed")
+    queue.run("gjob", "wait", "sweep:1", code=1)
+    assert (queue.work / "o1.log").read_text() == "job 1\njob 3\n"

@@ -57,6 +57,8 @@ PLACES = {
     "/bin/cat <<END\n<{x}> it's\nEND\n" + SHOW + "{x}": "<@> it's\n@",
     "/bin/cat <<'END'\n<{x}>\nEND\n" + SHOW + "{x}": "<@>\n@",
     join_words(["bash", "-c", SHOW + "{x}"]): "@",
+    "cd . && " + join_words(["bash", "-c", SHOW + "{x}"]) + ">&1": "@",
+    f'bash -c "{SHOW}\\"{{x}}\\""': "@",
     join_words(["/bin/sh", "-ec", SHOW + '"{x}$0"', "{x}"]): "@@",
 }
 

@@ -50,12 +50,18 @@ def test_memory_is_held_too():
     assert core.wait(second).cause == "the free memory is held for job 2"
 
 
-def test_a_later_job_cannot_take_the_quota_that_the_held_one_needs():
+def test_the_quota_that_the_held_job_needs_is_held_and_lent_like_its_gpus():
     core = Core(gpus=4, quotas=Quotas(users={"b": Limits(max_running_gpus=4)}))
     core.submit(gpus=2, time_limit=HOUR, user="a")
     core.submit(gpus=4, user="b", priority=20)
-    later = core.submit(gpus=1, time_limit=60, user="b")
-    assert "quota or group limit is held for job 2" in core.wait(later).cause
+    long, brief = (core.submit(gpus=1, time_limit=limit, user="b") for limit in (DAY, 600))
+    assert "quota or group limit is held for job 2" in core.wait(long).cause
+    assert core.state(brief) == "Running"
+    stranger = core.submit(gpus=1, user="c")
+    core.exit(1)
+    assert core.state(2, stranger) == ["Queued", "Queued"]
+    core.exit(brief)
+    assert core.state(2) == "Running"
 
 
 def test_place_is_kept_once_a_gpu_stands_idle_but_not_against_a_higher_priority():
@@ -240,3 +246,73 @@ def test_preemptible_job_fills_a_hold_and_gives_way_whatever_its_priority():
     assert core.effects == [Terminate(filler)]
     core.exit(filler)
     assert core.effects == [Launch(wide, (0, 1))]
+
+
+@pytest.mark.parametrize("what", [{"indices": (2, 3)}, {"count": 2}])
+def test_idle_reserved_gpus_do_not_switch_off_the_hold_on_the_others(what):
+    core = Core(gpus=4)
+    core.reserve("owner", 0, 7 * DAY, **what)
+    core.submit(gpus=1, time_limit=HOUR)
+    wide = core.submit(gpus=2, priority=20, time_limit=HOUR)
+    later = core.submit(gpus=1, time_limit=5 * DAY)
+    assert (core.state(later), core.starts_in(wide)) == ("Queued", HOUR)
+    assert core.state(core.submit(gpus=2, user="owner")) == "Running"
+    core.exit(1)
+    assert core.state(wide) == "Running"
+
+
+def test_held_memory_does_not_keep_an_owner_from_their_reservation():
+    core = Core(gpus=4)
+    core.submit(gpus=2, time_limit=10 * HOUR, memory_mb=10_000)
+    core.reserve("owner", 0, 20 * HOUR, indices=(3,))
+    core.submit(gpus=3, memory_mb=50_000, time_limit=HOUR)
+    own = core.submit(gpus=1, user="owner", memory_mb=20_000, time_limit=12 * HOUR)
+    assert core.running[own] == (3,)
+
+
+def test_one_child_at_a_time_passes_a_hold_that_waits_for_its_parent():
+    core = with_a_held_job(limit=7 * DAY)
+    driver = core.submit()
+    stranger = core.submit(gpus=1, parent=driver)
+    first, second = core.submit(2, gpus=1, parent=1)
+    assert core.state(stranger, first, second) == ["Queued", "Running", "Queued"]
+    core.exit(first)
+    assert core.state(second) == "Running"
+
+
+def test_parents_that_fill_every_slot_do_not_deadlock_on_their_children():
+    core = Core(max_cpu_jobs=2)
+    core.submit(3)
+    children = core.submit(2, parent=1)
+    assert core.state(3, *children) == ["Queued", "Running", "Queued"]
+
+
+def test_filler_gives_way_to_the_next_held_job_too():
+    core = Core(gpus=4)
+    core.submit(gpus=3, time_limit=HOUR)
+    first, second = core.submit(2, gpus=4, time_limit=HOUR)
+    filler = core.submit(gpus=1, preemptible=True, user="light")
+    core.do(Cancel([first]))
+    core.advance(HOUR)
+    core.exit(1)
+    core.exit(filler)
+    assert core.state(second, filler) == ["Running", "Queued"]
+
+
+def test_own_preemptible_job_gives_way_when_the_quota_is_what_is_short():
+    core = Core(gpus=4, quotas=Quotas(default_user=Limits(max_running_gpus=2)))
+    core.submit(2, gpus=1, preemptible=True, priority=1)
+    core.submit(gpus=1, preemptible=True, priority=1, user="other")
+    urgent = core.submit(gpus=1, priority=200)
+    assert core.stopping == {2}
+    core.exit(2)
+    assert core.state(urgent, 2) == ["Running", "Queued"]
+
+
+def test_hold_behind_a_job_that_outlives_its_kill_lapses():
+    core = with_a_held_job()
+    later = core.submit(gpus=1)
+    core.advance(4 * HOUR)
+    assert core.state(later) == "Queued"
+    core.advance(HOUR)
+    assert core.state(later) == "Running"

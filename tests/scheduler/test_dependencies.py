@@ -216,3 +216,12 @@ def test_dependency_that_was_met_stays_met_when_a_redo_reopens_the_sweep():
     core.restart()
     core.exit(2)
     assert core.state(waiting) == "Running"
+
+
+def test_redo_waits_for_the_redo_of_a_dependency_that_failed():
+    core = Core()
+    core.submit()
+    core.submit(dependencies=after(1))
+    core.exit(1, code=1)
+    core.exit(*core.redo(1))
+    assert core.state(*core.redo(2)) == "Running"

@@ -1,4 +1,5 @@
 import pytest
+from msgspec import structs
 
 from gflow.model.errors import Conflict, Invalid, NotFound, TooLarge
 from gflow.model.gpus import GpuProcess, Machine
@@ -219,3 +220,19 @@ def test_drain_lets_jobs_end_starts_none_and_survives_a_restart():
     assert (core.running, core.wait(2).rule) == ({}, "drain")
     core.do(events.Drain(False))
     assert core.effects == [Launch(2, (0,))]
+
+
+def test_a_rule_that_has_tightened_does_not_bar_an_unrelated_update():
+    core = Core()
+    core.submit(time_limit=5 * HOUR, hold=True)
+    core.policy = structs.replace(core.policy, max_time=HOUR, require_project=True)
+    core.restart()
+    assert core.do(Update([1], {"priority": 20})).refused == {}
+
+
+@pytest.mark.parametrize(
+    ("spec", "warning"), [({"time_limit": 0}, "ends the job at once"), ({"shared": True, "gpu_memory_mb": 1}, "no GPU")]
+)
+def test_likely_mistakes_get_a_warning(spec, warning):
+    core = Core()
+    assert warning in core.do(events.Submit([core.request(**spec)])).warnings[0]

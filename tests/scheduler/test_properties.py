@@ -56,6 +56,7 @@ def random_event(core, random):
             "auto_cancel": random.random() < 0.8,
             "max_retries": random.choice((0, 0, 2)),
             "retry_delay": random.choice((0, 100)),
+            "parent": random.choice((None, None, None, some_id())),
             "preemptible": random.random() < 0.25,
             "hold": random.random() < 0.1,
             "begin_at": random.choice((None, None, None, core.now + 300)),
@@ -96,7 +97,7 @@ def check_resources(core):
     """From the jobs alone, with none of the scheduler's counters."""
     running = [job for job in core.books.jobs.values() if job.state is State.RUNNING]
     assert sum(job.spec.memory_mb or 0 for job in running) <= core.machine.memory_mb
-    assert sum(not job.spec.gpus for job in running) <= core.policy.max_cpu_jobs
+    assert sum(not job.spec.gpus and not job.spec.parent for job in running) <= core.policy.max_cpu_jobs
     for gpu in core.machine.gpus:
         on = [job.spec for job in running if gpu.index in job.gpu_ids]
         assert len(on) <= 1 or all(spec.shared for spec in on)

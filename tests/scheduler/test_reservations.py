@@ -10,7 +10,7 @@ def test_count_reservation_counts_total_use_and_its_end_starts_jobs():
     core.reserve("owner", 0, HOUR, count=4)
     others = core.submit(8, gpus=1)
     assert list(core.running) == others[:4]
-    assert core.wait(others[4]).cause == "4 GPUs are reserved for owner for another 1h (reservation 1)"
+    assert core.wait(others[4]).cause.startswith("4 GPUs are reserved for owner for another 1h (reservation 1), and")
     assert core.state(core.submit(gpus=3, user="owner")) == "Running"
     core.restart()
     core.advance(HOUR)

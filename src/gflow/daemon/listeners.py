@@ -22,8 +22,8 @@ def open_listeners(state: StateDir, host: str, port: int) -> list[socket.socket]
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise Unavailable(
-                    f"Port {port} is in use, perhaps by gflow or by another account's daemon;"
-                    " stop that, or set daemon.port in gflow.toml"
+                    f"Port {port} is in use; if by gflow's own daemon, end that with kill -USR2, which spares its jobs"
+                    " as `gflowd down` may not; otherwise set another daemon.port in gflow.toml"
                 ) from None
             if not listeners:  # a machine without IPv6 is fine
                 raise Unavailable(f"Cannot listen on {address} port {port}: {os.strerror(error.errno or 0)}") from None

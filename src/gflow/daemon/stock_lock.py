@@ -8,17 +8,12 @@ import json
 import os
 from contextlib import suppress
 
+from gflow.machine.host import start_time
+
 
 def path() -> str:
     base = os.environ.get("XDG_RUNTIME_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(base, "gflow", "gflowd.lock")
-
-
-def start_time(pid: int) -> int | None:
-    """In clock ticks since boot, as gflow records it."""
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return int(file.read().rpartition(b")")[2].split()[19])
-    return None
 
 
 def hold_if_free() -> None:

@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+from contextlib import suppress
 
 import psutil
 
@@ -27,6 +28,23 @@ def boot_id() -> str:
         import subprocess
 
         return subprocess.run(["sysctl", "-n", "kern.bootsessionuuid"], capture_output=True, text=True).stdout.strip()
+
+
+def start_time(pid: int) -> int | None:
+    """Tells a process from a later one of the same pid. On Linux it is what gflow records, in clock ticks."""
+    with suppress(OSError, psutil.Error):
+        if not psutil.LINUX:
+            return int(psutil.Process(pid).create_time())
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return int(file.read().rpartition(b")")[2].split()[19])
+    return None
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def lineage(pid: int) -> tuple[str, set[int]] | None:

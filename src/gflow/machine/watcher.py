@@ -52,7 +52,12 @@ class Watcher:
                 requests, self._requests = self._requests, []
                 wanted = {index for indices, _ in requests for index in indices or ()}
                 due = time.monotonic() >= self._read_at + self._next_poll_secs
-                await self._read(None if due or not requests or not all(i for i, _ in requests) else wanted)
+                try:
+                    await self._read(None if due or not requests or not all(i for i, _ in requests) else wanted)
+                except Exception as error:  # a watcher that ended in silence would leave the GPUs unread for good
+                    log.exception("Reading the GPUs failed")
+                    self._read_at = time.monotonic()
+                    self._take(Reading(fault=f"reading the GPUs failed ({error!r})"), None)
                 for _, done in requests:
                     done.set_result(None)
             for _, done in self._requests:  # made while it was still open whether there is NVML

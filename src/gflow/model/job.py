@@ -55,6 +55,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     user: str
     """The name that quotas and fair share count."""
     project: str | None = None
+    parent: int | None = None
+    """The job from inside which it was submitted."""
 
     command: bytes | None = None
     """Shell text, which may hold `{parameter}` placeholders. A script wins over it."""

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 
 _PLACEHOLDER = r"\{([A-Za-z_][A-Za-z0-9_]*)\}"
 _SAFE = r"[A-Za-z0-9_@%+=:,./-]"
-_INNER_SHELL = r"(?:/[\w/]*/)?(?:ba|da|z)?sh +-[a-z]*c[a-z]* "
+_LITERAL = r"""([\w@%+=:,./-]++)|'([^']*+)'|\\(.)|"((?:[^"\\$`]|\\.)*+)\""""
+_INNER_SHELL = rf"(?s)(?<![^\s;&|(])((?:/[\w/]*/)?(?:ba|da|z)?sh +-[a-z]*c[a-z]* +)((?:{_LITERAL})++)(?![^\s;&|)<>])"
 _PIECE = rf"({_SAFE}++)|'([^']*+)'|\\(['!])"
 
 
@@ -60,11 +61,6 @@ def fill_command(template: str, values: Mapping[str, str]) -> str:
     """Fills shell text so that each value arrives as that exact text, whatever quoting surrounds it."""
     if not values or "{" not in template:
         return template
-    words = plain_words(template) if re.match(_INNER_SHELL, template) else None
-    # The text of `bash -c` is shell text once more, unless the parameter is that whole text.
-    if words and len(words) > 2 and not re.fullmatch(_PLACEHOLDER, words[2]):
-        arguments = (fill_text(word, values) for word in words[3:])
-        return join_words([*words[:2], fill_command(words[2], values), *arguments])
     return _Filler(template, values).filled()
 
 
@@ -144,6 +140,8 @@ class _Filler:
             self._copy(len(self._open[-1]))
         elif char == "#" and (self._at == 0 or self._text[self._at - 1] in " \t\n;&|("):
             self._copy(len(self._text[self._at :].partition("\n")[0]))
+        elif char in "/bdsz" and _BACKTICK not in self._open and (inner := self._ahead(_INNER_SHELL)):
+            self._fill_inner_shell(inner)
         elif self._text.startswith("<<<", self._at):
             self._copy(3)
         elif pair == "<<" and (here := self._ahead(_HERE_DOCUMENT)) and not here[3].isdigit():
@@ -153,6 +151,17 @@ class _Filler:
             self._copy(1)
             while char == "\n" and self._here_documents:
                 self._fill_here_document(*self._here_documents.pop(0))
+
+    def _fill_inner_shell(self, inner: "re.Match[str]") -> None:
+        """The text of `bash -c` is shell text once more, unless a parameter is that whole text."""
+        text = "".join(
+            re.sub(r'\\([\\"$`])', r"\1", piece[4]) if piece[4] is not None else piece[piece.lastindex or 0]
+            for piece in re.finditer(f"(?s){_LITERAL}", inner[2])
+        )
+        self._copy(len(inner[1]))
+        if not re.fullmatch(_PLACEHOLDER, text):
+            self._out.append(quote(fill_command(text, self._values)))
+            self._at = inner.end()
 
     def _fill_here_document(self, delimiter: str, literal: bool, indented: bool) -> None:
         indent = r"\t*" if indented else ""

@@ -1,7 +1,7 @@
 """What may enter the queue. Nothing here changes the books, so a refusal leaves them as they were."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -15,21 +15,29 @@ from gflow.scheduler.books import Books
 from gflow.scheduler.ledger import Subject, subjects_of
 
 
-def admitted(books: Books, spec: Spec) -> Spec:
-    """The spec with the site's defaults filled in and its dependencies resolved."""
+def admitted(books: Books, spec: Spec, changed: Collection[str] = Spec.__struct_fields__) -> Spec:
+    """The spec with the site's defaults filled in and its dependencies resolved.
+
+    Only the `changed` fields are judged: a rule that has tightened since does not bar an unrelated update.
+    """
     policy = books.policy
     changes: dict[str, Any] = {}
-    if spec.time_limit is None and (policy.default_time or policy.max_time):
+    if "time_limit" in changed and spec.time_limit is None and (policy.default_time or policy.max_time):
         changes["time_limit"] = float(policy.default_time or policy.max_time or 0)
-    if spec.memory_mb is None and policy.default_memory_mb:
+    if "memory_mb" in changed and spec.memory_mb is None and policy.default_memory_mb:
         changes["memory_mb"] = policy.default_memory_mb
-    if spec.dependencies and (resolved := _resolved(books, spec.dependencies)) != spec.dependencies:
+    if "dependencies" in changed and (resolved := _resolved(books, spec.dependencies)) != spec.dependencies:
         changes["dependencies"] = resolved
     spec = structs.replace(spec, **changes) if changes else spec
-    _check_project(books, spec)
-    _check_resources(books, spec)
-    check_times(books, spec)
-    _warn_if_it_cannot_start(books, spec)
+    if spec.terminal is not None and (spec.max_retries or spec.preemptible):
+        raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried or preempted")
+    if "project" in changed:
+        _check_project(books, spec)
+    if not {"gpus", "memory_mb", "gpu_memory_mb"}.isdisjoint(changed):
+        _check_resources(books, spec)
+        _warn_if_it_cannot_start(books, spec)
+    if "time_limit" in changed:
+        check_times(books, spec)
     return spec
 
 
@@ -67,8 +75,8 @@ def _check_project(books: Books, spec: Spec) -> None:
 
 def _check_resources(books: Books, spec: Spec) -> None:
     machine = books.machine
-    if spec.terminal is not None and (spec.max_retries or spec.preemptible):
-        raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried or preempted")
+    if spec.shared and not spec.gpus:
+        books.out.warn("the job is --shared but asks for no GPU, so it gets none; add --gpus 1")
     if spec.shared and not spec.gpu_memory_mb:
         raise Invalid("Shared jobs must include a GPU memory limit (--gpu-memory / --max-gpu-mem).")
     wanted = spec.gpu_memory_mb or 0
@@ -94,6 +102,8 @@ def _check_resources(books: Books, spec: Spec) -> None:
 
 def check_times(books: Books, spec: Spec) -> None:
     policy = books.policy
+    if spec.time_limit == 0:
+        books.out.warn("a time limit of 0 ends the job at once; for no limit, give none")
     if policy.max_time and (spec.time_limit is None or spec.time_limit > policy.max_time):
         raise Invalid(
             f"The longest time limit here is {format_duration(policy.max_time)} (limits.max_time); lower --time"
@@ -138,6 +148,13 @@ def check_queue_quotas(books: Books, specs: Iterable[tuple[Spec, int]]) -> None:
                     f"quota exceeded for {scope} '{name}': {max(waiting, int(cap))}/{cap} queued jobs;"
                     " submit fewer, or wait until some have started"
                 )
+
+
+def could_close_a_cycle(books: Books, ids: Sequence[int], dependencies: tuple[Dependency, ...]) -> bool:
+    """One walk for a whole sweep, which nearly always spares one for each of its jobs."""
+    jobs = [books.jobs[job_id] for job_id in ids if job_id in books.jobs]
+    downstream = books.gates.downstream(*{target for job in jobs for target in ((job.id, False), (job.sweep, True))})
+    return any((dependency.job, dependency.sweep) in downstream for dependency in dependencies)
 
 
 def check_no_cycle(books: Books, job: Job, dependencies: tuple[Dependency, ...]) -> None:

@@ -12,6 +12,12 @@ from gflow.scheduler.preemption import gives_way
 from gflow.scheduler.room import Lack, Placement, Room
 
 _MAX_LAPSE_DOUBLINGS = 3
+STUCK_AFTER_SECS = 300
+
+
+def as_expected(tenant: Tenant, now: float) -> Tenant:
+    """A job that has outlived its KILL, as in a hung driver, may stay for ever."""
+    return tenant._replace(end=inf) if tenant.end + STUCK_AFTER_SECS <= now else tenant
 
 
 class Hold:
@@ -30,26 +36,40 @@ class Hold:
 
     def bounds(self, room: Room, shape: Shape) -> Bounds:
         memory = room.most_memory(shape)
-        if shape.preemptible:
-            return Bounds(memory, -1, 0)
         # Whether a reservation lets this user past the hold is left to the exact test.
-        beside = room.most_memory(shape, () if room.site.reservations else self.gpus)
+        if shape.preemptible or (shape.gpus and any(r.start <= self._now for r in room.site.reservations)):
+            return Bounds(memory, -1, 0)
+        beside = room.most_memory(shape, self.gpus)
         return Bounds(min(beside, max(0, self._then.free_mb)), memory, self.longest_fill(shape))
 
     def place_beside(self, room: Room, shape: Shape, size: Size) -> Placement:
-        """Where a job could run on after the held one has started."""
-        if self._then.lacks_on_host(shape, size):
+        """Where a job could run on after the held one has started, or within its user's own reservation."""
+        everything = set(room.site.order) if shape.gpus and room.site.reservations else None
+        if everything and (own := room.set_aside_for(shape)):
+            placement = room.place(shape, size, avoid=everything.difference(own))
+            if not isinstance(placement, Lack):
+                return placement
+        placement = room.place(shape, size, avoid=self.gpus)
+        if isinstance(placement, Lack) or self.holds_on_host(shape, size):
             return Lack.HOLD
-        held = set(self.gpus).difference(room.set_aside_for(shape)) if room.site.reservations else self.gpus
-        placement = room.place(shape, size, avoid=held)
-        return Lack.HOLD if isinstance(placement, Lack) else placement
+        # Beside a reservation by count, any GPU that it takes may be one that the held job is then not allowed.
+        if everything and self._then.place(shape, size, avoid=everything.difference(placement)) is Lack.RESERVATION:
+            return Lack.HOLD
+        return placement
+
+    def holds_on_host(self, shape: Shape, size: Size) -> bool:
+        return self._then.lacks_on_host(shape, size) is not None
+
+    def waits_for(self, tenant: Tenant) -> bool:
+        needs_its_memory = self._then.site.host_memory(tenant.shape, tenant.size) > max(0, self._then.free_mb)
+        return needs_its_memory or not set(tenant.gpus).isdisjoint(self.gpus)
 
     def admit(self, tenant: Tenant) -> None:
         if not self.ends_in_time(tenant.shape, tenant.size):
             self._then.add(tenant)
 
 
-def plan_hold(job: Job, room: Room, only_if_known: bool) -> Hold | None:
+def plan_hold(job: Job, room: Room, only_if_known: bool, not_before: float = 0) -> Hold | None:
     """Finds the earliest time by which the limits of the running jobs make room for `job`."""
     site, now = room.site, room.now
     shape, size = demand_of(job.spec, site.policy)
@@ -63,7 +83,7 @@ def plan_hold(job: Job, room: Room, only_if_known: bool) -> Hold | None:
     def fits(time: float) -> bool:
         return not isinstance(at(time).place(shape, size), Lack)
 
-    ends = sorted({max(now, tenant.end) for tenant in staying if tenant.end < inf})
+    ends = sorted({max(now, tenant.end) for tenant in staying if not_before <= max(now, tenant.end) < inf})
     # Without reservations, what fits once fits ever after.
     later = ends if site.reservations else ends[bisect_left(ends, True, key=fits) :]
     for start in later:
@@ -74,7 +94,7 @@ def plan_hold(job: Job, room: Room, only_if_known: bool) -> Hold | None:
             return Hold(job, gpus, start, then, now)
 
     endless = [tenant for tenant in staying if tenant.end == inf]
-    if only_if_known or Room(site, endless, now).place(shape, size) not in (Lack.GPUS, Lack.MEMORY):
+    if only_if_known or not isinstance(Room(site, endless, now).place(shape, size), Lack):
         return None
     gpus = Room(site, (), now).place(shape, size, first=sorted(site.order, key=lambda i: free_at.get(i, 0)))
     if isinstance(gpus, Lack):

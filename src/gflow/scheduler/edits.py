@@ -12,7 +12,7 @@ from gflow.scheduler import admission, backfill
 from gflow.scheduler.books import Books
 from gflow.scheduler.demand import demand_of
 from gflow.scheduler.events import Cancel, Conclude, Hold, Release, Retime, SetGroupLimit, Update
-from gflow.scheduler.planner import Pass
+from gflow.scheduler.planner import make_plan
 from gflow.scheduler.room import Lack, Room
 from gflow.scheduler.submissions import AdmittingEditor, SpecEditor
 
@@ -71,7 +71,8 @@ def update(books: Books, event: Update, now: float) -> None:
     only_the_limit = event.changes.keys() == {"time_limit"} and event.parameters is None
     states = LIVE if only_the_limit else (State.QUEUED, State.HOLD)
     refusal = "updated. Only queued or held jobs can be updated, but for a running job's time limit."
-    editor = AdmittingEditor(books, **event.changes)
+    editor = AdmittingEditor(books, event.changes.keys(), **event.changes)
+    may_cycle: bool | None = None
     for job in _each(books, event.ids, states, refusal):
         try:
             if job.state is State.RUNNING:
@@ -79,7 +80,10 @@ def update(books: Books, event: Update, now: float) -> None:
                 continue
             spec = editor.edited(job.spec)
             if "dependencies" in event.changes:
-                admission.check_no_cycle(books, job, spec.dependencies)
+                if may_cycle is None:
+                    may_cycle = admission.could_close_a_cycle(books, event.ids, spec.dependencies)
+                if may_cycle:
+                    admission.check_no_cycle(books, job, spec.dependencies)
                 job.dependencies_met = False
             books.edit(job, now, spec=spec, task=_updated_task(job.task, event))
         except GflowError as error:
@@ -110,9 +114,9 @@ def _harm_of_extending(books: Books, job: Job, limit: float, now: float) -> str 
     tenant = books.tenants[job.id]
     if limit <= tenant.size.limit:
         return None
-    plan = Pass(books, now, find_hold=True)
+    plan = make_plan(books, now, find_hold=True)
     site = plan.room.site
-    others = [other for other in plan.room.tenants if other is not tenant]
+    others = [other for other in plan.room.tenants if other.job is not job]
     end = tenant.end + limit - tenant.size.limit
     if plan.hold is not None:
         later = backfill.plan_hold(plan.hold.job, Room(site, [*others, tenant._replace(end=end)], now), False)

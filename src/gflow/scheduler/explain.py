@@ -15,7 +15,8 @@ from gflow.scheduler.books import Books
 from gflow.scheduler.demand import Shape, Size, demand_of
 from gflow.scheduler.forecast import Forecast
 from gflow.scheduler.gates import Gate, Verdict
-from gflow.scheduler.planner import Pass
+from gflow.scheduler.plan import Plan
+from gflow.scheduler.planner import make_plan
 from gflow.scheduler.room import Lack
 
 
@@ -46,8 +47,8 @@ class Explainer:
         self._known: dict[tuple[Shape, Size], Wait] = {}
 
     @cached_property
-    def plan(self) -> Pass:
-        return Pass(self._books, self.now, find_hold=True)
+    def plan(self) -> Plan:
+        return make_plan(self._books, self.now, find_hold=True)
 
     @cached_property
     def _forecast(self) -> Forecast:
@@ -211,16 +212,22 @@ class Explainer:
                 else f"in {format_span(reservation.start - self.now)}"
             )
             parts.append(f"{what}{verb} reserved for {reservation.user} {when} (reservation {reservation.id})")
+        if running := [tenant.job.id for tenant in self.plan.room.tenants if tenant.gpus]:
+            parts.append(f"and others are used by {_jobs(running)}")
         gap = theirs[0].start - self.now - shape.grace
         return Wait("reservation", ", ".join(parts), f"a --time under {format_span(gap)}" if gap > 0 else None)
 
     def _for_hold(self, shape: Shape, size: Size) -> Wait:
         hold, room = self.plan.hold, self.plan.room
         assert hold is not None
-        idle = set(hold.gpus).intersection(room.candidates(shape, size)) if shape.gpus else None
         if self.plan.quota_is_held(shape):
-            return Wait("hold", f"the rest of its quota or group limit is held for job {hold.job.id}")
-        cause = f"{_gpus_are(idle) if idle else 'the free memory is'} held for job {hold.job.id}"
+            what = "the rest of its quota or group limit is"
+        elif hold.holds_on_host(shape, size):
+            what = "the free memory is"
+        else:
+            free = room.candidates(shape, size)
+            what = _gpus_are(set(hold.gpus).intersection(free) or free)
+        cause = f"{what} held for job {hold.job.id}"
         gap = hold.longest_fill(shape)
         shorter = f"a --time of at most {format_span(gap)}, or " if gap >= 1 else ""
         return Wait("hold", cause, f"{shorter}--preemptible, would let it fill in")

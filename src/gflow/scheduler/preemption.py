@@ -11,12 +11,17 @@ _WEIGHTS: tuple[Callable[[Tenant], int], ...] = (
 )
 
 
-def gives_way(tenant: Tenant, priority: int, job_id: int | None = None) -> bool:
-    """A preemptible job gives way to a higher priority, and to the job whose hold it fills."""
+def gives_way(tenant: Tenant, priority: int, held_job: int | None = None) -> bool:
+    """A preemptible job gives way to a higher priority.
+
+    One that fills a hold also gives way to that held job, and to any of its own priority that holds after it.
+    """
     running = tenant.job
     if not tenant.shape.preemptible or running.started_at is None:
         return False
-    return running.spec.priority < priority or (job_id is not None and running.fills_for == job_id)
+    if held_job is not None and running.fills_for is not None:
+        return running.spec.priority <= priority or running.fills_for == held_job
+    return running.spec.priority < priority
 
 
 def choose_victims(candidates: list[Tenant], enough: Callable[[set[int]], bool]) -> list[Tenant] | None:

@@ -58,6 +58,8 @@ class Ready:
         self._lane_of: dict[int, Lane] = {}
         self._last: tuple[Spec, Shape, Size, int] | None = None
         self.kinds: dict[tuple[object, ...], Kind] = {}
+        self.children: dict[int, dict[int, Job]] = {}
+        """By the job that submitted them."""
         self._ages: dict[Lane, list[int]] = {}
         """For each lane that asks for GPUs, a heap of its jobs by priority and then by id alone."""
         self._seniors: list[int] = []
@@ -83,6 +85,8 @@ class Ready:
         lane.add(rank | job.id, job, size)
         kind.priorities[spec.priority] += 1
         self._lane_of[job.id] = lane
+        if spec.parent is not None:
+            self.children.setdefault(spec.parent, {})[job.id] = job
         if spec.gpus:
             ages = self._ages.setdefault(lane, [])
             senior = ages[0] if ages else None
@@ -96,6 +100,10 @@ class Ready:
         spec = job.spec
         kind = self.kinds[lane.shape.request]
         lane.remove(key_of(job))
+        if spec.parent is not None:
+            del self.children[spec.parent][job.id]
+            if not self.children[spec.parent]:
+                del self.children[spec.parent]
         kind.priorities[spec.priority] -= 1
         if not kind.priorities[spec.priority]:
             del kind.priorities[spec.priority]
@@ -178,4 +186,6 @@ class Ready:
             jobs += own
         oldest = [min(_age_key(job) for _, job in lane) for lane in self.lanes() if lane.shape.gpus]
         assert self._seniors == sorted(oldest)
+        with_parent = {(job.spec.parent, job.id) for job in jobs if job.spec.parent is not None}
+        assert with_parent == {(parent, child) for parent, own in self.children.items() for child in own}
         assert len(jobs) == len(self._lane_of)

@@ -1,6 +1,6 @@
 """How new jobs come to be: submitted, redone by hand, or retried."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from msgspec import structs
@@ -70,7 +70,8 @@ def retry(books: Books, failed: Job, now: float) -> None:
 
 
 def _moved(dependencies: tuple[Dependency, ...], new_ids: dict[int, int]) -> tuple[Dependency, ...]:
-    return tuple(d if d.sweep else structs.replace(d, job=new_ids.get(d.job, d.job)) for d in dependencies)
+    moved = (d if d.sweep else structs.replace(d, job=new_ids.get(d.job, d.job)) for d in dependencies)
+    return tuple(dict.fromkeys(moved))
 
 
 class SpecEditor:
@@ -90,12 +91,12 @@ class SpecEditor:
 
 
 class AdmittingEditor(SpecEditor):
-    def __init__(self, books: Books, **changes: Any) -> None:
+    def __init__(self, books: Books, judged: Collection[str] = Spec.__struct_fields__, **changes: Any) -> None:
         super().__init__(**changes)
-        self._books = books
+        self._books, self._judged = books, judged
 
     def finish(self, spec: Spec) -> Spec:
-        return admission.admitted(self._books, spec)
+        return admission.admitted(self._books, spec, self._judged)
 
 
 def redo_sources(books: Books, ids: Sequence[int], cascade: bool) -> tuple[list[Job], list[Job]]:
@@ -122,12 +123,19 @@ def redo_sources(books: Books, ids: Sequence[int], cascade: bool) -> tuple[list[
     return named, sorted(dependents, key=lambda job: job.id)
 
 
+def _successor(books: Books, job_id: int, new_ids: dict[int, int]) -> int:
+    """What a redone job waits for instead, if its dependency is redone with it, or failed and was redone before."""
+    while job_id not in new_ids and (job := books.job(job_id)) and job.replaced_by and job.state is not State.FINISHED:
+        job_id = job.replaced_by
+    return new_ids.get(job_id, job_id)
+
+
 def redo(books: Books, event: Redo, now: float) -> None:
     named, dependents = redo_sources(books, event.ids, event.cascade)
     sources = named + dependents
     _check_count(len(sources))
     new_ids = {source.id: books.next_id + position for position, source in enumerate(sources)}
-    owner = {"uid": event.uid, "user": event.user}
+    owner: dict[str, Any] = {"uid": event.uid, "user": event.user, "parent": None}
     editors = AdmittingEditor(books, **owner, **event.changes), AdmittingEditor(books, **owner)
     specs: dict[int, Spec] = {}
     jobs = []
@@ -137,7 +145,8 @@ def redo(books: Books, event: Redo, now: float) -> None:
         sweep = source.sweep if source.replaced_by is None else new_ids[source.id]
         if id(admitted) not in specs:
             keep = position < len(named) and "dependencies" in event.changes
-            dependencies = admitted.dependencies if keep else _moved(admitted.dependencies, new_ids)
+            moves = {d.job: _successor(books, d.job, new_ids) for d in admitted.dependencies if not d.sweep}
+            dependencies = admitted.dependencies if keep else _moved(admitted.dependencies, moves)
             text = event.scripts.get(admitted.script or b"", admitted.script_text)
             specs[id(admitted)] = structs.replace(admitted, dependencies=dependencies, script_text=text)
         spec = specs[id(admitted)]

@@ -58,7 +58,7 @@ class Store:
             raise Unavailable(f"Cannot open the database {path}: {error}") from None
         except sqlite3.DatabaseError as error:
             raise Unavailable(
-                f"The database {path} is damaged ({error}); restore a copy, or move it away to start empty"
+                f"The database {path} is damaged ({error}); restore a backup with gflowd restore"
             ) from None
         self._spec = lru_cache(maxsize=512)(self._read_spec)
 

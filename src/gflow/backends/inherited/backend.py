@@ -12,6 +12,7 @@ import psutil
 from gflow.backends.inherited import processes
 from gflow.backends.inherited.traces import Trace, result_of
 from gflow.backends.interface import OnEnding
+from gflow.machine.host import is_alive
 from gflow.model.job import Ending, Job, Stop
 from gflow.model.text import to_bytes
 
@@ -46,7 +47,7 @@ class _Run:
         leader = self.trace.leader and processes.process_of(self.trace.leader)
         if self.is_stopping:
             return self._go_on_stopping()
-        self._members = list(filter(processes.is_alive, self._members)) or self._find()
+        self._members = list(filter(is_alive, self._members)) or self._find()
         if not self._members:
             return None if in_tmux and leader and job.stop is None and not self._stays_idle() else self._ending()
         self._idle_since = None
@@ -79,7 +80,7 @@ class _Run:
                 process.resume()
 
     def _go_on_stopping(self) -> Ending | None:
-        self._members = list(filter(processes.is_alive, self._members)) or self._find()
+        self._members = list(filter(is_alive, self._members)) or self._find()
         if not self._members:
             return self._ending()
         if time.monotonic() >= (self._kill_at or 0):

@@ -6,6 +6,8 @@ from contextlib import suppress
 import psutil
 from msgspec import Struct
 
+from gflow.machine.host import is_alive, start_time
+
 _JOB_VARIABLES = ("GFLOW_ARRAY_TASK_ID", "CUDA_VISIBLE_DEVICES")
 
 
@@ -14,23 +16,6 @@ class Leader(Struct, frozen=True):
 
     pid: int
     start_time: int
-
-
-def start_time(pid: int) -> int | None:
-    """Tells a process from a later one of the same pid. On Linux it is what gflow records, in clock ticks."""
-    with suppress(OSError, psutil.Error):
-        if not psutil.LINUX:
-            return int(psutil.Process(pid).create_time())
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[19])
-    return None
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 def process_of(leader: Leader) -> psutil.Process | None:

@@ -11,7 +11,8 @@ import msgspec
 import psutil
 from msgspec import Struct
 
-from gflow.backends.inherited.processes import Leader, process_of, start_time
+from gflow.backends.inherited.processes import Leader, process_of
+from gflow.machine.host import start_time
 from gflow.model.errors import Unavailable
 from gflow.model.job import Job
 from gflow.model.text import from_bytes, to_bytes

@@ -105,7 +105,7 @@ class LocalBackend:
             if "ending" in record:
                 self._report(run, _ending_of(record))
             elif rebooted:  # a claim that was not yet on the disk proves nothing, so it is not run again
-                self._report(run, Ending(at=time.time(), error=_REBOOTED))
+                self._report(run, Ending(at=time.time(), error=_REBOOTED, stopped=job.stop is not None))
             else:
                 self.retime(job)
                 if job.stop is not None:
@@ -130,6 +130,8 @@ class LocalBackend:
     async def _begin(self, run: _Run, plan: Plan) -> None:
         connection = None
         try:
+            if not os.access(self._state.runs, os.F_OK):  # somebody has tidied up
+                self._state.create()
             with sockets.listen_unix(f"{run.path}.sock", backlog=64) as listener:
                 connection = sockets.connect_unix(f"{run.path}.sock")
                 await self._nursery.hand_over(listener)

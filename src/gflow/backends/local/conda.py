@@ -2,10 +2,13 @@
 
 import os
 import subprocess
+import time
+from collections.abc import Callable
 
 from gflow.backends.local.program import CannotStart, find_bash, find_program
 
 _PATIENCE_SECS = 120
+_LOOK_UP_EVERY_SECS = 0.1
 _USUAL_HOMES = ("~/miniforge3", "~/miniconda3", "~/anaconda3", "~/mambaforge", "/opt/conda")
 # Like conda itself, this ignores the status of activate.d scripts, which often end with a test that is false.
 _ACTIVATE_AND_PRINT = 'code=$("$@") || exit; eval "$code" >&2; exec /usr/bin/env -0'
@@ -19,8 +22,25 @@ def _tools(environment: dict[str, str]) -> list[str]:
     return list({os.path.realpath(path): path for path in paths if path and os.access(path, os.X_OK)}.values())
 
 
-def activated(name: str, environment: dict[str, str]) -> dict[str, str]:
-    """The environment after activation, by the first tool that knows the name."""
+def _run(
+    command: list[str], environment: dict[str, str], meanwhile: Callable[[], None]
+) -> subprocess.CompletedProcess[bytes]:
+    """A process that is given up on is left to the shepherd, which ends all its descendants."""
+    pipe, deadline = subprocess.PIPE, time.monotonic() + _PATIENCE_SECS
+    process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+    while True:
+        try:
+            output, complaint = process.communicate(timeout=_LOOK_UP_EVERY_SECS)
+        except subprocess.TimeoutExpired:
+            if time.monotonic() > deadline:
+                raise
+            meanwhile()
+        else:
+            return subprocess.CompletedProcess(command, process.returncode, output, complaint)
+
+
+def activated(name: str, environment: dict[str, str], meanwhile: Callable[[], None]) -> dict[str, str]:
+    """The environment after activation, by the first tool that knows the name. `meanwhile` may raise to give up."""
     if environment.get("CONDA_DEFAULT_ENV") == name and os.path.isdir(environment.get("CONDA_PREFIX", "")):
         return environment
     complaints = []
@@ -28,12 +48,8 @@ def activated(name: str, environment: dict[str, str]) -> dict[str, str]:
         is_conda = "mamba" not in os.path.basename(tool)
         request = ["shell.bash", "activate", name] if is_conda else ["shell", "activate", "--shell", "bash", name]
         try:
-            result = subprocess.run(
-                [find_bash(environment), "-c", _ACTIVATE_AND_PRINT, "bash", tool, *request],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_PATIENCE_SECS,
+            result = _run(
+                [find_bash(environment), "-c", _ACTIVATE_AND_PRINT, "bash", tool, *request], environment, meanwhile
             )
         except (subprocess.TimeoutExpired, OSError) as error:
             complaints.append(f"{tool}: {error if isinstance(error, OSError) else 'no answer'}")

@@ -7,6 +7,7 @@ from os import getpid, getsid
 import psutil
 
 from gflow.backends.local.protocol import RUN_VARIABLE, Message
+from gflow.machine.host import is_alive
 
 _LOOK_EVERY_SECS = 0.05
 
@@ -33,13 +34,6 @@ def find(mark: str, record: Message) -> list[psutil.Process]:
     return list(found.values())
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
 def end(mark: str, record: Message, grace_secs: float) -> bool:
     """Blocks until none is left. Returns whether there was any."""
     left = find(mark, record)
@@ -49,7 +43,7 @@ def end(mark: str, record: Message, grace_secs: float) -> bool:
             process.terminate()
             process.resume()
     kill_at = time.monotonic() + grace_secs
-    while left := list(filter(_is_alive, left)) or find(mark, record):
+    while left := list(filter(is_alive, left)) or find(mark, record):
         for process in left if time.monotonic() >= kill_at else ():
             with suppress(psutil.Error):
                 process.kill()

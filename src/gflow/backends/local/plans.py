@@ -69,7 +69,7 @@ def _starts_its_log(job: Job) -> bool:
         return not job.preemptions
     task = job.task
     names_its_task = (task.index is None or "a" in fields) and placeholders(pattern) >= job.parameters.keys()
-    return job.attempt == 1 and names_its_task and (task.command is None or "a" in fields)
+    return job.redone_from is None and names_its_task and (task.command is None or "a" in fields)
 
 
 def plan_for(

@@ -29,6 +29,10 @@ def main(listener: socket.socket) -> None:
         Shepherd(listener, daemon, messages[0]).run(messages[1:])  # type: ignore[arg-type]
 
 
+class _Stopped(Exception):
+    pass
+
+
 class Shepherd:
     def __init__(self, listener: socket.socket, daemon: Lines, plan: Plan) -> None:
         self._listener, self._plan = listener, plan
@@ -48,24 +52,26 @@ class Shepherd:
         self._began = time.monotonic()
         self._warned = False
         self._term_at = self._kill_at = inf
-
-    def run(self, early: list[Message]) -> None:
-        wake_up, alarm = os.pipe()
+        self._wake_up, alarm = os.pipe()
         os.set_blocking(alarm, False)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
+
+    def run(self, early: list[Message]) -> None:
+        for message in early:
+            self._obey(message, self._peers[0])
         try:
             self._start()
-        except CannotStart as error:
-            self._ending = {"error": str(error), "exit_code": error.exit_code}
+        except _Stopped:
+            pass
+        except (CannotStart, ValueError) as error:
+            self._ending = {"error": str(error), "exit_code": getattr(error, "exit_code", None)}
             self._term_at = 0  # conda's scripts may have left something
         except streams.Abandoned:
             self._ending = dict(_ABANDONED)
         self._main_exited = not self._main
-        for message in early:
-            self._obey(message, self._peers[0])
         while self._reap():
-            self._wait(wake_up, self._keep_time(time.monotonic()))
+            self._wait(self._keep_time(time.monotonic()))
         self._finish()
 
     def _start(self) -> None:
@@ -86,7 +92,8 @@ class Shepherd:
         if plan["conda_env"]:
             # Activation scripts may set anything, but not which GPUs the job has.
             own = {name: environment[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")}
-            environment = conda.activated(plan["conda_env"], environment) | own
+            environment = conda.activated(plan["conda_env"], environment, self._heed_orders) | own
+            self._heed_orders()
         self._program = Program(plan, environment)
         self._main = self._program.spawn(actions)
         for descriptor in lent:
@@ -96,6 +103,13 @@ class Shepherd:
             self._write({"main": self._main, "main_at": time.time()})
         except OSError:
             pass
+
+    def _heed_orders(self) -> None:
+        """While the start takes time, a stop or the time limit must keep the job from starting at all."""
+        self._wait(0)
+        self._keep_time(time.monotonic())
+        if self._term_at < inf:
+            raise _Stopped
 
     def _reap(self) -> bool:
         """Collects the children that have exited, and says whether any process is left."""
@@ -124,7 +138,7 @@ class Shepherd:
         deadline = warn_at = inf
         if limit is not None and not self._main_exited and self._kill_at == inf:
             deadline = self._began + limit
-            if warning is not None and not self._warned:
+            if warning is not None and self._main and not self._warned:
                 # A lead as long as the limit would strike before any handler is installed.
                 warn_at = deadline - warning[1] if warning[1] < limit else self._began + limit / 2
                 if warn_at <= now < deadline:
@@ -143,9 +157,9 @@ class Shepherd:
             self._kill_at = now + _KILL_EVERY_SECS
         return self._kill_at if self._kill_at < inf else min(deadline, warn_at, self._term_at)
 
-    def _wait(self, wake_up: int, until: float) -> None:
+    def _wait(self, until: float) -> None:
         peers = {peer.connection.fileno(): peer for peer in self._peers}
-        terminal = self._terminal
+        terminal, wake_up = self._terminal, self._wake_up
         watched = [wake_up, self._listener.fileno(), *peers, *([terminal.descriptor] if terminal else ())]
         timeout = None if until == inf else min(max(0, until - time.monotonic()), 86400)
         for descriptor in select.select(watched, (), (), timeout)[0]:
@@ -185,7 +199,7 @@ class Shepherd:
                 self._stop(**_ABANDONED)
             case {"op": "limit", "limit": limit} if limit != self._plan["limit"]:
                 self._plan["limit"], self._warned = limit, False
-            case {"op": "signal", "signal": int(number)} if not self._main_exited:
+            case {"op": "signal", "signal": int(number)} if self._main and not self._main_exited:
                 descendants.send([-self._main], number)
             case {"op": "view"} if terminal:
                 self._viewers.append(peer)
