@@ -1,8 +1,10 @@
 """The application: every route, behind one guard and one translation of errors."""
 
+import logging
 import os
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from gflow.daemon.api import (
@@ -49,7 +51,13 @@ async def _add_request_id(request: web.Request, response: web.StreamResponse) ->
     response.headers["x-content-type-options"] = "nosniff"
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for each request that is not HTTP, with which any caller could fill the log."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
 def make_app(service: Service) -> web.Application:
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     app = web.Application(middlewares=[_guard], handler_args={"max_line_size": 1 << 20})
     app[SERVICE] = service
     app.on_response_prepare.append(_add_request_id)

@@ -67,7 +67,7 @@ async def state(request: web.Request) -> web.StreamResponse:
 
 
 @routes.get("/debug/jobs/{id}")
-@described("One job, with the time that its latest run has taken and has left", reply=DebugJob)
+@described("One job, with the time that its latest run has taken and has left", reply=DebugJob, empty_404=True)
 async def job_with_times(request: web.Request) -> web.Response:
     engine, now = request.app[SERVICE].engine, time.time()
     job = engine.job(path_id(request))

@@ -17,6 +17,7 @@ class Description(NamedTuple):
     reply: Any
     status: int
     media: str | None
+    empty_404: bool
 
 
 DESCRIPTIONS: dict[object, Description] = {}
@@ -30,11 +31,12 @@ def described(
     reply: Any = None,
     status: int = 200,
     media: str | None = JSON,
+    empty_404: bool = False,
 ) -> Callable[[_Handler], _Handler]:
     """For a stream, `reply` is the type of each item. With no `media`, the reply has no body."""
 
     def note(handler: _Handler) -> _Handler:
-        DESCRIPTIONS[handler] = Description(summary, query, body, reply, status, media)
+        DESCRIPTIONS[handler] = Description(summary, query, body, reply, status, media, empty_404)
         return handler
 
     return note

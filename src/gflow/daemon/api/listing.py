@@ -107,7 +107,7 @@ async def resolve_shorthand(request: web.Request) -> web.Response:
 
 
 @routes.get("/jobs/{id}")
-@described("One job", reply=JobForm)
+@described("One job", reply=JobForm, empty_404=True)
 async def get_job(request: web.Request) -> web.Response:
     engine = request.app[SERVICE].engine
     job = engine.job(path_id(request))

@@ -4,9 +4,10 @@ from aiohttp import web
 from msgspec import Struct
 
 from gflow.daemon.api import identity, wire
+from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, reply
-from gflow.daemon.maintenance.backup import back_up
-from gflow.daemon.maintenance.prune import prune
+from gflow.daemon.maintenance.backup import Backup, back_up
+from gflow.daemon.maintenance.prune import Pruned, prune
 from gflow.model.errors import Forbidden
 from gflow.model.text import from_bytes
 
@@ -30,6 +31,7 @@ def _require_admin(request: web.Request) -> None:
 
 
 @routes.post("/backup")
+@described("Write a copy of the database", body=BackupRequest, reply=Backup)
 async def make_backup(request: web.Request) -> web.Response:
     _require_admin(request)
     service, wanted = request.app[SERVICE], await body(request, BackupRequest)
@@ -38,6 +40,7 @@ async def make_backup(request: web.Request) -> web.Response:
 
 
 @routes.post("/prune")
+@described("Delete old ended jobs, with their logs and snapshots", body=PruneRequest, reply=Pruned)
 async def prune_history(request: web.Request) -> web.Response:
     _require_admin(request)
     service, wanted = request.app[SERVICE], await body(request, PruneRequest)

@@ -63,11 +63,14 @@ def _operation(method: str, path: str, about: Description, schemas: _Schemas) ->
         success["content"] = {about.media: {"schema": schemas.of(about.reply)}}
     elif about.media:
         success["content"] = {about.media: {"x-itemSchema": schemas.of(about.reply)} if about.reply else {}}
+    responses = {str(about.status): success, "default": {"$ref": "#/components/responses/Refusal"}}
+    if about.empty_404:
+        responses["404"] = {"description": "There is none"}
     operation = {
         "operationId": "_".join([method, *re.findall(r"\w+", path)]),
         "summary": about.summary,
         "parameters": list(_parameters(path, about.query, schemas)),
-        "responses": {str(about.status): success, "default": {"$ref": "#/components/responses/Refusal"}},
+        "responses": responses,
     }
     if about.body is not None:
         operation["requestBody"] = {"required": True, "content": {JSON: {"schema": schemas.of(about.body)}}}
@@ -83,7 +86,7 @@ def _document(router: web.UrlDispatcher) -> _Json:
             for path in _paths(route.resource):
                 paths.setdefault(path, {})[method] = _operation(method, path, about, schemas)
     refusal = {
-        "description": "A refusal. As in gflow, some are plain text, null or empty.",
+        "description": "A refusal. As in gflow, some are plain text or null.",
         "content": {JSON: {"schema": schemas.of(wire.Error | None)}, "text/plain": {"schema": schemas.of(str)}},
     }
     return {
