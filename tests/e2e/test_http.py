@@ -1,9 +1,18 @@
 """The routes, in gflow's wire form."""
 
 import http.client
+import itertools
 import json
+import random
+import socket
 import uuid
 
+import pytest
+
+from gflow.model.job import Job, Spec, Task
+from gflow.model.states import State
+from gflow.store import search, statistics
+from gflow.store.database import IN_MEMORY, Store
 from tests.support.lab import seconds
 
 GFLOW_DEFAULTS = {
@@ -190,3 +199,183 @@ def test_status_routes_and_request_ids(queue):
     connection.close()
     assert len(seen) == 3
     assert (report["done"], report["running"]) == (False, 1)
+
+
+def test_cursor_gives_each_job_once_while_jobs_come_and_go(queue):
+    queue.http("POST", "/jobs/batch", [HELD | {"submitted_by": f"u{n % 2}"} for n in range(1, 21)])
+
+    def walk(order):
+        seen, cursor = [], ""
+        while page := [job["id"] for job in queue.get(f"/jobs?user=u1&state=H&order={order}&limit=4{cursor}")]:
+            if not seen:  # with an offset, either of these would shift the next page
+                queue.http("POST", f"/jobs/{page[0]}/cancel")
+                post(queue, **HELD, submitted_by="u1")
+            seen, cursor = seen + page, f"&cursor={page[-1]}"
+        return seen
+
+    assert walk("asc") == list(range(1, 22, 2))
+    assert walk("desc") == list(range(21, 1, -2))
+    assert [job["id"] for job in queue.get("/jobs?id=1-9&cursor=7")] == [8, 9]
+    assert queue.get("/jobs?cursor=0&order=desc") == queue.get("/jobs?cursor=4294967295") == []
+    assert len(queue.get(f"/jobs?limit={2**64 - 1}")) == 22
+
+
+FILTERS = {
+    "states": ([State.HOLD, State.FAILED], lambda job: job.state in (State.HOLD, State.FAILED)),
+    "users": (["u1", "u2"], lambda job: job.spec.user != "u3"),
+    "project": ("p", lambda job: job.spec.project == "p"),
+    "group": ("g", lambda job: job.spec.group == "g"),
+    "names": (["a.", "gjob-7", "gjob-7-a", "gjob-7-b"], lambda job: job.task.name == b"a" or job.id == 7),
+    "ids": (range(5, 900, 2), lambda job: job.id >= 5 and job.id % 2),
+    "created_after": (200, lambda job: job.submitted_at >= 200),
+    "cursor": (300, None),
+}
+
+
+@pytest.fixture(scope="module")
+def history():
+    pick, store = random.Random(1).choice, Store(IN_MEMORY)
+    jobs = [
+        Job(
+            id=n,
+            spec=Spec(uid=0, user=pick(["u1", "u2", "u3"]), project=pick(["p", "q", None]), group=pick(["g", None])),
+            task=Task(pick([b"a", b"b", None])),
+            sweep=n,
+            submitted_at=n // 3 * 3 + pick([0, 0, 0, -100]),  # some share an instant, and the clock steps
+            state=pick(list(State)),
+        )
+        for n in range(1, 601)
+    ]
+    store.save_jobs(jobs)
+    yield store, jobs
+    store.close()
+
+
+def test_every_mix_of_filters_is_right_and_walks_an_index_without_sorting(history, monkeypatch):
+    (store, jobs), statements = history, set()
+    monkeypatch.setattr(search, "_TIMES_AT_ONCE", 50)
+    for count, descending in itertools.product(range(len(FILTERS) + 1), (False, True)):
+        for names in itertools.combinations(FILTERS, count):
+            tests = [
+                FILTERS[name][1] or (lambda job, down=descending: (job.id < 300, job.id > 300)[not down])
+                for name in names
+            ]
+            expected = sorted((job.id for job in jobs if all(test(job) for test in tests)), reverse=descending)
+            query = search.Query(**{name: FILTERS[name][0] for name in names}, descending=descending)
+            store.connection.set_trace_callback(statements.add)
+            assert list(itertools.chain(*search.pages(store, query, 64))) == expected, query
+    store.connection.set_trace_callback(None)
+    steps = {row[3] for statement in statements for row in store.connection.execute(f"EXPLAIN QUERY PLAN {statement}")}
+    assert not [step for step in steps if step.startswith("SCAN jobs") or "TEMP B-TREE" in step]
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        ("states", "INDEX jobs_by_state (state=? AND rowid>? AND rowid<?)"),
+        ("users", "INDEX jobs_by_user (user=? AND state=? AND rowid>? AND rowid<?)"),
+        ("project", "INDEX jobs_by_project (project=? AND state=? AND rowid>? AND rowid<?)"),
+        ("group", "INDEX jobs_by_group (group_id=? AND rowid>? AND rowid<?)"),
+        ("names", "INDEX jobs_by_name (name_suffix=? AND rowid>? AND rowid<?)"),
+        ("created_after", "INDEX jobs_by_time (submitted_at>?)"),
+        ("ids", "PRIMARY KEY (rowid=?)"),
+        ("cursor", "PRIMARY KEY (rowid>? AND rowid<?)"),
+    ],
+)
+def test_each_filter_has_its_index(history, name, way):
+    connection, statements = history[0].connection, []
+    connection.set_trace_callback(statements.append)
+    list(search.pages(history[0], search.Query(**{name: FILTERS[name][0]}), 1000))
+    connection.set_trace_callback(None)
+    assert any(way in row[3] for text in statements for row in connection.execute(f"EXPLAIN QUERY PLAN {text}"))
+
+
+def test_a_page_looks_at_few_jobs_even_if_none_matches(history):
+    store, jobs = history
+    in_project = sum(job.spec.project == "p" for job in jobs)
+    assert list(search.pages(store, search.Query(project="p", users=["nobody"]), 10)) == [[]] * -(-in_project // 10)
+
+
+def test_counts_come_from_the_index_in_parts(history, monkeypatch):
+    (store, jobs), statements = history, []
+    monkeypatch.setattr(statistics, "_ENTRIES_AT_ONCE", 7)
+    store.connection.set_trace_callback(statements.append)
+    found = [(user, state) for page in statistics.counts(store) for user, state, count in page for _ in range(count)]
+    store.connection.set_trace_callback(None)
+    assert sorted(found) == sorted((job.spec.user, job.state) for job in jobs)
+    steps = {row[3] for text in statements for row in store.connection.execute(f"EXPLAIN QUERY PLAN {text}")}
+    assert all(step.startswith("SEARCH jobs USING COVERING INDEX jobs_by_user") for step in steps), steps
+
+
+def test_jobs_run_while_a_long_list_is_only_half_read(queue):
+    queue.http("POST", "/submissions", {"job": HELD, "tasks": [{}] * 20_000})
+    connection = http.client.HTTPConnection("127.0.0.1", queue.port)
+    connection.request("GET", "/debug/state")
+    response = connection.getresponse()
+    beginning = response.read(100)
+    queue.http("POST", "/jobs/20000/release")
+    queue.output(20_000)
+    post(queue, **HELD)
+    state = json.loads(beginning + response.read())
+    connection.close()
+    assert [job["id"] for job in state["jobs"]] == list(range(1, state["next_job_id"]))
+    assert state["jobs"][-1]["state"] == "Finished"  # so it was read after the reply had begun
+    assert [job["id"] for job in queue.get("/jobs?offset=19999")] == [20_000, 20_001]
+
+    for path in ("/jobs", "/events"):
+        with socket.create_connection(("127.0.0.1", queue.port), 30) as raw:
+            raw.sendall(f"HEAD {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode())
+            head, _, rest = raw.makefile("rb").read().partition(b"\r\n\r\n")
+        assert (head.split()[1], rest) == (b"200", b"")
+
+
+def test_debug_routes(queue):
+    assert queue.get("/debug/state")["jobs"] == []
+    assert queue.get("/debug/metrics") == {"jobs_by_state": {}, "jobs_by_user": {}}
+    done, failed = queue.submit("-t", "1", "true"), post(queue, command="false", submitted_by="u2")
+    queue.ended(done), queue.ended(failed)
+    running, held = queue.blocker("-g1", "-m", "100"), post(queue, **HELD, submitted_by="u2", time_limit=[5, 0])
+    queue.http("POST", f"/jobs/{post(queue, **HELD, submitted_by='u2')}/cancel")
+    queue.http("POST", "/gpus", {"allowed_indices": [0]})
+
+    state, info = queue.get("/debug/state"), queue.get("/info")
+    assert state == {
+        "jobs": queue.get("/jobs"),
+        "next_job_id": 6,
+        "total_memory_mb": info["memory_total_mb"],
+        "available_memory_mb": info["memory_total_mb"] - 100,
+        "gpu_slots": [{"uuid": info["gpus"][n]["uuid"], "index": n, "available": bool(n)} for n in (0, 1)],
+        "allowed_gpu_indices": [0],
+    }
+    assert queue.get("/debug/metrics") == {
+        "jobs_by_state": {"Finished": 1, "Failed": 1, "Running": 1, "Hold": 1, "Cancelled": 1},
+        "jobs_by_user": {
+            "u1": {"submitted": 2, "running": 1, "finished": 1, "failed": 0},
+            "u2": {"submitted": 3, "running": 0, "finished": 0, "failed": 1},
+        },
+    }
+
+    def times(job_id):
+        job = queue.get(f"/debug/jobs/{job_id}")
+        pair = job.pop("runtime_seconds"), job.pop("time_remaining_seconds")
+        assert job == queue.job(job_id)
+        return pair
+
+    took = seconds(queue.job(done)["finished_at"]) - seconds(queue.job(done)["started_at"])
+    assert times(done) == pytest.approx((took, 60 - took), abs=1e-4)
+    assert times(held) == (None, None)
+    assert 0 < times(running)[0] < times(running)[0]
+    assert times(running)[1] is None
+    assert queue.http("GET", "/debug/jobs/99") == (404, "")
+
+
+def test_quota_replies_hold_only_numbers_where_gflow_has_numbers(queue):
+    limits = {"max_running_jobs": 0, "max_queued_jobs": "unlimited"}
+    overrides = {"users": {"a+b": {"max_running_jobs": 0, "unlimited": ["max_queued_jobs"]}}}
+    subject = {"scope": "user", "name": "a+b"}
+    assert queue.http("PUT", "/quotas", subject | {"limits": limits}) == (200, subject | {"overrides": overrides})
+    listed = queue.get("/quotas")
+    assert (listed["overrides"], listed["quotas"][0]["limits"]) == (overrides, {"max_running_jobs": 0})
+    assert queue.http("DELETE", "/quotas?scope=user") == (404, {"error": "no matching quota override"})
+    assert queue.http("DELETE", "/quotas?scope=user&name=") == (400, {"error": "'name' is required for scope 'User'"})
+    assert queue.http("DELETE", "/quotas?scope=user&name=a%2Bb") == (200, subject | {"removed": True, "overrides": {}})
