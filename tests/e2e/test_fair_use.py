@@ -84,3 +84,10 @@ def test_end_of_a_reservation_wakes_the_scheduler(queue):
     assert seconds(queue.ended(queue.submit("-g1", "true"))["started_at"]) >= start + 3
     assert queue.get("/reservations") == []
     assert queue.http("DELETE", "/reservations/9") == (400, "Reservation 9 not found")
+
+
+def test_job_with_a_limit_that_waits_for_its_own_child_does_not_deadlock(queue):
+    parent = queue.submit("-g1", "-t1d", "while [ ! -e go ]; do sleep 0.02; done; gbatch --wait -g1 -t2d true")
+    wide = queue.submit("-g2", "true")
+    (queue.work / "go").touch()
+    queue.output(parent), queue.output(wide)

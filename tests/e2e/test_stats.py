@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gflow.model.job import Job, Spec, Task
+from gflow.model.job import Job, PastRun, Spec, Task
 from gflow.model.states import State
 from gflow.store.database import Store
 
@@ -44,7 +44,15 @@ def history(lab):
             job(3, "u2", None, "Timeout", [2], (0, 3, 4)),  # it shares a GPU with job 2
             job(4, "u1", "=q", "Cancelled", [3, 4], (0, 5, 8)),  # it begins as job 1 ends
             job(5, "u1", None, "Hold", range(8), (6, None, None)),
-            job(6, "u1", "p", "Finished", [0], (6, 10, 11), earlier_secs=1.5 * HOUR, preemptions=1),
+            job(
+                6,
+                "u1",
+                "p",
+                "Finished",
+                [0],
+                (6, 10, 11),
+                preempted_runs=(PastRun(DAY + 6 * HOUR, DAY + 7.5 * HOUR, (0,)),),
+            ),
             job(7, "u1", None, "Cancelled", [], (7, None, 7)),
         ],
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from gflow.backends.inherited import backend as inherited
 from gflow.backends.inherited.traces import Trace
-from gflow.backends.local.backend import LocalBackend
+from gflow.backends.local.backend import LocalBackend, job_marked_in
 from gflow.backends.router import Router
 from gflow.config.paths import StateDir
 from gflow.daemon import selection
@@ -33,13 +33,14 @@ class Service:
         self.state, self._checked, self.settings = state, checked, checked.settings
         self.started_at = time.monotonic()
         self.store = Store(state.database)
+        self._instance = self._instance_id()
         daemon = self.settings.daemon
         self.watcher = Watcher(self.settings.resources.gpus, daemon.gpu_poll_interval_secs, daemon.gpu_deadline_secs)
         grace, uses_tmux = checked.policy.grace_secs, self.settings.executor.type == "tmux"
         traces = self.store.setting(inherited.TRACES_SETTING, dict[int, Trace], {})
         self._backend = Router(
             {
-                LOCAL: LocalBackend(state, self._instance_id(), grace, uses_tmux, self._run_ended),
+                LOCAL: LocalBackend(state, self._instance, grace, uses_tmux, self._run_ended),
                 inherited.NAME: inherited.InheritedBackend(traces, state.logs, grace, self._run_ended),
             }
         )
@@ -68,6 +69,10 @@ class Service:
     def resolver(self, user: str) -> Callable[[list[str]], list[Dependency]]:
         """Reads dependencies in their text form, where `@` means this user's newest job."""
         return lambda words: selection.dependencies(self.store, words, user)
+
+    def parent_of(self, environment: bytes) -> int | None:
+        """The job of this queue from inside which a submission with these variables was made."""
+        return job_marked_in(environment, self._instance)
 
     def close(self) -> None:
         self.engine.stop()

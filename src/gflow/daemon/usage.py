@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gflow.daemon.pacing import paced
 from gflow.model.states import State
-from gflow.store import search, statistics
+from gflow.store import rows, search, statistics
 from gflow.store.database import Store
 
 _PAGE = 500
@@ -29,15 +29,13 @@ class Tally:
         """A heap of (seconds, negated id, GPUs), so that of equals the older job stays."""
         self._busy_until: dict[str, float] = {}
 
-    def count(self, job: statistics.Facts, now: float) -> float | None:
+    def count(self, job: statistics.Facts, earlier: float, now: float) -> float | None:
         """Returns when its latest run ended, if it has one."""
-        job_id, _, state, gpus, submitted, started, finished, earlier, _ = job
+        job_id, _, state, gpus, submitted, started, finished, _, _ = job
         self.states[state] += 1
         if gpus:
             self.with_gpus += 1
             self.gpus += gpus
-        if earlier:  # when and where it ran is not stored, but it had this many at once
-            self.peak_gpus = max(self.peak_gpus, gpus)
         seconds, end = earlier, None
         if started is not None:
             end = max(started, now if state == State.RUNNING else finished or started)
@@ -108,7 +106,12 @@ async def survey(store: Store, user: str | None, since: float | None, by: statis
         on_gpus = []
         for job in statistics.facts(store, ids, by):
             tally, start, gpu_ids = groups[job[1]], job[5], job[8]
-            end = tally.count(job, now)
+            earlier = 0.0
+            for run in rows.decode_runs(job[7]) if job[7] else ():
+                earlier += run.end - run.start
+                if run.gpus:
+                    on_gpus.append((run.start, run.end, tally, ",".join(map(str, run.gpus))))
+            end = tally.count(job, earlier, now)
             if gpu_ids and start is not None and end is not None:
                 on_gpus.append((start, end, tally, gpu_ids))
         runs.add(on_gpus)

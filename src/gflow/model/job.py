@@ -120,6 +120,12 @@ class Stop(StrEnum):
     FAIL = "fail"
 
 
+class PastRun(Struct, frozen=True):
+    start: float
+    end: float
+    gpus: tuple[int, ...]
+
+
 class Job(Struct, kw_only=True, gc=False):
     id: int
     spec: Spec
@@ -142,9 +148,7 @@ class Job(Struct, kw_only=True, gc=False):
     """Where its latest run is or was."""
     run: int = 0
     """Counts launches under this id. With the id it names one run on the machine."""
-    preemptions: int = 0
-    earlier_secs: float = 0
-    """Time spent in runs that were preempted."""
+    preempted_runs: tuple[PastRun, ...] = ()
     fills_for: int | None = None
     """The job whose held resources this preemptible one borrows."""
     gpu_ids: tuple[int, ...] | None = None
@@ -161,6 +165,10 @@ class Job(Struct, kw_only=True, gc=False):
     @property
     def is_live(self) -> bool:
         return self.state in LIVE
+
+    @property
+    def preemptions(self) -> int:
+        return len(self.preempted_runs)
 
     @property
     def name(self) -> str:

@@ -11,7 +11,7 @@ from msgspec import Struct, field, structs
 
 from gflow.model.gpus import Machine
 from gflow.model.history import History
-from gflow.model.job import LOCAL, After, Job, Spec, Stop, Task
+from gflow.model.job import LOCAL, After, Job, PastRun, Spec, Stop, Task
 from gflow.model.rules import Controls, Policy, Turns, Usage
 from gflow.model.states import State
 from gflow.scheduler import fair_share, seniority
@@ -140,8 +140,8 @@ class Books:
 
     def requeue(self, job: Job, ran_until: float | None, now: float) -> None:
         if ran_until is not None:
-            job.earlier_secs += self._charge(job, ran_until, now)
-            job.preemptions += 1
+            start = job.started_at or 0
+            job.preempted_runs += (PastRun(start, start + self._charge(job, ran_until, now), job.gpu_ids or ()),)
         job.gpu_ids = job.started_at = job.stop = job.fills_for = None
         self.edit(job, now, state=State.QUEUED)
 

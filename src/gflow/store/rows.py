@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from gflow.model.job import Job, Spec, Stop, Task, name_suffix
+from gflow.model.job import Job, PastRun, Spec, Stop, Task, name_suffix
 from gflow.model.states import State
 
 _FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, task_index"
 _CHANGING = (
-    "spec, parameters, command, state, begin_at, dependencies_met, replaced_by, backend, run, preemptions,"
-    " earlier_secs, fills_for, gpu_ids, started_at, stop, finished_at, exit_code, signal, error,"
+    "spec, parameters, command, state, begin_at, dependencies_met, replaced_by, backend, run, preempted_runs,"
+    " fills_for, gpu_ids, started_at, stop, finished_at, exit_code, signal, error,"
     " failed_dependency, gpus"
 )
 _INDEXED = "user, project, group_id, name_suffix"
@@ -29,6 +29,7 @@ SAME_SPEC = 0
 
 _STATES = {state.value: state for state in State}
 _PLAIN_TASK = Task()
+decode_runs = msgspec.json.Decoder(tuple[PastRun, ...]).decode
 _decode_parameters = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 
 
@@ -43,8 +44,7 @@ def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
         job.replaced_by,
         job.backend,
         job.run,
-        job.preemptions,
-        job.earlier_secs,
+        msgspec.json.encode(job.preempted_runs).decode() if job.preempted_runs else None,
         job.fills_for,
         None if job.gpu_ids is None else ",".join(map(str, job.gpu_ids)),
         job.started_at,
@@ -70,7 +70,7 @@ def for_update(job: Job, spec_id: int) -> tuple[Any, ...]:
 
 def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
     (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, _, parameters, command, state,
-     begin_at, dependencies_met, replaced_by, backend, run, preemptions, earlier_secs, fills_for, gpu_ids, started_at,
+     begin_at, dependencies_met, replaced_by, backend, run, preempted_runs, fills_for, gpu_ids, started_at,
      stop, finished_at, exit_code, signal, error, failed_dependency, _) = row  # fmt: skip
     plain = name is None and index is None and parameters is None and command is None
     return Job(
@@ -88,8 +88,7 @@ def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
         replaced_by=replaced_by,
         backend=intern(backend),
         run=run,
-        preemptions=preemptions,
-        earlier_secs=earlier_secs,
+        preempted_runs=decode_runs(preempted_runs) if preempted_runs else (),
         fills_for=fills_for,
         gpu_ids=None if gpu_ids is None else tuple(int(index) for index in gpu_ids.split(",") if index),
         started_at=started_at,

@@ -11,15 +11,15 @@ from gflow.model.states import State
 from gflow.store.database import Store
 
 By = Literal["user", "project"]
-Facts = tuple[int, str | None, str, int, float, float | None, float | None, float, str | None]
-"""Id, user or project, state, GPUs asked for, the three times, seconds in preempted runs, and GPU ids."""
+Facts = tuple[int, str | None, str, int, float, float | None, float | None, str | None, str | None]
+"""Id, user or project, state, GPUs asked for, the three times, preempted runs, and GPU ids."""
 
 _ENTRIES_AT_ONCE = 20_000
 
 
 def facts(store: Store, ids: Sequence[int], by: By | None) -> list[Facts]:
     select = (
-        f"SELECT id, {by or 'NULL'}, state, gpus, submitted_at, started_at, finished_at, earlier_secs, gpu_ids"
+        f"SELECT id, {by or 'NULL'}, state, gpus, submitted_at, started_at, finished_at, preempted_runs, gpu_ids"
         " FROM jobs WHERE id IN (SELECT value FROM json_each(?))"
     )
     return store.connection.execute(select, (json.dumps(ids),)).fetchall()

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import re
 import socket
 import threading
 import time
@@ -36,6 +37,11 @@ def is_inside_a_job(state: StateDir) -> bool:
     run = os.environ.get(RUN_VARIABLE, "").partition(".")[2]
     shepherd = read_record(os.path.join(state.runs, f"{run}.record")).get("shepherd")
     return shepherd in (host.lineage(os.getpid()) or ("", ()))[1]
+
+
+def job_marked_in(environment: bytes, instance: str) -> int | None:
+    mark = re.search(rf"\0{RUN_VARIABLE}={instance}\.([0-9]{{1,10}})\.".encode(), b"\0" + environment)
+    return int(mark[1]) if mark else None
 
 
 class _Run:

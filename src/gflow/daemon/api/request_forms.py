@@ -8,6 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from gflow.daemon.api import wire
 from gflow.daemon.api.wire import U32, Text, bytes_of, seconds_of
+from gflow.daemon.service import Service
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.job import DEFAULT_PRIORITY, Dependency, Snapshot, Spec, Task, WarningSignal
 from gflow.model.limits import MAX_NAME_BYTES, MAX_SCRIPT_BYTES
@@ -161,7 +162,8 @@ def task_of(task: TaskRequest, job: JobRequest) -> Task:
     return Task(name, index, parameters_of(parameters) or None, command)
 
 
-def request_of(job: JobRequest, tasks: list[Task], uid: int, resolve: Resolver, blobs: Blobs) -> Request:
+def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, blobs: Blobs) -> Request:
+    environment = None if job.environment is None else _environment(job.environment)
     script_text = None if job.script_text is None else bytes_of(job.script_text)
     if script_text is not None and len(script_text) > MAX_SCRIPT_BYTES:
         raise TooLarge(f"A script can have at most {MAX_SCRIPT_BYTES >> 20} MiB; run it from a shorter one")
@@ -177,7 +179,8 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, resolve: Resolver, 
         script_text=None if script_text is None else blobs.keep(script_text),
         arguments=tuple(bytes_of(argument, "argument") for argument in job.arguments),
         directory=bytes_of(job.run_dir, "directory"),
-        environment=None if job.environment is None else blobs.keep(_environment(job.environment)),
+        environment=None if environment is None else blobs.keep(environment),
+        parent=service.parent_of(environment or b""),
         umask=job.umask,
         conda_env=_conda_env(job.conda_env),
         output=_optional(job.output, "output path"),
@@ -194,7 +197,7 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, resolve: Resolver, 
         preemptible=job.preemptible,
         group=str(job.group_id) if job.group_id else None,
         max_concurrent=job.max_concurrent,
-        dependencies=(*map(Dependency, ids), *resolve(job.dependencies)),
+        dependencies=(*map(Dependency, ids), *service.resolver(job.submitted_by)(job.dependencies)),
         any_dependency=job.dependency_mode == "Any",
         auto_cancel=job.auto_cancel_on_dependency_failure,
         max_retries=job.max_retries,

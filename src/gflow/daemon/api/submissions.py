@@ -79,10 +79,7 @@ async def _with_script_texts(requests: list[Request], blobs: Blobs) -> list[Requ
 async def _submit(request: web.Request, jobs: list[tuple[JobRequest, list[TaskRequest]]]) -> Outcome:
     service, uid = request.app[SERVICE], identity.caller(request).uid
     blobs = Blobs()
-    requests = [
-        request_of(job, [task_of(task, job) for task in tasks], uid, service.resolver(job.submitted_by), blobs)
-        for job, tasks in jobs
-    ]
+    requests = [request_of(job, [task_of(task, job) for task in tasks], uid, service, blobs) for job, tasks in jobs]
     requests = await _with_script_texts(requests, blobs)
     if any(job.gpus for job, _ in jobs):
         await service.watcher.freshen()

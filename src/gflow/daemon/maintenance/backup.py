@@ -15,6 +15,7 @@ from gflow.model.errors import Conflict, Invalid, Unavailable
 from gflow.model.text import printable
 from gflow.store import maintenance
 from gflow.store.database import Store
+from gflow.store.disk import sync
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +40,6 @@ async def back_up(store: Store, state: StateDir, path: str, force: bool) -> Back
         raise Unavailable(f"Cannot write {printable(path)}: {error}; check the free space there") from None
     log.info("Backed up %d jobs to %s", jobs, printable(target))
     return Backup(jobs, size, paused_secs)
-
-
-def sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _checked_target(state: StateDir, path: str, force: bool) -> str:

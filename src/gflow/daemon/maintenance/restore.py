@@ -7,21 +7,21 @@ import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
-from itertools import groupby
 from pathlib import Path
 
 from gflow import sockets
 from gflow.backends.local.protocol import read_record
 from gflow.config import lock
 from gflow.config.paths import StateDir
-from gflow.daemon.maintenance.backup import sync
 from gflow.model.errors import GflowError, Invalid, Unavailable
+from gflow.model.references import format_ids
 from gflow.model.states import WAITING
 from gflow.model.text import printable
 from gflow.model.times import format_local
 from gflow.model.units import plural
 from gflow.store import maintenance, schema
 from gflow.store.database import Store
+from gflow.store.disk import sync
 
 _PARTS = ("", "-wal", "-shm", "-journal")
 
@@ -98,14 +98,14 @@ def _prepare(store: Store, state: StateDir, written_at: float) -> Iterator[str]:
 
     yield f"Restored {plural(maintenance.count_jobs(store.connection), 'job')} as of {format_local(made.at)}."
     if made.lost:
-        yield f"Were running then, and are now Failed as lost: {_ranges(made.lost)}"
+        yield f"Were running then, and are now Failed as lost: {format_ids(made.lost)}"
     if gone_on:
-        yield f"Were queued then and have since started or ended, now held: {_ranges(gone_on)}"
+        yield f"Were queued then and have since started or ended, now held: {format_ids(gone_on)}"
     if rest := set(made.held) - gone_on:
         since = "have not started since" if present else "have no newer log here, but may have run"
-        yield f"Were queued then and {since}, now held: {_ranges(rest)}"
+        yield f"Were queued then and {since}, now held: {format_ids(rest)}"
     if store.next_id > last_id + 1:
-        yield f"Came after the backup, and are forgotten: {_ranges(range(last_id + 1, store.next_id))}"
+        yield f"Came after the backup, and are forgotten: {format_ids(range(last_id + 1, store.next_id))}"
     yield f"The next job gets id {store.next_id}."
     for job_id, main in _still_running(state):
         yield f"Job {job_id} still runs (PID {main}), but outside the queue; let it end or end it before gctl resume."
@@ -138,12 +138,6 @@ def _still_running(state: StateDir) -> Iterator[tuple[str, object]]:
         if kind == "sock" and "ending" not in (record := read_record(f"{run}.record")):
             with suppress(OSError), sockets.connect_unix(f"{run}.sock"):
                 yield name.partition(".")[0], record.get("main") or record.get("shepherd")
-
-
-def _ranges(ids: Collection[int]) -> str:
-    """As gjob takes them."""
-    runs = ([n for _, n in run] for _, run in groupby(enumerate(sorted(ids)), lambda pair: pair[1] - pair[0]))
-    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
 def main() -> int:

@@ -13,6 +13,7 @@ from gflow.model.errors import Unavailable
 from gflow.model.job import Job
 from gflow.model.states import State
 from gflow.store.database import Store
+from gflow.store.disk import sync
 from gflow.store.gflow_state.conversion import Converted
 
 _JOBS_AT_ONCE = 20_000
@@ -38,7 +39,7 @@ def install(
         raise Unavailable(
             f"Nothing was imported into {state.root} ({error}); mend that, or free some disk space, and try again"
         ) from None
-    _sync(state.root)
+    sync(state.root)
     return logs
 
 
@@ -70,14 +71,6 @@ def _set_aside(path: str, undo: ExitStack) -> None:
         undo.callback(os.rename, aside, path)
 
 
-def _sync(directory: str) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _bring_logs(jobs: Sequence[Job], theirs: str, ours: str, undo: ExitStack) -> int:
     if not os.path.isdir(theirs) or os.path.samefile(theirs, ours):
         return 0
@@ -99,7 +92,7 @@ def _bring_logs(jobs: Sequence[Job], theirs: str, ours: str, undo: ExitStack) ->
                 os.symlink(old, new)
             else:
                 shutil.copy2(old, new, follow_symlinks=False)
-    _sync(ours)
+    sync(ours)
     return brought
 
 
