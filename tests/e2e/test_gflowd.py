@@ -149,3 +149,8 @@ def test_daemon_is_not_restarted_from_inside_one_of_its_jobs(queue):
     assert queue.ended(job)["exit_code"] == 1
     assert "from inside one of its jobs" in queue.log(job)
     assert queue.pid == pid
+
+
+def test_gflow_lists_its_programs(lab):
+    assert "gbatch" in lab.out("gflow", "--help")
+    assert "unknown program" in lab.refused("gflow", "gnothing", code=2)

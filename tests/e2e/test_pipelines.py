@@ -179,3 +179,8 @@ def test_log(queue):
     queue.run("gflowd", "restart")
     (queue.work / "go").touch()
     assert (follower.stdout.read(), follower.communicate()[1], follower.returncode) == ("end", "", 0)
+
+
+def test_an_unknown_id_is_an_error_for_every_command(queue):
+    for words in ("show", "why", "log", "attach", "wait", "sweep", "hold", "release", "redo", "update -p 1"):
+        assert queue.refused("gjob", *words.split(), 999) == "Error: Job 999 not found\n"

@@ -98,7 +98,7 @@ def test_table_and_csv(history):
         "GPU Usage",
         "  Jobs with GPUs:  4 (80%)",
         "  Avg GPUs/Job:    2.6",
-        "  Peak GPU Usage:  2",
+        "  Peak GPU Usage:  3",
         "",
         "Top Jobs by Runtime",
         "  #    JOBID  NAME                                 RUNTIME  GPUS",

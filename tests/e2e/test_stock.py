@@ -42,7 +42,7 @@ gjob hold 12
 gcancel --dry-run 1,5
 gcancel 13
 gctl set-limit 10 2
-gctl quota set --user u1 --max-running-gpus 4 --max-queued-jobs 50
+gctl quota set --user u1 --max-running-gpus 8 --max-queued-jobs 50
 gctl quota set --default-project --max-running-jobs 3
 gctl quota list
 gctl quota remove --default-project
@@ -133,9 +133,9 @@ def test_same_scenario_gives_what_scripts_parse_on_gflow_on_us_and_with_gflows_c
         finally:
             lab.close()
     expected, *others = transcripts
-    assert [
-        (step, expected[step], other[step]) for other in others for step in expected if other[step] != expected[step]
-    ] == []
+    for other in others:
+        for step, output in expected.items():
+            assert other[step] == output, step
 
 
 @pytest.fixture

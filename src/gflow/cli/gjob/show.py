@@ -71,7 +71,7 @@ def _resources(job: Json) -> Section:
         "GPUs": job["gpus"],
         "GPUSharing": job["gpu_sharing_mode"].lower(),
         "GPUMemoryLimit": _memory(job["gpu_memory_limit_mb"]),
-        "GPUIDs": ",".join(map(str, job["gpu_ids"] or ())) or None,
+        "GPUIDs": None if job["gpu_ids"] is None else ",".join(map(str, job["gpu_ids"])),
         "MemoryLimit": _memory(job["memory_limit_mb"]),
         "CondaEnv": job["conda_env"],
         "Preemptible": "yes" if job["preemptible"] else None,
