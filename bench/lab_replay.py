@@ -1,4 +1,4 @@
-"""Replays the synthetic lab through the real scheduler on a virtual clock, under each policy."""
+"""A synthetic lab, replayed through the real scheduler on a virtual clock."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bench.workload import GPUS, Arrival, lab_workload
 from gflow.model.gpus import Gpu, Machine
 from gflow.model.job import Ending, Job, Spec
+from gflow.model.limits import MAX_DURATION_SECS
 from gflow.model.rules import Policy
 from gflow.scheduler.books import Saved
 from gflow.scheduler.core import Scheduler
@@ -17,7 +18,7 @@ from gflow.scheduler.events import Exited, Launch, Request, Schedule, Submit
 
 WIDTHS = {"1": (1,), "2-3": (2, 3), "4-6": (4, 6), "8": (8,)}
 _WIDE = (4, 6, 8)
-_SEEDS = (1, 2, 3, 4, 5)
+_SEEDS = range(1, 9)
 _HOUR = 3600
 
 
@@ -83,6 +84,7 @@ def compare(jobs: Sequence[Arrival]) -> dict[str, Result]:
     return {
         "greedy": replay(jobs, Policy(queue="greedy")),
         "strict first-come": replay(jobs, Policy(queue="greedy"), one_at_a_time=True),
+        "backfill without seniority": replay(jobs, Policy(overdue_secs=MAX_DURATION_SECS)),
         "backfill": replay(jobs, Policy()),
     }
 

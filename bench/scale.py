@@ -1,6 +1,7 @@
 """Very long queues, for pygflow alone."""
 
 from collections.abc import Iterator
+from statistics import median
 
 import psutil
 
@@ -9,6 +10,7 @@ from bench.queues import Ours, busy, post
 
 _SUBMIT_TARGET_SECS = 5
 _CANCEL_TARGET_SECS = 1
+_REPEATS = 5
 
 
 def _memory(queue: Ours) -> str:
@@ -39,18 +41,25 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, str]]:
     def timed(what: str, secs: float, target_secs: int) -> tuple[str, str, str]:
         return what, duration(secs), "" if quick else verdict(f"under {target_secs} s", secs < target_secs)
 
+    sweeps = {
+        "`gbatch --array`": ("--array", f"1-{count}", "true"),
+        "`gbatch --param` product": ("--param", "a=1:100", "--param", f"b=1:{count // 100}", "echo", "{a}", "{b}"),
+    }
+    for what, arguments in sweeps.items():
+        times = []
+        for _ in range(_REPEATS):
+            with busy(Ours) as queue:
+                times.append(_submit(queue, count, *arguments))
+        spread = f"median of {_REPEATS} from {duration(min(times))} to {duration(max(times))}"
+        yield timed(f"{what} of {count:,} jobs, {spread}", median(times), _SUBMIT_TARGET_SECS)
     with busy(Ours) as queue:
         yield "Daemon's RSS, nothing queued", _memory(queue), ""
-        secs = _submit(queue, count, "--array", f"1-{count}", "true")
-        yield timed(f"`gbatch --array` of {count:,} jobs", secs, _SUBMIT_TARGET_SECS)
-        yield "Daemon's RSS with them queued", _memory(queue), ""
+        _submit(queue, count, *sweeps["`gbatch --array`"])
+        yield f"Daemon's RSS with {count:,} queued", _memory(queue), ""
         secs = queue.time("gflowd", "restart")
         queue.expect(count + 1, "Queued")
         yield "`gflowd restart` with them queued", duration(secs), ""
         yield "Daemon's RSS after the restart", _memory(queue), ""
-    with busy(Ours) as queue:
-        secs = _submit(queue, count, "--param", "a=1:100", "--param", f"b=1:{count // 100}", "echo", "{a}", "{b}")
-        yield timed(f"`gbatch --param` product of {count:,} jobs", secs, _SUBMIT_TARGET_SECS)
     with busy(Ours) as queue:
         secs = _cancel_chain(queue, length)
         yield timed(f"`gcancel` of the head of a chain of {length:,} dependents", secs, _CANCEL_TARGET_SECS)

@@ -26,6 +26,7 @@ def read(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("GFLOW_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     monkeypatch.setattr("gflow.config.paths.SYSTEM_CONFIG_DIR", str(tmp_path / "etc"))
     (tmp_path / "gflow").mkdir()
 
@@ -90,3 +91,13 @@ def test_bad_variable_is_named_and_unknown_keys_only_warn(read):
     assert "none will be sent" in warnings[1]
     with pytest.raises(Invalid, match=r"GFLOW_RESOURCES__GPUS: resources.gpus cannot be 'two'"):
         read("", GFLOW_RESOURCES__GPUS="two")
+
+
+def test_parsed_files_are_kept_but_never_outlive_an_edit_or_damage(read, tmp_path, monkeypatch):
+    assert read("[daemon]\nport = 1").settings.daemon.port == 1
+    assert read("[daemon]\nport = 2").settings.daemon.port == 2
+    with monkeypatch.context() as without_parser:
+        without_parser.setattr("tomllib.loads", None)
+        assert read("[daemon]\nport = 1").settings.daemon.port == 1
+    (tmp_path / "gflow" / "config.cache").write_bytes(b"\xfb\x00")
+    assert read("[daemon]\nport = 2").settings.daemon.port == 2

@@ -12,6 +12,7 @@ from gflow.model.units import is_count
 DEFAULT_HOST = "localhost"
 DEFAULT_PORT = 59000
 _MAX_FILE_BYTES = 1 << 20
+_FILES_KEPT = 3
 
 Table = dict[str, object]
 
@@ -21,12 +22,9 @@ class Config:
         self.layers: list[tuple[str, Table]] = []
         """Each source's name and what it says, weakest first."""
         self.has_file = False
-        self._parsed: dict[bytes, Table] = {}
         for path in (os.path.join(paths.SYSTEM_CONFIG_DIR, "gflow.toml"), paths.user_config_file(), explicit_file):
             if path is not None and (data := _read_file(path)) is not None:
-                known = _remembered(data)
-                self._parsed[data] = _parse(path, data) if known is None else known
-                self.layers.append((path, self._parsed[data]))
+                self.layers.append((path, _table_of(path, data)))
                 self.has_file = True
             elif path is not None and path is explicit_file:
                 print(f"Warning: config file {path!r} does not exist", file=sys.stderr)
@@ -34,15 +32,6 @@ class Config:
             is_key = name == "GFLOW_TIMEZONE" or (name.startswith("GFLOW_") and "__" in name)
             if is_key and not name.startswith("GFLOW_PARAM_"):
                 self.add(name, name.removeprefix("GFLOW_").lower().split("__"), os.environ[name])
-
-    def remember(self, state: paths.StateDir) -> None:
-        """Keeps the parsed files, by their exact bytes. Importing the TOML parser is a quarter of a command's time."""
-        try:
-            data = marshal.dumps(self._parsed)
-            with open(state.parsed_config, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(data)
-        except (OSError, ValueError):  # ValueError: a TOML date
-            pass
 
     def add(self, source: str, key: list[str], value: object) -> None:
         for part in reversed(key[1:]):
@@ -104,13 +93,24 @@ def _read_file(path: str) -> bytes | None:
     return data
 
 
-def _remembered(data: bytes) -> Table | None:
+def _table_of(path: str, data: bytes) -> Table:
+    """Parsed files are kept by their exact bytes, since importing the TOML parser is a quarter of a command's time."""
+    cache = paths.StateDir().parsed_config
     try:
-        with open(paths.StateDir().parsed_config, "rb") as file:
-            table: Table = marshal.loads(file.read())[data]
-    except (OSError, EOFError, ValueError, TypeError, LookupError):
-        return None
-    return table
+        with open(cache, "rb") as file:
+            known: dict[bytes, Table] = dict(marshal.loads(file.read()))
+    except (OSError, EOFError, ValueError, TypeError):
+        known = {}
+    if data not in known:
+        known = dict(list(known.items())[-_FILES_KEPT:]) | {data: _parse(path, data)}
+        try:
+            draft, content = f"{cache}.{os.getpid()}", marshal.dumps(known)
+            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(content)
+            os.replace(draft, cache)
+        except (OSError, ValueError):  # there is no state directory, or the file has a TOML date
+            pass
+    return known[data]
 
 
 def _parse(path: str, data: bytes) -> Table:

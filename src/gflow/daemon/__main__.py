@@ -68,7 +68,7 @@ async def _serve(
 
     def reload(overrides: Mapping[str, str | None]) -> list[str]:
         anew = process_options.for_reload(options, overrides)
-        _, rechecked = process_options.configuration(anew)
+        rechecked = process_options.configuration(anew)
         settings.parse_allowed(anew.gpus or "")
         old, new = checked.settings.daemon, rechecked.settings.daemon
         if (old.host, old.port) != (new.host, new.port):
@@ -115,7 +115,7 @@ def _take_place(state: StateDir, checked: settings.Checked, inherited: list[int]
 
 
 def _run(options: Namespace) -> None:
-    config, checked = process_options.configuration(options)
+    checked = process_options.configuration(options)
     state = StateDir()
     if is_inside_a_job(state):
         raise Invalid(
@@ -127,7 +127,6 @@ def _run(options: Namespace) -> None:
     state.create()
     held, bound = _take_place(state, checked, options.inherit)
     try:
-        config.remember(state)
         os.chdir("/")
         _set_up_logging(state, options)
 

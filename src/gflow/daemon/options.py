@@ -25,12 +25,12 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def configuration(options: argparse.Namespace) -> tuple[Config, settings.Checked]:
+def configuration(options: argparse.Namespace) -> settings.Checked:
     config = Config(options.config)
     for key in _SETTINGS:
         if getattr(options, key) is not None:
             config.add(f"--{key.replace('_', '-')}", ["daemon", key], getattr(options, key))
-    return config, settings.check(config)
+    return settings.check(config)
 
 
 def for_reload(options: argparse.Namespace, overrides: Mapping[str, str | None]) -> argparse.Namespace:
