@@ -17,6 +17,7 @@ from gflow.config.sources import Config
 from gflow.daemon import settings
 from gflow.machine.watcher import Watcher
 from gflow.model.errors import GflowError
+from gflow.store import gflow_state
 
 Finding = tuple[str, str, str]
 """The check, its verdict, and what there is to say."""
@@ -26,7 +27,6 @@ _NETWORK = {
     *("lustre", "gpfs", "beegfs", "panfs", "wekafs", "sshfs", "s3fs", "gcsfuse", "juicefs", "rclone"),
 }
 _VOLATILE = ("tmpfs", "ramfs")
-_OLD_STATE = ("state.msgpack", "state.json", "state.journal.jsonl")
 _ELSEWHERE = "set XDG_DATA_HOME to a directory on a local disk"
 _TOO_LITTLE_BYTES, _LITTLE_BYTES = 64 << 20, 1 << 30
 
@@ -93,7 +93,7 @@ def _last_host(state: StateDir) -> object:
 
 
 def _check_old_state(state: StateDir) -> Iterator[tuple[str, str]]:
-    found = [path for name in _OLD_STATE if os.path.isfile(path := os.path.join(state.root, name))]
+    found = [path for name in gflow_state.FILES if os.path.isfile(path := os.path.join(state.root, name))]
     if found and not os.path.exists(state.database):
         yield "warning", f"gflow's {found[0]} is not imported yet; stop gflow's daemon, and gflowd start imports it"
     elif later := [path for path in found if os.path.getmtime(path) > os.path.getmtime(state.database)]:

@@ -19,7 +19,6 @@ from gflow.store import rows, schema
 IN_MEMORY = ":memory:"
 
 _T = TypeVar("_T")
-_decode_spec = msgspec.msgpack.Decoder(Spec).decode
 _UNSUCCESSFUL = f"'{State.FAILED}', '{State.CANCELLED}', '{State.TIMEOUT}'"
 
 
@@ -176,4 +175,6 @@ class Store:
         return spec_id
 
     def _read_spec(self, spec_id: int) -> Spec:
-        return _decode_spec(self.connection.execute("SELECT body FROM specs WHERE id = ?", (spec_id,)).fetchone()[0])
+        return rows.decode_spec(
+            self.connection.execute("SELECT body FROM specs WHERE id = ?", (spec_id,)).fetchone()[0]
+        )

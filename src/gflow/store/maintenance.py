@@ -12,12 +12,11 @@ from gflow.model.job import Spec
 from gflow.model.rules import Controls
 from gflow.model.states import LIVE, State
 from gflow.store.database import IN_MEMORY, Store
+from gflow.store.rows import AMONG, decode_spec
 
 LOST = "it was running when the backup was made, and its result is lost"
 
-_AMONG = "IN (SELECT value FROM json_each(?))"
 _LIVE = ", ".join(f"'{state}'" for state in LIVE)
-_decode_spec = msgspec.msgpack.Decoder(Spec).decode
 
 
 class Disarmed(msgspec.Struct, frozen=True):
@@ -83,12 +82,12 @@ def sweeps_after(store: Store, after: int, cutoff: float, limit: int) -> list[tu
 def members(store: Store, sweeps: Collection[int]) -> list[Member]:
     """Replaced attempts first and failures last, so that any remainder of a sweep has the outcome of the whole."""
     order = f"sweep, replaced_by IS NULL, replaced_by IS NULL AND state != '{State.FINISHED}', id"
-    query = f"SELECT id, sweep, spec FROM jobs WHERE sweep {_AMONG} ORDER BY {order}"
+    query = f"SELECT id, sweep, spec FROM jobs WHERE sweep {AMONG} ORDER BY {order}"
     return list(map(Member._make, store.connection.execute(query, (json.dumps(list(sweeps)),))))
 
 
 def jobs_among(store: Store, ids: Collection[int]) -> list[Member]:
-    query = f"SELECT id, sweep, spec FROM jobs WHERE id {_AMONG}"
+    query = f"SELECT id, sweep, spec FROM jobs WHERE id {AMONG}"
     return list(map(Member._make, store.connection.execute(query, (json.dumps(list(ids)),))))
 
 
@@ -98,13 +97,13 @@ def jobs_after(store: Store, after: int, limit: int) -> list[Member]:
 
 
 def specs_among(store: Store, ids: Collection[int]) -> dict[int, Spec]:
-    found = store.connection.execute(f"SELECT id, body FROM specs WHERE id {_AMONG}", (json.dumps(list(ids)),))
-    return {spec_id: _decode_spec(body) for spec_id, body in found}
+    found = store.connection.execute(f"SELECT id, body FROM specs WHERE id {AMONG}", (json.dumps(list(ids)),))
+    return {spec_id: decode_spec(body) for spec_id, body in found}
 
 
 def specs_after(store: Store, after: int, limit: int) -> dict[int, Spec]:
     found = store.connection.execute("SELECT id, body FROM specs WHERE id > ? ORDER BY id LIMIT ?", (after, limit))
-    return {spec_id: _decode_spec(body) for spec_id, body in found}
+    return {spec_id: decode_spec(body) for spec_id, body in found}
 
 
 def blobs_after(store: Store, after: bytes, limit: int) -> list[bytes]:
@@ -115,12 +114,12 @@ def blobs_after(store: Store, after: bytes, limit: int) -> list[bytes]:
 def delete_jobs(store: Store, ids: Collection[int]) -> None:
     with _deleting(store) as connection:
         store.spend_ids(store.next_id - 1)
-        connection.execute(f"DELETE FROM jobs WHERE id {_AMONG}", (json.dumps(list(ids)),))
+        connection.execute(f"DELETE FROM jobs WHERE id {AMONG}", (json.dumps(list(ids)),))
 
 
 def delete_specs(store: Store, ids: Collection[int]) -> None:
     with _deleting(store) as connection:
-        connection.execute(f"DELETE FROM specs WHERE id {_AMONG}", (json.dumps(list(ids)),))
+        connection.execute(f"DELETE FROM specs WHERE id {AMONG}", (json.dumps(list(ids)),))
 
 
 def delete_blobs(store: Store, digests: Collection[bytes]) -> None:

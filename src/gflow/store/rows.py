@@ -26,6 +26,10 @@ SPEC_COLUMN = _FIXED.count(",") + 1
 INSERT = f"INSERT INTO jobs ({_FIXED}, {_CHANGING}, {_INDEXED}) VALUES ({_marks(f'{_FIXED},{_CHANGING},{_INDEXED}')})"
 UPDATE = f"UPDATE jobs SET ({_CHANGING}) = (coalesce(nullif(?, 0), spec){_marks(_CHANGING)[1:]}) WHERE id = ?"
 SAME_SPEC = 0
+AMONG = "IN (SELECT value FROM json_each(?))"
+"""Takes a JSON list, so its length is not bound by SQLite's limit on parameters."""
+
+decode_spec = msgspec.msgpack.Decoder(Spec).decode
 
 _STATES = {state.value: state for state in State}
 _PLAIN_TASK = Task()

@@ -15,9 +15,9 @@ from gflow.model.job import name_suffix
 from gflow.model.limits import MAX_ID
 from gflow.model.states import State
 from gflow.store.database import Store
+from gflow.store.rows import AMONG
 
 _TIMES_AT_ONCE = 10_000
-_AMONG = "IN (SELECT value FROM json_each(?))"
 
 
 class Query(Struct, frozen=True, kw_only=True):
@@ -117,7 +117,7 @@ def _candidates(
 
 
 def _by_ids(ids: Sequence[int]) -> _Scan:
-    return _Scan("NOT INDEXED", f"id {_AMONG}", (json.dumps(list(ids)),))
+    return _Scan("NOT INDEXED", f"id {AMONG}", (json.dumps(list(ids)),))
 
 
 def _suffixes(query: Query) -> set[str]:
@@ -146,11 +146,11 @@ def _scans(query: Query) -> list[_Scan]:
 def _conditions(query: Query) -> dict[str, tuple[str, list[object]]]:
     conditions: dict[str, tuple[str, list[object]]] = {}
     if query.states:
-        conditions["states"] = f"state {_AMONG}", [json.dumps(list(query.states))]
+        conditions["states"] = f"state {AMONG}", [json.dumps(list(query.states))]
     if query.users:
-        conditions["users"] = f"user {_AMONG}", [json.dumps(list(query.users))]
+        conditions["users"] = f"user {AMONG}", [json.dumps(list(query.users))]
     if query.names:
-        either = f"(name_suffix {_AMONG} OR 'gjob-' || id || coalesce('-' || name_suffix, '') {_AMONG})"
+        either = f"(name_suffix {AMONG} OR 'gjob-' || id || coalesce('-' || name_suffix, '') {AMONG})"
         conditions["names"] = either, [json.dumps(list(_suffixes(query))), json.dumps(list(query.names))]
     if query.project is not None:
         conditions["project"] = "project = ?", [query.project]

@@ -9,6 +9,7 @@ from typing import Literal
 
 from gflow.model.states import State
 from gflow.store.database import Store
+from gflow.store.rows import AMONG
 
 By = Literal["user", "project"]
 Facts = tuple[int, str | None, str, int, float, float | None, float | None, str | None, str | None]
@@ -20,7 +21,7 @@ _ENTRIES_AT_ONCE = 20_000
 def facts(store: Store, ids: Sequence[int], by: By | None) -> list[Facts]:
     select = (
         f"SELECT id, {by or 'NULL'}, state, gpus, submitted_at, started_at, finished_at, preempted_runs, gpu_ids"
-        " FROM jobs WHERE id IN (SELECT value FROM json_each(?))"
+        f" FROM jobs WHERE id {AMONG}"
     )
     return store.connection.execute(select, (json.dumps(ids),)).fetchall()
 

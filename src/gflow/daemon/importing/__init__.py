@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 from gflow.config.paths import StateDir
 from gflow.daemon.settings import Checked
-
-_SIGNS_OF_GFLOW = ("state.msgpack", "state.json", "state.journal.jsonl")
+from gflow.store import gflow_state
 
 
 def import_at_first_start(state: StateDir, checked: Checked, tell: Callable[[str], None]) -> None:
     """Called with the lock held, before the database is opened."""
-    signs = (os.path.join(state.root, name) for name in _SIGNS_OF_GFLOW)
+    signs = (os.path.join(state.root, name) for name in gflow_state.FILES)
     if not os.path.exists(state.database) and any(map(os.path.lexists, signs)):
         from gflow.daemon.importing import takeover
 

@@ -9,11 +9,9 @@ from msgspec import Struct, structs
 from gflow.model.errors import Invalid, NotFound
 from gflow.model.quotas import Quotas
 from gflow.model.units import plural
-from gflow.store.gflow_state import decoding
+from gflow.store.gflow_state import JOURNAL, SNAPSHOTS, decoding
 from gflow.store.gflow_state.decoding import OldState, TooNew, Unreadable
 
-_SNAPSHOTS = ("state.msgpack", "state.json")
-_JOURNAL = "state.journal.jsonl"
 _Decoded = TypeVar("_Decoded")
 
 
@@ -31,8 +29,7 @@ class Found(Struct, kw_only=True):
 
 
 def has_state(directory: str) -> bool:
-    journal = os.path.join(directory, _JOURNAL)
-    return bool(_snapshots(directory)) or (os.path.exists(journal) and os.path.getsize(journal) > 0)
+    return bool(_snapshots(directory)) or _has_content(os.path.join(directory, JOURNAL))
 
 
 def read(path: str) -> Found:
@@ -50,13 +47,17 @@ def read(path: str) -> Found:
     return found
 
 
+def _has_content(path: str) -> bool:
+    return os.path.exists(path) and os.path.getsize(path) > 0
+
+
 def _snapshots(directory: str) -> list[str]:
-    return [path for name in _SNAPSHOTS if os.path.lexists(path := os.path.join(directory, name))]
+    return [path for name in SNAPSHOTS if os.path.lexists(path := os.path.join(directory, name))]
 
 
 def _read_directory(directory: str) -> Found | None:
-    snapshots, journal = _snapshots(directory), os.path.join(directory, _JOURNAL)
-    has_journal = os.path.exists(journal) and os.path.getsize(journal) > 0
+    snapshots, journal = _snapshots(directory), os.path.join(directory, JOURNAL)
+    has_journal = _has_content(journal)
     if not snapshots:
         return _read_journal(journal)
     # An older file is never taken in silence, but the way on names it.
