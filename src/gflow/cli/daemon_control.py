@@ -16,6 +16,7 @@ from gflow.client.client import Client
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock, paths
 from gflow.config.paths import StateDir
+from gflow.interpreter import module_command
 from gflow.model.errors import Conflict, Invalid, Unavailable
 from gflow.model.text import printable
 
@@ -25,7 +26,7 @@ _LOOK_EVERY_SECS = 0.01
 
 
 def daemon_command(arguments: Sequence[str]) -> list[str]:
-    return [sys.executable, "-P", "-m", "gflow.daemon", *arguments]
+    return module_command("gflow.daemon", *arguments)
 
 
 def check_configuration(arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 
 from gflow import __version__
@@ -16,6 +15,7 @@ from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock
 from gflow.config.paths import StateDir
 from gflow.config.sources import Config
+from gflow.interpreter import module_command
 from gflow.model.errors import Forbidden, GflowError
 from gflow.model.text import printable
 from gflow.model.units import plural
@@ -103,7 +103,7 @@ def _judge_gpus(info: Json) -> _Finding:
 
 def _diagnose(config_file: str | None, read_gpus: bool) -> Iterator[_Finding]:
     flags = ["--read-gpus"] * read_gpus + ([f"--config={config_file}"] if config_file else [])
-    command, failure = [sys.executable, "-P", "-m", "gflow.daemon.diagnosis", *flags], None
+    command, failure = module_command("gflow.daemon.diagnosis", *flags), None
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CHECKS_SECS)
         output = done.stdout

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from gflow.config.sources import Config
 from gflow.daemon import settings
+from gflow.interpreter import module_command
 
 _SETTINGS = ("gpu_allocation_strategy", "gpu_poll_interval_secs")
 
@@ -46,6 +47,4 @@ def become_anew(options: argparse.Namespace, descriptors: list[int]) -> NoReturn
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
         arguments.append(f"--inherit={descriptor}")
-    os.execv(
-        sys.executable, [sys.executable, "-P", "-m", "gflow.daemon", *arguments, *["--detached"] * options.detached]
-    )
+    os.execv(sys.executable, module_command("gflow.daemon", *arguments, *["--detached"] * options.detached))

@@ -1,12 +1,12 @@
 """Asks the NVML reader, with a deadline, and replaces it when it hangs or fails."""
 
 import asyncio
-import sys
 from collections.abc import Collection
 from contextlib import suppress
 
 import msgspec
 
+from gflow.interpreter import module_command
 from gflow.machine.reading import Reading
 
 _MAX_PATIENCE_SECS = 120
@@ -47,7 +47,7 @@ class Sampler:
             self._reader = None
         if self._reader is None:
             pipe = asyncio.subprocess.PIPE
-            command = (sys.executable, "-P", "-m", "gflow.machine.nvml_reader")
+            command = module_command("gflow.machine.nvml_reader")
             self._reader = await asyncio.create_subprocess_exec(
                 *command, stdin=pipe, stdout=pipe, start_new_session=True, limit=1 << 24
             )

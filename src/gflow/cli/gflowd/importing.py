@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 
 from gflow.cli.parser import Parser
+from gflow.interpreter import module_command
 
 
 def add_options(parser: Parser) -> None:
@@ -14,4 +15,4 @@ def add_options(parser: Parser) -> None:
 
 def run(options: Namespace) -> int:
     flags = ["--dry-run"] * options.dry_run + ([f"--config={options.config}"] if hasattr(options, "config") else [])
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "gflow.daemon.importing", *flags, "--", options.path])
+    os.execv(sys.executable, module_command("gflow.daemon.importing", *flags, "--", options.path))

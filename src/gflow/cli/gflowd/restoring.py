@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 
 from gflow.cli.parser import Parser
+from gflow.interpreter import module_command
 
 
 def add_options(parser: Parser) -> None:
@@ -12,4 +13,4 @@ def add_options(parser: Parser) -> None:
 
 
 def run(options: Namespace) -> int:
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "gflow.daemon.maintenance.restore", options.file])
+    os.execv(sys.executable, module_command("gflow.daemon.maintenance.restore", options.file))

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from gflow.config import paths
+from gflow.interpreter import module_command
 from gflow.model.text import to_bytes
 
 NAME = "gflowd.service"
@@ -80,7 +81,7 @@ def render(
 def _command(arguments: Sequence[str]) -> str:
     # systemd takes these characters in an argument, but not in the program's own name.
     is_odd = any(character in "\"'\\$" or not character.isprintable() for character in sys.executable)
-    words = [*["/usr/bin/env"] * is_odd, sys.executable, "-P", "-m", "gflow.cli.gflowd", *arguments]
+    words = [*["/usr/bin/env"] * is_odd, *module_command("gflow.cli.gflowd", *arguments)]
     return " ".join(_quoted(word.replace("$", "$$")) for word in words)
 
 
