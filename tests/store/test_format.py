@@ -12,6 +12,7 @@ from gflow.store import schema
 from gflow.store.database import Store
 
 FORMATS = Path(__file__).with_name("formats")
+VERSIONS = sorted(int(dump.stem) for dump in FORMATS.glob("*.sql"))
 
 
 def create(path, version):
@@ -28,7 +29,7 @@ def as_far_as(found, expected):
     return found
 
 
-@pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))
+@pytest.mark.parametrize("version", VERSIONS)
 def test_database_is_served_as_it_was_and_its_held_job_runs(lab, version):
     lab.state.mkdir(parents=True)
     create(lab.state / "gflow.db", version)
@@ -40,7 +41,7 @@ def test_database_is_served_as_it_was_and_its_held_job_runs(lab, version):
     assert lab.submit("true") == 11
 
 
-@pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))
+@pytest.mark.parametrize("version", VERSIONS)
 def test_migrated_and_new_databases_have_one_schema(tmp_path, version):
     create(tmp_path / "old.db", version)
     schemas = []

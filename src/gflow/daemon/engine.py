@@ -35,9 +35,12 @@ class _Entry(NamedTuple):
     """None for what the machine reports, which cannot be refused and must not be dropped."""
 
 
+Applied = list[tuple[Event, Outcome]]
+"""The events that were not refused, in order. The last is the scheduling pass."""
+
+
 class Step(NamedTuple):
-    applied: list[tuple[Event, Outcome]]
-    """The events that were not refused, in order. The last is the scheduling pass."""
+    applied: Applied
     pass_secs: float
     commit_secs: float | None
     """None if there was nothing to store."""
@@ -49,6 +52,8 @@ class Engine:
         self.scheduler = self._load(machine)
         self.observers: set[Callable[[Step], None]] = set()
         """Each is told of every step, once it is committed."""
+        self.recorders: list[Callable[[Applied, float], None]] = []
+        """Each may write to the store what must share the commit of these events. It may be rolled back."""
         self.store_fault: str | None = None
         self._loop = asyncio.get_running_loop()
         self._entries: list[_Entry] = []
@@ -88,6 +93,9 @@ class Engine:
             scheduled = self.scheduler.handle(Schedule(), now)
             pass_secs = time.perf_counter() - began
             persistence.save(self.store, scheduled)
+            applied = [*(result for result in results if not isinstance(result, GflowError)), (Schedule(), scheduled)]
+            for recorder in self.recorders:
+                recorder(applied, now)
             began = time.perf_counter()
             wrote = self.store.commit()
             commit_secs = time.perf_counter() - began if wrote else None
@@ -95,7 +103,6 @@ class Engine:
             self._go_back(entries, error)
             return
         self.store_fault = None
-        applied = [*(result for result in results if not isinstance(result, GflowError)), (Schedule(), scheduled)]
         self._perform([effect for _, outcome in applied for effect in outcome.effects])
         for entry, result in zip(entries, results, strict=True):
             if isinstance(entry.event, Exited):

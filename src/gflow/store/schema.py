@@ -59,7 +59,13 @@ CREATE INDEX jobs_by_name ON jobs (name_suffix) WHERE name_suffix IS NOT NULL;
 CREATE INDEX jobs_by_failed_dependency ON jobs (failed_dependency) WHERE failed_dependency IS NOT NULL;
 """
 
-MIGRATIONS = (_JOBS,)
+_RUN_DETAILS = """
+ALTER TABLE jobs ADD COLUMN cpu_ids TEXT;
+ALTER TABLE jobs ADD COLUMN measured TEXT;
+ALTER TABLE jobs ADD COLUMN remote TEXT;
+"""
+
+MIGRATIONS = (_JOBS, _RUN_DETAILS)
 
 
 def check_is_ours(connection: sqlite3.Connection, path: str) -> int:
