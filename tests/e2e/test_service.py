@@ -184,7 +184,7 @@ def test_a_system_unit_is_installed_through_the_system_manager(lab, systemd, mon
     other = next(account.pw_name for account in pwd.getpwall() if account.pw_uid)
     for name, value in lab.env.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(units, "SYSTEM_DIRECTORY", str(lab.work))
+    monkeypatch.setattr("gflow.config.paths.SYSTEM_UNIT_DIR", str(lab.work))
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     assert gflowd.main(["service", "install", "--system", "--user", other]) == 0
     assert {f"User={other}", "WantedBy=multi-user.target"} <= set((lab.work / units.NAME).read_text().splitlines())

@@ -1,10 +1,10 @@
-"""Sending a submission, to a daemon that may have to be started first."""
+"""Sending a submission from a command."""
 
 from __future__ import annotations
 
 from gflow.cli.program import warn
 from gflow.client.client import Client
-from gflow.client.transport import NoDaemon
+from gflow.client.submitting import submit_or_start
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,13 +12,6 @@ if TYPE_CHECKING:
 
 
 def submit(client: Client, job: Json, tasks: list[Json] | None, environment: dict[bytes, bytes]) -> Json:
-    try:
-        reply = client.submit(job, tasks, environment)
-    except NoDaemon:
-        from gflow.cli.daemon_control import start_if_nobody_set_one_up
-
-        if not start_if_nobody_set_one_up(client):
-            raise
-        reply = client.submit(job, tasks, environment)
+    reply = submit_or_start(client, job, tasks, environment)
     warn(reply["warnings"])
     return reply

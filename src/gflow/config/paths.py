@@ -5,6 +5,8 @@ import sys
 
 SYSTEM_CONFIG_DIR = "/etc/gflow"
 SYSTEM_RUNTIME_DIR = "/run/gflow"
+SYSTEM_UNIT_DIR = "/etc/systemd/system"
+UNIT_NAME = "gflowd.service"
 
 
 def _base(variable: str, on_linux: str) -> str:
@@ -16,6 +18,11 @@ def _base(variable: str, on_linux: str) -> str:
 
 def user_config_file() -> str:
     return os.path.join(_base("XDG_CONFIG_HOME", "~/.config"), "gflow", "gflow.toml")
+
+
+def unit_file(system: bool = False) -> str:
+    own = os.path.join(_base("XDG_CONFIG_HOME", "~/.config"), "systemd", "user")
+    return os.path.join(SYSTEM_UNIT_DIR if system else own, UNIT_NAME)
 
 
 class StateDir:

@@ -9,8 +9,9 @@ import tempfile
 from argparse import Namespace
 from typing import NamedTuple
 
-from gflow.cli import daemon_control, program
+from gflow.cli import program
 from gflow.cli.gflowd.files import write_whole
+from gflow.client import daemon_control
 from gflow.config import paths
 from gflow.config.sources import DEFAULT_HOST, DEFAULT_PORT
 from gflow.model.errors import Conflict, Invalid

@@ -6,10 +6,11 @@ import os
 import sys
 from argparse import Namespace
 
-from gflow.cli import daemon_control, program
+from gflow.cli import program
 from gflow.cli.gflowd import systemd
 from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
 from gflow.cli.gflowd.units import NAME, Installed
+from gflow.client import daemon_control
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock
 from gflow.config.paths import StateDir

@@ -6,12 +6,12 @@ import os
 import pwd
 from argparse import Namespace
 
-from gflow.cli import daemon_control
 from gflow.cli.gflowd import units
 from gflow.cli.gflowd.files import write_whole
 from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
 from gflow.cli.gflowd.systemd import Manager
 from gflow.cli.parser import UsageError
+from gflow.client import daemon_control
 from gflow.config.paths import StateDir
 from gflow.model.errors import Conflict, Forbidden, Invalid, Unavailable
 from gflow.model.text import printable

@@ -11,8 +11,7 @@ from gflow.config import paths
 from gflow.interpreter import module_command
 from gflow.model.text import to_bytes
 
-NAME = "gflowd.service"
-SYSTEM_DIRECTORY = "/etc/systemd/system"
+NAME = paths.UNIT_NAME
 
 _MARK = "# Written by pygflow for "
 _SERVICE = """\
@@ -27,16 +26,11 @@ LimitNOFILE=65536
 """
 
 
-def path(system: bool = False) -> str:
-    config_home = os.path.dirname(os.path.dirname(paths.user_config_file()))
-    return os.path.join(SYSTEM_DIRECTORY if system else os.path.join(config_home, "systemd", "user"), NAME)
-
-
 class Installed:
     """The file at a unit's path."""
 
     def __init__(self, system: bool = False) -> None:
-        self.path = path(system)
+        self.path = paths.unit_file(system)
         self.exists = os.path.lexists(self.path)
         try:
             with open(self.path, errors="replace") as file:

@@ -45,6 +45,7 @@ class Updated(Struct):
 class Refused(Struct):
     id: int
     error: str
+    status: int
 
 
 class Acted(Struct):
@@ -137,7 +138,7 @@ async def act_on_selection(request: web.Request) -> web.Response:
         Acted(
             done=[job.id for job in outcome.done],
             stopping=[job.id for job in outcome.done if job.stop],
-            refused=[Refused(job_id, str(error)) for job_id, error in outcome.refused.items()],
+            refused=[Refused(job_id, str(error), error.status) for job_id, error in outcome.refused.items()],
             updated_fields=fields,
             warnings=outcome.warnings,
         )

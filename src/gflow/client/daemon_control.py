@@ -11,7 +11,6 @@ import time
 from collections.abc import Mapping, Sequence
 
 from gflow import sockets
-from gflow.cli.program import warn
 from gflow.client.client import Client
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock, paths
@@ -80,7 +79,8 @@ def _spawn(state: StateDir, arguments: Sequence[str]) -> int | None:
         while "progress" in (report := json.loads(pipe.readline() or b"{}")):
             print(printable(report["progress"]), file=sys.stderr)
     if "pid" in report:
-        warn(report["warnings"])
+        for warning in report["warnings"]:
+            print(f"Warning: {printable(warning)}", file=sys.stderr)
         return int(report["pid"])
     if report.get("already_running"):
         return None
@@ -135,10 +135,9 @@ def stop() -> None:
 
 def start_if_nobody_set_one_up(client: Client) -> bool:
     """For the first submission on a machine. Any sign of a deliberate set-up means that it is not ours to start."""
-    from gflow.cli.gflowd import units
-
     state = StateDir()
-    signs = (paths.SYSTEM_CONFIG_DIR, paths.SYSTEM_RUNTIME_DIR, state.stopped_mark, units.path(), units.path(True))
+    units = (paths.unit_file(), paths.unit_file(system=True))
+    signs = (paths.SYSTEM_CONFIG_DIR, paths.SYSTEM_RUNTIME_DIR, state.stopped_mark, *units)
     if client.config.has_file or any(map(os.path.exists, signs)) or not sockets.is_loopback(client.transport.host):
         return False
     if (pid := start(client)) is not None:

@@ -1,0 +1,21 @@
+"""Sending a submission, to a daemon that may have to be started first."""
+
+from __future__ import annotations
+
+from gflow.client.client import Client
+from gflow.client.transport import NoDaemon
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+
+def submit_or_start(client: Client, job: Json, tasks: list[Json] | None, environment: dict[bytes, bytes]) -> Json:
+    try:
+        return client.submit(job, tasks, environment)
+    except NoDaemon:
+        from gflow.client.daemon_control import start_if_nobody_set_one_up
+
+        if not start_if_nobody_set_one_up(client):
+            raise
+        return client.submit(job, tasks, environment)
