@@ -16,9 +16,10 @@ _PROGRAMS = {
     "gstats": "usage statistics",
     "gctl": "GPUs, limits, reservations, quotas, backups and pruning",
     "gflowd": "the daemon",
+    "mcp": "serve the queue to agents over the Model Context Protocol",
     "doctor": "check the set-up, and say what to do",
 }
-_SUBCOMMANDS = ("doctor",)
+_SUBCOMMANDS = ("mcp", "doctor")
 
 
 def _completion(words: list[str]) -> int:

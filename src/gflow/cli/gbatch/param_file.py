@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from gflow.cli.gbatch.values import NAME_RULE, excerpt, is_name
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
+from gflow.model.parameters import NAME_RULE, excerpt, is_name
 from gflow.model.text import printable
 from gflow.model.textfile import decode_text
 

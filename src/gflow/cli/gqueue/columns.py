@@ -6,26 +6,13 @@ import time
 from collections.abc import Callable
 
 from gflow.client.client import run_time, seconds_of
+from gflow.client.reasons import shown_reason
 from gflow.model.states import SHORT, WAITING, State
 from gflow.model.units import format_duration, format_memory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gflow.client.client import Json
-
-_WAITS = {"WaitingForStartTime": "BeginTime", "WaitingForDependency": "Dependency", "WaitingForQuota": "Quota"}
-
-
-def reason(job: Json) -> str | None:
-    """In gflow's words, which scripts look for."""
-    stored = job["reason"]
-    if job["state"] == State.HOLD:
-        return "JobHeldUser"
-    if job["state"] == State.QUEUED:
-        return _WAITS.get(str(stored), "Resources")
-    if isinstance(stored, dict) and "DependencyFailed" in stored:
-        return f"DependencyFailed:{stored['DependencyFailed']}"
-    return None
 
 
 def elapsed(job: Json) -> str:
@@ -40,7 +27,7 @@ def time_limit(job: Json) -> str | None:
 def _place(job: Json) -> str:
     if job["state"] == State.RUNNING:
         return ",".join(map(str, job["gpu_ids"] or ()))
-    return f"({words})" if (words := reason(job)) else "-"
+    return f"({words})" if (words := shown_reason(job)) else "-"
 
 
 def _start(job: Json) -> str:

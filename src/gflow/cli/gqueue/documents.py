@@ -8,6 +8,7 @@ import time
 from gflow.cli import table
 from gflow.cli.gqueue import columns
 from gflow.client.client import seconds_of
+from gflow.client.reasons import shown_reason
 from gflow.model.states import State
 
 TYPE_CHECKING = False
@@ -35,7 +36,7 @@ def _record(job: Json) -> Json:
         "user": job["submitted_by"],
         "project": job["project"],
         "submitted_at": _instant(job["submitted_at"]),
-        "reason": columns.reason(job) or ("-" if job["state"] == State.CANCELLED else None),
+        "reason": shown_reason(job) or ("-" if job["state"] == State.CANCELLED else None),
         "memory_mb": job["memory_limit_mb"],
         "time_limit": columns.time_limit(job),
         "exit_code": job.get("exit_code"),

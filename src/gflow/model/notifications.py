@@ -1,0 +1,32 @@
+"""What a job may ask to be told of, and where."""
+
+import re
+from collections.abc import Collection
+
+from gflow.model.errors import Invalid
+
+ENDINGS = ("job_completed", "job_failed", "job_timeout", "job_cancelled")
+"""What a job's addresses get if it names no events."""
+JOB_EVENTS = (
+    "job_submitted", "job_updated", "job_started", "job_held", "job_released", "job_preempted", "job_requeued",
+    *ENDINGS, "gpu_warning",
+)  # fmt: skip
+EVENTS = (*JOB_EVENTS, "reservation_created", "reservation_cancelled", "gpu_available", "scheduler_online")
+MAX_ADDRESSES = 20
+
+
+def is_address(text: str) -> bool:
+    """Nothing that passes can mean more than one address in a header or an SMTP command."""
+    word = r"[\w!#$%&'*+/=^`{|}~-]+"
+    return len(text) <= 254 and bool(re.fullmatch(rf"{word}(\.{word})*@[\w-]+(\.[\w-]+)*", text))
+
+
+def check_wishes(addresses: Collection[str], events: Collection[str]) -> None:
+    if len(addresses) > MAX_ADDRESSES:
+        raise Invalid(f"A job can have at most {MAX_ADDRESSES} addresses for mail; use a mailing list")
+    for address in addresses:
+        if not is_address(address):
+            raise Invalid(f"Invalid mail address {address[:100]!r}; give one address, such as name@example.org")
+    for event in events:
+        if event.strip().lower() not in (*JOB_EVENTS, "*"):
+            raise Invalid(f"Unknown event {event[:100]!r}; use {', '.join(JOB_EVENTS)}")
