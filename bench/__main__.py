@@ -13,6 +13,7 @@ SECTIONS = {
     "series": "bench.series",
     "http": "bench.http_submission",
     "command": "bench.submit_command",
+    "executor": "bench.executor",
     "scale": "bench.scale",
     "importing": "bench.importing",
     "decisions": "bench.decisions",

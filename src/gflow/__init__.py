@@ -4,4 +4,37 @@ The public Python surface is `__all__`. Every submodule is internal.
 """
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+
+# Every command and the launcher import this file, so a name's module is loaded only when the name is first used.
+# Type checkers read __init__.pyi instead.
+_HOMES = {
+    "Client": "library.client",
+    "Conflict": "model.errors",
+    "ConnectionLost": "client.transport",
+    "Executor": "library.executor",
+    "Forbidden": "model.errors",
+    "GflowError": "model.errors",
+    "GflowWarning": "library.errors",
+    "Invalid": "model.errors",
+    "Job": "library.job",
+    "JobFailed": "library.errors",
+    "JobFuture": "library.future",
+    "JobOptions": "library.options",
+    "NotFound": "model.errors",
+    "Remote": "library.job",
+    "State": "model.states",
+    "Unavailable": "model.errors",
+    "Usage": "library.job",
+}
+__all__ = ["__version__", *_HOMES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gflow' has no attribute {name!r}")
+    globals()[name] = value = getattr(__import__(f"gflow.{_HOMES[name]}", fromlist=[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     Json = dict[str, Any]
 
 _RECONNECT_EVERY_SECS = 0.1
+_FIRST_REPORT_SECS = 5
 
 
 def current_user() -> str:
@@ -54,6 +55,10 @@ def run_time(job: Json, now: float) -> float | None:
     if job["started_at"] is None:
         return None
     return (now if job["finished_at"] is None else seconds_of(job["finished_at"])) - seconds_of(job["started_at"])
+
+
+def _time_until(deadline: float | None, at_least: float) -> float | None:
+    return None if deadline is None else min(max(deadline - time.monotonic(), at_least), 86400)
 
 
 class Client:
@@ -96,14 +101,16 @@ class Client:
         reply: Json = self.call("POST", f"/jobs/{verb}", {"ids": ids, "user": self.user, **details})
         return reply
 
-    def progress(self, ids: str, patient: bool = False) -> Iterator[Json | None]:
+    def progress(self, ids: str, patient: bool = False, deadline: float | None = None) -> Iterator[Json | None]:
         """Reports until the jobs have ended, through restarts of the daemon; None while it is away.
 
-        Unless `patient`, it is an error if the daemon is away from the start.
+        Unless `patient`, it is an error if the daemon is away from the start. At the monotonic `deadline` the
+        caller gets a turn, even if the daemon is silent.
         """
         while True:
             try:
-                with self._stream("/jobs/wait", ids=ids, user=self.user) as connection:
+                silence = _time_until(deadline, _FIRST_REPORT_SECS)
+                with self._stream("/jobs/wait", silence, ids=ids, user=self.user) as connection:
                     pending = b""
                     for chunk in self._chunks(connection):
                         *lines, pending = (pending + chunk).split(b"\n")
@@ -112,6 +119,7 @@ class Client:
                             yield report
                             if report["done"]:
                                 return
+                            connection.socket.settimeout(_time_until(deadline, 0.001))
             except (NoDaemon, ConnectionLost):
                 if not patient:
                     raise
@@ -138,10 +146,10 @@ class Client:
                     raise
             time.sleep(_RECONNECT_EVERY_SECS)
 
-    def _stream(self, path: str, **query: object) -> Connection:
+    def _stream(self, path: str, silence: float | None = None, /, **query: object) -> Connection:
         connection = self.transport.connect()
         try:
-            connection.socket.settimeout(None)
+            connection.socket.settimeout(silence)
             self.transport.begin(connection, "GET", target(path, query))
         except BaseException as error:
             connection.__exit__()

@@ -20,6 +20,10 @@ def user_config_file() -> str:
     return os.path.join(_base("XDG_CONFIG_HOME", "~/.config"), "gflow", "gflow.toml")
 
 
+def cache_dir() -> str:
+    return os.path.join(_base("XDG_CACHE_HOME", "~/.cache"), "gflow")
+
+
 def unit_file(system: bool = False) -> str:
     own = os.path.join(_base("XDG_CONFIG_HOME", "~/.config"), "systemd", "user")
     return os.path.join(SYSTEM_UNIT_DIR if system else own, UNIT_NAME)

@@ -1,0 +1,31 @@
+from gflow.client.transport import ConnectionLost
+from gflow.library.client import Client
+from gflow.library.errors import GflowWarning, JobFailed
+from gflow.library.executor import Executor
+from gflow.library.future import JobFuture
+from gflow.library.job import Job, Remote, Usage
+from gflow.library.options import JobOptions
+from gflow.model.errors import Conflict, Forbidden, GflowError, Invalid, NotFound, Unavailable
+from gflow.model.states import State
+
+__version__: str
+__all__ = [
+    "Client",
+    "Conflict",
+    "ConnectionLost",
+    "Executor",
+    "Forbidden",
+    "GflowError",
+    "GflowWarning",
+    "Invalid",
+    "Job",
+    "JobFailed",
+    "JobFuture",
+    "JobOptions",
+    "NotFound",
+    "Remote",
+    "State",
+    "Unavailable",
+    "Usage",
+    "__version__",
+]

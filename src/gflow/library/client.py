@@ -1,0 +1,261 @@
+"""`gflow.Client`: what the commands do, for Python callers."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import TYPE_CHECKING, TypeVar, Unpack, overload
+
+from gflow.client import client as wire
+from gflow.client.submitting import submit_or_start
+from gflow.client.transport import ConnectionLost
+from gflow.config.sources import Config
+from gflow.library.errors import failure_of, warn
+from gflow.library.job import Job, job_from
+from gflow.library.options import (
+    Command,
+    JobChanges,
+    JobOptions,
+    Jobs,
+    Path,
+    Request,
+    changes_of,
+    command_text,
+    names,
+    parameters_of,
+    references,
+    whole,
+)
+from gflow.model.errors import Conflict, Forbidden, GflowError, Invalid, NotFound, TooLarge, Unavailable
+from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
+from gflow.model.references import format_ids, parse_references
+from gflow.model.states import parse_states
+from gflow.model.text import readable
+
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+_Item = TypeVar("_Item")
+_REFUSALS = {kind.status: kind for kind in (Invalid, Forbidden, NotFound, Conflict, Unavailable)}
+_RESTART_PATIENCE_SECS = 30
+_LOOK_EVERY_SECS = 0.1
+
+
+def wire_client(config: Path | None) -> wire.Client:
+    if config is not None and not os.path.exists(config):
+        raise Invalid(f"The config file {os.fspath(config)!r} does not exist")
+    return wire.Client(Config(None if config is None else os.fspath(config)))
+
+
+def for_one_submission(items: Iterable[_Item], remedy: str) -> list[_Item]:
+    """Refuses an endless iterable too."""
+    taken = list(islice(items, MAX_JOBS_PER_SUBMISSION + 1))
+    if len(taken) > MAX_JOBS_PER_SUBMISSION:
+        raise TooLarge(f"A submission holds at most {MAX_JOBS_PER_SUBMISSION:,} jobs; {remedy}")
+    return taken
+
+
+def _selection(named: list[int | str]) -> str:
+    ids = format_ids(reference for reference in named if isinstance(reference, int))
+    texts = [reference for reference in named if isinstance(reference, str)]
+    for text in texts:
+        parse_references(text)
+    return ",".join(filter(None, [ids, *texts]))
+
+
+class Client:
+    """Submits and manages jobs. It keeps no connection, and threads may share it.
+
+    It finds the daemon as the commands do; `config` is their `--config`. Wherever a method takes jobs, each may be
+    a `Job`, an id, or text such as "1-3", "@" or "sweep:7".
+    """
+
+    def __init__(self, config: Path | None = None) -> None:
+        self._wire = wire_client(config)
+
+    def __repr__(self) -> str:
+        return f"<gflow.Client of {self._wire.transport.address}>"
+
+    def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:
+        """Queues shell text, or a list of words that no shell reads."""
+        return self._submit(Request(options), command, None)[0]
+
+    def submit_many(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> builtins.list[Job]:
+        """Queues a job for each command, all or none. A job's `index` is its position."""
+        request = Request(options)
+        if isinstance(commands, str):
+            raise Invalid("submit_many takes a list of commands; for one, use submit")
+        listed = enumerate(for_one_submission(commands, "split it"))
+        return self._submit(request, None, [{"task_id": at, "command": command_text(each)} for at, each in listed])
+
+    def submit_sweep(
+        self, command: Command, parameters: Iterable[Mapping[str, object]], **options: Unpack[JobOptions]
+    ) -> builtins.list[Job]:
+        """Queues a job for each mapping, all or none. Its values fill the `{name}` places of the command."""
+        request, rows = Request(options), for_one_submission(parameters, "split it")
+        return self._submit(request, command, [{"parameters": parameters_of(row)} for row in rows])
+
+    def get(self, job: Job | int | str) -> Job:
+        """The job as it is now."""
+        return job_from(self._wire.job(_selection(references([job]))))
+
+    def list(
+        self,
+        jobs: Jobs | None = None,
+        *,
+        state: str | Iterable[str] | None = None,
+        user: str | Iterable[str] | None = None,
+        name: str | Iterable[str] | None = None,
+        project: str | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[Job]:
+        """The jobs of every user that match all the filters, ended ones too, by id. `limit` keeps the newest."""
+        lists = {"state": state, "user": user, "name": name}
+        filters = {key: ",".join(names(value)) for key, value in lists.items() if value is not None}
+        if filters.get("state"):
+            parse_states(filters["state"])
+        if jobs is not None:
+            filters["id"] = _selection(references(jobs))
+        if not all(filters.values()) or limit == 0:  # the daemon would take an empty list for no filter
+            return []
+        found = self._wire.jobs(**filters, project=project, order="desc", limit=limit and whole(limit))
+        return [job_from(form) for form in reversed(found)]
+
+    @overload
+    def wait(self, jobs: Job | int, timeout: float | None = None, *, check: bool = False) -> Job: ...
+    @overload
+    def wait(
+        self, jobs: str | Iterable[Job | int | str], timeout: float | None = None, *, check: bool = False
+    ) -> builtins.list[Job]: ...
+    def wait(self, jobs: Jobs, timeout: float | None = None, *, check: bool = False) -> Job | builtins.list[Job]:
+        """Waits until the jobs have ended, through retries and restarts of the daemon; gives their last attempts.
+
+        Raises `TimeoutError` after `timeout` seconds, and leaves the jobs alone. With `check`, raises `JobFailed`
+        for the first that did not succeed, once all have ended.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        named = references(jobs)
+        if not named:
+            return []
+        for report in self._wire.progress(_selection(named), deadline=deadline):
+            if report and report["done"]:
+                ended = self._last_attempts(report["ids"])
+                break
+            if deadline is not None and time.monotonic() >= deadline:
+                raise TimeoutError(f"Not every job of {_selection(named)[:100]} has ended after {timeout} s")
+        ids = [reference for reference in named if isinstance(reference, int)]
+        found = [ended[job_id] for job_id in ids] if ids == named else [*{j.id: j for j in ended.values()}.values()]
+        if check and (failed := next((job for job in found if not job.succeeded), None)):
+            raise failure_of(self._wire, failed)
+        return found if isinstance(jobs, Iterable) else found[0]
+
+    def log(self, job: Job | int | str, *, last: int | None = None) -> str:
+        """What the job has written so far, or the `last` lines of that."""
+        return readable(b"".join(self._wire.log(self.get(job).id, last=last and whole(last))))
+
+    def follow(self, job: Job | int | str, *, last: int | None = None) -> Iterator[str]:
+        """The log's lines, with their ends, as they are written. It waits for the job to start and stops at its end."""
+        return _lines(self._wire.log(self.get(job).id, last=last and whole(last), follow=True))
+
+    def cancel(self, jobs: Jobs) -> builtins.list[int]:
+        """Returns the ids that it cancelled. A job that has already ended is no error."""
+        return self._act("cancel", jobs, harmless=(Conflict,))
+
+    def hold(self, jobs: Jobs) -> builtins.list[int]:
+        """Keeps queued jobs from starting, and returns their ids."""
+        return self._act("hold", jobs)
+
+    def release(self, jobs: Jobs) -> builtins.list[int]:
+        """Lets held jobs start, and returns their ids."""
+        return self._act("release", jobs)
+
+    def update(
+        self,
+        jobs: Jobs,
+        *,
+        command: Command | None = None,
+        parameters: Mapping[str, object] | None = None,
+        **changes: Unpack[JobChanges],
+    ) -> builtins.list[int]:
+        """Changes waiting jobs, or the time limit of running ones, and returns their ids. None removes a limit."""
+        fields = changes_of(changes)
+        if command is not None:
+            fields["command"] = command_text(command)
+        if parameters:
+            fields |= {"parameters": parameters_of(parameters), "merge_parameters": True}
+        if not fields:
+            raise Invalid("No change was given; name one, such as priority=20")
+        return self._act("update", jobs, changes=fields)
+
+    def _submit(
+        self, request: Request, command: Command | None, tasks: builtins.list[Json] | None
+    ) -> builtins.list[Job]:
+        job = request.job()
+        if command is not None or tasks is None:
+            job["command"] = command_text(command)
+        if tasks == []:
+            return []
+        reply = submit_or_start(self._wire, job, tasks, request.environment())
+        warn(reply["warnings"])
+        ids = format_ids(each["id"] for each in reply["jobs"])
+        try:
+            return [job_from(form) for form in self._read_patiently(ids)]
+        except Unavailable as error:
+            raise ConnectionLost(f"The submission was accepted as job {ids}, but: {error}") from None
+
+    def _read_patiently(self, ids: str) -> builtins.list[Json]:
+        """For the second half of a call, which a restart of the daemon should not spoil."""
+        deadline = time.monotonic() + _RESTART_PATIENCE_SECS
+        while True:
+            try:
+                return self._wire.jobs(id=ids)
+            except Unavailable:
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(_LOOK_EVERY_SECS)
+
+    def _last_attempts(self, ids: str) -> dict[int, Job]:
+        """By the id that was asked for."""
+        latest = {form["id"]: form for form in self._read_patiently(ids)}
+        replaced = [job_id for job_id, form in latest.items() if form["replaced_by"]]
+        while replaced:
+            successors = self._read_patiently(format_ids(latest[job_id]["replaced_by"] for job_id in replaced))
+            retries = {form["retried_from"]: form for form in successors}
+            moved = {job_id: retries[latest[job_id]["id"]] for job_id in replaced if latest[job_id]["id"] in retries}
+            latest |= moved
+            replaced = [job_id for job_id, form in moved.items() if form["replaced_by"]]
+        return {job_id: job_from(form) for job_id, form in latest.items()}
+
+    def _act(
+        self, verb: str, jobs: Jobs, harmless: tuple[type[GflowError], ...] = (), **details: object
+    ) -> builtins.list[int]:
+        selection = _selection(references(jobs))
+        try:
+            reply = self._wire.act(verb, selection, **details) if selection else None
+        except harmless:
+            reply = None
+        if reply is None:
+            return []
+        warn(reply["warnings"])
+        refusals = [_REFUSALS.get(each.get("status"), GflowError)(each["error"]) for each in reply["refused"]]
+        if errors := [error for error in refusals if not isinstance(error, harmless)]:
+            if len(errors) > 1 or reply["done"]:
+                errors[0].add_note(f"Refused: {len(errors):,} in all. Changed: {format_ids(reply['done']) or 'none'}.")
+            raise errors[0]
+        return builtins.list(reply["done"])
+
+
+def _lines(chunks: Iterator[bytes]) -> Iterator[str]:
+    """A carriage return ends a line too, so that a progress bar moves."""
+    begun: list[bytes] = []
+    for chunk in chunks:
+        for piece in chunk.splitlines(keepends=True):
+            begun.append(piece)
+            if piece.endswith((b"\n", b"\r")):
+                yield readable(b"".join(begun))
+                begun = []
+    if begun:
+        yield readable(b"".join(begun))

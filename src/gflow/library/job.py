@@ -1,0 +1,145 @@
+"""A job as Python callers see it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, TypeVar
+
+from gflow.client.client import seconds_of
+from gflow.model.states import ENDED, State
+
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    """What a job has used. A figure that could not be measured is None."""
+
+    cpu_secs: float | None
+    peak_memory_mb: int | None
+    gpu_load_percent: float | None
+    peak_gpu_memory_mb: int | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Remote:
+    """The Slurm job that stands for a job on a cluster."""
+
+    cluster: str
+    id: str | None
+    reason: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class Job:
+    """A job as it was when it was read. `Client.get(job)` reads it again."""
+
+    id: int
+    name: str | None
+    state: State
+    detail: str | None
+    """Why it waits, or how it ended."""
+    warnings: tuple[str, ...]
+    user: str
+    """The name that quotas and fair share count."""
+    owner: str | None
+    """The account that submitted it."""
+    project: str | None
+
+    command: str | None
+    script: str | None
+    cwd: str
+    parameters: Mapping[str, str] = field(hash=False)
+    index: int | None
+    sweep: int
+    """The id of the first job of its submission."""
+    attempt: int
+    replaced_by: int | None
+    """The id of its retry or redo."""
+    depends_on: tuple[str, ...]
+
+    gpus: int
+    gpu_model: str | None
+    gpu_ids: tuple[int, ...]
+    cpus: int | None
+    memory_mb: int | None
+    gpu_memory_mb: int | None
+    time: timedelta | None
+    """Its time limit."""
+    priority: int
+    cluster: str | None
+    remote: Remote | None
+
+    submitted_at: datetime
+    estimated_start: datetime | None
+    started_at: datetime | None
+    finished_at: datetime | None
+    exit_code: int | None
+    signal: int | None
+    usage: Usage | None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+    @property
+    def succeeded(self) -> bool:
+        return self.state is State.FINISHED
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}{f' {self.name!r}' if self.name else ''}: {self.state}>"
+
+
+_Part = TypeVar("_Part", Usage, Remote)
+
+
+def _part(kind: type[_Part], form: Json | None) -> _Part | None:
+    """A newer daemon may send more keys than we know."""
+    values: Json = {each.name: (form or {}).get(each.name) for each in fields(kind)}
+    return None if form is None else kind(**values)
+
+
+def _instant(value: Json) -> datetime:
+    return datetime.fromtimestamp(seconds_of(value), UTC)
+
+
+def job_from(form: Json) -> Job:
+    return Job(
+        id=form["id"],
+        name=form["name"],
+        state=State(form["state"]),
+        detail=form["detail"],
+        warnings=tuple(form.get("warnings", ())),
+        user=form["submitted_by"],
+        owner=form.get("owner"),
+        project=form["project"],
+        command=form["command"],
+        script=form["script"],
+        cwd=form["run_dir"],
+        parameters=form["parameters"],
+        index=form["task_id"],
+        sweep=form["sweep"],
+        attempt=form["attempt"],
+        replaced_by=form["replaced_by"],
+        depends_on=tuple(form["dependencies"]),
+        gpus=form["gpus"],
+        gpu_model=form.get("gpu_model"),
+        gpu_ids=tuple(form["gpu_ids"] or ()),
+        cpus=form.get("cpus"),
+        memory_mb=form["memory_limit_mb"],
+        gpu_memory_mb=form["gpu_memory_limit_mb"],
+        time=form["time_limit"] and timedelta(seconds=seconds_of(form["time_limit"])),
+        priority=form["priority"],
+        cluster=form.get("cluster"),
+        remote=_part(Remote, form.get("remote")),
+        submitted_at=_instant(form["submitted_at"]),
+        estimated_start=form["estimated_start"] and _instant(form["estimated_start"]),
+        started_at=form["started_at"] and _instant(form["started_at"]),
+        finished_at=form["finished_at"] and _instant(form["finished_at"]),
+        exit_code=form["exit_code"],
+        signal=form["signal"],
+        usage=_part(Usage, form.get("usage")),
+    )
