@@ -257,7 +257,7 @@ def test_payloads_are_private_and_not_with_the_daemon(here, make, gate, tmp_path
         os.umask(umask)
     [directory] = (tmp_path / "it's {a} place").iterdir()
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in directory.iterdir()}
-    assert modes == dict.fromkeys(["function", "receipt", "0.taken", "0.outcome"], 0o600)
+    assert modes == dict.fromkeys(["worker.pyc", "function", "receipt", "0.taken", "0.outcome"], 0o600)
     assert stat.S_IMODE(directory.stat().st_mode) == 0o700
     assert not any(b"s3cret" in path.read_bytes() for path in here.state.glob("gflow.db*"))
     gate.open()

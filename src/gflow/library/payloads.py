@@ -9,6 +9,8 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
+from importlib.util import MAGIC_NUMBER
 from types import CodeType
 from typing import IO, Any
 
@@ -17,6 +19,7 @@ import cloudpickle
 from gflow.library import scratch, worker
 
 Call = tuple[tuple[object, ...], Mapping[str, object]]
+_WORKER = "worker.pyc"
 
 
 class RemoteTraceback(Exception):
@@ -61,6 +64,8 @@ class Payloads:
         self.directory = scratch.make(root)
         self._classes: dict[int, list[type]] = {}
         try:
+            with scratch.create(os.path.join(self.directory, _WORKER)) as file:
+                file.write(_compiled_worker())
             with scratch.create(os.path.join(self.directory, "function")) as file:
                 pickle.dump((_search_path(), list(map(str, sys.argv))), file, worker.PROTOCOL)
                 self._shared_classes = _Sender(file).send(function)
@@ -72,9 +77,7 @@ class Payloads:
             raise
 
     def command(self, index: int) -> list[str]:
-        # -P keeps this package's directory off the path, where our modules would hide the user's.
-        flags = ["-P", *["-O"] * sys.flags.optimize]
-        return [sys.executable, *flags, os.path.abspath(worker.__file__), self.directory, str(index)]
+        return [sys.executable, *["-O"] * sys.flags.optimize, os.path.join(self.directory, _WORKER), str(index)]
 
     def is_named_in(self, command: str) -> bool:
         return self.directory.rpartition("-")[2] in command  # the random part, which no quoting changes
@@ -141,6 +144,13 @@ class Payloads:
         except (EOFError, pickle.UnpicklingError):
             raise Unreadable("its process exited before the function returned") from None
         return description
+
+
+@cache
+def _compiled_worker() -> bytes:
+    """The twelve bytes after the magic number say which source it came from, and a program's are not read."""
+    loader: Any = worker.__spec__.loader
+    return MAGIC_NUMBER + bytes(12) + marshal.dumps(loader.get_code(worker.__name__))
 
 
 def _search_path() -> list[str]:

@@ -1,8 +1,9 @@
-"""The program of an executor's job: `python worker.py DIRECTORY INDEX`.
+"""The program of an executor's job: `python DIRECTORY/worker.pyc N`.
 
-It is run by its path and imports nothing of ours, and no more of anything than its call needs, since every call pays
-for that. The files of a submission's directory, which `payloads.py` writes and reads from the other side:
+It imports nothing of ours, and no more of anything than its call needs, since every call pays for that. The files of a
+submission's directory, which `payloads.py` writes and reads from the other side:
 
+    worker.pyc this module, so that a job neither compiles it nor meets a later version after an upgrade
     function   the caller's `sys.path` and `sys.argv`, then the function
     N.call     a list of (args, kwargs). The job renames it to N.taken; the caller cancels by removing it.
                Only one of the two can succeed, so a cancelled call never runs.
@@ -117,10 +118,10 @@ def _run(directory: str, path: str, outcome: IO[bytes]) -> int:
 
 
 def main() -> int:
-    directory, index = sys.argv[1:]
+    directory, index = os.path.dirname(sys.argv[0]), sys.argv[1]
     path = os.path.join(directory, index)
     if not _take(path):
-        print(f"There is no {path}.call: it was cancelled, or this machine does not see it.", file=sys.stderr)
+        print("The call was cancelled before it began.", file=sys.stderr)
         return WITHDRAWN
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     # It is read only after the job has ended with one of our two exit codes, so it needs no rename.
