@@ -86,9 +86,8 @@ def test_bad_value_is_named_with_its_source(read, content, message):
 
 
 def test_bad_variable_is_named_and_unknown_keys_only_warn(read):
-    warnings = read("[quota.users.u1]\nmax_runing_gpus = 1\n[notifications]\nenabled = true").warnings
+    warnings = read("[quota.users.u1]\nmax_runing_gpus = 1").warnings
     assert "did you mean quota.users.u1.max_running_gpus?" in warnings[0]
-    assert "none will be sent" in warnings[1]
     with pytest.raises(Invalid, match=r"GFLOW_RESOURCES__GPUS: resources.gpus cannot be 'two'"):
         read("", GFLOW_RESOURCES__GPUS="two")
 

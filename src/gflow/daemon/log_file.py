@@ -1,8 +1,14 @@
 """Reading parts of a log that may be gigabytes long."""
 
+import asyncio
 import os
 import stat
-from typing import Self
+from typing import TYPE_CHECKING, Self
+
+from gflow.model.job import Job
+
+if TYPE_CHECKING:
+    from gflow.daemon.service import Service
 
 _CHUNK = 1 << 18
 
@@ -60,3 +66,9 @@ class LogFile:
         if len(all_lines) > lines:
             return size, True, b"\n".join(all_lines[-lines:])
         return size, start > 0, data
+
+
+async def open_log(service: "Service", job: Job | None) -> LogFile | None:
+    """A file of that name is not the job's log until the job has started."""
+    path = service.engine.backend.log_path(job) if job is not None and job.run else None
+    return None if path is None else await asyncio.to_thread(LogFile.open, path)

@@ -13,6 +13,8 @@ from gflow.backends.router import Router
 from gflow.config.paths import StateDir
 from gflow.daemon import selection
 from gflow.daemon.engine import Engine
+from gflow.daemon.log_file import open_log
+from gflow.daemon.notifications.notifier import Notifier
 from gflow.daemon.settings import Checked
 from gflow.machine import host
 from gflow.machine.watcher import Watcher
@@ -45,6 +47,7 @@ class Service:
             }
         )
         self.engine = Engine(self.store, checked.policy, self.watcher.machine, self._backend)
+        self.notifier = Notifier(self.settings.notifications, self.engine, lambda job: open_log(self, job))
         self._is_up = False
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -76,6 +79,7 @@ class Service:
 
     def close(self) -> None:
         self.engine.stop()
+        self.notifier.close()
         for task in self._tasks:
             task.cancel()
         self.watcher.close()

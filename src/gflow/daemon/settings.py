@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from gflow import sockets
 from gflow.config.sources import DEFAULT_HOST, DEFAULT_PORT, Config
+from gflow.daemon.notifications import settings as notification_settings
 from gflow.machine import host
 from gflow.model.errors import Invalid
 from gflow.model.limits import MAX_DURATION_SECS
@@ -86,6 +87,7 @@ class Settings(Struct, frozen=True):
     projects: Projects = Projects()
     quota: Quotas = Quotas()
     client: Client = Client()
+    notifications: notification_settings.Notifications = notification_settings.Notifications()
 
 
 class Checked(Struct, frozen=True):
@@ -96,6 +98,7 @@ class Checked(Struct, frozen=True):
 
 
 def check(config: Config) -> Checked:
+    notification_warnings = notification_settings.check(config)  # first, since its errors quote no secret
     try:
         settings = msgspec.convert(config.merged(), Settings, strict=False)
     except msgspec.ValidationError:
@@ -135,7 +138,7 @@ def check(config: Config) -> Checked:
     if policy.default_time and policy.max_time and policy.default_time > policy.max_time:
         raise Invalid("limits.default_time is longer than limits.max_time, so no job could use it; lower it")
     warnings = [f"{source}: {warning}" for source, layer in config.layers for warning in _unknown(layer, Settings, "")]
-    return Checked(settings, policy, read("daemon.gpus", parse_allowed), warnings)
+    return Checked(settings, policy, read("daemon.gpus", parse_allowed), warnings + notification_warnings)
 
 
 def parse_allowed(text: str) -> tuple[int, ...] | None:
@@ -181,7 +184,7 @@ def _blame(config: Config) -> Invalid:
 
 def _field_types(kind: Any) -> dict[str, Any]:
     is_struct = isinstance(kind, type) and issubclass(kind, Struct)
-    return {field.name: field.type for field in msgspec.structs.fields(kind)} if is_struct else {}
+    return {field.encode_name: field.type for field in msgspec.structs.fields(kind)} if is_struct else {}
 
 
 def _choices(key: tuple[str, ...]) -> tuple[str, ...]:
@@ -193,13 +196,13 @@ def _choices(key: tuple[str, ...]) -> tuple[str, ...]:
 
 def _unknown(table: object, kind: Any, prefix: str) -> Iterator[str]:
     fields = _field_types(kind)
+    for entry in table if isinstance(table, list) and get_origin(kind) is tuple else ():
+        yield from _unknown(entry, get_args(kind)[0], prefix)
     for name, value in table.items() if isinstance(table, dict) else ():
         if get_origin(kind) is dict:
             yield from _unknown(value, get_args(kind)[1], f"{prefix}{name}.")
         elif name in fields:
             yield from _unknown(value, fields[name], f"{prefix}{name}.")
-        elif prefix + name == "notifications":
-            yield "notifications are not supported, and none will be sent"
         else:
             near = difflib.get_close_matches(name, fields, n=1)
             yield f"unknown key {prefix}{name} is ignored" + (f"; did you mean {prefix}{near[0]}?" if near else "")

@@ -56,6 +56,7 @@ def disarm(copy: sqlite3.Connection, now: float) -> Disarmed:
     )
     copy.execute("UPDATE jobs SET state = ? WHERE state = ?", (str(State.HOLD), str(State.QUEUED)))
     copy.execute("DELETE FROM settings WHERE key = 'turns'")
+    copy.execute("DELETE FROM outbox")  # by the time of a restore, these are long delivered or stale
     for key, value in (("controls", controls), ("disarmed", done)):
         copy.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", (key, msgspec.json.encode(value).decode()))
     copy.execute("COMMIT")

@@ -63,6 +63,7 @@ _RUN_DETAILS = """
 ALTER TABLE jobs ADD COLUMN cpu_ids TEXT;
 ALTER TABLE jobs ADD COLUMN measured TEXT;
 ALTER TABLE jobs ADD COLUMN remote TEXT;
+CREATE TABLE outbox (endpoint TEXT, number INTEGER, letter BLOB NOT NULL, PRIMARY KEY (endpoint, number)) WITHOUT ROWID;
 """
 
 MIGRATIONS = (_JOBS, _RUN_DETAILS)

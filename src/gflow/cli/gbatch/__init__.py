@@ -17,14 +17,13 @@ from gflow.cli.job_options import job_of, working_directory
 from gflow.cli.parser import Parser
 from gflow.cli.submitting import submit
 from gflow.client.client import Client
+from gflow.model.notifications import ENDINGS
 from gflow.model.shell import fill_command, fill_text, join_words
 from gflow.model.text import printable, to_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gflow.client.client import Json
-
-_DEFAULT_EVENTS = ["job_completed", "job_failed", "job_timeout", "job_cancelled"]
 
 
 def _picks_its_own_gpus(text: str) -> bool:
@@ -51,9 +50,10 @@ def _job(options: Namespace, work: Work, is_many: bool) -> Json:
         "auto_close_tmux": options.auto_close,
     }
     if options.notify_email:
-        emails, events = dict.fromkeys(options.notify_email), dict.fromkeys(options.notify_on or _DEFAULT_EVENTS)
+        emails, events = dict.fromkeys(options.notify_email), dict.fromkeys(options.notify_on or ENDINGS)
         extras["notifications"] = {"emails": list(emails), "events": list(events)}
-        program.warn(["the address is kept with the job, but this release sends no mail"])
+    elif options.notify_on:
+        program.warn(["without --notify-email no mail is sent"])
     if (options.retry_on or options.retry_delay) and not options.max_retries:
         program.warn(["without --max-retries the job is not retried"])
     if _picks_its_own_gpus(work.text or work.command):

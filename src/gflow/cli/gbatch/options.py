@@ -1,17 +1,11 @@
 """gbatch's options."""
 
-import re
-
 from gflow.cli.job_options import add_job_options
 from gflow.cli.parser import Parser, integer
 from gflow.model.errors import Invalid
-from gflow.model.text import printable
+from gflow.model.notifications import JOB_EVENTS, is_address
 from gflow.model.units import parse_seconds
 
-_EVENTS = (
-    "job_submitted", "job_updated", "job_started", "job_held", "job_released", "job_completed", "job_failed",
-    "job_cancelled", "job_timeout",
-)  # fmt: skip
 _EPILOG = """\
 examples:
   gbatch --gpus 2 --time 4h python train.py
@@ -31,7 +25,7 @@ def _choices(text: str, known: tuple[str, ...], what: str) -> list[str]:
 
 
 def _address(text: str) -> str:
-    if not re.fullmatch(r"[^@\s<>,;]+@[^@\s<>,;]+", text.strip()) or printable(text) != text:
+    if not is_address(text.strip()):
         raise Invalid(f"Invalid --notify-email {text!r}; give one address, such as name@example.org")
     return text.strip()
 
@@ -69,9 +63,9 @@ def make_parser() -> Parser:
     flag("--hold", help="wait until gjob release")
     flag("--snapshot", help="run in a frozen copy of the git working tree; new files stay there")
     flag("--auto-close", help="close the job's tmux session if it succeeds")
-    add("--notify-email", action="append", type=_address, metavar="ADDRESS", help="kept with the job; no mail is sent")
-    add("--notify-on", action="extend", type=lambda text: _choices(text, _EVENTS, "event"), metavar="EVENTS",
-        help="kept with the job")  # fmt: skip
+    add("--notify-email", action="append", type=_address, metavar="ADDRESS", help="send mail about the job here")
+    add("--notify-on", action="extend", type=lambda text: _choices(text, JOB_EVENTS, "event"), metavar="EVENTS",
+        help="such as job_started,job_failed (default: any end)")  # fmt: skip
 
     group = parser.add_argument_group("this command")
     flag("--dry-run", help="show what would be submitted")

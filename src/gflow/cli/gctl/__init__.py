@@ -90,7 +90,12 @@ def _add_prune(parser: Parser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="say what would go, and remove nothing")
 
 
+def _add_notify_test(parser: Parser) -> None:
+    parser.add_argument("--to", metavar="ADDRESS", help="send the mail here, and not to the configured addresses")
+
+
 _FAMILIES = {
+    "notify": "webhooks, mail and chat",
     "gpu-process": "let jobs use a GPU in spite of an outside process",
     "reserve": "set GPUs aside for a user",
     "quota": "limit what users and projects run and queue",
@@ -112,6 +117,7 @@ _COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
     ("quota list", "quotas.list_all", None, "list limits and their use"),
     ("quota set", "quotas.set_limits", _add_quota, "set limits for one subject, and keep its others"),
     ("quota remove", "quotas.remove", _add_quota_subject, "go back to the config file's limits"),
+    ("notify test", "notify.test", _add_notify_test, "send a test message to each endpoint, and report"),
     ("backup", "upkeep.backup", _add_backup, "copy the database while the daemon runs"),
     ("prune", "upkeep.prune", _add_prune, "remove old jobs with their logs and snapshots"),
 )

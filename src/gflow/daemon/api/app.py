@@ -17,6 +17,7 @@ from gflow.daemon.api import (
     logs,
     maintenance,
     metrics,
+    notifications,
     openapi,
     quotas,
     reservations,
@@ -79,6 +80,7 @@ def make_app(service: Service) -> web.Application:
         metrics,
         openapi,
         maintenance,
+        notifications,
     ):
         app.add_routes(module.routes)
     return app

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from gflow.daemon.api import wire
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, path_id, path_job, query, reply, stream
-from gflow.daemon.log_file import LogFile
+from gflow.daemon.log_file import LogFile, open_log
 from gflow.daemon.waiting import until_ended
 from gflow.model.errors import NotFound
 from gflow.model.job import Job
@@ -42,9 +42,7 @@ class LogContent(Struct):
 
 
 async def _open(request: web.Request, job: Job | None) -> LogFile | None:
-    """A file of that name is not the job's log until the job has started."""
-    path = request.app[SERVICE].engine.backend.log_path(job) if job is not None and job.run else None
-    return None if path is None else await asyncio.to_thread(LogFile.open, path)
+    return await open_log(request.app[SERVICE], job)
 
 
 @routes.get("/jobs/{id}/log")

@@ -12,6 +12,7 @@ from gflow.daemon.service import Service
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.job import DEFAULT_PRIORITY, Dependency, Snapshot, Spec, Task, WarningSignal
 from gflow.model.limits import MAX_NAME_BYTES, MAX_SCRIPT_BYTES
+from gflow.model.notifications import check_wishes
 from gflow.scheduler.events import Request
 from gflow.store.database import digest_of
 
@@ -170,6 +171,7 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
     ids = [*job.depends_on_ids, *([] if job.depends_on is None else [job.depends_on])]
     retry_on = ["failure"] if job.retry_on is None else job.retry_on
     warning = job.warning_signal
+    check_wishes(job.notifications.emails, job.notifications.events)
     spec = Spec(
         uid=uid,
         user=job.submitted_by,
@@ -249,6 +251,7 @@ def changes_of(patch: Patch, resolve: Resolver) -> dict[str, Any]:
             case "max_retries":
                 changes[name] = value or 0
             case "notifications":
+                check_wishes(value.emails, value.events)
                 changes |= {"notify_emails": value.emails, "notify_events": value.events}
             case "gpus" | "priority" | "max_concurrent" | "preemptible":
                 changes[name] = value

@@ -83,7 +83,9 @@ async def _submit(request: web.Request, jobs: list[tuple[JobRequest, list[TaskRe
     requests = await _with_script_texts(requests, blobs)
     if any(job.gpus for job, _ in jobs):
         await service.watcher.freshen()
-    return await service.engine.apply(Submit(requests), blobs)
+    outcome = await service.engine.apply(Submit(requests), blobs)
+    outcome.warnings += service.notifier.warnings(each.spec for each in requests)
+    return outcome
 
 
 def _named(outcome: Outcome) -> list[NewJob]:

@@ -1,0 +1,197 @@
+"""What is told. A webhook gets a `Notice` as JSON, and people get its wording. All of it is bounded in size."""
+
+import os
+from collections.abc import Sequence
+from itertools import islice
+
+from msgspec import Struct
+
+from gflow.daemon import narrative
+from gflow.model.job import Job
+from gflow.model.references import format_ids
+from gflow.model.reservations import Reservation
+from gflow.model.states import LIVE, State
+from gflow.model.text import readable
+from gflow.model.times import format_utc
+from gflow.model.units import format_duration
+
+_LONGEST_TEXT, _LONGEST_VALUE, _MOST_PARAMETERS, _LONGEST_IDS = 500, 100, 20, 4000
+
+
+class _Part(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    pass
+
+
+class Origin(_Part, frozen=True, kw_only=True):
+    host: str
+    version: str
+
+
+class JobPart(_Part, frozen=True, kw_only=True):
+    """gflow's keys, then ours."""
+
+    id: int
+    name: str
+    """The script's file name, or the command."""
+    user: str
+    state: State
+    runtime: str | None = None
+    gpus: tuple[int, ...] | None = None
+    submitted_at: str
+    started_at: str | None = None
+    finished_at: str | None = None
+    reason: str | None = None
+
+    run_name: str
+    sweep: int
+    project: str | None = None
+    parameters: dict[str, str] | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    detail: str | None = None
+    attempt: int = 1
+    replaced_by: int | None = None
+
+
+class JobsPart(_Part, frozen=True, kw_only=True):
+    """Many jobs of one user that made the same transition together."""
+
+    count: int
+    first_id: int
+    last_id: int
+    ids: str | None = None
+
+
+class SweepPart(_Part, frozen=True, kw_only=True):
+    id: int
+    counts: dict[State, int]
+    preempted: int
+    submitted_at: str
+    finished_at: str
+    failures: list[JobPart]
+
+
+class ReservationPart(_Part, frozen=True, kw_only=True):
+    id: int
+    user: str
+    gpu_count: int
+    gpu_indices: tuple[int, ...] | None = None
+    start_time: str
+    end_time: str
+    status: str
+    created_at: str
+    cancelled_at: str | None = None
+
+
+class GpuPart(_Part, frozen=True, kw_only=True):
+    index: int
+    available: bool
+
+
+class WarningPart(_Part, frozen=True, kw_only=True):
+    kind: str
+    text: str
+
+
+class Notice(_Part, frozen=True, kw_only=True):
+    event: str
+    id: str
+    """The same in every attempt to deliver it."""
+    timestamp: str
+    scheduler: Origin
+    job: JobPart | None = None
+    jobs: JobsPart | None = None
+    sweep: SweepPart | None = None
+    reservation: ReservationPart | None = None
+    gpu: GpuPart | None = None
+    warning: WarningPart | None = None
+    text: str | None = None
+
+
+class Letter(_Part, frozen=True, kw_only=True):
+    """A row of the outbox, which later releases must still read: add fields only with defaults."""
+
+    notice: Notice
+    to: tuple[str, ...] = ()
+    log_of: int | None = None
+    """The job whose log's end goes with it. The log is read at delivery, and is never stored."""
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+def clipped(text: str, length: int = _LONGEST_TEXT) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def _text(data: bytes, length: int = _LONGEST_TEXT) -> str:
+    return clipped(readable(data[: 4 * length + 4]), length)
+
+
+def _time(seconds: float | None) -> str | None:
+    return None if seconds is None else format_utc(seconds)
+
+
+def _reason(job: Job, state: State, now: float, is_gated: bool) -> str | None:
+    """Only what is known without a scheduling pass."""
+    if state is State.QUEUED:
+        return "Dependency" if is_gated else "BeginTime" if (job.begin_at or 0) > now else None
+    if state is State.CANCELLED:
+        return "CancelledByUser" if job.failed_dependency is None else f"DependencyFailed:{job.failed_dependency}"
+    return "JobHeldUser" if state is State.HOLD else None
+
+
+def job_part(job: Job, state: State, now: float, is_gated: bool = False, of_past_run: bool = False) -> JobPart:
+    """The job as it was on reaching that state, though the same step may have moved it on."""
+    spec, has_ended = job.spec, state not in LIVE
+    started = until = gpus = None
+    if of_past_run:
+        started, until, gpus = job.preempted_runs[-1].start, job.preempted_runs[-1].end, job.preempted_runs[-1].gpus
+    elif has_ended or state is State.RUNNING:
+        started, until, gpus = job.started_at, job.finished_at if has_ended else None, job.gpu_ids
+    name = os.path.basename(spec.script or b"") or (b"<stdin>" if spec.script_text else job.command or b"")
+    parameters = islice((job.task.parameters or {}).items(), _MOST_PARAMETERS)
+    return JobPart(
+        id=job.id,
+        name=_text(name),
+        user=spec.user,
+        state=state,
+        runtime=None if started is None else format_duration((until or now) - started),
+        gpus=gpus,
+        submitted_at=format_utc(job.submitted_at),
+        started_at=_time(started),
+        finished_at=_time(job.finished_at) if has_ended else None,
+        reason=_reason(job, state, now, is_gated),
+        run_name=job.name,
+        sweep=job.sweep,
+        project=spec.project,
+        parameters={clipped(key, _LONGEST_VALUE): _text(value, _LONGEST_VALUE) for key, value in parameters} or None,
+        exit_code=job.exit_code if has_ended else None,
+        signal=job.signal if has_ended else None,
+        detail=clipped(narrative.ending(job)) if has_ended else None,
+        attempt=job.attempt,
+        replaced_by=job.replaced_by if has_ended else None,
+    )
+
+
+def jobs_part(jobs: Sequence[Job]) -> JobsPart:
+    ids = [job.id for job in jobs]
+    listed = format_ids(ids)
+    return JobsPart(
+        count=len(ids), first_id=min(ids), last_id=max(ids), ids=listed if len(listed) <= _LONGEST_IDS else None
+    )
+
+
+def reservation_part(reservation: Reservation, now: float) -> ReservationPart:
+    return ReservationPart(
+        id=reservation.id,
+        user=clipped(reservation.user),
+        gpu_count=reservation.count or len(reservation.indices),
+        gpu_indices=reservation.indices or None,
+        start_time=format_utc(reservation.start),
+        end_time=format_utc(reservation.end),
+        status=reservation.status(now),
+        created_at=format_utc(reservation.created_at),
+        cancelled_at=_time(reservation.cancelled_at),
+    )

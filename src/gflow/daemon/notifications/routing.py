@@ -1,0 +1,185 @@
+"""Who is told what. Programs get each transition; people get a sweep, or a crowd of jobs, as one letter."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from gflow.daemon.engine import Engine
+from gflow.daemon.notifications import notices
+from gflow.daemon.notifications.endpoint import Endpoint, event_set
+from gflow.daemon.notifications.news import ENDING_EVENTS, JobNews
+from gflow.daemon.notifications.notices import Letter, Notice, Origin, SweepPart
+from gflow.model.job import Job, Spec
+from gflow.model.limits import MAX_JOBS_PER_BATCH
+from gflow.model.notifications import ENDINGS, MAX_ADDRESSES, is_address
+from gflow.model.states import State
+from gflow.model.times import format_utc
+from gflow.store import maintenance, sweep_results
+from gflow.store.sweep_results import Tally
+
+_T = TypeVar("_T")
+_K = TypeVar("_K", bound=Hashable)
+
+_MOST_SINGLY_TO_PROGRAMS, _MOST_SINGLY_TO_PEOPLE = MAX_JOBS_PER_BATCH, 10
+_MOST_SUMMARIES_AT_ONCE = 100
+_FAILURES_LISTED = 20
+
+Addressed = tuple[Endpoint, Letter]
+
+
+class _Party(NamedTuple):
+    endpoint: Endpoint
+    to: tuple[str, ...]
+    events: frozenset[str]
+    is_owner: bool = False
+    """These are a job's own addresses, the only ones that may see its log."""
+
+
+def _grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _once_each(drafts: Iterable[tuple[_Party, Notice, int | None]]) -> Iterator[Addressed]:
+    """Takes each notice with the job that failed, if any. An owner who is also on the site's list gets one mail."""
+    told: set[tuple[object, str]] = set()
+    for party, notice, failure in sorted(drafts, key=lambda draft: not draft[0].is_owner):
+        about = (notice.job and notice.job.id, notice.jobs and notice.jobs.count)
+        to = tuple(address for address in party.to if (about, address.casefold()) not in told)
+        if party.is_owner:
+            told.update((about, address.casefold()) for address in to)
+        if to or not party.to:
+            yield party.endpoint, Letter(notice=notice, to=to, log_of=failure if party.is_owner else None)
+
+
+class Routing:
+    """It reads the store within a step, after the step's jobs have been written."""
+
+    def __init__(self, engine: Engine, origin: Origin, endpoints: Sequence[Endpoint], mail: Sequence[Endpoint]) -> None:
+        self._engine, self._store, self._origin, self._mail = engine, engine.store, origin, mail
+        self._site = [_Party(end, end.to, end.events) for end in endpoints if end.to or end not in mail]
+        self._sums_up = any(endpoint.is_read_by_people for endpoint in endpoints)
+        self._warned: dict[int, set[str]] = {}
+        """The kinds of warning that people have had about each live sweep."""
+
+    def is_wanted(self, event: str) -> bool:
+        return any(event in party.events for party in self._site)
+
+    def mail_for(self, user: str) -> Endpoint | None:
+        """The endpoint through which a user's jobs write to their own addresses."""
+        return next((endpoint for endpoint in self._mail if endpoint.admits(user)), None)
+
+    def notice(self, event: str, now: float, **parts: Any) -> Notice:
+        return Notice(event=event, id=notices.new_id(), timestamp=format_utc(now), scheduler=self._origin, **parts)
+
+    def of_site(self, event: str, now: float, user: str | None = None, **parts: Any) -> Iterator[Addressed]:
+        """For what is about no job."""
+        for party in self._site:
+            if event in party.events and party.endpoint.admits(user):
+                yield party.endpoint, Letter(notice=self.notice(event, now, **parts), to=party.to)
+
+    def of_jobs(self, news: JobNews, now: float, summed_up: set[int]) -> Iterator[Addressed]:
+        """Adds to `summed_up` the sweeps that this news has ended."""
+        parties = self._interested(news) if self._mail or self.is_wanted(news.event) else {}
+        has_people = any(party.endpoint.is_read_by_people for party in parties)
+        sweeps: set[int] = set()
+        if has_people or (self._sums_up and news.event in ENDINGS):
+            sweeps = sweep_results.with_several_jobs(self._store, {job.sweep for job in news.jobs})
+        quiet = self._told_otherwise(news, sweeps, summed_up) if sweeps else sweeps
+        drafts = []
+        for party, jobs in parties.items():
+            if party.endpoint.is_read_by_people:
+                jobs = [job for job in jobs if job.sweep not in quiet]  # noqa: PLW2901
+                singly = len(jobs) <= _MOST_SINGLY_TO_PEOPLE and len({job.sweep for job in jobs}) == len(jobs)
+            else:
+                singly = len(jobs) <= _MOST_SINGLY_TO_PROGRAMS
+            for group in ([job] for job in jobs) if singly else _grouped(jobs, lambda job: job.spec.user).values():
+                failure = group[0].id if news.state in (State.FAILED, State.TIMEOUT) else None
+                drafts.append((party, self._job_notice(news, group, now), failure))
+        return _once_each(drafts)
+
+    def of_sweep(self, sweep: int, now: float) -> Iterator[Addressed]:
+        """Each party hears of the members that it would have heard of singly, if it asked for what befell any."""
+        by_spec = _grouped(sweep_results.tallies(self._store, sweep), lambda tally: tally.spec)
+        covered: dict[_Party, list[Tally]] = defaultdict(list)
+        for spec_id, spec in maintenance.specs_among(self._store, by_spec).items():
+            for party in self._parties(spec):
+                if party.endpoint.is_read_by_people:
+                    covered[party] += by_spec[spec_id]
+        return _once_each(
+            (party, *self._summary(sweep, tallies, now))
+            for party, tallies in covered.items()
+            if not party.events.isdisjoint(event for tally in tallies for event in _events_of(tally))
+        )
+
+    def _parties(self, spec: Spec) -> Iterator[_Party]:
+        yield from (party for party in self._site if party.endpoint.admits(spec.user))
+        # Imported jobs' addresses were never checked.
+        to = tuple(dict.fromkeys(filter(is_address, spec.notify_emails[:MAX_ADDRESSES])))
+        if to and (endpoint := self.mail_for(spec.user)):
+            yield _Party(endpoint, to, event_set(spec.notify_events, ENDINGS), is_owner=True)
+
+    def _interested(self, news: JobNews) -> dict[_Party, list[Job]]:
+        jobs_of: dict[_Party, list[Job]] = defaultdict(list)
+        for jobs in _grouped(news.jobs, lambda job: id(job.spec)).values():
+            for party in self._parties(jobs[0].spec):
+                if news.event in party.events:
+                    jobs_of[party] += jobs
+        return jobs_of
+
+    def _told_otherwise(self, news: JobNews, sweeps: set[int], summed_up: set[int]) -> set[int]:
+        """Those of the sweeps about which people are spared this news."""
+        if news.event in ENDINGS:
+            live = sweep_results.with_live_jobs(self._store, sweeps)
+            ended = sweeps - live
+            for sweep in ended:
+                self._warned.pop(sweep, None)
+            if len(ended) > _MOST_SUMMARIES_AT_ONCE:
+                return live
+            summed_up |= ended
+            return sweeps
+        if news.warning is not None:
+            kinds = self._warned.setdefault(news.jobs[0].sweep, set())
+            is_old = news.warning.kind in kinds
+            kinds.add(news.warning.kind)
+            return sweeps if is_old else set()
+        if news.event == "job_started":
+            return {
+                sweep
+                for sweep, jobs in _grouped(news.jobs, lambda job: job.sweep).items()
+                if sweep in sweeps
+                if any(job.run > 1 for job in jobs)
+                or sweep_results.others_have_run(self._store, sweep, [job.id for job in jobs])
+            }
+        is_retry = news.event == "job_submitted" and news.jobs[0].attempt > 1
+        return sweeps if is_retry or news.event in ("job_preempted", "job_requeued") else set()
+
+    def _job_notice(self, news: JobNews, jobs: list[Job], now: float) -> Notice:
+        job = jobs[0]
+        part = notices.job_part(job, news.state, now, self._engine.books.gates.of(job.id) is not None, news.of_past_run)
+        crowd = notices.jobs_part(jobs) if len(jobs) > 1 else None
+        return self.notice(news.event, now, job=part, jobs=crowd, warning=news.warning)
+
+    def _summary(self, sweep: int, tallies: list[Tally], now: float) -> tuple[Notice, int | None]:
+        counts: Counter[State] = Counter()
+        for tally in tallies:
+            counts[tally.state] += tally.jobs
+        failed = sweep_results.first_failures(self._store, sweep, {tally.spec for tally in tallies}, _FAILURES_LISTED)
+        jobs = map(self._store.job, [min(tally.first_id for tally in tallies), *failed])
+        first, *failures = (notices.job_part(job, job.state, now) for job in jobs if job)
+        part = SweepPart(
+            id=sweep,
+            counts=dict(counts),
+            preempted=sum(tally.preempted for tally in tallies),
+            submitted_at=format_utc(min(tally.submitted_at for tally in tallies)),
+            finished_at=format_utc(max(tally.finished_at for tally in tallies)),
+            failures=failures,
+        )
+        return self.notice("sweep_ended", now, job=first, sweep=part), failed[0] if failed else None
+
+
+def _events_of(tally: Tally) -> list[str]:
+    counts = {ENDING_EVENTS[tally.state]: tally.jobs, "job_preempted": tally.preempted, "job_requeued": tally.requeued}
+    return [event for event, count in counts.items() if count]

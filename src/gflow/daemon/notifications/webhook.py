@@ -1,0 +1,64 @@
+"""Posting notices as JSON."""
+
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import msgspec
+
+from gflow import __version__, sockets
+from gflow.daemon.notifications.endpoint import Endpoint, Undelivered, connection_fault
+from gflow.daemon.notifications.notices import Letter
+from gflow.daemon.notifications.settings import WebhookSettings
+from gflow.model.units import is_count
+
+_HEADERS = {"Content-Type": "application/json", "User-Agent": f"gflow/{__version__}/webhooks"}
+_TOO_MANY_REQUESTS = 429
+_LONGEST_WAIT_SECS = 300
+
+
+class Webhook(Endpoint):
+    is_read_by_people = False
+
+    def __init__(self, name: str, settings: WebhookSettings) -> None:
+        url = urlsplit(settings.url.strip())
+        super().__init__(name, settings, url._replace(netloc=url.netloc.rpartition("@")[2]).geturl())
+        self._settings, self._is_secure = settings, url.scheme == "https"
+        given = {header.lower() for header in settings.headers}
+        self._headers = {key: value for key, value in _HEADERS.items() if key.lower() not in given} | settings.headers
+        host = url.hostname or ""
+        self._proxy = None if sockets.is_loopback(host) or proxy_bypass(host) else getproxies().get(url.scheme)
+        self._session: aiohttp.ClientSession | None = None
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+
+    async def _send(self, letter: Letter, log_tail: str | None) -> str:
+        tls = await self._tls_context(self._settings.ca_file) if self._is_secure else True
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+        )
+        try:
+            async with self._session.post(
+                self._settings.url.strip(),
+                data=msgspec.json.encode(letter.notice),
+                headers=self._headers,
+                allow_redirects=False,  # it would take the headers elsewhere, or turn the POST into a GET
+                proxy=self._proxy,
+                ssl=tls,
+            ) as response:
+                status, asked = response.status, response.headers.get("Retry-After", "")
+        except aiohttp.InvalidURL:
+            raise Undelivered("its URL, or the proxy's, is not valid", is_final=True) from None
+        except aiohttp.ClientError as error:
+            raise Undelivered(connection_fault(error)) from None
+        if 200 <= status < 300:
+            return f"HTTP {status}"
+        raise Undelivered(
+            f"HTTP {status}" + ("; redirects are not followed" if status < 400 else ""),
+            is_final=status < 500 and status != _TOO_MANY_REQUESTS,
+            wait_secs=min(int(asked), _LONGEST_WAIT_SECS) if is_count(asked) else 0,
+        )
