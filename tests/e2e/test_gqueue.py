@@ -13,17 +13,11 @@ import pytest
 import yaml
 
 from tests.support.lab import Lab, seconds, until
+from tests.support.posting import post
 from tests.support.screen import Screen
 
 needs_tmux = pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is not installed")
 HOSTILE = "=1+1\x1b[31m\r\x9b"
-
-
-def post(lab, command="sleep 600", tasks=None, **fields):
-    job = {"command": command, "submitted_by": "u1", "run_dir": str(lab.work), **fields}
-    status, reply = lab.http("POST", "/submissions", {"job": job, "tasks": tasks})
-    assert status == 201, reply
-    return reply["jobs"][0]["id"]
 
 
 def ids(lab, *options, **settings):
@@ -355,11 +349,21 @@ def test_watch_fits_the_terminal_and_outlasts_the_daemon(queue):
     tmux(queue, "send-keys", "-t", "w", "sh watch.sh", "Enter")
     screen_with("gjob-1-x")
     post(queue, tasks=[{"task_id": task} for task in range(19)], hold=True)
-    lines = screen_with("… 15 more lines")
-    assert lines[0].startswith("Last updated: ")
-    assert [line.split()[0] for line in lines[2:8]] == ["JOBID", "1", "2", "3", "4", "5"]
-    tmux(queue, "resize-window", "-t", "w", "-x", "60", "-y", "14")
-    screen_with("… 11 more lines")
+    lines = screen_with("… 17 more lines")
+    assert re.fullmatch(r"Last updated: [-\d]+ [:\d]+", lines[0])
+    assert lines[1:7] == [
+        "",
+        " [0] idle   [1] idle",
+        "",
+        " JOBID  NAME              ST  TIME  NODES  NODELIST(REASON)",
+        " 1      gjob-1-xxxxxxxx…  H   -     0      (JobHeldUser)",
+        " 2      gjob-2            H   -     0      (JobHeldUser)",
+    ]
+    tmux(queue, "resize-window", "-t", "w", "-x", "70", "-y", "14")
+    screen_with(f"gjob-1-{'x' * 18}…  H")
+    screen_with("… 13 more lines")
+    post(queue, gpus=1, submitted_by="\x1b[2Ju2")
+    screen_with(r" [0] \x1b[2Ju2 #21   [1] idle")
 
     queue.kill_daemon()
     assert not any("gjob-" in line for line in screen_with("Could not connect"))

@@ -25,7 +25,7 @@ def _joined(numbers: Iterable[int]) -> str:
     return ",".join(map(str, numbers))
 
 
-def _standing(gpu: Json, info: Json) -> tuple[str, str]:
+def gpu_standing(gpu: Json, info: Json) -> tuple[str, str]:
     """STATE and JOB(REASON): the first thing that would keep a new job off this GPU."""
     if jobs := gpu["jobs"]:
         names = ", ".join(f"{job['id']} ({job['run_name']})" for job in jobs)
@@ -51,7 +51,7 @@ def _summary(info: Json) -> str:
     """gflow's table. Every GPU is in exactly one row."""
     groups: dict[tuple[str, str], list[int]] = {}
     for gpu in info["gpus"]:
-        groups.setdefault(_standing(gpu, info), []).append(gpu["index"])
+        groups.setdefault(gpu_standing(gpu, info), []).append(gpu["index"])
     rows = [["gpu", str(len(indices)), _joined(indices), *standing] for standing, indices in groups.items()]
     rows.sort(key=lambda row: row[3] != _IDLE)
     return table.render([["PARTITION", "GPUS", "NODES", "STATE", "JOB(REASON)"], *rows], gap=2)

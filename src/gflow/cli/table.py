@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from gflow.model.text import printable
 
+_FORMULA_SIGNS = tuple("=+-@＝＋－＠")  # in East Asian locales the wide forms count too
+
 
 def use_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
@@ -20,9 +22,9 @@ def coloured(text: str, style: str) -> str:
 def width_of(text: str) -> int:
     if text.isascii():
         return len(text)
-    from unicodedata import combining, east_asian_width
+    from unicodedata import category, east_asian_width
 
-    return sum(0 if combining(char) else 2 if east_asian_width(char) in "WF" else 1 for char in text)
+    return sum(0 if category(char) in ("Mn", "Me") else 2 if east_asian_width(char) in "WF" else 1 for char in text)
 
 
 def padded(text: str, width: int) -> str:
@@ -37,6 +39,24 @@ def clipped(line: str, width: int) -> str:
         if width >= 0 or len(piece) > 1:
             kept.append(piece)
     return "".join(kept)
+
+
+def shortened(text: str, width: int) -> str:
+    """Made printable, and cut with an ellipsis if it is then wider than `width`."""
+    text = printable(text)
+    return text if width_of(text) <= width else f"{clipped(text, width - 1)}…"
+
+
+def fitted_widths(rows: Iterable[Sequence[str]], room: int, floors: Sequence[int | None]) -> list[int]:
+    """Column widths that add up to `room` if they can. The widest gives way first, down to its floor if it has one."""
+    widths = [max(width_of(printable(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    widths = [min(width, max(room, floor)) if floor else width for width, floor in zip(widths, floors, strict=True)]
+    for _ in range(sum(widths) - room):
+        yielding = [column for column, floor in enumerate(floors) if floor and widths[column] > floor]
+        if not yielding:
+            break
+        widths[max(yielding, key=widths.__getitem__)] -= 1
+    return widths
 
 
 def aligned(rows: Iterable[Sequence[str]]) -> list[list[str]]:
@@ -59,7 +79,7 @@ def render(rows: Iterable[Sequence[str]], gap: int = 3, paint: Callable[[int, st
 
 def _inert(cell: str) -> str:
     """A spreadsheet would take these for formulas. A number, and the `-` of an empty cell, are none."""
-    if cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-|[-+][0-9.]+(?:[eE][-+]?[0-9]+)?", cell):
+    if cell.lstrip().startswith(_FORMULA_SIGNS) and not re.fullmatch(r"-|[-+][0-9.]+(?:[eE][-+]?[0-9]+)?", cell):
         return f"'{cell}"
     return cell
 

@@ -40,10 +40,11 @@ def _list(text: str) -> list[str]:
 
 
 def _parser() -> Parser:
+    fields = list(columns.CELLS)
     parser = Parser(
         "gqueue",
         description="List jobs: by default your own that are queued, held or running.",
-        epilog=f"fields:\n  {' '.join(columns.CELLS)}",
+        epilog=f"fields:\n  {' '.join(fields[:14])}\n  {' '.join(fields[14:])}",
     )
     parser.add_common()
     add = parser.add_argument
@@ -62,7 +63,7 @@ def _parser() -> Parser:
     add("-g", "--group", action="store_true", help="one table for each state")
     add("-t", "--tree", action="store_true", help="jobs under those that they depend on or repeat")
     add("-o", "--output", type=_output, default="table", metavar="FORMAT", help=", ".join(_OUTPUTS))
-    add("-w", "--watch", action="store_true", help="redraw until Ctrl-C")
+    add("-w", "--watch", action="store_true", help="redraw under a strip of GPUs, until Ctrl-C")
     add("--interval", type=_interval, default=2, metavar="SECONDS", help="between redraws (default: 2)")
     return parser
 
@@ -78,7 +79,11 @@ def _warn_of_unknown_names(options: Namespace) -> None:
     )
 
 
-def _render(client: Client, options: Namespace, listing: selection.Listing) -> str:
+def _render(client: Client, options: Namespace, listing: selection.Listing, screen: tuple[int, int] | None) -> str:
+    if options.output == "table" and screen:
+        from gflow.cli.gqueue.gpu_strip import strip
+
+        return strip(client.call("GET", "/info"), *screen) + tables.render(client, options, listing, screen[0])
     if options.output == "table":
         return tables.render(client, options, listing)
     from gflow.cli.gqueue import documents
@@ -96,15 +101,15 @@ def main(words: Sequence[str] | None = None) -> int:
         if options.tmux and client.call("GET", "/status")["executor"] != "tmux":
             program.warn(['--tmux lists jobs with tmux sessions, and jobs get one only with executor.type = "tmux"'])
 
-        def frame(for_screen: bool) -> tuple[str, bool]:
-            listing = selection.fetch(client, options, for_screen)
-            return _render(client, options, listing), listing.is_whole or bool(options.limit)
+        def frame(screen: tuple[int, int] | None) -> tuple[str, bool]:
+            listing = selection.fetch(client, options, for_screen=screen is not None)
+            return _render(client, options, listing, screen), listing.is_whole or bool(options.limit)
 
         if options.watch:
             from gflow.cli.gqueue.watch import watch
 
             watch(frame, options.interval, is_table=options.output == "table")
-        sys.stdout.write(frame(for_screen=False)[0])
+        sys.stdout.write(frame(None)[0])
         return 0
 
     return program.run(parser, words, body)

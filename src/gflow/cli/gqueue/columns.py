@@ -24,7 +24,16 @@ def time_limit(job: Json) -> str | None:
     return None if job["time_limit"] is None else format_duration(seconds_of(job["time_limit"]))
 
 
+def _remote(job: Json, key: str) -> str | None:
+    value = (job.get("remote") or {}).get(key)
+    return None if value is None else str(value)
+
+
 def _place(job: Json) -> str:
+    if cluster := _remote(job, "cluster"):
+        where = ":".join(filter(None, [cluster, _remote(job, "id")]))
+        words = (_remote(job, "reason") if job["state"] != State.HOLD else None) or shown_reason(job)
+        return f"{where} ({words})" if words else where
     if job["state"] == State.RUNNING:
         return ",".join(map(str, job["gpu_ids"] or ()))
     return f"({words})" if (words := shown_reason(job)) else "-"
@@ -39,6 +48,10 @@ def _exit(job: Json) -> str:
     if job.get("signal"):
         return str(128 + job["signal"])  # as a shell, and gjob wait, report it
     return "-" if job.get("exit_code") is None else str(job["exit_code"])
+
+
+def _usage(key: str, form: Callable[[int], str]) -> Callable[[Json], str]:
+    return lambda job: "-" if (value := (job.get("usage") or {}).get(key)) is None else form(round(value))
 
 
 CELLS: dict[str, Callable[[Json], str]] = {
@@ -56,5 +69,13 @@ CELLS: dict[str, Callable[[Json], str]] = {
     "START": _start,
     "EXIT": _exit,
     "WHY": lambda job: job.get("detail") or "-",
+    "CPUS": lambda job: str(job.get("cpus") or "-"),
+    "CPUTIME": _usage("cpu_secs", format_duration),
+    "PEAKMEM": _usage("peak_memory_mb", format_memory),
+    "GPULOAD": _usage("gpu_load_percent", "{}%".format),
+    "PEAKGPUMEM": _usage("peak_gpu_memory_mb", format_memory),
+    "CLUSTER": lambda job: _remote(job, "cluster") or job.get("cluster") or "-",
+    "SLURMID": lambda job: _remote(job, "id") or "-",
+    "WARNINGS": lambda job: "; ".join(job.get("warnings") or ()) or "-",
 }
 DEFAULT = ("JOBID", "NAME", "ST", "TIME", "NODES", "NODELIST(REASON)")

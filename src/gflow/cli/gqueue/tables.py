@@ -6,10 +6,11 @@ from argparse import Namespace
 from collections.abc import Collection, Iterable, Sequence
 
 from gflow.cli import table
-from gflow.cli.gqueue.columns import CELLS
+from gflow.cli.gqueue.columns import CELLS, DEFAULT
 from gflow.cli.gqueue.selection import Listing
 from gflow.client.client import Client
 from gflow.model.states import ENDED, WAITING, State
+from gflow.model.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 _MARK = "○"
 _MARK_STYLE = "32"
 _STATE_STYLES = {"R": "1;32", "PD": "3", "H": "1", "CD": "2", "F": "1;31", "CA": "9", "TO": "4"}
+_WARNING_STYLE = "33"
+_GAP, _NARROW_GAP = 3, 2
+# These give way on a narrow screen, down to this width. Numbers and times are never cut.
+_FLOORS = {"NAME": 12, "NODELIST(REASON)": 16, "USER": 8, "PROJECT": 8, "CLUSTER": 8, "WHY": 12, "WARNINGS": 12}
 
 
 def _marked(client: Client, options: Namespace, jobs: list[Json]) -> set[int]:
@@ -34,8 +39,8 @@ def _marked(client: Client, options: Namespace, jobs: list[Json]) -> set[int]:
 
 
 class _Layout:
-    def __init__(self, fields: Sequence[str], marked: Collection[int]) -> None:
-        self._fields, self._marked = fields, marked
+    def __init__(self, fields: Sequence[str], marked: Collection[int], width: int | None) -> None:
+        self._fields, self._marked, self._width = fields, marked, width
 
     def _cell(self, field: str, job: Json | None, label: str | None) -> str:
         if field == "JOBID" and label:
@@ -51,14 +56,28 @@ class _Layout:
             return table.coloured(text, _STATE_STYLES[text]) + cell[len(text) :]
         return cell.replace(_MARK, table.coloured(_MARK, _MARK_STYLE)) if self._fields[column] == "NAME" else cell
 
+    def _fitted(self, rows: list[Sequence[str]], width: int) -> tuple[list[Sequence[str]], int]:
+        """The rows, and the gap between their columns."""
+        gaps = len(self._fields) - 1
+        widths = table.fitted_widths(rows, width - 1 - _NARROW_GAP * gaps, list(map(_FLOORS.get, self._fields)))
+
+        def cut(field: str, cell: str, room: int) -> str:
+            mark = f" {_MARK}" if field == "NAME" and cell.endswith(_MARK) else ""
+            return table.shortened(cell.removesuffix(mark), room - len(mark)) + mark
+
+        gap = _GAP if 1 + sum(widths) + _GAP * gaps <= width else _NARROW_GAP
+        return [list(map(cut, self._fields, row, widths)) for row in rows], gap
+
     def labelled(self, entries: Iterable[tuple[str | None, Json | None]]) -> str:
         """A label stands in place of the id. An entry with no job is nothing but its label."""
-        rows = [
+        rows: list[Sequence[str]] = [self._fields]
+        rows += [
             [self._cell(field, job, label) for field in self._fields]
             for label, job in entries
             if job or "JOBID" in self._fields
         ]
-        return table.render([self._fields, *rows], paint=self._paint if table.use_colour() else None)
+        rows, gap = (rows, _GAP) if self._width is None else self._fitted(rows, self._width)
+        return table.render(rows, gap, paint=self._paint if table.use_colour() else None)
 
     def plain(self, jobs: Iterable[Json]) -> str:
         return self.labelled((None, job) for job in jobs)
@@ -81,16 +100,30 @@ def _limit_notice(listing: Listing, limit: int) -> str:
     return f"Showing {'first' if limit > 0 else 'last'} {len(listing.jobs)} of {total} jobs (use -n 0 to show all)\n\n"
 
 
-def render(client: Client, options: Namespace, listing: Listing) -> str:
+def _warnings(jobs: Iterable[Json]) -> str:
+    lead = table.coloured("Warning:", _WARNING_STYLE) if table.use_colour() else "Warning:"
+    lines = [
+        f"{lead} job {job['id']}: {printable(text)}\n"
+        for job in jobs
+        if job["state"] == State.RUNNING
+        for text in job.get("warnings") or ()
+    ]
+    return "".join(["\n", *lines]) if lines else ""
+
+
+def render(client: Client, options: Namespace, listing: Listing, width: int | None = None) -> str:
+    """With a `width`, long cells are cut so that every column is seen."""
     jobs = listing.jobs
     if not jobs:
         return "No jobs found.\n"
-    layout = _Layout(options.format, _marked(client, options, jobs) if "NAME" in options.format else ())
-    notice = _limit_notice(listing, options.limit)
+    layout = _Layout(options.format, _marked(client, options, jobs) if "NAME" in options.format else (), width)
     if options.group:
-        return notice + layout.by_state(jobs)
-    if options.tree:
+        text = layout.by_state(jobs)
+    elif options.tree:
         from gflow.cli.gqueue.tree import tree
 
-        return notice + layout.labelled(tree(jobs))
-    return notice + layout.plain(jobs)
+        text = layout.labelled(tree(jobs))
+    else:
+        text = layout.plain(jobs)
+    # Whoever chooses the fields is often a script, which wants only them.
+    return _limit_notice(listing, options.limit) + text + (_warnings(jobs) if options.format is DEFAULT else "")

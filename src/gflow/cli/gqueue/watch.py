@@ -15,55 +15,55 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-Frame = Callable[[bool], tuple[str, bool]]
-"""Told whether a screenful is enough, it returns the text, and whether that is all of it."""
+Frame = Callable[[tuple[int, int] | None], tuple[str, bool]]
+"""Told the width and height to fill, if it is for a screen, it returns the text, and whether that is all of it."""
 
 _HOME, _ERASE_REST_OF_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 _RESIZE_CHECK_SECS = 0.2
 
 
-def _heading(interval: float) -> str:
-    now = time.strftime("%Y-%m-%d %H:%M:%S")
-    return f"Last updated: {now}  [Refreshing every {interval:g}s. Press Ctrl+C to exit]\n\n"
+def _heading(interval: float, width: int | None = None) -> str:
+    updated = f"Last updated: {time.strftime('%Y-%m-%d %H:%M:%S')}"
+    whole = f"{updated}  [Refreshing every {interval:g}s. Press Ctrl+C to exit]"
+    return f"{whole if width is None or len(whole) <= width else updated}\n\n"
 
 
-def _screen_size() -> tuple[int, int]:
+def _room() -> tuple[int, int]:
+    """Terminals differ in what erasing does in the last column, so it stays empty. The cursor has the last line."""
     width, height = os.get_terminal_size(sys.stdout.fileno())
-    return width or 80, height or 24
+    return max(1, (width or 80) - 1), max(1, (height or 24) - 1)
 
 
 def _draw(text: str, is_whole: bool, width: int, height: int) -> None:
     """Writes over the last frame in one piece; clearing it first would flicker."""
-    lines, room = text.removesuffix("\n").split("\n"), max(1, height - 1)  # the cursor has the last line
-    if len(lines) > room:
-        lines[room - 1 :] = [f"… {len(lines) - room + 1}{'' if is_whole else '+'} more lines"]
-    # Terminals differ in what erasing does in the last column, so it stays empty.
-    body = "".join(f"{table.clipped(line, width - 1)}{_ERASE_REST_OF_LINE}\n" for line in lines)
+    lines = text.removesuffix("\n").split("\n")
+    if len(lines) > height:
+        lines[height - 1 :] = [f"… {len(lines) - height + 1}{'' if is_whole else '+'} more lines"]
+    body = "".join(f"{table.clipped(line, width)}{_ERASE_REST_OF_LINE}\n" for line in lines)
     sys.stdout.write(f"{_HOME}{body}{_ERASE_BELOW}")
     sys.stdout.flush()
 
 
 def _on_screen(frame: Frame, interval: float) -> NoReturn:
-    sys.stdout.write("\n" * _screen_size()[1])  # what was on the screen scrolls away instead of being lost
+    sys.stdout.write("\n" * (_room()[1] + 1))  # what was on the screen scrolls away instead of being lost
     while True:
+        room = _room()
         try:
-            text, is_whole = frame(True)
+            text, is_whole = frame(room)
         except Unavailable as error:
             from textwrap import fill
 
-            text, is_whole = fill(printable(str(error)), max(1, _screen_size()[0] - 1)), True
-        text, drawn_for, due = _heading(interval) + text, None, time.monotonic() + interval
-        while drawn_for is None or time.monotonic() < due:
-            if (size := _screen_size()) != drawn_for:
-                _draw(text, is_whole, *size)
-                drawn_for = size
-            time.sleep(max(0, min(_RESIZE_CHECK_SECS, due - time.monotonic())))
+            text, is_whole = fill(printable(str(error)), room[0]), True
+        _draw(_heading(interval, room[0]) + text, is_whole, *_room())
+        due = time.monotonic() + interval
+        while _room() == room and (left := due - time.monotonic()) > 0:
+            time.sleep(min(_RESIZE_CHECK_SECS, left))
 
 
 def _in_sequence(frame: Frame, interval: float, is_table: bool) -> NoReturn:
     while True:
         try:
-            text = frame(False)[0]
+            text = frame(None)[0]
         except Unavailable as error:
             print(f"Warning: {printable(str(error))}", file=sys.stderr)
         else:
