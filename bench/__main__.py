@@ -16,6 +16,7 @@ SECTIONS = {
     "executor": "bench.executor",
     "scale": "bench.scale",
     "importing": "bench.importing",
+    "dashboard": "bench.dashboard",
     "decisions": "bench.decisions",
     "lab": "bench.lab_replay",
 }

@@ -16,10 +16,11 @@ _PROGRAMS = {
     "gstats": "usage statistics",
     "gctl": "GPUs, limits, reservations, quotas, backups and pruning",
     "gflowd": "the daemon",
+    "ui": "print the dashboard's address, and the SSH tunnel to it",
     "mcp": "serve the queue to agents over the Model Context Protocol",
     "doctor": "check the set-up, and say what to do",
 }
-_SUBCOMMANDS = ("mcp", "doctor")
+_SUBCOMMANDS = ("ui", "mcp", "doctor")
 
 
 def _completion(words: list[str]) -> int:

@@ -66,7 +66,11 @@ ALTER TABLE jobs ADD COLUMN remote TEXT;
 CREATE TABLE outbox (endpoint TEXT, number INTEGER, letter BLOB NOT NULL, PRIMARY KEY (endpoint, number)) WITHOUT ROWID;
 """
 
-MIGRATIONS = (_JOBS, _RUN_DETAILS)
+_GPU_USE = """
+CREATE INDEX jobs_by_gpu_use ON jobs (coalesce(finished_at, 1e18)) WHERE gpu_ids <> '' OR preempted_runs IS NOT NULL;
+"""
+
+MIGRATIONS = (_JOBS, _RUN_DETAILS, _GPU_USE)
 
 
 def check_is_ours(connection: sqlite3.Connection, path: str) -> int:

@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 from gflow.daemon.api import (
     actions,
     controls,
+    dashboard,
     debug,
     events,
     identity,
@@ -19,6 +20,7 @@ from gflow.daemon.api import (
     metrics,
     notifications,
     openapi,
+    pages,
     quotas,
     reservations,
     statistics,
@@ -62,6 +64,7 @@ def make_app(service: Service) -> web.Application:
     app = web.Application(middlewares=[_guard], handler_args={"max_line_size": 1 << 20})
     app[SERVICE] = service
     app.on_response_prepare.append(_add_request_id)
+    dashboard.set_up(app)
     events.set_up(app)
     metrics.set_up(app)
     for module in (
@@ -76,6 +79,8 @@ def make_app(service: Service) -> web.Application:
         reservations,
         debug,
         statistics,
+        dashboard,
+        pages,
         events,
         metrics,
         openapi,

@@ -1,0 +1,47 @@
+"""gflow ui: where the dashboard is, and how to reach it from another machine."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shlex
+import socket
+from collections.abc import Sequence
+
+from gflow.cli import program
+from gflow.cli.parser import Parser, integer
+
+
+def _account() -> str:
+    """The one to log in to. USER is only the name that jobs are counted under."""
+    try:
+        return f"{pwd.getpwuid(os.geteuid()).pw_name}@"
+    except KeyError:
+        return ""
+
+
+def _ssh_destination() -> list[str]:
+    """Inside an SSH session, the address and port by which it came; they are known to work."""
+    words = os.environ.get("SSH_CONNECTION", "").split()
+    host, port = words[2:] if len(words) == 4 else (socket.gethostname(), "22")
+    return [*(() if port == "22" else ("-p", port)), f"{_account()}{host}"]
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = Parser("gflow ui", description="Print the dashboard's address, and the SSH tunnel that reaches it.")
+    parser.add_common()
+    parser.add_argument(
+        "--local-port", type=integer(1, 65535), metavar="PORT", help="the tunnel's port on your own machine"
+    )
+
+    def body(words: list[str]) -> int:
+        options = parser.parse_args(words)
+        client = program.client_for(options)
+        client.call("GET", "/status")
+        address, port = client.transport.address, options.local_port or client.transport.port
+        tunnel = shlex.join(["ssh", "-N", "-L", f"{port}:{address}", *_ssh_destination()])
+        print(f"http://{address}/ui\n\nFrom another machine, run this there and open http://localhost:{port}/ui")
+        print(f"  {tunnel}")
+        return 0
+
+    return program.run(parser, words, body)

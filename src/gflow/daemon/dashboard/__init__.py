@@ -1,0 +1,1 @@
+"""What the dashboard shows, gathered in turns so that the scheduler goes on."""

@@ -1,0 +1,83 @@
+"""A sweep's outcomes, set against its parameters."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from gflow.daemon.pacing import paced
+from gflow.model.states import State
+from gflow.model.text import readable
+from gflow.store import browsing
+from gflow.store.database import Store
+
+MOST_VALUES = 50
+MOST_TASKS = 1000
+
+
+class Outcomes(Struct):
+    states: dict[State, int]
+    mean_run_secs: float | None
+    """Of the jobs that finished."""
+
+
+class Parameter(Struct):
+    name: str
+    values: list[tuple[str, Outcomes]]
+    has_more_values: bool
+
+
+class SweepTask(Struct):
+    id: int
+    state: State
+    parameters: dict[str, str]
+
+
+class Sweep(Struct):
+    id: int
+    outcomes: Outcomes
+    parameters: list[Parameter]
+    tasks: list[SweepTask] | None
+    """Null if there are too many to draw each."""
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._states: Counter[State] = Counter()
+        self._timed, self._seconds = 0, 0.0
+
+    def count(self, task: browsing.TaskOutcome) -> None:
+        self._states[task.state] += 1
+        if task.state is State.FINISHED and task.run_secs is not None:
+            self._timed += 1
+            self._seconds += task.run_secs
+
+    def outcomes(self) -> Outcomes:
+        return Outcomes(dict(self._states), self._seconds / self._timed if self._timed else None)
+
+
+async def sweep(store: Store, sweep_id: int) -> Sweep:
+    whole, crowded = _Tally(), set()
+    by_value: dict[str, dict[bytes, _Tally]] = {}
+    tasks: dict[int, browsing.TaskOutcome] = {}
+    async for page in paced(browsing.task_outcomes(store, sweep_id)):
+        for task in page:
+            whole.count(task)
+            if len(tasks) <= MOST_TASKS:
+                tasks[task.job] = task
+            for name, value in task.parameters.items():
+                values = by_value.setdefault(name, {})
+                if value not in values and len(values) < MOST_VALUES:
+                    values[value] = _Tally()
+                if tally := values.get(value):
+                    tally.count(task)
+                else:
+                    crowded.add(name)
+    parameters = [
+        Parameter(name, [(readable(value), tally.outcomes()) for value, tally in values.items()], name in crowded)
+        for name, values in by_value.items()
+    ]
+    drawn = [
+        SweepTask(job_id, task.state, {name: readable(value) for name, value in task.parameters.items()})
+        for job_id, task in sorted(tasks.items())
+    ]
+    return Sweep(sweep_id, whole.outcomes(), parameters, drawn if len(drawn) <= MOST_TASKS else None)

@@ -1,0 +1,117 @@
+// Tables of jobs, and the filters, sorting and paging that the daemon does for them.
+
+import { jobActions } from "./actions.js";
+import { here, params } from "./address.js";
+import { get } from "./api.js";
+import { h } from "./dom.js";
+import { fullTime, moment, now, number, runTime, seconds, sentence, span } from "./format.js";
+import {
+  badge, choices, empty, jobLink, labelOf, meter, parametersOf, remoteOf, stateName, table, userTag, warningList,
+} from "./parts.js";
+
+const PAGE = 50;
+const LAST_PAGE = 201; // the daemon's limit on an offset
+const SORT_PATIENCE_MS = 60_000;
+
+const time = (value) => value && h("span", { title: fullTime(seconds(value)) }, moment(seconds(value)));
+
+function name(job) {
+  const task = parametersOf(job.parameters) || (job.task_id != null && `task ${job.task_id}`);
+  const title = [labelOf(job), task].filter(Boolean).join(" ");
+  return h("div.clip", { title }, jobLink(job.id, labelOf(job)), task && h("span.faint", ` ${task}`));
+}
+
+function elapsed(job) {
+  const [ran, limit] = [runTime(job), seconds(job.time_limit)];
+  if (ran == null) return limit != null && h("span.faint", `≤ ${span(limit)}`);
+  return [span(ran), job.state === "Running" && limit != null && h("span.faint", ` / ${span(limit)}`)];
+}
+
+function start(job) {
+  if (!job.estimated_start) return time(job.started_at);
+  const at = seconds(job.estimated_start);
+  return h("span", { title: `Estimated: ${fullTime(at)}` }, `in ${span(at - now())}`);
+}
+
+function status(job) {
+  const placed = job.gpu_ids?.length > 0 && job.state === "Running" && `on GPU ${job.gpu_ids.join(", ")}`;
+  const detail = job.state === "Finished" && job.exit_code === 0 ? null : job.detail;
+  const text = [remoteOf(job), detail ?? placed].filter(Boolean).map(sentence).join(". ");
+  return [text && h("div.clamp", { title: text }, text), job.state === "Running" && warningList(job.warnings)];
+}
+
+export const COLUMNS = {
+  id: { title: "Job", class: "id", sort: "id", cell: (job) => jobLink(job.id) },
+  name: { title: "Name", class: "name", sort: "name", cell: name },
+  user: { title: "User", sort: "user", cell: (job) => userTag(job.submitted_by) },
+  project: { title: "Project", class: "optional project", sort: "project", cell: (job) => job.project },
+  state: { title: "State", sort: "state", cell: badge },
+  gpus: { title: "GPUs", class: "number gpus", sort: "gpus", cell: (job) => job.gpus || null },
+  priority: { title: "Priority", class: "number optional", cell: (job) => job.priority },
+  attempt: { title: "Attempt", class: "number optional", cell: (job) => job.attempt },
+  time: { title: "Time", class: "number", sort: "runtime", cell: elapsed },
+  progress: {
+    title: "Of its limit",
+    class: "optional progress",
+    cell: (job) => job.time_limit && meter(runTime(job) / seconds(job.time_limit)),
+  },
+  start: { title: "Start", class: "number", sort: "started", cell: start },
+  end: { title: "End", class: "number optional", sort: "ended", cell: (job) => time(job.finished_at) },
+  status: { title: "Reason", class: "status", cell: status },
+  actions: { heading: { "aria-label": "Actions" }, class: "actions", cell: jobActions },
+};
+
+export const columnsOf = (names) => names.split(" ").map((key) => COLUMNS[key]);
+
+export const jobTable = (columns, jobs) => table(columns, jobs, (job) => job.id, "jobs");
+
+/** A list whose state is in the address. `usual` holds its `sort` and `order` where the address has none. */
+export function jobList(states, usual) {
+  const given = params();
+  const { sort, order = "asc" } = given.sort ? given : usual;
+  const page = Math.min(LAST_PAGE, Math.max(1, Math.floor(given.page) || 1));
+  const { user, project, search, state = "" } = given;
+
+  function sortable(column) {
+    if (!column.sort) return column;
+    const isSorted = column.sort === sort;
+    const href = here({ sort: column.sort, order: isSorted && order === "asc" ? "desc" : "asc" });
+    const heading = { "aria-sort": isSorted && `${order}ending` };
+    return { ...column, heading, title: h("a", { href }, column.title) };
+  }
+
+  function pager({ total, total_is_exact: isExact, jobs }) {
+    const first = (page - 1) * PAGE;
+    const hasMore = first + PAGE < total || !isExact;
+    const step = (label, to, isThere) => h("a.button", { href: isThere && here({ page: to > 1 ? to : null }) }, label);
+    const range = jobs.length ? `${number(first + 1)}–${number(first + jobs.length)} of ` : "";
+    return h(
+      "footer.pager",
+      h("span", `${range}${isExact ? "" : "more than "}${number(total)}`),
+      hasMore && page === LAST_PAGE && h("span.faint", "Filter or sort to see the others."),
+      (page > 1 || hasMore) &&
+        h("div.buttons", step("Previous", page - 1, page > 1), step("Next", page + 1, hasMore && page < LAST_PAGE)),
+    );
+  }
+
+  const field = (param, label) =>
+    h("input", { type: "search", "data-param": param, value: given[param] ?? "", placeholder: label, "aria-label": label });
+
+  return {
+    load(signal, more = {}) {
+      const query = { state: state || states.join(), user, project, search, sort, order, ...more };
+      return get("/dashboard/jobs", { ...query, offset: (page - 1) * PAGE, limit: PAGE }, { signal, patience: SORT_PATIENCE_MS });
+    },
+    stateChoices: () => choices("State", "state", [["", "All"], ...states.map((one) => [one, stateName(one)])], state),
+    fields: () => [
+      field("search", "Name or id"),
+      field("user", "User"),
+      field("project", "Project"),
+      given.sort && h("a.button", { href: here({ sort: null, order: null }) }, "Usual order"),
+    ],
+    draw(columns, found, whenEmpty) {
+      if (!found.total) return empty(user || project || search || state ? "No job matches these filters." : whenEmpty);
+      return [jobTable(columns.map(sortable), found.jobs), pager(found)];
+    },
+  };
+}

@@ -1,0 +1,115 @@
+// The shell: it picks the view for the address, keeps it fresh, and says when the daemon is away.
+//
+// A view has a `title`, `load(signal)`, which fetches its data, and `draw(data, summary)`, which returns its elements.
+// It may have `drawn(data, signal, refresh)`, for parts that keep themselves fresh.
+
+import { performActions } from "./actions.js";
+import { steerByPage } from "./address.js";
+import { get, Refusal, Unreachable } from "./api.js";
+import { h, patch } from "./dom.js";
+import { moment, now, setClock } from "./format.js";
+import { followEvents, keepFresh } from "./live.js";
+import { offerThemes } from "./theme.js";
+import { job } from "./views/job.js";
+import { history, queue } from "./views/lists.js";
+import { overview } from "./views/overview.js";
+import { sweep } from "./views/sweep.js";
+import { usage } from "./views/usage.js";
+
+const ROUTES = [
+  [/^$/, overview],
+  [/^\/queue$/, queue],
+  [/^\/history$/, history],
+  [/^\/usage$/, usage],
+  [/^\/jobs\/(\d+)$/, job],
+  [/^\/sweeps\/(\d+)$/, sweep],
+];
+const NOWHERE = { title: "Not found", load: () => Promise.reject(new Refusal(404, "There is no such page.")) };
+
+const byId = (id) => document.getElementById(id);
+
+let shown = null;
+let caller = null;
+let version = null;
+let heardAt = null;
+
+function viewFor(path) {
+  for (const [pattern, make] of ROUTES) {
+    const match = path.match(pattern);
+    if (match) return make(match[1]);
+  }
+  return NOWHERE;
+}
+
+/** With no summary, the daemon is away. What was last known stays on the screen, dimmed. */
+function showCondition(summary) {
+  const notice = (tone, text) => h(`p.notice.${tone}`, text);
+  const since = heardAt ? ` This is how things stood at ${moment(heardAt)}.` : "";
+  document.body.classList.toggle("stale", !summary);
+  patch(byId("link"), summary ? "Live" : "Unreachable");
+  byId("link").className = summary ? "is-finished" : "is-failed";
+  patch(
+    byId("notices"),
+    !summary && notice("bad", `The daemon is unreachable.${since} The page recovers by itself when it is back.`),
+    summary?.store_fault && notice("bad", `Nothing can change for now: ${summary.store_fault}.`),
+    summary?.draining && notice("warn", "The queue is draining: no job starts until gctl resume."),
+  );
+  if (summary) patch(byId("host"), summary.host);
+}
+
+async function askWhoCalls() {
+  caller = await get("/whoami").catch(() => null);
+  patch(byId("caller"), caller && `${caller.user}${caller.is_admin ? " (administrator)" : ""}`);
+}
+
+async function summarise(signal) {
+  const summary = await get("/dashboard/summary", {}, { signal });
+  if (summary.version !== (version ??= summary.version)) location.reload(); // nobody reloads a wall screen
+  if (!heardAt || document.body.classList.contains("stale")) askWhoCalls();
+  setClock(summary.now);
+  heardAt = now();
+  showCondition(summary);
+  return summary;
+}
+
+async function refresh(view, signal) {
+  const summarised = summarise(signal);
+  try {
+    const [summary, data] = await Promise.all([summarised, view.load(signal)]);
+    if (signal.aborted) return false;
+    patch(byId("view"), view.draw(data, summary));
+    view.drawn?.(data, signal, () => shown.cue({ urgent: true }));
+    document.title = `${view.title} · ${summary.host} · gflow`;
+  } catch (error) {
+    if (signal.aborted) return false;
+    if (error instanceof Unreachable) {
+      showCondition(null);
+      return false;
+    }
+    if (!(error instanceof Refusal)) throw error;
+    const back = h("a", { href: location.search ? location.pathname : "/ui" }, location.search ? "Clear the filters" : "Go to the overview");
+    patch(byId("view"), h("section.panel", { "data-key": "refusal" }, h("p.empty", error.message), h("p.empty", back)));
+  }
+  return true;
+}
+
+function show() {
+  const path = location.pathname.replace(/^\/ui|\/+$/g, "");
+  if (shown?.path === path && shown.search === location.search) return;
+  shown?.stop.abort();
+  if (shown && shown.path !== path) {
+    byId("view").replaceChildren();
+    byId("view").focus({ preventScroll: true });
+  }
+  for (const link of document.querySelectorAll(".top nav a")) link.ariaCurrent = link.pathname === `/ui${path}` ? "page" : null;
+  const [view, stop] = [viewFor(path), new AbortController()];
+  const cue = keepFresh(() => refresh(view, stop.signal), { signal: stop.signal, idleMs: 5000, leastMs: 500 });
+  shown = { path, search: location.search, stop, cue };
+}
+
+offerThemes(byId("theme"));
+steerByPage();
+performActions(() => caller, () => shown.cue({ urgent: true }));
+addEventListener("popstate", show);
+show();
+followEvents(() => shown.cue());

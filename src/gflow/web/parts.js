@@ -1,0 +1,86 @@
+// Small pieces that several views share.
+
+import { here } from "./address.js";
+import { h } from "./dom.js";
+import { number, sentence } from "./format.js";
+
+export const LIVE = ["Running", "Queued", "Hold"];
+export const ENDED = ["Finished", "Failed", "Timeout", "Cancelled"];
+export const isLive = (job) => LIVE.includes(job.state);
+export const stateName = (state) => (state === "Hold" ? "Held" : state);
+export const stateClass = (state) => `is-${state.toLowerCase()}`;
+
+const HUES = [250, 175, 305, 70, 135, 345, 215, 45, 105, 278];
+const slots = new Map();
+
+/** A user's colour. It follows from the name, unless someone on this screen already has that one. */
+export function tint(user) {
+  if (!slots.has(user)) {
+    const taken = new Set(slots.values());
+    let slot = [...user].reduce((sum, char) => (sum * 31 + char.codePointAt(0)) % 9973, 0) % HUES.length;
+    while (taken.size < HUES.length && taken.has(slot)) slot = (slot + 1) % HUES.length;
+    slots.set(user, slot);
+  }
+  return { "--hue": HUES[slots.get(user)] };
+}
+
+export const userTag = (user) => h("span.user", { style: tint(user), title: user }, user);
+
+export const badge = (job) =>
+  h("span.badge", { class: stateClass(job.state) }, job.stopping ? "Stopping" : stateName(job.state));
+
+export const jobLink = (id, text = id) => h("a", { href: `/ui/jobs/${id}` }, text);
+
+export const commandOf = (job) => (job.script ? [job.script, ...job.arguments].join(" ") : job.command);
+
+/** What people know a job by: its name, or else what it runs. */
+export const labelOf = (job) => job.name || commandOf(job)?.slice(0, 200) || job.run_name;
+
+export const parametersOf = (parameters) => Object.entries(parameters).map((pair) => pair.join("=")).join(" ");
+
+export function remoteOf({ remote, cluster }) {
+  if (!remote) return cluster && `for ${cluster}`;
+  return `on ${remote.cluster}${remote.id ? ` as ${remote.id}` : ""}${remote.reason ? ` (${remote.reason})` : ""}`;
+}
+
+export const warningList = (warnings = []) => warnings.map((text) => h("p.warning", sentence(text)));
+
+export const empty = (...content) => h("p.empty", content);
+
+export function panel(title, aside, ...content) {
+  return h("section.panel", { "aria-label": title, "data-key": title }, h("header", h("h2", title), aside), content);
+}
+
+export function meter(share, tone) {
+  const width = `${(100 * Math.min(1, Math.max(0, share || 0))).toFixed(1)}%`;
+  return h("span.meter", { class: tone }, h("span", { style: { width } }));
+}
+
+/** One bar, divided by how many jobs are in each state. */
+export function stateBar(counts) {
+  const states = [...ENDED, ...LIVE].filter((state) => counts[state]);
+  const title = states.map((state) => `${number(counts[state])} ${stateName(state).toLowerCase()}`).join(", ");
+  const parts = states.map((state) => h("span", { class: stateClass(state), style: { flex: counts[state] } }));
+  return h("span.stack", { title, role: "img", "aria-label": title }, parts);
+}
+
+/** Links that set one parameter of the address. `options` are pairs of a value and its label. */
+export function choices(title, name, options, current) {
+  const link = ([value, label]) =>
+    h("a", { href: here({ [name]: value }), "aria-current": value === current && "true" }, label);
+  return h("nav.choices", { "aria-label": title }, options.map(link));
+}
+
+/** Rows of a label and a value. Those without a value are left out. */
+export function facts(rows) {
+  const known = rows.filter(([, value]) => (Array.isArray(value) ? value.length : value || value === 0));
+  return known.length > 0 && h("dl.facts", known.map(([label, value]) => [h("dt", label), h("dd", value)]));
+}
+
+/** A column is `{title, cell, class}`, and may have a `heading` element's attributes. */
+export function table(columns, rows, keyOf, kind) {
+  const heading = (column) => h("th", { scope: "col", class: column.class, ...column.heading }, column.title);
+  const line = (row) =>
+    h("tr", { "data-key": keyOf(row) }, columns.map((column) => h("td", { class: column.class }, column.cell(row))));
+  return h("div.scroll", h("table", { class: kind }, h("thead", h("tr", columns.map(heading))), h("tbody", rows.map(line))));
+}

@@ -1,0 +1,121 @@
+// A lane for each GPU: what ran, what runs, reservations, and what should start.
+
+import { h } from "./dom.js";
+import { clock, day, moment, number, plural, span } from "./format.js";
+import { stateClass, tint, userTag } from "./parts.js";
+
+const TICK_SECS = [300, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800];
+const MOST_TICKS = 12;
+const MOST_USERS = 12;
+
+/** Round local times. They are counted on the calendar, so they stay round when the clocks change. */
+function ticks({ start, end }) {
+  const step = TICK_SECS.find((secs) => (end - start) / secs <= MOST_TICKS) ?? TICK_SECS.at(-1);
+  const first = new Date(start * 1000);
+  const found = new Set();
+  for (let secs = 0, at = 0; at < end; secs += step) {
+    at = new Date(first.getFullYear(), first.getMonth(), first.getDate(), 0, 0, secs) / 1000;
+    if (at > start && at < end) found.add(at);
+  }
+  return [...found];
+}
+
+/** Bars that overlap, as on a shared GPU, divide the lane's height among them. */
+function stacked(bars) {
+  let crowd = [];
+  return bars.map((bar) => {
+    if (crowd.every((until) => until <= bar.start)) crowd = [];
+    const free = crowd.findIndex((until) => until <= bar.start);
+    const row = free < 0 ? crowd.length : free;
+    crowd[row] = bar.until - 0.001;
+    return { ...bar, row, crowd };
+  });
+}
+
+function describe(bar, now) {
+  const when = moment(bar.start);
+  if (bar.kind === "Many") return `${plural(bar.runs, "short run")}${bar.user && ` of ${bar.user}`}, from ${when}`;
+  const limit = bar.end == null ? "with no time limit" : `until ${moment(bar.end)} at the latest`;
+  const story = {
+    Expected: `expected to start at ${when}, ${limit}`,
+    Running: `running for ${span(now - bar.start)}, ${limit}`,
+  }[bar.kind];
+  const name = bar.name ? ` ${bar.name}` : "";
+  return `Job ${bar.job}${name} of ${bar.user}: ${story ?? `${bar.kind.toLowerCase()} after ${span(bar.end - bar.start)}, from ${when}`}`;
+}
+
+export function timeline(data) {
+  const { start, now, end, lanes, reservations } = data;
+  const share = (at) => (100 * (Math.min(end, Math.max(start, at)) - start)) / (end - start);
+  const left = (at) => ({ left: `${share(at).toFixed(3)}%` });
+  const extent = (from, to) => ({ ...left(from), width: `${(share(to) - share(from)).toFixed(3)}%` });
+  const rowOf = ({ row, crowd }) => ({ "--row": row, "--rows": crowd.length });
+
+  function drawBar(bar) {
+    const title = describe(bar, now);
+    const width = share(bar.until) - share(bar.start);
+    const done = bar.kind === "Running" && { "--done": `${((100 * (share(now) - share(bar.start))) / width).toFixed(2)}%` };
+    const label = bar.kind === "Many" ? `${number(bar.runs)} runs` : [h("b", bar.job), bar.name && ` ${bar.name}`];
+    return h(
+      "a.bar",
+      {
+        href: `/ui/jobs/${bar.job}`,
+        class: `${stateClass(bar.kind)}${bar.end == null ? " endless" : ""}${bar.user ? "" : " mixed"}`,
+        title,
+        "aria-label": title,
+        tabindex: bar.kind !== "Running" && -1, // the lists lead to the others, without hundreds of stops
+        "data-key": `${bar.job} ${bar.kind}`,
+        style: { ...extent(bar.start, bar.until), ...rowOf(bar), ...(bar.user && tint(bar.user)), ...done },
+      },
+      bar.crowd.length < 3 && width > 1 && h("span", label),
+    );
+  }
+
+  function drawReservation(reservation) {
+    const { id, user, count } = reservation;
+    const text = `${count ? `${plural(count, "GPU")} reserved` : "Reserved"} for ${user}`;
+    const title = `${text}, ${moment(reservation.start)} to ${moment(reservation.end)} (reservation ${id})`;
+    const style = { ...extent(reservation.start, reservation.end), ...tint(user), ...(count && rowOf(reservation)) };
+    return h("div.reserved", { title, style }, h("span", text));
+  }
+
+  function drawLane({ gpu, bars }) {
+    const until = (bar) => (bar.kind === "Running" ? Math.max(now + 1, bar.end ?? end) : (bar.end ?? end));
+    return lane(
+      `GPU ${gpu}`,
+      reservations.filter((reservation) => reservation.gpus.includes(gpu)).map(drawReservation),
+      stacked(bars.map((bar) => ({ ...bar, until: until(bar) }))).map(drawBar),
+    );
+  }
+
+  const lane = (name, ...content) => h("div.lane", { role: "group", "aria-label": name }, h("span.lane-name", name), h("div.track", content));
+  const byCount = reservations.filter((reservation) => reservation.count).sort((a, b) => a.start - b.start);
+  const marks = ticks(data);
+  const users = [...new Set(lanes.flatMap((each) => each.bars.map((bar) => bar.user)))].filter(Boolean).sort();
+  const key = (kind, text) => h("span.key", h(`span.sample.${kind}`), text);
+  return h(
+    "div.timeline",
+    h(
+      "div.lanes",
+      h(
+        "div.ruler",
+        { "aria-hidden": "true" },
+        marks.map((at) => {
+          const distance = Math.abs(share(at) - share(now));
+          const label = h("span", clock(at) === "00:00" ? day(at) : clock(at));
+          const isClear = distance > 4 && share(at) > 2 && share(at) < 98;
+          return h("span.tick", { class: distance < 15 && "near", style: left(at) }, isClear && label);
+        }),
+        h("span.tick.now", { style: left(now) }, h("span", clock(now))),
+      ),
+      lanes.map(drawLane),
+      byCount.length > 0 && lane("Any", stacked(byCount.map((each) => ({ ...each, until: each.end }))).map(drawReservation)),
+    ),
+    h(
+      "footer.legend",
+      users.slice(0, MOST_USERS).map(userTag),
+      data.complete_since > start && h("span", `Runs that ended before ${moment(data.complete_since)} are left out.`),
+      h("span.keys", key("bar", "ran"), key("bar.is-failed", "failed"), key("bar.is-running", "runs"), key("bar.is-expected", "expected"), key("reserved", "reserved")),
+    ),
+  );
+}

@@ -1,0 +1,155 @@
+// One job: what it asked for, how it went, what it is tied to, and its log.
+
+import { jobActions } from "../actions.js";
+import { get, nullIfMissing, Refusal, withQuery } from "../api.js";
+import { h } from "../dom.js";
+import { fullTime, memory, now, number, percent, plural, runTime, seconds, span } from "../format.js";
+import { LogPane } from "../log_pane.js";
+import { badge, commandOf, facts, jobLink, labelOf, panel, remoteOf, userTag, warningList } from "../parts.js";
+
+const MOST_DEPENDENCIES = 30;
+const MOST_ATTEMPTS = 10;
+const CONDITIONS = { afterok: "must succeed", afterany: "must end", afternotok: "must fail" };
+
+const code = (text) => text && h("code", text);
+
+function dependenciesOf(job) {
+  return job.dependencies.slice(0, MOST_DEPENDENCIES).map((text) => {
+    const [, kind = "afterok", sweep, id] = text.match(/^(?:(after\w+):)?(sweep:)?(\d+)$/);
+    return { kind, isSweep: Boolean(sweep), id: Number(id) };
+  });
+}
+
+/** The jobs that `link` leads to from this one, step by step. */
+async function chain(job, link, signal) {
+  const found = [];
+  while (link(job) && found.length < MOST_ATTEMPTS) {
+    job = await get(`/jobs/${link(job)}`, {}, { signal }).catch(nullIfMissing);
+    if (!job) break;
+    found.push(job);
+  }
+  return found;
+}
+
+function request(job) {
+  const parameters = Object.entries(job.parameters).map((pair) => h("code.chip", pair.join(" = ")));
+  const sharing = job.gpu_sharing_mode === "Shared" && `shared, ${memory(job.gpu_memory_limit_mb)} each`;
+  const { snapshot } = job;
+  return facts([
+    [job.script ? "Script" : "Command", h("code.block", commandOf(job))],
+    ["Parameters", parameters],
+    ["Task", job.task_id],
+    ["Directory", code(job.run_dir)],
+    ["Snapshot", snapshot && code(`${snapshot.commit?.slice(0, 12) ?? snapshot.source}${snapshot.dirty ? " with changes" : ""}`)],
+    ["Conda", job.conda_env],
+    ["User", [userTag(job.submitted_by), job.owner && job.owner !== job.submitted_by && h("span.faint", ` on the account ${job.owner}`)]],
+    ["Project", job.project && h("a", { href: withQuery("/ui/queue", { project: job.project }) }, job.project)],
+    ["Cluster", job.cluster],
+    ["GPUs", [String(job.gpus), job.gpu_model, sharing].filter(Boolean).join(", ")],
+    ["CPUs", job.cpus || null],
+    ["Memory", memory(job.memory_limit_mb)],
+    ["Time limit", span(seconds(job.time_limit)) ?? "None"],
+    ["Priority", `${job.priority}${job.preemptible ? ", preemptible" : ""}`],
+    ["At once", job.max_concurrent != null && `${plural(job.max_concurrent, "job")} of its group`],
+    ["Retries", job.max_retries > 0 && `Up to ${job.max_retries}, on ${job.retry_on.join(" or ")}`],
+  ]);
+}
+
+function result(job) {
+  const [submitted, started] = [job.submitted_at, job.started_at].map(seconds);
+  return facts([
+    ["Submitted", fullTime(submitted)],
+    ["Not before", fullTime(seconds(job.scheduled_at))],
+    ["Expected", fullTime(seconds(job.estimated_start))],
+    ["Started", fullTime(started)],
+    ["Ended", fullTime(seconds(job.finished_at))],
+    ["Waited", span((started ?? seconds(job.finished_at) ?? now()) - submitted)],
+    ["Ran", span(runTime(job))],
+    ["Where", (job.remote && remoteOf(job)) || (job.gpu_ids?.length > 0 && `GPU ${job.gpu_ids.join(", ")}`)],
+    ["Exit code", job.exit_code],
+    ["Signal", job.signal],
+    ["Preempted", job.preemptions > 0 && plural(job.preemptions, "time")],
+  ]);
+}
+
+function usage(job) {
+  const { cpu_secs: cpu, peak_memory_mb: peak, gpu_load_percent: load, peak_gpu_memory_mb: gpuPeak } = job.usage ?? {};
+  const ran = runTime(job);
+  return facts([
+    ["GPU time", job.gpus > 0 && span(ran && job.gpus * ran)],
+    ["Mean GPU load", percent(load)],
+    ["Peak GPU memory", memory(gpuPeak)],
+    ["CPU time", cpu != null && [span(cpu), ran >= 1 && h("span.faint", ` (${number(cpu / ran)} cores)`)]],
+    ["Peak memory", memory(peak)],
+  ]);
+}
+
+const tie = (link, job, note) => h("li", link, job && badge(job), h("span.faint", note));
+
+function dependencies(job, known) {
+  const line = ({ id, kind, isSweep }) => {
+    if (isSweep) return tie(h("a", { href: `/ui/sweeps/${id}` }, `Sweep ${id}`), null, CONDITIONS[kind]);
+    const other = known.find((each) => each.id === id);
+    return tie(jobLink(id, `${id} ${other ? labelOf(other) : ""}`), other, CONDITIONS[kind]);
+  };
+  const more = job.dependencies.length - MOST_DEPENDENCIES;
+  const aside = job.dependency_mode === "Any" && h("span.faint", "Any one is enough");
+  return panel("Dependencies", aside, h("ul.ties", dependenciesOf(job).map(line), more > 0 && h("li", `And ${number(more)} more`)));
+}
+
+function attempts(job, all) {
+  const origin = (each) => (each.retried_from ? `attempt ${each.attempt}` : each.redone_from ? "redone" : "first attempt");
+  const line = (each) => tie(each === job ? h("b", each.id) : jobLink(each.id), each, origin(each));
+  return panel("Attempts", null, h("ul.ties", all.map(line)));
+}
+
+export function job(id) {
+  let log;
+  return {
+    title: `Job ${id}`,
+    async load(signal) {
+      const found = await get(`/jobs/${id}`, {}, { signal }).catch(nullIfMissing);
+      if (!found) throw new Refusal(404, `There is no job ${id}.`);
+      const ids = dependenciesOf(found).filter((each) => !each.isSweep).map((each) => each.id);
+      return Promise.all([
+        found,
+        get(`/jobs/${id}/why`, {}, { signal }),
+        ids.length ? get("/jobs", { id: ids.join() }, { signal }) : [],
+        chain(found, (each) => each.retried_from ?? each.redone_from, signal),
+        chain(found, (each) => each.replaced_by, signal),
+      ]);
+    },
+    draw([found, why, known, earlier, later]) {
+      const all = [...earlier.toReversed(), found, ...later];
+      const inSweep = found.task_id != null || Object.keys(found.parameters).length > 0 || all[0].sweep !== all[0].id;
+      const used = usage(found);
+      return [
+        h(
+          "div.heading",
+          h("h1.clip", { title: labelOf(found) }, h("span.faint", `Job ${id} `), labelOf(found)),
+          badge(found),
+          inSweep && h("a", { href: `/ui/sweeps/${found.sweep}` }, `Part of sweep ${found.sweep}`),
+          jobActions(found),
+        ),
+        h("div.why", h("p", why.text), warningList(found.warnings)),
+        h(
+          "div.job-page",
+          h(
+            "div.column",
+            panel("Request", null, request(found)),
+            panel("Result", null, result(found)),
+            used && panel("Usage", null, used),
+            found.dependencies.length > 0 && dependencies(found, known),
+            all.length > 1 && attempts(found, all),
+          ),
+          panel("Log", null, h("div.log", { "data-own": true, "data-key": id })),
+        ),
+      ];
+    },
+    drawn([found], signal) {
+      const element = document.querySelector(".log");
+      if (log?.element !== element) log = { element, pane: new LogPane(element, found, signal) };
+      log.pane.job = found;
+    },
+  };
+}

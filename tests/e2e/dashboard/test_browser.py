@@ -1,0 +1,273 @@
+"""The dashboard in Chromium, against a real daemon."""
+
+import re
+import threading
+import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium
+from tests.support.lab import Lab
+from tests.support.nvml import GPU_IS_LOST, Nvml
+from tests.support.posting import post
+
+HTML = "<img src=x onerror=alert(1)><script>alert(2)</script>"
+RUNNING, WAITING, SWEEP, HOSTILE, MANY = 1, 2, 3, 7, 8
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def busy(tmp_path_factory, browser):
+    """Three GPUs. Tests may add jobs without a GPU, under users of their own, and leave these as they are."""
+    lab = Lab(tmp_path_factory.mktemp("busy"))
+    try:
+        lab.nvml = Nvml(lab.root / "nvml", gpus=3)
+        lab.env |= lab.nvml.env
+        lab.start("[daemon]\ngpu_poll_interval_secs = 1", gpus=None)
+        post(lab, run_name="train", gpus=2, time_limit=[3600, 0], project="vision")
+        post(lab, run_name="next", gpus=2, time_limit=[3600, 0], dependencies=["1"])
+        tasks = [{"parameters": {"code": code, "lr": lr}} for code in "03" for lr in ("0.1", "1e-3")]
+        post(lab, "exit {code}", tasks, submitted_by="u2")
+        hostile = [{"parameters": {"a": HTML}}]
+        post(lab, f"echo {{a}} # {HTML}", hostile, run_name=HTML, submitted_by=HTML, project=HTML, gpus=1)
+        post(lab, tasks=[{"task_id": task} for task in range(60)], submitted_by="u3", hold=True)
+        for job in range(SWEEP, MANY):
+            lab.ended(job)
+        lab.nvml.gpu(0, load=87, memory="24576 12288")
+        lab.http("PUT", "/quotas", {"scope": "user", "name": "u1", "limits": {"max_running_gpus": 2}})
+        reservation = {"user": "u4", "start_time": [int(time.time()) + 7200, 0], "duration_secs": 7200}
+        lab.http("POST", "/reservations", reservation | {"gpu_indices": [2]})
+        yield lab
+    finally:
+        lab.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a view. No script may fail, break the content security policy, or reach for another host."""
+    context, faults = browser.new_context(locale="en-GB"), []
+    page = context.new_page()
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+    page.on("request", lambda request: request.url.startswith("http://localhost:") or faults.append(request.url))
+
+    def visit(lab, path=""):
+        page.goto(f"http://localhost:{lab.port}/ui{path}")
+        return page
+
+    visit.page = page
+    yield visit
+    context.close()
+    assert not faults
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def expect_ids(page, ids):
+    expect(page.locator("td.id")).to_have_text(list(map(str, ids)))
+
+
+def test_the_overview_shows_holders_readings_and_the_timeline(busy, visit):
+    page = visit(busy)
+    card = page.get_by_role("article", name="GPU 0")
+    expect(card).to_contain_text(re.compile(r"Busy.*1 train.*u1.*/ 1h.*Load87%.*Memory12 / 24 GiB"))
+    assert re.fullmatch(r"M[-\d., ]+", card.locator("path.line").first.get_attribute("d"))
+    expect(region(page, "Up next").locator("tbody tr").first).to_contain_text(re.compile("next.*in 59m.*depends on 1"))
+    lane = page.get_by_role("group", name="GPU 1")
+    running, expected = (lane.locator(f".is-{kind}").bounding_box() for kind in ("running", "expected"))
+    track = lane.locator(".track").bounding_box()
+    assert running["x"] == pytest.approx(track["x"] + track["width"] / 2, abs=3)
+    assert running["width"] == pytest.approx(track["width"] / 12, abs=2)
+    assert expected["x"] == pytest.approx(running["x"] + running["width"], abs=2)
+    expect(page.get_by_role("group", name="GPU 2")).to_contain_text("Reserved for u4")
+    busy.nvml.gpu(2, compute=GPU_IS_LOST)
+    expect(page.get_by_role("article", name="GPU 2")).to_contain_text(re.compile("Unreadable.*lost"))
+    busy.nvml.gpu(2, compute={})
+    lane.locator(".is-running").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Job 1 train")
+
+
+def test_lists_are_filtered_sorted_and_paged_through_their_address(busy, visit):
+    page = visit(busy, "/queue?user=u1")
+    expect_ids(page, [RUNNING, WAITING])
+    expect(page.locator("td.status")).to_have_text(["On GPU 0, 1", "It depends on 1"])
+    page.get_by_label("User").fill("u3")
+    expect(page.locator(".pager")).to_contain_text("1–50 of 60")
+    expect(page.get_by_label("User")).to_be_focused()
+    for order in ("ascending", "descending"):
+        page.get_by_role("link", name="Job", exact=True).click()
+        expect(page.locator("th.id")).to_have_attribute("aria-sort", order)
+    page.get_by_role("link", name="Next").click()
+    expect_ids(page, range(MANY + 9, MANY - 1, -1))
+    assert page.url.endswith("/ui/queue?user=u3&sort=id&order=desc&page=2")
+    page.reload()
+    expect_ids(page, range(MANY + 9, MANY - 1, -1))
+    page.go_back()
+    expect(page.locator(".pager")).to_contain_text("1–50 of 60")
+    expect_ids(visit(busy, "/history?user=u2&state=Failed"), [6, 5])
+    for path, text in (("/history?sort=size", "size"), ("/jobs/9999", "There is no job 9999."), ("/x", "no such page")):
+        expect(visit(busy, path).locator("main")).to_contain_text(text)
+
+
+def test_a_sweep_and_usage(busy, visit):
+    page = visit(busy, f"/jobs/{SWEEP + 1}")
+    page.get_by_role("link", name=f"Part of sweep {SWEEP}").click()
+    expect(region(page, "By code").locator("tbody tr")).to_have_text([re.compile("^02100%"), "320%"])
+    expect(region(page, "By lr").locator("td.value")).to_have_text(["1e-3", "0.1"])
+    page.get_by_label("rows").select_option("lr")
+    expect(page.locator(".grid th")).to_have_text(["lr", "code = 0", "code = 3"])
+    assert page.locator(".grid .square").nth(1).get_attribute("aria-label") == "Job 6, failed code=3 lr=1e-3"
+    page.get_by_role("link", name="Usage").click()
+    expect(region(page, "By user").locator("tr", has_text="u1").locator(".full")).to_have_text("2 / 2")
+    expect(region(page, "By user").locator("tr", has_text="u2")).to_contain_text("50%")
+    expect(region(page, "By project")).to_contain_text("vision")
+
+
+def test_html_stays_text_and_nothing_outgrows_a_phone(busy, visit):
+    visit.page.set_viewport_size({"width": 360, "height": 700})
+    for path in ("", "/history?search=onerror", f"/sweeps/{HOSTILE}", "/usage", f"/jobs/{HOSTILE}"):
+        page = visit(busy, path)
+        expect(page.locator("main")).to_contain_text(HTML)
+        assert page.locator("main img, main script").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+    expect(page.locator(".screen")).to_have_text(HTML)
+    assert page.locator(".screen *").count() == page.locator(".screen > div").count()
+    refused = "try { document.body.innerHTML = '<b>'; } catch (error) { error.name }"
+    assert page.evaluate(refused) == "TypeError"
+
+
+def test_actions_by_keyboard_and_their_refusal(busy, visit):
+    job = post(busy, dependencies=["1"], submitted_by="u5", run_name="mine")
+    page = visit(busy, "/queue")
+    expect(page.locator(".pager")).to_be_visible()
+    page.keyboard.type("/mine")
+    expect_ids(page, [job])
+    button(page, f"Hold job {job}").press("Enter")
+    button(page, f"Release job {job}").press("Enter")
+    expect(page.locator("td .badge")).to_have_text("Queued")
+    cancel = button(page, f"Cancel job {job}")
+    cancel.press("Enter")
+    page.keyboard.press("Escape")
+    post(busy, hold=True, submitted_by="u5", run_name="mine-too")
+    expect_ids(page, [job, job + 1])
+    expect(cancel).to_be_focused()
+    assert busy.job(job)["state"] == "Queued"
+
+    refusal = f"Job {job} belongs to {HTML}"
+    page.route("**/jobs/cancel", lambda route: route.fulfill(status=403, json={"error": refusal}), times=1)
+    for _ in range(2):
+        cancel.press("Enter")
+        button(page, "Yes, cancel").press("Enter")
+        expect(page.locator(".toast.bad")).to_contain_text(refusal)
+    expect_ids(page, [job + 1])
+    assert busy.job(job)["state"] == "Cancelled"
+
+    button(visit(busy, f"/jobs/{job}"), f"Redo job {job}").dblclick()
+    expect(region(page, "Attempts").locator("li")).to_have_text([f"{job}Cancelledfirst attempt", re.compile("redone")])
+    assert [each["redone_from"] for each in busy.get("/jobs?user=u5")] == [None, None, job]
+    expect(region(page, "Dependencies")).to_contain_text("1 trainRunningmust succeed")
+
+
+def test_a_live_log_is_shown_as_a_terminal_would(busy, visit):
+    job = post(busy, "cat > /dev/null < gate; echo last", hold=True, submitted_by="u6")
+    busy.run("mkfifo", "gate")
+    page = visit(busy, f"/jobs/{job}")
+    expect(region(page, "Log")).to_contain_text("It has not started.")
+    button(page, f"Release job {job}").click()
+    expect(region(page, "Log")).to_contain_text("It has written nothing yet.")
+    lines = page.locator(".screen > div")
+    with open(busy.get(f"/jobs/{job}/log"), "ab", buffering=0) as log:
+        log.write(b"\x1b]0;title\x07\x1b[1;31mred\x1b[0m plain\r\n 10% long\r 20%\x1b[K\xe8\xae")
+        expect(lines).to_have_text(["red plain", "20%"])
+        log.write(b"\xad\ninner\x1b[A\r 30%\n\ncut\x1b[38;2;1")
+        expect(lines).to_have_text(["red plain", "30%训", "inner", "cut"])
+        log.write(b";2;3m colour\x1b[m\bR\x1b[?25l\x00\n")
+        expect(lines).to_have_text(["red plain", "30%训", "inner", "cut colouR", ""])
+    expect(lines.get_by_text("red")).to_have_css("color", "rgb(244, 124, 124)")
+    expect(lines.get_by_text("colou")).to_have_css("color", "rgb(1, 2, 3)")
+    (busy.work / "gate").write_text("")
+    expect(page.locator(".heading .badge")).to_have_text("Finished")
+    expect(lines.nth(4)).to_have_text("last")
+
+
+def test_a_log_of_gigabytes_is_read_by_pages(busy, visit):
+    job = post(busy, "seq 3000", submitted_by="u6")
+    busy.ended(job)
+    with open(busy.get(f"/jobs/{job}/log"), "r+b") as log:
+        log.seek(5 << 30)
+        log.write(b"".join(b"\nline %d" % number for number in range(1, 50_001)))
+    page = visit(busy, f"/jobs/{job}")
+    lines = page.locator(".screen > div")
+    expect(lines.last).to_have_text("line 50000")
+    expect(lines.last).to_be_in_viewport()
+    expect(region(page, "Log")).to_contain_text("of 5 GiB")
+    for label, first in (("Earlier", "line 48001"), ("Start", "1"), ("Later", "1001"), ("End", "line 49001")):
+        button(page, label).click()
+        expect(lines.first).to_have_text(first)
+        assert lines.count() <= 1001
+    page.route("**/log/**", lambda route: route.fulfill(status=403, json={"error": "The log is for its owner"}))
+    page.reload()
+    expect(region(page, "Log")).to_contain_text("The log is for its owner")
+
+
+def test_it_hears_of_changes_and_outlasts_the_daemon(queue, visit):
+    page = visit(queue)
+    expect(region(page, "Running")).to_contain_text("Nothing is running")
+    # The periodic refresh never comes, so only an event can bring news.
+    page.add_init_script("const set = setTimeout; setTimeout = (f, ms) => set(f, ms === 5000 ? 1e9 : ms);")
+    visit(queue, "/queue")
+    expect(page.locator("main")).to_contain_text("Nothing is running or waiting.")
+    post(queue, hold=True)
+    expect_ids(page, [1])
+    queue.kill_daemon()
+    expect(page.locator("#notices")).to_contain_text("The daemon is unreachable")
+    expect_ids(page, [1])
+    queue.run("gflowd", "start")
+    expect(page.get_by_role("status")).to_have_text("Live")
+    expect(page.locator("#notices")).to_be_empty()
+    post(queue, hold=True)
+    expect_ids(page, [1, 2])
+
+
+def test_the_theme_follows_the_system_until_it_is_chosen(busy, visit):
+    light, dark = "rgb(243, 244, 246)", "rgb(14, 17, 22)"
+    page = visit(busy, "/history")
+    expect(page.locator("body")).to_have_css("background-color", light)
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", dark)
+    button(page, "Theme: auto").click()
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", light)
+
+
+def test_another_site_can_neither_frame_it_nor_act(busy, browser, tmp_path):
+    daemon = f"http://localhost:{busy.port}"
+    (tmp_path / "index.html").write_text(f'<iframe src="{daemon}/ui"></iframe>')
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as site:
+        threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            for host in ("localhost", "127.0.0.1"):  # to a browser, the first is the same site on another port
+                with browser.new_page() as page:
+                    page.goto(f"http://{host}:{site.server_port}/")
+                    assert page.frames[1].locator("#view").count() == 0
+                    page.evaluate("url => fetch(url, {method: 'POST', mode: 'no-cors'})", f"{daemon}/jobs/2/cancel")
+        finally:
+            site.shutdown()
+    assert busy.job(WAITING)["state"] == "Queued"
