@@ -17,6 +17,7 @@ SECTIONS = {
     "scale": "bench.scale",
     "importing": "bench.importing",
     "dashboard": "bench.dashboard",
+    "notifications": "bench.notifications",
     "decisions": "bench.decisions",
     "lab": "bench.lab_replay",
 }
