@@ -34,7 +34,9 @@ def _state_in(states: Collection[State]) -> str:
 
 
 def with_several_jobs(store: Store, sweeps: Collection[int]) -> set[int]:
-    return _among(store, sweeps, "replaced_by IS NULL LIMIT 1 OFFSET 1")
+    # Two live ones settle it from the index, without a walk past every attempt that was retried.
+    busy = _among(store, sweeps, f"{_state_in(LIVE)} LIMIT 1 OFFSET 1")
+    return busy | _among(store, set(sweeps) - busy, "replaced_by IS NULL LIMIT 1 OFFSET 1")
 
 
 def with_live_jobs(store: Store, sweeps: Collection[int]) -> set[int]:
