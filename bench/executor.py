@@ -18,35 +18,34 @@ from bench.figures import duration, print_table, ratio, verdict
 from tests.support.lab import Lab
 
 _TARGET = 1.5
-_BARE, _LOADED = "pass", "import cloudpickle"
-_BY_NAME, _BY_VALUE = "an importable function", "a lambda"
+_BARE = "pass"
+# Each function, and what an interpreter must run before it can load that.
+_FUNCTIONS: dict[str, tuple[Callable[[int], int], str]] = {
+    "an importable function": (abs, "import _pickle"),
+    "a lambda": (lambda number: number, "import cloudpickle"),
+}
 
 
-def _interpreters(code: str, count: int, at_once: int) -> None:
+def _interpreters(code: str, count: int, at_once: int) -> float:
+    began = time.perf_counter()
     with ThreadPoolExecutor(at_once) as threads:
         list(threads.map(lambda _: subprocess.run([sys.executable, "-P", "-c", code], check=True), range(count)))
+    return time.perf_counter() - began
 
 
-def _map(function: Callable[[int], int], count: int, at_once: int) -> None:
+def _map(function: Callable[[int], int], count: int, at_once: int) -> float:
+    began = time.perf_counter()
     with gflow.Executor(max_concurrent=at_once) as executor:
         if list(executor.map(function, range(count))) != list(range(count)):
             raise RuntimeError("the results are wrong")
+    return time.perf_counter() - began
 
 
-def _measure(count: int, at_once: int) -> dict[str, float]:
-    """The interpreters start half before and half after the map, so that a drift in the machine's load cancels."""
-
-    def timed(way: Callable[[], None]) -> float:
-        began = time.perf_counter()
-        way()
-        return time.perf_counter() - began
-
-    def pair(code: str, name: str, function: Callable[[int], int]) -> dict[str, float]:
-        before = timed(lambda: _interpreters(code, count // 2, at_once))
-        mapped = timed(lambda: _map(function, count, at_once))
-        return {name: mapped, code: before + timed(lambda: _interpreters(code, count // 2, at_once))}
-
-    return pair(_BARE, _BY_NAME, abs) | pair(_LOADED, _BY_VALUE, lambda number: number)
+def _measure(function: Callable[[int], int], code: str, count: int, at_once: int) -> tuple[float, dict[str, float]]:
+    """Half of the interpreters start before the map and half after, so that a drift in the machine's load cancels."""
+    before = {each: _interpreters(each, count // 2, at_once) for each in (code, _BARE)}
+    mapped = _map(function, count, at_once)
+    return mapped, {each: secs + _interpreters(each, count // 2, at_once) for each, secs in before.items()}
 
 
 def run(quick: bool) -> None:
@@ -55,28 +54,28 @@ def run(quick: bool) -> None:
         lab = Lab(root)
         try:
             lab.start()
-            caller = lab.spawn(
-                sys.executable, "-m", __name__, count, at_once, cwd=Path(__file__).parents[1], stderr=None
-            )
-            secs = json.loads(caller.communicate()[0])
+            command = sys.executable, "-m", __name__, count, at_once
+            results = json.loads(lab.spawn(*command, cwd=Path(__file__).parents[1], stderr=None).communicate()[0])
         finally:
             lab.close()
+    target = f"at most {_TARGET}x"
     print_table(
         [f"{count:,} calls of", "`map`", "Interpreters that run", "Take", "Ratio", "Target"],
         [
             [
-                ours,
-                duration(secs[ours]),
-                f"`{base}`",
-                duration(secs[base]),
-                ratio(secs[ours], secs[base]),
-                verdict(f"at most {_TARGET}x", secs[ours] <= _TARGET * secs[base]),
+                name,
+                duration(ours),
+                f"`{code}`",
+                duration(secs),
+                ratio(ours, secs),
+                verdict(target, ours <= _TARGET * secs),
             ]
-            for ours, base in ((_BY_NAME, _BARE), (_BY_VALUE, _LOADED), (_BY_VALUE, _BARE))
+            for name, (ours, bases) in results.items()
+            for code, secs in bases.items()
         ],
     )
-    print(f"\n{at_once} run at once. A lambda can be loaded only by an interpreter that has imported cloudpickle.")
+    print(f"\n{at_once} run at once. Each function's first row has the least that an interpreter needs to load it.")
 
 
 if __name__ == "__main__":
-    print(json.dumps(_measure(*map(int, sys.argv[1:]))))
+    print(json.dumps({name: _measure(*how, *map(int, sys.argv[1:])) for name, how in _FUNCTIONS.items()}))

@@ -291,6 +291,20 @@ def test_a_future_does_not_wait_for_another_job_of_its_id(alone):
         future.result(30)
 
 
+def test_a_daemon_that_stays_away_is_reported_and_does_not_block_terminate(alone, monkeypatch, caplog):
+    monkeypatch.setattr("gflow.library.collector._AWAY_NOTICE_SECS", 0)
+    alone.start()
+    executor = gflow.Executor()
+    future = executor.submit(time.sleep, 99)
+    until(future.running)
+    alone.run("gflowd", "stop")
+    until(lambda: "futures wait until gflowd start" in caplog.text)
+    assert not future.done()
+    executor.terminate()
+    with pytest.raises(gflow.Unavailable, match="the job was not cancelled"):
+        future.result(0)
+
+
 _SCRIPT = """
 import dataclasses, os, sys
 import gflow
