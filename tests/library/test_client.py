@@ -33,16 +33,19 @@ def test_words_reach_the_program_as_they_are(client):
     assert client.log(client.wait(job)) == "a b|$HOME|it's;|p|3|0.5||"
 
 
+@pytest.mark.filterwarnings("ignore:.*mail")
 def test_options_mean_what_they_mean_to_gbatch(here, client):
     first = client.submit("true", hold=True)
     flags = (
         f"--gpus gpu:1 --shared --gpu-memory 1G --memory 100M --time 1h30m --grace 5 --signal USR1@30 --name n -P p"
         f" --priority 7 --begin 2099-01-01T00:00Z -d afterany:{first.id} --no-auto-cancel --max-retries 2 --hold"
         " --retry-on failure,timeout --retry-delay 1m --preemptible --output o-%j --conda-env e"
+        " --notify-email u1@example.org"
     )
     common = {
         "shared": True, "signal": "USR1@30", "name": "n", "project": "p", "priority": 7, "auto_cancel": False,
         "depends_on": f"afterany:{first.id}", "max_retries": 2, "hold": True, "preemptible": True, "conda_env": "e",
+        "notify_email": "u1@example.org",
     }  # fmt: skip
     as_text = client.submit(
         "true", gpus="gpu:1", gpu_memory="1G", memory="100M", time="1h30m", grace="5", begin="2099-01-01T00:00Z",
@@ -78,6 +81,8 @@ def test_options_mean_what_they_mean_to_gbatch(here, client):
         ({"depends_on": 1, "depends_on_any": 2}, gflow.Invalid, "exclude each other"),
         ({"depends_on": [None]}, gflow.Invalid, "name a job by"),
         ({"retry_on": "luck"}, gflow.Invalid, "Unknown cause 'luck'"),
+        ({"notify_email": "u1"}, gflow.Invalid, "not an address"),
+        ({"notify_on": "job_failed"}, gflow.Invalid, "without notify_email"),
         ({"env": {"A": 1}}, gflow.Invalid, "value of A is not text"),
         ({"env": {"A=": "1"}}, gflow.Invalid, "not the name of a variable"),
         ({"cwd": "nowhere"}, gflow.Invalid, "no directory"),
@@ -102,6 +107,8 @@ def test_many_jobs_are_one_submission(client):
     for commands, message in [(["true", " "], "empty"), ("true", "use submit"), (itertools.repeat("true"), "100,000")]:
         with pytest.raises(gflow.Invalid, match=message):
             client.submit_many(commands)
+    with pytest.raises(gflow.Invalid, match="letter case"):
+        client.submit_sweep("true", [{"lr": 1, "LR": 2}])
     assert client.submit_many([]) == client.wait([]) == client.cancel([]) == client.list([]) == []
     assert client.get("@").id == sweep[-1].id
 
@@ -175,6 +182,8 @@ def test_following_and_waiting_go_on_through_a_restart(here, client):
 
 def test_only_a_submission_starts_a_daemon_and_only_if_nobody_set_one_up(alone, capsys, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", alone._hide_nvml())
+    for name in ("SYSTEM_CONFIG_DIR", "SYSTEM_RUNTIME_DIR", "SYSTEM_UNIT_DIR"):  # this machine may have a set-up
+        monkeypatch.setattr(f"gflow.config.paths.{name}", str(alone.root / "system"))
     client = gflow.Client()
     with pytest.raises(gflow.Unavailable, match="gflowd start"):
         client.list()

@@ -15,6 +15,8 @@ from gflow.client.client import wire_duration, wire_time
 from gflow.library.job import Job
 from gflow.model.errors import Invalid
 from gflow.model.limits import MAX_ID
+from gflow.model.notifications import ENDINGS, JOB_EVENTS, is_address
+from gflow.model.parameters import NAME_RULE, is_name, refuse_case_twins
 from gflow.model.shell import join_words
 from gflow.model.text import to_wire
 from gflow.model.times import parse_start
@@ -64,6 +66,8 @@ class JobOptions(JobChanges, total=False):
     env: Mapping[str, str | None] | None
     nodes: int | None
     export: str | Iterable[str] | None
+    notify_email: str | Iterable[str] | None
+    notify_on: str | Iterable[str] | None
 
 
 def whole(value: Any, highest: int = MAX_ID) -> int:
@@ -129,11 +133,19 @@ def _begin(value: object) -> Json:
     return wire_time(parse_start(value, now()))
 
 
-def _retry_on(value: object) -> list[str]:
-    causes = [word.lower() for word in names(value)]
-    if unknown := set(causes) - {"failure", "timeout"}:
-        raise Invalid(f"Unknown cause {min(unknown)!r}; use failure, timeout")
-    return causes
+def _choices(value: object, known: Sequence[str], what: str) -> list[str]:
+    words = dict.fromkeys(word.lower() for word in names(value))
+    if unknown := words.keys() - known:
+        raise Invalid(f"Unknown {what} {min(unknown)!r}; use {', '.join(known)}")
+    return list(words)
+
+
+def _addresses(value: object) -> list[str]:
+    addresses = dict.fromkeys(names(value))
+    for address in addresses:
+        if not is_address(address):
+            raise Invalid(f"{address!r} is not an address, such as name@example.org")
+    return list(addresses)
 
 
 def references(jobs: object) -> list[int | str]:
@@ -186,7 +198,7 @@ _OPTIONS: dict[str, tuple[str | None, Callable[[object], Any]]] = {
     "auto_cancel": ("auto_cancel_on_dependency_failure", _flag),
     "max_concurrent": ("max_concurrent", whole),
     "max_retries": ("max_retries", whole),
-    "retry_on": ("retry_on", _retry_on),
+    "retry_on": ("retry_on", lambda value: _choices(value, ("failure", "timeout"), "cause")),
     "retry_delay": ("retry_delay_secs", _seconds),
     "preemptible": ("preemptible", _flag),
     "hold": ("hold", _flag),
@@ -194,6 +206,9 @@ _OPTIONS: dict[str, tuple[str | None, Callable[[object], Any]]] = {
     "cluster": ("cluster", _name),
     "nodes": ("nodes", whole),
     "export": ("export", names),
+    # `Request` takes these out again.
+    "notify_email": ("emails", _addresses),
+    "notify_on": ("events", lambda value: _choices(value, JOB_EVENTS, "event")),
     "cwd": ("cwd", _text),
     "env": ("env", _variables),
 }
@@ -249,8 +264,9 @@ def parameters_of(values: object) -> Json:
     if not isinstance(values, Mapping):
         raise Invalid(f"{values!r} is not a mapping of parameters, such as {{'lr': 0.1}}")
     for name in values:
-        if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
-            raise Invalid(f"Invalid parameter name {name!r}; use letters, digits and _")
+        if not (isinstance(name, str) and is_name(name)):
+            raise Invalid(f"Invalid parameter name {name!r}; {NAME_RULE}")
+    refuse_case_twins(values)
     return {name: to_wire(_text(str(value))) for name, value in values.items()}
 
 
@@ -261,6 +277,11 @@ class Request:
         self._fields = _fields(options, JobOptions.__optional_keys__)
         self._cwd: str | None = self._fields.pop("cwd", None)
         self._env: dict[bytes, bytes | None] = self._fields.pop("env", {})
+        emails, events = self._fields.pop("emails", None), self._fields.pop("events", None)
+        if emails:
+            self._fields["notifications"] = {"emails": emails, "events": events or list(ENDINGS)}
+        elif events:
+            raise Invalid("notify_on: without notify_email no mail is sent; add that")
         if options.get("shared") and not self._fields.get("gpu_memory_limit_mb"):
             raise Invalid("Shared jobs must set a GPU memory limit; add gpu_memory, such as gpu_memory='8G'")
 

@@ -83,7 +83,7 @@ def _decimal(units: int, scale: int, least_places: int) -> str:
 
 def grid(rows: list[dict[str, str]], axes: dict[str, list[str]], limit: int) -> list[dict[str, str]]:
     """Each row with each combination of the axes. The rows vary slowest and the last axis fastest."""
-    _refuse_case_twins([*rows[0], *axes])
+    refuse_case_twins([*rows[0], *axes])
     sizes = [size for size in (len(rows), *map(len, axes.values())) if size > 1]
     if prod(sizes) > limit:
         raise TooLarge(
@@ -106,7 +106,7 @@ def parse_axes(params: Sequence[str]) -> dict[str, list[str]]:
     return axes
 
 
-def _refuse_case_twins(names: Iterable[str]) -> None:
+def refuse_case_twins(names: Iterable[str]) -> None:
     spellings: dict[str, str] = {}
     for name in names:
         first = spellings.setdefault(name.upper(), name)
