@@ -37,10 +37,12 @@ def connect_unix(path: str) -> socket.socket:
     return connection
 
 
-def listen_unix(path: str, backlog: int) -> socket.socket:
+def listen_unix(path: str, backlog: int, mode: int | None = None) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     try:
         at_path(listener.bind, path)
+        if mode is not None:  # before anyone can connect
+            os.chmod(path, mode)
         listener.listen(backlog)
     except OSError:
         listener.close()
@@ -53,6 +55,19 @@ def is_loopback(host: str) -> bool:
     host = host.lower().strip("[]").removeprefix("::ffff:")
     parts = host.split(".")
     return host in ("localhost", "::1") or (len(parts) == 4 and parts[0] == "127" and all(map(str.isdecimal, parts)))
+
+
+def is_this_machine(host: str) -> bool:
+    """Loopback, every interface, or an address of one."""
+    if is_loopback(host):
+        return True
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as trial:
+            trial.bind(address)
+    except (OSError, UnicodeError):
+        return False
+    return True
 
 
 def peer_uid(connection: socket.socket) -> int | None:

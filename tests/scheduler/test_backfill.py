@@ -171,7 +171,7 @@ def test_extending_into_the_held_jobs_start_or_a_reservation_needs_an_administra
     for limit in (3 * HOUR, None):
         refusal = core.do(Update([filler], {"time_limit": limit})).refused[filler]
         assert (type(refusal), "delays job 2" in str(refusal)) == (Forbidden, True)
-    assert "delays job 2" in core.do(Update([filler], {"time_limit": 3 * HOUR}, by_admin=True)).warnings[0]
+    assert "delays job 2" in core.do(Update([filler], {"time_limit": 3 * HOUR})).warnings[0]
 
     core = Core(gpus=1)
     core.reserve("other", 2 * HOUR, HOUR, count=1)

@@ -203,7 +203,7 @@ def test_update_reaches_one_task_of_a_sweep_and_only_the_limit_of_a_running_job(
     core.do(Update([3], {}, {"b": b"2"}, merge_parameters=True))
     assert core.job(3).parameters == {"a": "1", "b": "2"}
     assert list(core.do(Update([1], {"priority": 20})).refused) == [1]
-    core.do(Update([1], {"time_limit": 600}, by_admin=True))
+    core.do(Update([1], {"time_limit": 600}))
     assert core.effects == [Retime(1)]
     core.restart()
     core.exit(1)

@@ -9,6 +9,7 @@ import pytest
 
 from bench.lab_replay import replay
 from bench.workload import lab_workload
+from gflow.model.access import ROOT
 from gflow.model.errors import GflowError
 from gflow.model.gpus import GpuProcess
 from gflow.model.quotas import Limits, Quotas
@@ -85,8 +86,8 @@ def random_event(core, random):
         lambda: events.Cancel([some_id()]): 2,
         lambda: events.Hold([some_id()]): 1,
         lambda: events.Release([some_id()]): 2,
-        lambda: events.Update([some_id()], changes(), by_admin=True): 3,
-        lambda: events.Redo([random.randint(1, last + 1)], 0, "b", changes(), cascade=True): 2,
+        lambda: events.Update([some_id()], changes()): 3,
+        lambda: events.Redo([random.randint(1, last + 1)], ROOT, "b", changes(), cascade=True): 2,
         reservation: 0.5,
         lambda: events.AllowGpus(random.choice((None, None, (0, 1, 2)))): 0.3,
     }

@@ -3,6 +3,7 @@
 from msgspec import structs
 
 from gflow.daemon.persistence import load, save
+from gflow.model.access import ROOT
 from gflow.model.gpus import Gpu, GpuProcess, Machine
 from gflow.model.job import After, Dependency, Ending, Spec, Task
 from gflow.model.rules import Policy
@@ -25,9 +26,13 @@ def after(*targets):
 
 
 class Core:
-    def __init__(self, gpus=1, memory_mb=64_000, gpu_memory_mb=24_000, unified=False, **policy):
+    def __init__(self, gpus=1, memory_mb=64_000, gpu_memory_mb=24_000, unified=False, cpus=8, **policy):
         self.machine = Machine(
-            memory_mb, tuple(Gpu(i, f"gpu-{i}", memory_mb=gpu_memory_mb) for i in range(gpus)), unified
+            memory_mb,
+            tuple(Gpu(i, f"gpu-{i}", memory_mb=gpu_memory_mb) for i in range(gpus)),
+            unified,
+            cpus=cpus,
+            cores=tuple(range(cpus)),
         )
         self.policy = Policy(**policy)
         self.store = Store(IN_MEMORY)
@@ -78,7 +83,7 @@ class Core:
         self.do(self.exit_event(job_id, code, **ending))
 
     def redo(self, *ids, cascade=False, **changes):
-        return [job.id for job in self.do(events.Redo(ids, 0, "u1", changes, cascade)).done]
+        return [job.id for job in self.do(events.Redo(ids, ROOT, "u1", changes, cascade)).done]
 
     def advance(self, seconds):
         """Passes run only when the scheduler asked to be woken, as in the daemon."""

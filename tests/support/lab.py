@@ -14,6 +14,9 @@ from pathlib import Path
 
 import psutil
 
+from gflow.backends.local.protocol import read_record
+from gflow.machine import cgroups
+
 BIN = Path(sys.executable).parent
 ENDED = ("Finished", "Failed", "Cancelled", "Timeout")
 _MARK = "LAB_MARK"
@@ -230,6 +233,8 @@ class Lab:
             return not left
 
         until(none_left, "the lab's processes to end")
+        for record in self.state.glob("runs/*.record"):  # their shepherds were killed too
+            cgroups.remove(read_record(record).get("cgroups", ()))
         subprocess.run(["rm", "-rf", self._tmux_dir], check=True)
         for name in ("daemon.log", "daemon.out.log"):
             path = self.state / "logs" / name

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from gflow.model.job import Ending, Job
+from gflow.model.job import Audience, Ending, Job
 
 OnEnding = Callable[[int, int, Ending], None]
 """Called once for each run, with the job's id and the run's number, when none of its processes is left."""
@@ -18,6 +18,8 @@ class Backend(Protocol):
 
     def retime(self, job: Job) -> None: ...
 
+    def signal(self, job: Job, number: int, audience: Audience) -> None: ...
+
     def adopt(self, running: Sequence[Job], rebooted: bool) -> None:
         """Takes over the runs that an earlier daemon began, and reports those that are over."""
 
@@ -26,8 +28,8 @@ class Backend(Protocol):
 
     def log_path(self, job: Job) -> bytes | None: ...
 
-    def supervisors(self) -> set[int]:
-        """The pids on this machine whose descendants are jobs."""
+    def supervisors(self) -> dict[int, int]:
+        """Job ids, by the pids on this machine whose descendants they are."""
 
     def close(self) -> None:
         """Leaves the jobs running."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gflow.backends.interface import Backend
-from gflow.model.job import Job
+from gflow.model.job import Audience, Job
 
 
 class Router:
@@ -19,6 +19,9 @@ class Router:
     def retime(self, job: Job) -> None:
         self._backends[job.backend].retime(job)
 
+    def signal(self, job: Job, number: int, audience: Audience) -> None:
+        self._backends[job.backend].signal(job, number, audience)
+
     def adopt(self, running: Sequence[Job], rebooted: bool) -> None:
         for name, backend in self._backends.items():
             backend.adopt([job for job in running if job.backend == name], rebooted)
@@ -30,8 +33,8 @@ class Router:
     def log_path(self, job: Job) -> bytes | None:
         return self._backends[job.backend].log_path(job)
 
-    def supervisors(self) -> set[int]:
-        return {pid for backend in self._backends.values() for pid in backend.supervisors()}
+    def supervisors(self) -> dict[int, int]:
+        return {pid: job for backend in self._backends.values() for pid, job in backend.supervisors().items()}
 
     def close(self) -> None:
         for backend in self._backends.values():

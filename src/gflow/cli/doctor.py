@@ -25,7 +25,19 @@ if TYPE_CHECKING:
     from gflow.client.client import Json
 
 _Finding = tuple[str, str, str]
-_ORDER = ("config", "daemon", "driver", "disk", "file system", "data directory", "tmux")
+_ORDER = (
+    "config",
+    "daemon",
+    "driver",
+    "disk",
+    "file system",
+    "data directory",
+    "tmux",
+    "owners",
+    "memory",
+    "cpus",
+    "gpus",
+)
 _ANSWER_SECS, _CHECKS_SECS = 5, 60
 _OTHER_PORT = "set another daemon.port in gflow.toml"
 
@@ -58,6 +70,10 @@ def _unanswered(client: Client, error: GflowError | None) -> tuple[str, str]:
     return "problem", f"another program has {address}; stop it, or {_OTHER_PORT}"
 
 
+def _is_roots(status: Json) -> bool:
+    return os.geteuid() != 0 and status.get("uid") == 0
+
+
 def _judge_status(status: Json, address: str) -> Iterator[tuple[str, str]]:
     version, root = str(status["version"]).partition("\n")[0], StateDir().root
     if not version.endswith("(pygflow)"):
@@ -69,6 +85,8 @@ def _judge_status(status: Json, address: str) -> Iterator[tuple[str, str]]:
         yield "problem", f"nothing can change, because {status['store_fault']}; free some disk space, and see its log"
     if status["draining"]:
         yield "warning", "it is draining, so no job starts; run gctl resume"
+    if _is_roots(status):
+        return
     if os.path.realpath(status["state_dir"]) != os.path.realpath(root.encode(errors="replace").decode()):
         yield "warning", f"it keeps its state in {status['state_dir']}, not {root}; check XDG_DATA_HOME and daemon.port"
 
@@ -127,6 +145,8 @@ def main(words: Sequence[str] | None = None) -> int:
         of_daemon, info = _check_daemon(config_file)
         findings = [("daemon", verdict, text) for verdict, text in of_daemon]
         findings += [*_diagnose(config_file, read_gpus=info is None), *([_judge_gpus(info)] if info else [])]
+        for name, means in (info or {}).get("enforcement", {}).items():
+            findings.append((name, "ok" if means["in_force"] else "off", means["how"]))
         for name, verdict, text in sorted(findings, key=lambda finding: _ORDER.index(finding[0])):
             print(f"{verdict:<9}{name + ':':<16}{printable(text)}")
         return int(any(verdict == "problem" for _, verdict, _ in findings))

@@ -32,8 +32,8 @@ def gpu_standing(gpu: Json, info: Json) -> tuple[str, str]:
         return "allocated", f"{names} (shared)" if jobs[0]["shared"] else names
     if gpu["fault"]:
         return "down", f"({gpu['reason']})"
-    if gpu["outside_pids"]:
-        return "allocated", f"({gpu['reason']})"
+    if gpu["outside_pids"] or not gpu["available"]:
+        return "allocated", f"({gpu.get('reason', 'used_by_another_job')})"
     if gpu["restricted"]:
         return "restricted", "(not_in_allowed_set)"
     if reservation := gpu["reservation"]:
@@ -102,6 +102,11 @@ def _details(info: Json) -> str:
 
 
 def _notes(info: Json) -> Iterator[str]:
+    for gpu in info["gpus"]:
+        yield from (f"Warning on GPU {gpu['index']}: {warning}" for warning in gpu.get("warnings", ()))
+    for cluster in info.get("clusters", ()):
+        condition = "answers" if cluster["answering"] else f"does not answer ({cluster['detail']})"
+        yield f"Cluster {cluster['name']} {condition}: {cluster['running']} running, {cluster['queued']} queued there."
     for entry in info["reserved_counts"]:
         yield f"Reserved by count: {plural(entry['count'], 'GPU')} for {entry['user']} {_time_left(entry)}."
     if info["draining"]:
@@ -114,7 +119,8 @@ def _report(info: Json) -> None:
     notes = "".join(f"{printable(note)}\n" for note in _notes(info))
     if not info["gpus"] and not info["gpu_fault"]:
         advice = "No GPUs were found. To declare some, set resources.gpus = N in gflow.toml and run gflowd restart."
-        sys.stderr.write(f"{advice}\n{notes}")
+        sys.stderr.write(f"{advice}\n")
+        (sys.stdout if info.get("clusters") else sys.stderr).write(notes)
         return
     tables = [_summary(info), _details(info)] if info["gpus"] else []
     sys.stdout.write("\n".join(filter(None, [*tables, notes])))

@@ -22,7 +22,7 @@ _OUTPUTS = ("table", "json", "csv")
 _CSV_DECIMALS = {
     "total_jobs": 0, "completed_jobs": 0, "failed_jobs": 0, "cancelled_jobs": 0, "timeout_jobs": 0, "running_jobs": 0,
     "queued_jobs": 0, "avg_wait_secs": 1, "avg_runtime_secs": 1, "total_gpu_hours": 2, "jobs_with_gpus": 0,
-    "avg_gpus_per_job": 2, "peak_gpu_usage": 0, "success_rate": 1,
+    "avg_gpus_per_job": 2, "peak_gpu_usage": 0, "success_rate": 1, "measured_gpu_hours": 2, "used_gpu_hours": 2,
 }  # fmt: skip
 _NAME_WIDTH = 34
 _BOLD, _DIM = "1", "2"
@@ -38,6 +38,11 @@ def _duration(seconds: float | None) -> str:
 
 def _share(count: int, whole: int) -> str:
     return f"{count} ({100 * count / whole:.0f}%)" if whole else str(count)
+
+
+def _load(figures: Json) -> str:
+    watched = figures.get("measured_gpu_hours")
+    return f"{100 * figures['used_gpu_hours'] / watched:.0f}%" if watched else "-"
 
 
 def _section(title: str, lines: dict[str, str]) -> Iterator[str]:
@@ -84,6 +89,10 @@ def _summary(stats: Json) -> Iterator[str]:
         "Avg GPUs/Job": f"{stats['avg_gpus_per_job']:.1f}",
         "Peak GPU Usage": str(stats["peak_gpu_usage"]),
     }
+    if stats.get("measured_gpu_hours"):
+        gpus["GPU-Hours Used"] = (
+            f"{stats['used_gpu_hours']:.1f}h of {stats['measured_gpu_hours']:.1f}h watched ({_load(stats)})"
+        )
     yield from _section("GPU Usage", gpus)
     if stats["top_jobs"]:
         yield from _top_jobs(stats["top_jobs"])
@@ -101,16 +110,21 @@ def _breakdown(stats: Json) -> str:
             f"{hours:.1f}",
             f"{100 * hours / all_hours:.0f}%" if all_hours else "-",
             str(figures["peak_gpu_usage"]),
+            f"{figures['used_gpu_hours']:.1f}" if figures.get("measured_gpu_hours") else "-",
+            _load(figures),
         ]
 
     titles = ["JOBS", "RUNNING", "QUEUED", "SUCCESS", "AVG_WAIT", "AVG_RUNTIME", "GPU_HOURS", "SHARE", "PEAK_GPUS"]
+    titles += ["USED_HOURS", "GPU_LOAD"]
     groups = [row(group["name"] or "-", group) for group in stats["groups"]]
     return table.render([[stats["by"].upper(), *titles], *groups, row("(total)", stats)], gap=2)
 
 
 def _csv_rows(stats: Json) -> list[Sequence[str]]:
     def cells(figures: Json) -> list[str]:
-        return ["" if figures[key] is None else f"{figures[key]:.{places}f}" for key, places in _CSV_DECIMALS.items()]
+        return [
+            "" if figures.get(key) is None else f"{figures[key]:.{places}f}" for key, places in _CSV_DECIMALS.items()
+        ]
 
     if "by" in stats:
         return [[stats["by"], *_CSV_DECIMALS], *([group["name"] or "", *cells(group)] for group in stats["groups"])]

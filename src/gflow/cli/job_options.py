@@ -6,7 +6,6 @@ Every default is None, so that an option from the command line can be told from 
 from __future__ import annotations
 
 import os
-import re
 import time
 from argparse import ArgumentTypeError, Namespace
 
@@ -15,7 +14,7 @@ from gflow.client.client import wire_duration, wire_time
 from gflow.model.errors import Invalid
 from gflow.model.references import parse_dependency, split_list
 from gflow.model.text import to_wire
-from gflow.model.units import is_count, parse_duration, parse_memory, parse_seconds
+from gflow.model.units import is_count, parse_duration, parse_gpus, parse_memory, parse_seconds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,13 +23,12 @@ if TYPE_CHECKING:
 DEPENDENCY_OPTIONS = ("depends_on", "depends_on_all", "depends_on_any")
 
 
-def gpu_count(text: str) -> int:
-    word = text.strip().lower()
-    count = "1" if word == "gpu" else word.removeprefix("gpu:")
-    if not is_count(count):
-        hint = "; GPUs cannot be chosen by model or index" if re.search("[:,]", count) else ""
-        raise ArgumentTypeError(f"{text!r} is not a number of GPUs, such as 2 or gpu:2{hint}")
-    return integer()(count)
+def gpu_request(text: str) -> tuple[int, str | None]:
+    """The number and the model."""
+    try:
+        return parse_gpus(text)
+    except Invalid as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def start_time(text: str) -> float:
@@ -76,7 +74,8 @@ def add_job_options(parser: Parser) -> None:
 
     group = parser.add_argument_group("resources")
     add = group.add_argument
-    add("-g", "--gpus", "--gres", type=gpu_count, metavar="N", help="GPUs, as 2 or gpu:2 (default 0)")
+    add("-g", "--gpus", "--gres", type=gpu_request, metavar="N", help="GPUs, as 2 or a100:2 (default 0)")
+    add("--cpus", type=integer(), metavar="N", help="cores of its own, to which it is pinned")
     flag("--shared", help="share the GPUs with other shared jobs; needs --gpu-memory")
     add("--gpu-memory", "--max-gpu-mem", "--max-gpu-memory", type=parse_memory, metavar="SIZE", help="on each GPU")
     add("-m", "--memory", "--max-mem", "--max-memory", type=parse_memory, metavar="SIZE", help="such as 512M or 1.5G")
@@ -123,7 +122,9 @@ def job_of(options: Namespace) -> Json:
     job = {
         "run_dir": to_wire(working_directory()),
         "umask": umask,
-        "gpus": options.gpus,
+        "gpus": options.gpus and options.gpus[0],
+        "gpu_model": options.gpus and options.gpus[1],
+        "cpus": options.cpus,
         "gpu_sharing_mode": "Shared" if options.shared else None,
         "gpu_memory_limit_mb": options.gpu_memory,
         "memory_limit_mb": options.memory,

@@ -21,7 +21,7 @@ def jobs_named(client: Client, ids: str) -> tuple[list[Json], int]:
     code = 0
     for reference in references:
         missing = next(job_id for job_id in count(reference.first) if job_id not in found)
-        if not reference.back and not reference.sweep and missing <= reference.last:
+        if not reference.back and not reference.sweep and reference.index is None and missing <= reference.last:
             complain(f"Job {missing} not found")
             code = 1
     return jobs, code

@@ -74,7 +74,9 @@ class Client:
             if trusted:
                 job["environment"] = [to_wire(from_bytes(b"=".join(pair))) for pair in environment.items() if pair[0]]
             reply: Json = self.transport.call_on(connection, "POST", "/submissions", {"job": job, "tasks": tasks})
-        if not trusted:
+        if not trusted and not self.transport.is_local:
+            reply["warnings"].append("the connection is not encrypted, so the job does not get your environment")
+        elif not trusted:
             reply["warnings"].append(
                 "the daemon is another account's, so the job does not get your environment;"
                 " to send it, name that account in client.trusted_users"

@@ -44,6 +44,7 @@ def start(client: Client, arguments: Sequence[str] = ()) -> int | None:
     while True:  # whoever has the lock may be starting, serving, or on the way out
         holder = _local_holder(state)
         if holder is None:
+            check_not_roots(client)
             if (pid := _spawn(state, arguments)) is not None:
                 return pid
         elif not holder.port:
@@ -60,6 +61,19 @@ def start(client: Client, arguments: Sequence[str] = ()) -> int | None:
             if time.monotonic() > deadline:
                 raise
         time.sleep(_LOOK_EVERY_SECS)
+
+
+def check_not_roots(client: Client) -> None:
+    """Root's daemon serves this account too, but is not this account's to start or stop."""
+    try:
+        with sockets.connect_unix(paths.socket_in(paths.SYSTEM_RUNTIME_DIR, client.transport.port)):
+            if os.geteuid() != 0:
+                raise Conflict(
+                    "gflowd is run by root on this machine, and only root can start or stop it;"
+                    " for one of your own, set another daemon.port"
+                )
+    except OSError:
+        pass
 
 
 def _spawn(state: StateDir, arguments: Sequence[str]) -> int | None:
@@ -138,7 +152,7 @@ def start_if_nobody_set_one_up(client: Client) -> bool:
     state = StateDir()
     units = (paths.unit_file(), paths.unit_file(system=True))
     signs = (paths.SYSTEM_CONFIG_DIR, paths.SYSTEM_RUNTIME_DIR, state.stopped_mark, *units)
-    if client.config.has_file or any(map(os.path.exists, signs)) or not sockets.is_loopback(client.transport.host):
+    if client.config.has_file or any(map(os.path.exists, signs)) or not client.transport.is_local:
         return False
     if (pid := start(client)) is not None:
         print(

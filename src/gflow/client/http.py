@@ -24,8 +24,9 @@ def target(path: str, query: Mapping[str, object]) -> str:
 class Connection:
     """Its methods raise `OSError` when the connection breaks or the peer does not speak HTTP."""
 
-    def __init__(self, connected: socket.socket, host: str) -> None:
-        self.socket, self._host = connected, host
+    def __init__(self, connected: socket.socket, host: str, token: str | None = None) -> None:
+        self.socket = connected
+        self._head = f"Host: {host}\r\n" + (f"Authorization: Bearer {token}\r\n" if token else "")
         self._reader = connected.makefile("rb")
         self.status = 0
         self.headers: dict[str, str] = {}
@@ -39,7 +40,7 @@ class Connection:
 
     def request(self, method: str, path: str, body: bytes | None = None) -> None:
         """Sends a request and reads the reply's status and headers."""
-        head = f"{method} {path} HTTP/1.1\r\nHost: {self._host}\r\n"
+        head = f"{method} {path} HTTP/1.1\r\n{self._head}"
         if body is not None:
             head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
         try:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from gflow import sockets
 from gflow.client.http import Connection, target
+from gflow.config import paths
 from gflow.config.paths import StateDir
 from gflow.config.sources import Config
 from gflow.model import errors
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _PATIENCE_SECS = 120
 _ERRORS: dict[int, type[errors.GflowError]] = {
     kind.status: kind for kind in (errors.Forbidden, errors.NotFound, errors.Conflict, errors.Unavailable)
-}
+} | {401: errors.Forbidden}
 
 
 class NoDaemon(errors.Unavailable):
@@ -31,9 +32,28 @@ class ConnectionLost(errors.Unavailable):
     """The request may or may not have been carried out."""
 
 
+def _parse_url(url: str) -> tuple[bool, str, int]:
+    from urllib.parse import urlsplit
+
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.path in ("", "/") and not parts.username:
+            return parts.scheme == "https", parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    except ValueError:
+        pass
+    raise errors.Invalid("client.url must be of the form https://HOST:PORT")
+
+
 class Transport:
     def __init__(self, config: Config) -> None:
         self.config, self.host, self.port = config, config.host, config.port
+        self.token = config.token
+        self._uses_tls = False
+        if url := config.text("client", "url"):
+            self._uses_tls, self.host, self.port = _parse_url(url)
+        self.is_local = url is None and sockets.is_this_machine(self.host)
+        if self.is_local and not sockets.is_loopback(self.host):  # the kernel names callers only on loopback
+            self.host = "localhost"
         self.address = f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def connect(self) -> Connection:
@@ -45,13 +65,28 @@ class Transport:
                 " start it with gflowd start"
             ) from None
         connected.settimeout(_PATIENCE_SECS)
-        return Connection(connected, self.address)
+        # Any account can listen on a local port that is free, and the kernel names local callers without a token.
+        token = None if self.is_local else self.token
+        return Connection(self._secured(connected) if self._uses_tls else connected, self.address, token)
 
     def _connect_unix(self) -> socket.socket | None:
+        for directory in (StateDir().root, paths.runtime_dir(), paths.SYSTEM_RUNTIME_DIR) if self.is_local else ():
+            try:
+                return sockets.connect_unix(paths.socket_in(directory, self.port))
+            except OSError:
+                continue
+        return None
+
+    def _secured(self, connected: socket.socket) -> socket.socket:
+        import ssl
+
         try:
-            return sockets.connect_unix(StateDir().socket(self.port)) if sockets.is_loopback(self.host) else None
-        except OSError:
-            return None
+            context = ssl.create_default_context(cafile=self.config.text("client", "ca_file"))
+            return context.wrap_socket(connected, server_hostname=self.host)
+        except OSError as error:
+            connected.close()
+            cause = getattr(error, "verify_message", None) or getattr(error, "reason", None) or error.strerror
+            raise errors.Invalid(f"No TLS with {self.address}: {cause}; check client.url and client.ca_file") from None
 
     def call(self, method: str, path: str, body: object = None, query: Mapping[str, object] = {}) -> Any:
         with self.connect() as connection:
@@ -89,6 +124,8 @@ class Transport:
 
     def is_trusted(self, connection: Connection) -> bool:
         """Whether the daemon is run by this account, by root, or by one that the configuration names."""
+        if self._uses_tls:  # it has shown a certificate for the name that the user chose
+            return True
         if connection.socket.family != socket.AF_UNIX:
             try:  # until the daemon has accepted the connection, the kernel names nobody
                 connection.request("GET", "/")

@@ -7,6 +7,8 @@ SYSTEM_CONFIG_DIR = "/etc/gflow"
 SYSTEM_RUNTIME_DIR = "/run/gflow"
 SYSTEM_UNIT_DIR = "/etc/systemd/system"
 UNIT_NAME = "gflowd.service"
+SYSTEM_STATE_DIR = "/var/lib/gflow"
+_DATABASE = "gflow.db"
 
 
 def _base(variable: str, on_linux: str) -> str:
@@ -29,10 +31,37 @@ def unit_file(system: bool = False) -> str:
     return os.path.join(SYSTEM_UNIT_DIR if system else own, UNIT_NAME)
 
 
+def user_state_dir() -> str:
+    return os.path.join(_base("XDG_DATA_HOME", "~/.local/share"), "gflow")
+
+
+def serves_everyone() -> bool:
+    """Whether a daemon started by this process runs each job as its submitter."""
+    return os.geteuid() == 0 and sys.platform == "linux"
+
+
+def runtime_dir() -> str:
+    """Where root's daemon has the socket that everyone can reach."""
+    return os.path.join(_base("XDG_RUNTIME_DIR", os.path.dirname(SYSTEM_RUNTIME_DIR)), "gflow")
+
+
+def socket_in(directory: str, port: int) -> str:
+    """Named for the port, so that a client which is given another port does not end up here."""
+    return os.path.join(directory, f"gflowd-{port}.sock")
+
+
+def _default_state_dir() -> str:
+    own = user_state_dir()
+    if not serves_everyone() or os.path.isabs(os.environ.get("XDG_DATA_HOME", "")):
+        return own
+    has_queue = [os.path.exists(os.path.join(directory, _DATABASE)) for directory in (own, SYSTEM_STATE_DIR)]
+    return own if has_queue == [True, False] else SYSTEM_STATE_DIR  # a queue in root's home stays until it is moved
+
+
 class StateDir:
     def __init__(self, root: str | None = None) -> None:
-        self.root = root or os.path.join(_base("XDG_DATA_HOME", "~/.local/share"), "gflow")
-        self.database = os.path.join(self.root, "gflow.db")
+        self.root = root or _default_state_dir()
+        self.database = os.path.join(self.root, _DATABASE)
         self.lock = os.path.join(self.root, "gflowd.lock")
         self.parsed_config = os.path.join(self.root, "config.cache")
         self.stopped_mark = os.path.join(self.root, "stopped")
@@ -43,8 +72,7 @@ class StateDir:
         self.snapshots = os.path.join(self.root, "snapshots")
 
     def socket(self, port: int) -> str:
-        """Named for the port, so that a client which is given another port does not end up here."""
-        return os.path.join(self.root, f"gflowd-{port}.sock")
+        return socket_in(self.root, port)
 
     def create(self) -> None:
         for directory in (self.root, self.logs, self.runs):

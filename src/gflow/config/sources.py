@@ -11,6 +11,11 @@ from gflow.model.units import is_count
 
 DEFAULT_HOST = "localhost"
 DEFAULT_PORT = 59000
+NO_TOKENS = (
+    "daemon.host {host!r} is not loopback, and callers from other machines need a token;"
+    " run gctl token create while it is localhost, or use an SSH tunnel"
+)
+SECRETS_FILE = "secrets.toml"
 _MAX_FILE_BYTES = 1 << 20
 _FILES_KEPT = 3
 
@@ -18,20 +23,36 @@ Table = dict[str, object]
 
 
 class Config:
-    def __init__(self, explicit_file: str | None = None) -> None:
+    def __init__(self, explicit_file: str | None = None, with_secrets: bool = False) -> None:
         self.layers: list[tuple[str, Table]] = []
         """Each source's name and what it says, weakest first."""
         self.has_file = False
+        self.secret_sources: set[str] = set()
         for path in (os.path.join(paths.SYSTEM_CONFIG_DIR, "gflow.toml"), paths.user_config_file(), explicit_file):
             if path is not None and (data := _read_file(path)) is not None:
                 self.layers.append((path, _table_of(path, data)))
                 self.has_file = True
             elif path is not None and path is explicit_file:
                 print(f"Warning: config file {path!r} does not exist", file=sys.stderr)
+            if path is not None and with_secrets:
+                self._add_secrets(os.path.join(os.path.dirname(path), SECRETS_FILE))
         for name in sorted(os.environ):
             is_key = name == "GFLOW_TIMEZONE" or (name.startswith("GFLOW_") and "__" in name)
             if is_key and not name.startswith("GFLOW_PARAM_"):
                 self.add(name, name.removeprefix("GFLOW_").lower().split("__"), os.environ[name])
+
+    def _add_secrets(self, path: str) -> None:
+        """Its lists of tables, such as webhooks, are added to those that are public."""
+        try:
+            status = os.stat(path)
+        except OSError:
+            return
+        if path in self.secret_sources or (status.st_uid != os.geteuid() and not os.access(path, os.R_OK)):
+            return  # such as root's, beside the system's file
+        if status.st_mode & 0o027:
+            raise Invalid(f"{path} is open to other accounts, and is meant for secrets; run chmod 600 on it")
+        self.layers.append((path, _extending(self.merged(), _parse(path, _read_file(path) or b""))))
+        self.secret_sources.add(path)
 
     def add(self, source: str, key: list[str], value: object) -> None:
         for part in reversed(key[1:]):
@@ -73,6 +94,13 @@ class Config:
         return self.text("daemon", "host") or DEFAULT_HOST
 
     @property
+    def token(self) -> str | None:
+        source, value = self.find("client", "token") or ("", None)
+        if value is not None and not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):
+            raise Invalid(f"{source}: client.token must be the one line that gctl token create printed")
+        return value.strip() if value else None
+
+    @property
     def port(self) -> int:
         source, value = self.find("daemon", "port") or ("", DEFAULT_PORT)
         if not is_count(str(value)) or not 0 < int(str(value)) < 65536:
@@ -104,6 +132,8 @@ def _table_of(path: str, data: bytes) -> Table:
     if data not in known:
         known = dict(list(known.items())[-_FILES_KEPT:]) | {data: _parse(path, data)}
         try:
+            if os.path.dirname(path) == paths.SYSTEM_CONFIG_DIR:  # a user of root's daemon has no state directory
+                os.makedirs(os.path.dirname(cache), mode=0o700, exist_ok=True)
             draft, content = f"{cache}.{os.getpid()}", marshal.dumps(known)
             with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.write(content)
@@ -129,4 +159,15 @@ def _overlaid(below: Table, above: Table) -> Table:
     for key, value in above.items():
         old = table.get(key)
         table[key] = _overlaid(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+    return table
+
+
+def _extending(below: Table, above: Table) -> Table:
+    table = dict(above)
+    for key, value in above.items():
+        old = below.get(key)
+        if isinstance(old, dict) and isinstance(value, dict):
+            table[key] = _extending(old, value)
+        elif isinstance(old, list) and isinstance(value, list) and all(isinstance(item, dict) for item in old + value):
+            table[key] = old + value
     return table

@@ -12,14 +12,16 @@ import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
+from io import TextIOWrapper
 
 import uvloop
 from aiohttp import web
 
 from gflow import __version__
 from gflow.backends.local.backend import is_inside_a_job
-from gflow.config import lock
+from gflow.config import lock, premises
 from gflow.config.paths import StateDir
+from gflow.config.sources import NO_TOKENS
 from gflow.daemon import importing, listeners, settings, stock_lock
 from gflow.daemon import options as process_options
 from gflow.daemon.api.app import make_app
@@ -33,11 +35,14 @@ _LOG_BYTES, _LOGS_KEPT = 16 << 20, 4
 _FAREWELL_SECS = 0.25
 
 
+class _PrivateLog(logging.handlers.RotatingFileHandler):
+    def _open(self) -> TextIOWrapper:
+        return open(self.baseFilename, "a", errors=self.errors, opener=premises.open_private)
+
+
 def _set_up_logging(state: StateDir, options: Namespace) -> None:
     handlers: list[logging.Handler] = [
-        logging.handlers.RotatingFileHandler(
-            state.daemon_log, maxBytes=_LOG_BYTES, backupCount=_LOGS_KEPT, errors="backslashreplace"
-        )
+        _PrivateLog(state.daemon_log, maxBytes=_LOG_BYTES, backupCount=_LOGS_KEPT, errors="backslashreplace")
     ]
     if not options.detached:
         handlers.append(logging.StreamHandler())
@@ -58,6 +63,14 @@ def _report(options: Namespace, **report: object) -> None:
         print(f"Error: {printable(str(report['error']))}", file=sys.stderr)
 
 
+def _check_exposure(endpoints: listeners.Endpoints, service: Service) -> list[str]:
+    if endpoints.is_public and not service.engine.books.controls.tokens:
+        raise Invalid(NO_TOKENS.format(host=endpoints.host))
+    if endpoints.is_public and endpoints.tls is None:
+        return [f"tokens reach {endpoints.host} unencrypted; set tls.certificate"]
+    return []
+
+
 async def _serve(
     state: StateDir, checked: settings.Checked, bound: list[socket.socket], options: Namespace
 ) -> Namespace | None:
@@ -70,9 +83,8 @@ async def _serve(
         anew = process_options.for_reload(options, overrides)
         rechecked = process_options.configuration(anew)
         settings.parse_allowed(anew.gpus or "")
-        old, new = checked.settings.daemon, rechecked.settings.daemon
-        if (old.host, old.port) != (new.host, new.port):
-            raise Invalid("A reload cannot change daemon.host or daemon.port; use gflowd restart")
+        if checked.endpoints[:3] != rechecked.endpoints[:3]:
+            raise Invalid("A reload cannot change daemon.host, daemon.port or tls.port; use gflowd restart")
         ends.put_nowait(anew)
         return rechecked.warnings
 
@@ -82,13 +94,15 @@ async def _serve(
     gc.enable()
     gc.set_threshold(20_000, 20, 50)  # at the defaults, a large submission spends a third of its time here
     try:
+        exposure = [] if options.inherit else _check_exposure(checked.endpoints, service)
         flag = None if options.gpus is None else settings.parse_allowed(options.gpus) or ()
         app = make_app(service)  # what listens to the engine must be there for the endings that it finds
-        warnings = checked.warnings + await service.start(flag)
+        warnings = checked.warnings + exposure + await service.start(flag)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=_FAREWELL_SECS, handler_cancellation=True)
         await runner.setup()
         for listener in bound:
-            await web.SockSite(runner, listener.dup(), backlog=listeners.BACKLOG).start()
+            tls = checked.endpoints.context_for(listener)
+            await web.SockSite(runner, listener.dup(), ssl_context=tls, backlog=listeners.BACKLOG).start()
         for warning in warnings:
             log.warning("%s", warning)
         log.info("gflowd %s serves %s on port %d", __version__, state.root, checked.settings.daemon.port)
@@ -104,8 +118,7 @@ async def _serve(
 def _take_place(state: StateDir, checked: settings.Checked, inherited: list[int]) -> tuple[int, list[socket.socket]]:
     """The lock and the listeners."""
     if not inherited:
-        daemon = checked.settings.daemon
-        return lock.acquire(state, daemon.port), listeners.open_listeners(state, daemon.host, daemon.port)
+        return lock.acquire(state, checked.endpoints.port), listeners.open_listeners(state, checked.endpoints)
     for descriptor in inherited:
         os.set_inheritable(descriptor, False)
     with suppress(ChildProcessError):  # the helpers of the program that this one replaced
@@ -135,13 +148,14 @@ def _run(options: Namespace) -> None:
             _report(options, progress=text)
 
         importing.import_at_first_start(state, checked, tell)
+        premises.prepare(state)
         stock_lock.hold_if_free()
         with suppress(FileNotFoundError):
             os.unlink(state.stopped_mark)
         if anew := uvloop.run(_serve(state, checked, bound, options)):
             process_options.become_anew(anew, [held, *(listener.fileno() for listener in bound)])
     finally:
-        listeners.remove_sockets(state)
+        listeners.remove_sockets(state, checked.endpoints.port)
 
 
 def main() -> int:

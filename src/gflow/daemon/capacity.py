@@ -11,7 +11,7 @@ def availability(books: Books) -> dict[int, bool]:
     for gpu in books.machine.gpus:
         tenants = on_gpu.get(gpu.index)
         is_open = all(t.shape.shared for t in tenants) if tenants else not site.outsiders(books, gpu, False)
-        available[gpu.index] = is_open and not gpu.fault
+        available[gpu.index] = is_open and not gpu.fault and not (gpu.processes and site.trespassers(books, gpu))
     return available
 
 

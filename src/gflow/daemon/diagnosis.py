@@ -12,9 +12,10 @@ from contextlib import suppress
 import psutil
 
 from gflow.config import lock
-from gflow.config.paths import StateDir
+from gflow.config.paths import SYSTEM_STATE_DIR, StateDir, serves_everyone, user_state_dir
 from gflow.config.sources import Config
 from gflow.daemon import settings
+from gflow.machine import host
 from gflow.machine.watcher import Watcher
 from gflow.model.errors import GflowError
 from gflow.store import gflow_state
@@ -72,7 +73,10 @@ def _check_directory(state: StateDir) -> Iterator[tuple[str, str]]:
         if os.path.exists(path) and not os.access(path, os.R_OK | os.W_OK):
             yield "problem", f"you cannot write to {path}, perhaps after a run with sudo; chown it to your account"
             return
-    if os.path.exists(root) and (mode := stat.S_IMODE(os.stat(root).st_mode)) & 0o077:
+    closed = 0o066 if serves_everyone() else 0o077
+    if serves_everyone() and root == user_state_dir() and "XDG_DATA_HOME" not in os.environ:
+        yield "warning", f"other accounts cannot reach their logs in {root}; move it to {SYSTEM_STATE_DIR}"
+    if os.path.exists(root) and (mode := stat.S_IMODE(os.stat(root).st_mode)) & closed:
         verdict = "problem" if mode & 0o022 else "warning"
         yield verdict, f"{root} is open to other accounts (mode {mode:o}), and holds logs; run chmod 700 on it"
     if os.path.exists(state.database) and os.stat(state.database).st_mode & 0o077:
@@ -102,7 +106,8 @@ def _check_old_state(state: StateDir) -> Iterator[tuple[str, str]]:
 
 async def _read_gpus(chosen: settings.Settings) -> dict[str, object]:
     """In the form of the daemon's /info."""
-    watcher = Watcher(chosen.resources.gpus, chosen.daemon.gpu_poll_interval_secs, chosen.daemon.gpu_deadline_secs)
+    daemon, bare = chosen.daemon, host.offered(None, None)
+    watcher = Watcher(bare, chosen.resources.gpus, daemon.gpu_poll_interval_secs, daemon.gpu_deadline_secs)
     try:
         await watcher.first_reading()
     finally:
@@ -114,7 +119,7 @@ async def _read_gpus(chosen: settings.Settings) -> dict[str, object]:
 def _findings(config_file: str | None, read_gpus: bool) -> Iterator[Finding | dict[str, object]]:
     chosen = settings.Settings()
     try:
-        config = Config(config_file)
+        config = Config(config_file, with_secrets=True)
         checked = settings.check(config)
     except GflowError as error:
         yield "config", "problem", str(error)

@@ -19,7 +19,7 @@ from gflow.model.job import Ending, Job
 from gflow.model.rules import Policy
 from gflow.scheduler.books import Books
 from gflow.scheduler.core import Scheduler
-from gflow.scheduler.events import Effect, Event, Exited, Launch, Outcome, Retime, Schedule, Terminate
+from gflow.scheduler.events import Effect, Event, Exited, Launch, Outcome, Retime, Schedule, Signal, Terminate
 from gflow.store.database import Store
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class _Entry(NamedTuple):
     blobs: Mapping[bytes, bytes]
     reply: "asyncio.Future[Outcome] | None"
     """None for what the machine reports, which cannot be refused and must not be dropped."""
+    on_stored: Callable[[Outcome], None] | None = None
 
 
 Applied = list[tuple[Event, Outcome]]
@@ -69,10 +70,15 @@ class Engine:
     def job(self, job_id: int) -> Job | None:
         return self.books.job(job_id)
 
-    def apply(self, event: Event | Callable[[], Event], blobs: Mapping[bytes, bytes] = {}) -> "asyncio.Future[Outcome]":
+    def apply(
+        self,
+        event: Event | Callable[[], Event],
+        blobs: Mapping[bytes, bytes] = {},
+        on_stored: Callable[[Outcome], None] | None = None,
+    ) -> "asyncio.Future[Outcome]":
         """The outcome, once it is stored. A function is called at the event's turn, to make it from the state then."""
         reply: asyncio.Future[Outcome] = self._loop.create_future()
-        self._enqueue(_Entry(event, blobs, reply))
+        self._enqueue(_Entry(event, blobs, reply, on_stored))
         return reply
 
     def post(self, event: Event) -> None:
@@ -107,6 +113,8 @@ class Engine:
         for entry, result in zip(entries, results, strict=True):
             if isinstance(entry.event, Exited):
                 self._loop.call_later(0.002, self.backend.forget, entry.event.job, entry.event.run)
+            if entry.on_stored is not None and not isinstance(result, GflowError):
+                entry.on_stored(result[1])
             if entry.reply is not None and not entry.reply.done():
                 if isinstance(result, GflowError):
                     entry.reply.set_exception(result)
@@ -157,9 +165,11 @@ class Engine:
         began = time.monotonic()
         try:
             self.store.rollback()
-            machine, ignored = self.books.machine, self.books.ignored
-            self.scheduler = self._load(machine)
-            self.books.ignored = ignored
+            old = self.books
+            self.scheduler = self._load(old.machine)
+            self.books.ignored = old.ignored
+            for name, outbound in old.outbound.items():
+                self.books.outbound[name].fault = outbound.fault
         except Exception:
             # Serving on would answer from a state that is not stored. The jobs lose nothing by this exit.
             log.critical("The database cannot be read back; stopping", exc_info=True)
@@ -178,9 +188,14 @@ class Engine:
                     self.backend.terminate(job)
                 case Retime():
                     self.backend.retime(job)
+                case Signal():
+                    self.backend.signal(job, effect.signal, effect.audience)
 
     def _launch(self, job: Job) -> None:
-        log.info("Job %d starts%s", job.id, f" on GPUs {list(job.gpu_ids)}" if job.gpu_ids else "")
+        if job.remote is not None:
+            log.info("Job %d goes to cluster %s", job.id, job.remote.cluster)
+        else:
+            log.info("Job %d starts%s", job.id, f" on GPUs {list(job.gpu_ids)}" if job.gpu_ids else "")
         environment, script, blob = job.spec.environment, job.spec.script_text, self.store.blob
         try:
             self.backend.launch(job, environment and blob(environment), script and blob(script))

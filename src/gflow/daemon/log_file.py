@@ -5,6 +5,7 @@ import os
 import stat
 from typing import TYPE_CHECKING, Self
 
+from gflow.machine.errands import open_as
 from gflow.model.job import Job
 
 if TYPE_CHECKING:
@@ -18,9 +19,11 @@ class LogFile:
         self.path, self._descriptor = path, descriptor
 
     @classmethod
-    def open(cls, path: bytes) -> Self | None:
+    def open(cls, path: bytes, owner: int | None = None, is_ours: bool = False) -> Self | None:
+        """Blocks. Only a file that the daemon made, and no link in its place, is opened with the daemon's rights."""
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            is_trusted = owner is None or (is_ours and not os.path.islink(path))
+            descriptor = open_as(os.geteuid() if is_trusted or owner is None else owner, path)
         except OSError:
             return None
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -33,6 +36,12 @@ class LogFile:
 
     def __exit__(self, *exception: object) -> None:
         os.close(self._descriptor)
+
+    def hand_to(self, owner: int) -> None:
+        """For a log from before its owner could open it. One with a second name is still gflow's too."""
+        status = os.fstat(self._descriptor)
+        if status.st_uid != owner and status.st_nlink == 1 and not os.path.islink(self.path):
+            os.fchown(self._descriptor, owner, -1)
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -69,6 +78,9 @@ class LogFile:
 
 
 async def open_log(service: "Service", job: Job | None) -> LogFile | None:
-    """A file of that name is not the job's log until the job has started."""
+    """In a thread, since it may be on a server that does not answer. A file of that name is no log before the start."""
     path = service.engine.backend.log_path(job) if job is not None and job.run else None
-    return None if path is None else await asyncio.to_thread(LogFile.open, path)
+    if job is None or path is None:
+        return None
+    is_ours = job.spec.output is None and os.path.dirname(path) == os.fsencode(service.state.logs)
+    return await asyncio.to_thread(LogFile.open, path, job.spec.uid, is_ours)

@@ -46,4 +46,4 @@ class Meters:
                 elif move.after is State.RUNNING and job.run == 1 and job.started_at is not None:
                     self.wait_secs.observe(max(0, job.started_at - job.submitted_at))
                 elif move.before is State.RUNNING and isinstance(event, Exited) and event.ending.began:
-                    self.preempted[job.spec.user] += 1
+                    self.preempted[job.spec.user] += not job.preempted_runs[-1].requeued

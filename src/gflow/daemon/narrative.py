@@ -11,6 +11,7 @@ from gflow.scheduler.explain import Explainer
 _STOPS = {
     Stop.CANCEL: "it was cancelled",
     Stop.PREEMPT: "it gives way to another job and will be queued again",
+    Stop.REQUEUE: "it was requeued by request",
     Stop.FINISH: "it was marked as finished",
     Stop.FAIL: "it was marked as failed",
 }
@@ -37,7 +38,12 @@ def ending(job: Job) -> str:
 
 
 def stopping(job: Job) -> str | None:
-    return job.stop and f"{_STOPS[job.stop]}; it keeps its resources until its processes are gone"
+    return job.stop and f"{job.error or _STOPS[job.stop]}; it keeps its resources until its processes are gone"
+
+
+def warnings(job: Job) -> list[str]:
+    """Sentences. An ended job keeps those that stood at its end."""
+    return [f"{alert.text[0].upper()}{alert.text[1:]}." for alert in job.measured.alerts] if job.measured else []
 
 
 def why(job: Job, explainer: Explainer, waiting: int) -> str:
@@ -67,6 +73,9 @@ def _running(job: Job, now: float) -> str:
         return f"Job {job.id} is stopping: {stopping(job)}."
     elapsed = now - (job.started_at or now)
     where = f" on GPU{'s' if len(job.gpu_ids) > 1 else ''} {format_ids(job.gpu_ids)}" if job.gpu_ids else ""
+    if job.remote is not None:
+        where = f" on cluster {job.remote.cluster}, as its job {job.remote.id},"
     limit = job.spec.time_limit
     left = "It has no time limit." if limit is None else f"{format_span(limit - elapsed)} of its time limit is left."
-    return f"Job {job.id} has been running{where} for {format_span(elapsed)}. {left}"
+    warned = "".join(f" Warning: {warning}" for warning in warnings(job))
+    return f"Job {job.id} has been running{where} for {format_span(elapsed)}. {left}{warned}"

@@ -27,7 +27,7 @@ def parse() -> argparse.Namespace:
 
 
 def configuration(options: argparse.Namespace) -> settings.Checked:
-    config = Config(options.config)
+    config = Config(options.config, with_secrets=True)
     for key in _SETTINGS:
         if getattr(options, key) is not None:
             config.add(f"--{key.replace('_', '-')}", ["daemon", key], getattr(options, key))

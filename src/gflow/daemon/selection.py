@@ -11,6 +11,11 @@ from gflow.store.database import Store
 
 
 def _first(store: Store, reference: Reference, user: str) -> int:
+    if reference.index is not None:
+        task = search.array_task(store, reference.first, reference.index)
+        if task is None:
+            raise NotFound(f"Job {reference.first}_{reference.index} not found")
+        return task
     if not reference.back:
         return reference.first
     job_id = search.newest_of(store, user, reference.back)
@@ -24,7 +29,8 @@ def _first(store: Store, reference: Reference, user: str) -> int:
 def _span(store: Store, reference: Reference, user: str) -> range:
     """Past the last job only one id is kept, for the message about it."""
     first = _first(store, reference, user)
-    return range(first, max(first, min(reference.last, store.next_id)) + 1)
+    last = first if reference.index is not None else min(reference.last, store.next_id)
+    return range(first, max(first, last) + 1)
 
 
 def pinned(store: Store, text: str, user: str) -> str:
@@ -54,9 +60,12 @@ def select(
 
 
 def dependencies(store: Store, words: Collection[str], user: str) -> list[Dependency]:
-    return [
-        Dependency(job_id, After(kind), reference.sweep)
-        for kind, references in map(parse_dependency, words)
-        for reference in references
-        for job_id in _span(store, reference, user)
-    ]
+    found: list[Dependency] = []
+    for kind, references in map(parse_dependency, words):
+        for reference in references:
+            ids: Collection[int] = _span(store, reference, user)
+            is_sweep = reference.sweep
+            if is_sweep and kind == After.STARTED and (job := store.job(min(ids))):  # starts are watched one by one
+                ids, is_sweep = search.sweep_members(store, job.sweep, tuple(State), replaced_too=False), False
+            found += (Dependency(job_id, After(kind), is_sweep, reference.delay) for job_id in ids)
+    return found

@@ -9,12 +9,14 @@ from collections.abc import Callable, Mapping
 from gflow.backends.inherited import backend as inherited
 from gflow.backends.inherited.traces import Trace
 from gflow.backends.local.backend import LocalBackend, job_marked_in
+from gflow.backends.local.plans import Options
 from gflow.backends.router import Router
 from gflow.config.paths import StateDir
 from gflow.daemon import selection
 from gflow.daemon.engine import Engine
 from gflow.daemon.log_file import open_log
 from gflow.daemon.notifications.notifier import Notifier
+from gflow.daemon.observing import observe
 from gflow.daemon.settings import Checked
 from gflow.machine import host
 from gflow.machine.watcher import Watcher
@@ -37,12 +39,17 @@ class Service:
         self.store = Store(state.database)
         self._instance = self._instance_id()
         daemon = self.settings.daemon
-        self.watcher = Watcher(self.settings.resources.gpus, daemon.gpu_poll_interval_secs, daemon.gpu_deadline_secs)
+        self.admission, limits = checked.admission, self.settings.limits
+        self.watcher = Watcher(
+            checked.machine, self.settings.resources.gpus, daemon.gpu_poll_interval_secs, daemon.gpu_deadline_secs
+        )
         grace, uses_tmux = checked.policy.grace_secs, self.settings.executor.type == "tmux"
+        options = Options(grace, uses_tmux, limits.enforce_memory, limits.isolate_gpus)
+        self.local = LocalBackend(state, self._instance, options, lambda: self.watcher.machine, self._run_ended)
         traces = self.store.setting(inherited.TRACES_SETTING, dict[int, Trace], {})
         self._backend = Router(
             {
-                LOCAL: LocalBackend(state, self._instance, grace, uses_tmux, self._run_ended),
+                LOCAL: self.local,
                 inherited.NAME: inherited.InheritedBackend(traces, state.logs, grace, self._run_ended),
             }
         )
@@ -55,7 +62,7 @@ class Service:
         """Takes over what earlier daemons left, and returns warnings. Nothing may be answered before this ends."""
         boot = host.boot_id()
         earlier_boot = self.store.setting("boot_id", str, "")
-        running = [tenant.job for tenant in self.engine.books.tenants.values()]
+        running = [*(tenant.job for tenant in self.engine.books.tenants.values()), *self.engine.books.sent.values()]
         self._backend.adopt(running, rebooted=earlier_boot not in ("", boot))
         self._is_up = True
         self.watcher.supervisors = self._backend.supervisors
@@ -67,6 +74,7 @@ class Service:
             self.store.save_setting("boot_id", boot)
         self.engine.step()
         self._tasks.add(asyncio.create_task(self.watcher.run()))
+        self._tasks.add(asyncio.create_task(observe(self.engine, self.settings.daemon.gpu_poll_interval_secs)))
         return (await configured).warnings
 
     def resolver(self, user: str) -> Callable[[list[str]], list[Dependency]]:

@@ -7,23 +7,32 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
-from gflow import sockets
+from gflow.backends.slurm.settings import Cluster
+from gflow.config.paths import serves_everyone
 from gflow.config.sources import DEFAULT_HOST, DEFAULT_PORT, Config
+from gflow.daemon.admission import Admission
+from gflow.daemon.listeners import Endpoints
 from gflow.daemon.notifications import settings as notification_settings
 from gflow.machine import host
 from gflow.model.errors import Invalid
+from gflow.model.gpus import Machine
+from gflow.model.job import ANYWHERE, DEFAULT_PRIORITY, LOCAL
 from gflow.model.limits import MAX_DURATION_SECS
+from gflow.model.measures import AlertKind
 from gflow.model.quotas import Quotas
 from gflow.model.references import parse_indices
-from gflow.model.rules import Policy, QueuePolicy, Strategy
+from gflow.model.rules import ClusterPolicy, Policy, QueuePolicy, Strategy
 from gflow.model.times import find_zone
 from gflow.model.units import is_count, parse_duration, parse_memory
 
 _Seconds = Annotated[int, Meta(ge=0, le=MAX_DURATION_SECS)]
 _Positive = Annotated[int, Meta(ge=1, le=MAX_DURATION_SECS)]
 _Index = Annotated[int, Meta(ge=0, le=1023)]
+_Port = Annotated[int, Meta(ge=1, le=65535)]
+_Names = tuple[str | int, ...] | str
+_Response = Literal["warn", "cancel"]
 _DEFAULT = Policy()
 
 
@@ -34,7 +43,7 @@ class FairShare(Struct, frozen=True):
 
 class Daemon(Struct, frozen=True):
     host: str = DEFAULT_HOST
-    port: Annotated[int, Meta(ge=1, le=65535)] = DEFAULT_PORT
+    port: _Port = DEFAULT_PORT
     gpus: tuple[_Index, ...] | str | None = None
     gpu_order: tuple[_Index, ...] | str = ()
     gpu_allocation_strategy: Strategy = _DEFAULT.strategy
@@ -49,6 +58,8 @@ class Executor(Struct, frozen=True):
 
 class Resources(Struct, frozen=True):
     gpus: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    cpus: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None
+    memory: str | int | None = None
 
 
 class Limits(Struct, frozen=True):
@@ -58,6 +69,29 @@ class Limits(Struct, frozen=True):
     default_time: str | int | None = None
     max_time: str | int | None = None
     default_memory: str | int | None = None
+    enforce_memory: bool = True
+    isolate_gpus: bool = True
+
+
+class GpuWatch(Struct, frozen=True):
+    idle_after_secs: _Positive = _DEFAULT.idle_after_secs
+    on_idle: _Response = "warn"
+    on_wrong_gpu: _Response = "warn"
+    on_over_memory: _Response = "warn"
+
+
+class Access(Struct, frozen=True):
+    users: _Names = ()
+    groups: _Names = ()
+    admins: _Names = ()
+    max_priority: Annotated[int, Meta(ge=0, le=255)] | None = None
+    trust_tcp_root: bool = True
+
+
+class Tls(Struct, frozen=True):
+    certificate: str | None = None
+    key: str | None = None
+    port: _Port | None = None
 
 
 class Scheduler(Struct, frozen=True):
@@ -74,7 +108,10 @@ class Projects(Struct, frozen=True):
 
 
 class Client(Struct, frozen=True):
-    trusted_users: tuple[str, ...] | str = ()
+    trusted_users: _Names = ()
+    url: str | None = None
+    token: str | None = None
+    ca_file: str | None = None
 
 
 class Settings(Struct, frozen=True):
@@ -88,6 +125,10 @@ class Settings(Struct, frozen=True):
     quota: Quotas = Quotas()
     client: Client = Client()
     notifications: notification_settings.Notifications = notification_settings.Notifications()
+    access: Access = Access()
+    tls: Tls = Tls()
+    gpu_watch: GpuWatch = GpuWatch()
+    clusters: dict[str, Cluster] = {}
 
 
 class Checked(Struct, frozen=True):
@@ -95,6 +136,10 @@ class Checked(Struct, frozen=True):
     policy: Policy
     allowed_gpus: tuple[int, ...] | None
     warnings: list[str]
+    machine: Machine
+    """Without its GPUs."""
+    admission: Admission
+    endpoints: Endpoints
 
 
 def check(config: Config) -> Checked:
@@ -113,7 +158,8 @@ def check(config: Config) -> Checked:
 
     daemon, limits, scheduler = settings.daemon, settings.limits, settings.scheduler
     read("timezone", find_zone)
-    read("daemon.host", _check_loopback)
+    access, watch = settings.access, settings.gpu_watch
+    usual_priority = DEFAULT_PRIORITY if serves_everyone() else _DEFAULT.max_priority
     policy = Policy(
         queue=scheduler.policy,
         fill_secs=scheduler.fill_limit_secs,
@@ -133,12 +179,34 @@ def check(config: Config) -> Checked:
         known_projects=tuple(name for name in config.names("projects", "known_projects") if name),
         require_project=settings.projects.require_project,
         quotas=settings.quota,
-        accounts=frozenset({0, os.geteuid()}),
+        max_priority=usual_priority if access.max_priority is None else access.max_priority,
+        daemon_uid=os.geteuid(),
+        watch_every_secs=daemon.gpu_poll_interval_secs,
+        idle_after_secs=watch.idle_after_secs,
+        cancel_on=frozenset(kind for kind in get_args(AlertKind) if getattr(watch, f"on_{kind}") == "cancel"),
+        clusters=tuple(_cluster_policy(name, cluster) for name, cluster in settings.clusters.items()),
     )
     if policy.default_time and policy.max_time and policy.default_time > policy.max_time:
         raise Invalid("limits.default_time is longer than limits.max_time, so no job could use it; lower it")
     warnings = [f"{source}: {warning}" for source, layer in config.layers for warning in _unknown(layer, Settings, "")]
-    return Checked(settings, policy, read("daemon.gpus", parse_allowed), warnings + notification_warnings)
+    machine = host.offered(settings.resources.cpus, read("resources.memory", _parse_offered_memory))
+    users, groups, admins = (tuple(filter(None, config.names("access", key))) for key in ("users", "groups", "admins"))
+    admission = Admission(users, groups, admins, access.trust_tcp_root)
+    warnings += [*notification_warnings, *admission.doubts()]
+    endpoints = Endpoints.checked(daemon.host, daemon.port, *structs.astuple(settings.tls))
+    return Checked(settings, policy, read("daemon.gpus", parse_allowed), warnings, machine, admission, endpoints)
+
+
+def _cluster_policy(name: str, cluster: Cluster) -> ClusterPolicy:
+    if name in (ANYWHERE, LOCAL) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise Invalid(f"A cluster cannot be called {name!r}; use letters, digits and -, and neither auto nor local")
+    return ClusterPolicy(name, cluster.max_jobs, cluster.overflow_after_secs if cluster.overflow else None)
+
+
+def _parse_offered_memory(text: str) -> int:
+    if not (megabytes := parse_memory(text)):
+        raise Invalid("no job could ask for any; give a size such as 500G")
+    return megabytes
 
 
 def parse_allowed(text: str) -> tuple[int, ...] | None:
@@ -150,14 +218,6 @@ def _parse_order(text: str) -> tuple[int, ...]:
     if not all(map(is_count, words)) or len(set(map(int, words))) < len(words):
         raise Invalid("list each GPU index at most once, such as [3, 2, 1, 0]")
     return tuple(map(int, words))
-
-
-def _check_loopback(name: str) -> None:
-    if not sockets.is_loopback(name):
-        raise Invalid(
-            f"{name!r} is not loopback, and callers from other machines cannot be identified;"
-            " use localhost, and an SSH tunnel from elsewhere"
-        )
 
 
 def _leaves(table: dict[str, Any], key: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object]]:
@@ -178,6 +238,8 @@ def _blame(config: Config) -> Invalid:
             problem = re.sub(r" - at `.*| \| null|`", "", str(error))
             if choices := _choices(key):
                 problem = f"use {' or '.join(map(repr, choices))}"
+            if source in config.secret_sources or key[-1] in ("token", "password"):
+                return Invalid(f"{source}: {'.'.join(key)} has a value of the wrong kind")
             return Invalid(f"{source}: {'.'.join(key)} cannot be {value!r}: {problem[0].lower()}{problem[1:]}")
     return Invalid("The configuration is not valid")
 

@@ -24,14 +24,14 @@ class Tally:
     def __init__(self) -> None:
         self.states: Counter[str] = Counter()
         self.started = self.ran = self.with_gpus = self.gpus = self.peak_gpus = 0
-        self.wait_secs = self.run_secs = self.gpu_secs = 0.0
+        self.wait_secs = self.run_secs = self.gpu_secs = self.measured_gpu_secs = self.used_gpu_secs = 0.0
         self.longest: list[tuple[float, int, int]] = []
         """A heap of (seconds, negated id, GPUs), so that of equals the older job stays."""
         self._busy_until: dict[str, float] = {}
 
     def count(self, job: statistics.Facts, earlier: float, now: float) -> float | None:
         """Returns when its latest run ended, if it has one."""
-        job_id, _, state, gpus, submitted, started, finished, _, _ = job
+        job_id, _, state, gpus, submitted, started, finished, _, _, measured = job
         self.states[state] += 1
         if gpus:
             self.with_gpus += 1
@@ -48,6 +48,10 @@ class Tally:
         elif not earlier:
             return None
         self.gpu_secs += gpus * seconds
+        if measured and "watched" in measured:
+            measures = rows.decode_measured(measured)
+            self.measured_gpu_secs += measures.watched_gpu_secs
+            self.used_gpu_secs += measures.busy_gpu_secs
         if len(self.longest) < _TOP_JOBS:
             heapq.heappush(self.longest, (seconds, -job_id, gpus))
         elif seconds > self.longest[0][0]:
@@ -68,6 +72,8 @@ class Tally:
         self.states += part.states
         for name in ("started", "ran", "with_gpus", "gpus", "wait_secs", "run_secs", "gpu_secs"):
             setattr(self, name, getattr(self, name) + getattr(part, name))
+        self.measured_gpu_secs += part.measured_gpu_secs
+        self.used_gpu_secs += part.used_gpu_secs
         self.peak_gpus = max(self.peak_gpus, part.peak_gpus)
         self.longest = sorted(self.longest + part.longest)[-_TOP_JOBS:]
 

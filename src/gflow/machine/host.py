@@ -7,6 +7,11 @@ from contextlib import suppress
 
 import psutil
 
+from gflow.machine import procfs
+from gflow.model.gpus import Machine
+
+_CPUS = "/sys/devices/system/cpu"
+
 
 def memory_mb() -> int:
     return int(psutil.virtual_memory().total) >> 20
@@ -14,6 +19,25 @@ def memory_mb() -> int:
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def cores() -> tuple[int, ...]:
+    """Those that this process may use, with the threads of one physical core side by side."""
+
+    def first_sibling(core: int) -> int:
+        with suppress(OSError, ValueError), open(f"{_CPUS}/cpu{core}/topology/thread_siblings_list") as file:
+            return int(file.read().replace("-", ",").partition(",")[0])
+        return core
+
+    usable = os.sched_getaffinity(0) if sys.platform == "linux" else ()
+    return tuple(sorted(usable, key=lambda core: (first_sibling(core), core)))
+
+
+def offered(cpus: int | None, memory: int | None) -> Machine:
+    """The machine less its GPUs, with what the configuration says in the place of what is found."""
+    pinnable = cores()
+    count = cpus or core_count()
+    return Machine(memory or memory_mb(), cpus=count, cores=pinnable if count <= len(pinnable) else ())
 
 
 def is_apple_silicon() -> bool:
@@ -32,11 +56,8 @@ def boot_id() -> str:
 
 def start_time(pid: int) -> int | None:
     """Tells a process from a later one of the same pid. On Linux it is what gflow records, in clock ticks."""
-    with suppress(OSError, psutil.Error):
-        if not psutil.LINUX:
-            return int(psutil.Process(pid).create_time())
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[19])
+    with suppress(IndexError, psutil.Error):
+        return int(procfs.stat(pid)[19] if psutil.LINUX else psutil.Process(pid).create_time())
     return None
 
 
@@ -49,6 +70,13 @@ def is_alive(process: psutil.Process) -> bool:
 
 def lineage(pid: int) -> tuple[str, set[int]] | None:
     """A process's name and its ancestors' pids, or None if this pid namespace does not have it."""
+    if psutil.LINUX:  # at a tenth of psutil's cost
+        ancestors, fields = set(), procfs.stat(pid)
+        is_there = bool(fields)
+        while fields and int(fields[1]) not in ancestors:
+            ancestors.add(int(fields[1]))
+            fields = procfs.stat(int(fields[1]))
+        return (procfs.name(pid), ancestors - {0}) if is_there else None
     try:
         process = psutil.Process(pid)
         return process.name(), {parent.pid for parent in process.parents()}

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,6 +20,7 @@ from gflow.model.gpus import Gpu, GpuProcess
 
 _T = TypeVar("_T")
 _MIB = 1 << 20
+_PCIE_DISTANCE, _UNKNOWN_DISTANCE = 10, 100
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 
 
@@ -42,7 +44,34 @@ def _compute_processes(handle: Any) -> list[Any]:
     raise AssertionError
 
 
-def _read_gpu(index: int) -> tuple[Gpu, bool]:
+def _distance(handle: Any, other_index: int) -> int:
+    other = pynvml.nvmlDeviceGetHandleByIndex(other_index)
+    # Asked of the pair, since the far end of a link may be a switch.
+    link = _optional(lambda: pynvml.nvmlDeviceGetP2PStatus(handle, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK))
+    if link == pynvml.NVML_P2P_STATUS_OK:
+        return 0
+    return _PCIE_DISTANCE + int(pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, other))
+
+
+def _near_cores(handle: Any) -> tuple[int, ...]:
+    masks = pynvml.nvmlDeviceGetCpuAffinity(handle, -(-(os.cpu_count() or 1) // 64))
+    return tuple(64 * word + bit for word, mask in enumerate(masks) for bit in range(64) if mask >> bit & 1)
+
+
+@cache
+def _place_of(index: int, uuid: str, count: int) -> tuple[int | None, tuple[int, ...], tuple[int, ...]]:
+    """Its device's number, its near cores and its distances, which last as long as the same cards are there."""
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+
+    def distance_to(other: int) -> int:
+        distance = 0 if other == index else _optional(lambda: _distance(handle, other))
+        return _UNKNOWN_DISTANCE if distance is None else distance
+
+    minor = _optional(lambda: int(pynvml.nvmlDeviceGetMinorNumber(handle)))
+    return minor, _optional(lambda: _near_cores(handle)) or (), tuple(map(distance_to, range(count)))
+
+
+def _read_gpu(index: int, count: int) -> tuple[Gpu, bool]:
     """The GPU, and whether it says that it has no memory of its own."""
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -63,9 +92,14 @@ def _read_gpu(index: int) -> tuple[Gpu, bool]:
     except _ERRORS as error:
         fault = f"NVML cannot list its processes: {error}"
     has_memory = memory is not None and not unified
+    uuid = _optional(lambda: pynvml.nvmlDeviceGetUUID(handle)) or f"unknown-gpu-{index}"
+    minor, near_cores, distances = _optional(lambda: _place_of(index, uuid, count)) or (None, (), ())
     gpu = Gpu(
         index=index,
-        uuid=_optional(lambda: pynvml.nvmlDeviceGetUUID(handle)) or f"unknown-gpu-{index}",
+        uuid=uuid,
+        minor=minor,
+        near_cores=near_cores,
+        distances=distances,
         model=_optional(lambda: pynvml.nvmlDeviceGetName(handle)),
         memory_mb=memory.total // _MIB if memory and has_memory else None,
         used_mb=memory.used // _MIB if memory and has_memory else None,
@@ -81,7 +115,7 @@ def _read(indices: list[int] | None) -> Reading:
         count = pynvml.nvmlDeviceGetCount()
     except _ERRORS as error:
         return Reading(fault=f"NVML: {error}")
-    found = [_read_gpu(index) for index in (range(count) if indices is None else indices)]
+    found = [_read_gpu(index, count) for index in (range(count) if indices is None else indices)]
     return Reading(tuple(gpu for gpu, _ in found), unified=bool(found) and all(unified for _, unified in found))
 
 

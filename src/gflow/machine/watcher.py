@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from msgspec import structs
@@ -24,11 +24,11 @@ _DESKTOP = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote-de", "gnome-control
 
 
 class Watcher:
-    def __init__(self, declared_gpus: int | None, poll_secs: float, deadline_secs: float) -> None:
-        self.machine = Machine(host.memory_mb())
+    def __init__(self, bare: Machine, declared_gpus: int | None, poll_secs: float, deadline_secs: float) -> None:
+        self.machine = self._bare = bare
         self.on_change: Callable[[Machine], None] = lambda machine: None
-        self.supervisors: Callable[[], Collection[int]] = frozenset
-        """The pids whose descendants are jobs."""
+        self.supervisors: Callable[[], Mapping[int, int]] = dict
+        """Job ids, by the pids whose descendants they are."""
         self._declared, self._poll_secs, self._deadline_secs = declared_gpus, poll_secs, deadline_secs
         self._sampler = Sampler(deadline_secs)
         self.has_nvml = True
@@ -127,26 +127,28 @@ class Watcher:
             unknown = tuple(structs.replace(gpu, fault=fault, load=None) for gpu in known)
             self._publish(structs.replace(self.machine, gpus=unknown, fault=None if known else fault))
         elif indices is None:
-            self._publish(Machine(self.machine.memory_mb, tuple(map(self._attributed, reading.gpus)), reading.unified))
+            gpus = tuple(map(self._attributed, reading.gpus))
+            self._publish(structs.replace(self._bare, gpus=gpus, unified_memory=reading.unified))
         else:
             fresh = {gpu.index: self._attributed(gpu) for gpu in reading.gpus}
             self._publish(structs.replace(self.machine, gpus=tuple(fresh.get(gpu.index, gpu) for gpu in known)))
 
     def _without_nvml(self) -> Machine:
-        memory_mb = self.machine.memory_mb
         if self._declared is None and host.is_apple_silicon():
-            return Machine(memory_mb, (Gpu(0, "apple-gpu-0", "Apple silicon"),), unified_memory=True)
-        return Machine(memory_mb, tuple(Gpu(i, f"declared-gpu-{i}", "declared") for i in range(self._declared or 0)))
+            return structs.replace(self._bare, gpus=(Gpu(0, "apple-gpu-0", "Apple silicon"),), unified_memory=True)
+        gpus = (Gpu(index, f"declared-gpu-{index}", "declared") for index in range(self._declared or 0))
+        return structs.replace(self._bare, gpus=tuple(gpus))
 
     def _attributed(self, gpu: Gpu) -> Gpu:
         if not gpu.processes:
             return gpu
         processes: list[GpuProcess] = []
+        supervisors = self.supervisors()
         for process in gpu.processes:
             name, ancestors = host.lineage(process.pid) or ("", None)
             if not name.startswith(_DESKTOP):
-                outside = ancestors is not None and ancestors.isdisjoint(self.supervisors())
-                processes.append(structs.replace(process, outside=outside))
+                job = next((supervisors[pid] for pid in ancestors or () if pid in supervisors), None)
+                processes.append(structs.replace(process, outside=ancestors is not None and job is None, job=job))
         return structs.replace(gpu, processes=tuple(processes))
 
     def _mark_unknown(self, indices: Collection[int]) -> None:

@@ -10,12 +10,15 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from gflow.model.measures import Measured
 from gflow.model.shell import fill_command
 from gflow.model.states import LIVE, State
 from gflow.model.text import from_bytes, readable, to_bytes
 
 DEFAULT_PRIORITY = 10
 LOCAL = "local"
+REMOTE = "remote"
+ANYWHERE = "auto"
 
 
 class After(StrEnum):
@@ -24,6 +27,9 @@ class After(StrEnum):
     OK = "afterok"
     ANY = "afterany"
     NOT_OK = "afternotok"
+    STARTED = "after"
+    SAME_TASK = "aftercorr"
+    """Only in a request: each task is given `afterok` on the other array's task of its index."""
 
 
 class Dependency(Struct, frozen=True, omit_defaults=True):
@@ -31,10 +37,12 @@ class Dependency(Struct, frozen=True, omit_defaults=True):
     after: After = After.OK
     sweep: bool = False
     """`job` is the id of a submission, and stands for all its jobs."""
+    delay: int = 0
+    """After the other job's start, for `STARTED`."""
 
     def __str__(self) -> str:
         kind = "" if self.after is After.OK else f"{self.after}:"
-        return f"{kind}{'sweep:' if self.sweep else ''}{self.job}"
+        return f"{kind}{'sweep:' if self.sweep else ''}{self.job}{f'+{self.delay // 60}' if self.delay else ''}"
 
 
 class WarningSignal(Struct, frozen=True, omit_defaults=True):
@@ -48,6 +56,14 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     source: bytes
     commit: str | None = None
     dirty: bool = False
+
+
+class SlurmOrigin(Struct, frozen=True, omit_defaults=True):
+    """The job came through a Slurm look-alike, so it gets Slurm's variables, file name patterns and signals."""
+
+    requeue: bool = True
+    labels: tuple[tuple[str, str], ...] = ()
+    """What the look-alikes keep for each other, such as the partition."""
 
 
 class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -67,14 +83,22 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     directory: bytes = b"."
     environment: bytes | None = None
     """Digest of the submitter's variables, which stay in the store."""
+    on_login_environment: bool = False
+    """Those variables are laid over the owner's login environment."""
     umask: int | None = None
     conda_env: str | None = None
     output: bytes | None = None
+    error_output: bytes | None = None
+    append: bool | None = None
+    """Whether those files are kept or emptied. None decides by whether another run may have written to them."""
+    slurm: SlurmOrigin | None = None
     snapshot: Snapshot | None = None
     terminal: bytes | None = None
     """The socket of the `grun` that lends the job its standard streams."""
 
     gpus: int = 0
+    gpu_model: str | None = None
+    cpus: int = 0
     shared: bool = False
     gpu_memory_mb: int | None = None
     memory_mb: int | None = None
@@ -85,6 +109,12 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     preemptible: bool = False
     group: str | None = None
     max_concurrent: int | None = None
+
+    cluster: str | None = None
+    """A cluster's name, or `ANYWHERE`."""
+    nodes: int = 1
+    exports: tuple[str, ...] = ()
+    """The variables that go along to a cluster that is reached over SSH."""
 
     dependencies: tuple[Dependency, ...] = ()
     any_dependency: bool = False
@@ -116,14 +146,36 @@ class Stop(StrEnum):
 
     CANCEL = "cancel"
     PREEMPT = "preempt"
+    REQUEUE = "requeue"
     FINISH = "finish"
     FAIL = "fail"
 
 
-class PastRun(Struct, frozen=True):
+class Audience(StrEnum):
+    """Which of a job's processes get a signal."""
+
+    MAIN = "main"
+    TASKS = "tasks"
+    """The ranks that `srun` started."""
+    ALL = "all"
+
+
+class PastRun(Struct, frozen=True, omit_defaults=True):
     start: float
     end: float
     gpus: tuple[int, ...]
+    requeued: bool = False
+    """By request, and not to give way."""
+
+
+class Remote(Struct, frozen=True, omit_defaults=True):
+    """A run that is a cluster's. Its job is Queued until the cluster starts it, but counts as running from now on."""
+
+    cluster: str
+    sent_at: float
+    id: str | None = None
+    reason: str | None = None
+    """The cluster's own word for why it waits."""
 
 
 class Job(Struct, kw_only=True, gc=False):
@@ -136,7 +188,7 @@ class Job(Struct, kw_only=True, gc=False):
     state: State = State.QUEUED
     begin_at: float | None = None
     dependencies_met: bool = False
-    """Kept only where they name a sweep, which a redo can bring back to life."""
+    """Kept only where they name a sweep, which a redo can bring back to life, or a start."""
 
     attempt: int = 1
     retried_from: int | None = None
@@ -152,8 +204,13 @@ class Job(Struct, kw_only=True, gc=False):
     fills_for: int | None = None
     """The job whose held resources this preemptible one borrows."""
     gpu_ids: tuple[int, ...] | None = None
+    cpu_ids: tuple[int, ...] | None = None
+    """The cores to which it is pinned."""
+    remote: Remote | None = None
     started_at: float | None = None
     stop: Stop | None = None
+    measured: Measured | None = None
+    """Of its latest run."""
 
     finished_at: float | None = None
     exit_code: int | None = None
@@ -168,7 +225,16 @@ class Job(Struct, kw_only=True, gc=False):
 
     @property
     def preemptions(self) -> int:
+        return sum(not run.requeued for run in self.preempted_runs) if self.preempted_runs else 0
+
+    @property
+    def restarts(self) -> int:
         return len(self.preempted_runs)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether a back end has it, so that it ends only on that back end's word."""
+        return self.state is State.RUNNING or (self.remote is not None and self.state is State.QUEUED)
 
     @property
     def name(self) -> str:
@@ -207,3 +273,5 @@ class Ending(Struct, frozen=True, kw_only=True):
     abandoned: bool = False
     """The terminal that it was attached to went away."""
     began: bool = True
+    cpu_secs: float | None = None
+    peak_memory_mb: int | None = None

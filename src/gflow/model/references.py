@@ -1,23 +1,28 @@
-"""How people name jobs and GPUs: `3`, `1-3`, `@`, `@~2`, `sweep:12`, and comma lists of these."""
+"""How people name jobs and GPUs: `3`, `1-3`, `7_2`, `@`, `@~2`, `sweep:12`, and comma lists of these."""
 
 import re
 from collections.abc import Iterable
 
 from gflow.model.errors import Invalid
-from gflow.model.limits import MAX_ID
+from gflow.model.limits import MAX_DURATION_SECS, MAX_ID
 from gflow.model.units import is_count
 
 _MAX_GPU_INDEX = 1023
-_KINDS = ("afterok", "afterany", "afternotok")
+_KINDS = ("afterok", "afterany", "afternotok", "after", "aftercorr")
 
 
 class Reference:
-    """Ids `first` to `last`, or the caller's `back`-th newest job; with `sweep`, that job's submission."""
+    """Ids `first` to `last`, or the caller's `back`-th newest job; with `sweep`, that job's submission.
 
-    __slots__ = ("back", "first", "last", "sweep")
+    With `index`, it is that task of the array `first`. `delay` is the seconds of `after:ID+MINUTES`.
+    """
+
+    __slots__ = ("back", "delay", "first", "index", "last", "sweep")
 
     def __init__(self, first: int = 0, last: int = 0, back: int = 0, sweep: bool = False) -> None:
         self.first, self.last, self.back, self.sweep = first, last, back, sweep
+        self.index: int | None = None
+        self.delay = 0
 
 
 def _span(word: str, highest: int) -> tuple[int, int] | None:
@@ -35,9 +40,14 @@ def parse_reference(text: str) -> Reference:
     back = "1" if word == "@" else word[2:] if word.startswith("@~") else ""
     if is_count(back) and 0 < int(back) <= MAX_ID:
         return Reference(back=int(back), sweep=sweep)
+    array, _, index = word.partition("_")
+    if is_count(array) and is_count(index) and max(int(array), int(index)) <= MAX_ID and not sweep:
+        task = Reference(int(array), int(array))
+        task.index = int(index)
+        return task
     span = _span(word, MAX_ID)
     if span is None or (sweep and span[0] != span[1]):
-        raise Invalid(f"Invalid job id {text!r}; use an id (7), a rising range (1-3), @, @~N or sweep:ID")
+        raise Invalid(f"Invalid job id {text!r}; use an id (7), a rising range (1-3), a task (7_2), @, @~N or sweep:ID")
     return Reference(*span, sweep=sweep)
 
 
@@ -57,7 +67,17 @@ def parse_dependency(text: str) -> tuple[str, list[Reference]]:
         kind, rest = _KINDS[0], text
     if kind not in _KINDS:
         raise Invalid(f"Unknown kind of dependency {kind!r}; use {', '.join(_KINDS)}")
-    return kind, [parse_reference(word) for word in re.split(r"(?<!sweep):", rest)]
+    parse = _parse_delayed if kind == "after" else parse_reference
+    return kind, [parse(word) for word in re.split(r"(?<!sweep):", rest)]
+
+
+def _parse_delayed(text: str) -> Reference:
+    word, plus, minutes = text.partition("+")
+    if plus and not (is_count(minutes) and int(minutes) * 60 <= MAX_DURATION_SECS):
+        raise Invalid(f"Invalid delay in {text!r}; use after:ID+MINUTES")
+    reference = parse_reference(word)
+    reference.delay = int(minutes or 0) * 60
+    return reference
 
 
 def parse_indices(text: str) -> list[int]:

@@ -4,11 +4,20 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gflow.model.access import Token
+from gflow.model.measures import AlertKind
 from gflow.model.quotas import Quotas
 from gflow.model.reservations import Reservation
 
-Strategy = Literal["sequential", "random"]
+Strategy = Literal["sequential", "random", "topology"]
 QueuePolicy = Literal["backfill", "greedy"]
+
+
+class ClusterPolicy(Struct, frozen=True):
+    name: str
+    max_jobs: int = 200
+    overflow_after_secs: int | None = 0
+    """How long a job that may run anywhere waits here first. None if the cluster takes no such job."""
 
 
 class Policy(Struct, frozen=True, kw_only=True):
@@ -32,8 +41,13 @@ class Policy(Struct, frozen=True, kw_only=True):
     known_projects: tuple[str, ...] = ()
     require_project: bool = False
     quotas: Quotas = Quotas()
-    accounts: frozenset[int] = frozenset({0})
-    """The uids whose jobs may run, as the daemon's own account."""
+    max_priority: int = 255
+    """For all but administrators."""
+    daemon_uid: int = 0
+    watch_every_secs: int = 10
+    idle_after_secs: int = 1800
+    cancel_on: frozenset[AlertKind] = frozenset()
+    clusters: tuple[ClusterPolicy, ...] = ()
 
 
 class Controls(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -46,6 +60,8 @@ class Controls(Struct, frozen=True, omit_defaults=True, kw_only=True):
     quotas: Quotas = Quotas()
     reservations: tuple[Reservation, ...] = ()
     next_reservation_id: int = 1
+    tokens: tuple[Token, ...] = ()
+    next_token_id: int = 1
 
 
 class Usage(Struct, frozen=True):

@@ -3,7 +3,7 @@
 import re
 
 from gflow.model.errors import Invalid
-from gflow.model.limits import MAX_DURATION_SECS, MAX_MEMORY_MB
+from gflow.model.limits import MAX_DURATION_SECS, MAX_ID, MAX_MEMORY_MB
 
 _NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})"
 _UNIT_SECONDS = {
@@ -83,6 +83,20 @@ def parse_memory(text: str, what: str = "memory size") -> int:
     if megabytes > MAX_MEMORY_MB:
         raise Invalid(f"Invalid {what} {text!r}; no machine has that much")
     return megabytes
+
+
+def parse_gpus(text: str) -> tuple[int, str | None]:
+    """The number and the model, from `2`, `gpu`, `gpu:2`, `a100:2` or `gpu:a100:2`."""
+    word = text.strip().lower()
+    model, _, count = ("1" if word == "gpu" else word.removeprefix("gpu:")).rpartition(":")
+    if not is_count(count) or int(count) > MAX_ID or (":" in word[4:] and not model) or not _is_model_name(model):
+        hint = "; GPUs cannot be chosen by index" if "," in count else ""
+        raise Invalid(f"{text!r} is not a number of GPUs, such as 2, gpu:2 or a100:2{hint}")
+    return int(count), model or None
+
+
+def _is_model_name(model: str) -> bool:
+    return not model or bool(re.fullmatch(r"[a-z0-9][a-z0-9 _.-]{0,63}", model))
 
 
 def format_memory(megabytes: int) -> str:

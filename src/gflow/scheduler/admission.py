@@ -8,10 +8,12 @@ from typing import Any
 from msgspec import structs
 
 from gflow.model.errors import Invalid
-from gflow.model.job import Dependency, Job, Spec
+from gflow.model.gpus import is_model
+from gflow.model.job import ANYWHERE, After, Dependency, Job, Spec
 from gflow.model.limits import MAX_DEPENDENCIES, MAX_PROJECT_BYTES
 from gflow.model.units import format_duration, format_memory, plural
 from gflow.scheduler.books import Books
+from gflow.scheduler.demand import host_memory_mb, suitable_gpus
 from gflow.scheduler.ledger import Subject, subjects_of
 
 
@@ -33,8 +35,11 @@ def admitted(books: Books, spec: Spec, changed: Collection[str] = Spec.__struct_
         raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried or preempted")
     if "project" in changed:
         _check_project(books, spec)
-    if not {"gpus", "memory_mb", "gpu_memory_mb"}.isdisjoint(changed):
-        _check_resources(books, spec)
+    if not {"gpus", "gpu_model", "cpus", "memory_mb", "gpu_memory_mb", "cluster"}.isdisjoint(changed):
+        if spec.cluster is None:
+            _check_resources(books, spec)
+        else:
+            _check_cluster(books, spec)
         _warn_if_it_cannot_start(books, spec)
     if "time_limit" in changed:
         check_times(books, spec)
@@ -52,6 +57,8 @@ def _resolved(books: Books, dependencies: tuple[Dependency, ...]) -> tuple[Depen
         raise Invalid(f"A job can have at most {MAX_DEPENDENCIES:,} dependencies; depend on sweep:ID instead")
     resolved: dict[Dependency, None] = {}
     for dependency in dependencies:
+        if dependency.after is After.SAME_TASK:
+            raise Invalid("aftercorr can be given only when an array is submitted")
         job = books.job(dependency.job)
         if job is None:
             raise Invalid(f"Dependency job {dependency.job} does not exist")
@@ -73,8 +80,28 @@ def _check_project(books: Books, spec: Spec) -> None:
         raise Invalid(f"Unknown project '{spec.project}'. Known projects: {', '.join(known)}")
 
 
+def _check_cluster(books: Books, spec: Spec) -> None:
+    """What a cluster can run is for it to say."""
+    clusters = books.policy.clusters
+    if spec.cluster != ANYWHERE and spec.cluster not in books.outbound:
+        known = (
+            f"use {', '.join(books.outbound)} or auto" if clusters else "none is set up under [clusters] in gflow.toml"
+        )
+        raise Invalid(f"Unknown cluster {spec.cluster!r}; {known}")
+    if spec.terminal is not None or spec.shared or spec.slurm is not None:
+        what = "A job on a terminal" if spec.terminal else "A --shared job" if spec.shared else "A job from sbatch"
+        raise Invalid(f"{what} runs only on this machine; drop --cluster")
+    if spec.cluster == ANYWHERE and all(cluster.overflow_after_secs is None for cluster in clusters):
+        _check_resources(books, spec)
+        books.out.warn("no cluster takes the overflow, so the job runs on this machine")
+
+
 def _check_resources(books: Books, spec: Spec) -> None:
     machine = books.machine
+    if spec.nodes > 1:
+        raise Invalid(f"The job asks for {spec.nodes} nodes, and this is one machine; give --cluster, or drop --nodes")
+    if spec.cpus > machine.cpus:
+        raise Invalid(f"The job asks for {spec.cpus} CPUs, but this machine offers {machine.cpus}; ask for fewer")
     if spec.shared and not spec.gpus:
         books.out.warn("the job is --shared but asks for no GPU, so it gets none; add --gpus 1")
     if spec.shared and not spec.gpu_memory_mb:
@@ -85,14 +112,22 @@ def _check_resources(books: Books, spec: Spec) -> None:
         raise Invalid(
             f"The job asks for {plural(spec.gpus, 'GPU')}, but this machine has {len(machine.gpus) or 'none'}; {remedy}"
         )
-    large = [gpu for gpu in machine.gpus if wanted <= (gpu.memory_mb or wanted)]
+    alike = [gpu for gpu in machine.gpus if is_model(spec.gpu_model, gpu.model)]
+    if machine.fault is None and spec.gpus > len(alike):
+        models = ", ".join(
+            f"{n} {model}" for model, n in Counter(gpu.model or "unknown" for gpu in machine.gpus).items()
+        )
+        raise Invalid(
+            f"The job asks for {plural(spec.gpus, 'GPU')} of model {spec.gpu_model!r}, but this machine has {models}"
+        )
+    large = suitable_gpus(spec, machine)
     if machine.fault is None and spec.gpus > len(large):
-        largest = max(gpu.memory_mb or 0 for gpu in machine.gpus)
+        largest = max(gpu.memory_mb or 0 for gpu in alike)
         raise Invalid(
             f"The job asks for {format_memory(wanted)} on {plural(spec.gpus, 'GPU')}, but {len(large)} have that much"
             f" (the largest has {format_memory(largest)}); lower --gpu-memory"
         )
-    memory = (spec.memory_mb or 0) + (wanted * spec.gpus if machine.unified_memory else 0)
+    memory = host_memory_mb(spec, machine)
     if memory > machine.memory_mb:
         raise Invalid(
             f"The job asks for {format_memory(memory)} of memory, but this machine has"
@@ -125,9 +160,9 @@ def _warn_if_it_cannot_start(books: Books, spec: Spec) -> None:
             allowed = "no running jobs" if not caps.running_jobs else plural(int(caps.running_gpus), "running GPU")
             warn(f"the quota of {scope} '{name}' allows {allowed}, so the job can never start unless it is raised")
     allowed_gpus = books.controls.allowed_gpus
-    if allowed_gpus is not None and spec.gpus > len(allowed_gpus):
+    if spec.cluster is None and allowed_gpus is not None and spec.gpus > len(allowed_gpus):
         warn(f"only {plural(len(allowed_gpus), 'GPU')} may be used, so the job waits until gctl set-gpus allows more")
-    if spec.gpus and books.machine.fault:
+    if spec.cluster is None and spec.gpus and books.machine.fault:
         warn(f"the job waits until the GPUs can be read: {books.machine.fault}")
     if books.controls.draining:
         warn("the queue is draining, so nothing starts until gctl resume")

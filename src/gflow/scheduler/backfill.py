@@ -39,7 +39,7 @@ class Hold:
         # Whether a reservation lets this user past the hold is left to the exact test.
         if shape.preemptible or (shape.gpus and any(r.start <= self._now for r in room.site.reservations)):
             return Bounds(memory, -1, 0)
-        beside = room.most_memory(shape, self.gpus)
+        beside = -1 if shape.cpus > max(0, self._then.free_cpus) else room.most_memory(shape, self.gpus)
         return Bounds(min(beside, max(0, self._then.free_mb)), memory, self.longest_fill(shape))
 
     def place_beside(self, room: Room, shape: Shape, size: Size) -> Placement:
@@ -62,7 +62,8 @@ class Hold:
 
     def waits_for(self, tenant: Tenant) -> bool:
         needs_its_memory = self._then.site.host_memory(tenant.shape, tenant.size) > max(0, self._then.free_mb)
-        return needs_its_memory or not set(tenant.gpus).isdisjoint(self.gpus)
+        needs_its_cpus = tenant.shape.cpus > max(0, self._then.free_cpus)
+        return needs_its_memory or needs_its_cpus or not set(tenant.gpus).isdisjoint(self.gpus)
 
     def admit(self, tenant: Tenant) -> None:
         if not self.ends_in_time(tenant.shape, tenant.size):

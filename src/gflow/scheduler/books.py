@@ -1,7 +1,7 @@
 """The scheduler's state: the live jobs, their indexes, and the only transitions that may change them.
 
-A Queued job is in exactly one place: at a gate, on a timer, or ready. A held job is at most at its gate.
-A Running job is a tenant. An ended job is gone from here, and lives in the store.
+A Queued job is at a gate, on a timer, sent to a cluster, or else ready for each place where it may run. A held job is
+at most at its gate. A Running job is a tenant, or sent. An ended job is gone from here, and lives in the store.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,14 +11,16 @@ from msgspec import Struct, field, structs
 
 from gflow.model.gpus import Machine
 from gflow.model.history import History
-from gflow.model.job import LOCAL, After, Job, PastRun, Spec, Stop, Task
+from gflow.model.job import ANYWHERE, LOCAL, REMOTE, After, Job, PastRun, Remote, Spec, Stop, Task
+from gflow.model.measures import AlertKind
 from gflow.model.rules import Controls, Policy, Turns, Usage
 from gflow.model.states import State
-from gflow.scheduler import fair_share, seniority
-from gflow.scheduler.demand import Tenant, tenant_of
+from gflow.scheduler import fair_share, seniority, topology
+from gflow.scheduler.demand import Tenant, could_fit, tenant_of
 from gflow.scheduler.events import Launch, Move, Outcome, Terminate
 from gflow.scheduler.gates import Gate, Gates, Verdict
 from gflow.scheduler.ledger import Ledger
+from gflow.scheduler.outbound import Outbound
 from gflow.scheduler.ready import Factor, Ready
 from gflow.scheduler.timers import Timers
 
@@ -33,18 +35,29 @@ class Saved(Struct):
     turns: Turns = Turns()
 
 
+class Sighting(Struct, frozen=True):
+    """A run as it was last observed."""
+
+    at: float
+    idle_since: dict[int, float]
+    alerts: frozenset[AlertKind] = frozenset()
+
+
 class Books:
     def __init__(self, policy: Policy, machine: Machine, history: History, saved: Saved, now: float) -> None:
         self.policy, self.machine, self.history = policy, machine, history
         self.controls, self.usage, self.turns = saved.controls, dict(saved.usage), saved.turns
         self.next_id = saved.next_id
         self.ignored: set[tuple[int, int]] = set()
+        self.sightings: dict[tuple[int, int], Sighting] = {}
         self.random = Random(now)
         self.out = Outcome()
 
         self.jobs: dict[int, Job] = {}
         self.tenants: dict[int, Tenant] = {}
         self.ready = Ready(policy, self.jobs)
+        self.sent: dict[int, Job] = {}
+        self.outbound = {cluster.name: Outbound(cluster, policy, self.jobs) for cluster in policy.clusters}
         self.timers = Timers()
         self.gates = Gates(self)
         self.ledger = Ledger(policy.quotas, self.controls.quotas)
@@ -75,6 +88,15 @@ class Books:
 
     def group_members(self, group: str) -> Sequence[Job]:
         return [self.jobs.get(job.id, job) for job in self.history.group_members(group)]
+
+    def group_owner(self, group: str) -> int | None:
+        return self.history.group_owner(group)
+
+    def array_tasks(self, sweep: int) -> dict[int, int]:
+        return self.history.array_tasks(sweep)
+
+    def live_namesakes(self, user: str, name: bytes | None) -> Sequence[int]:
+        return self.history.live_namesakes(user, name)
 
     def factors(self, now: float) -> Factor:
         return fair_share.factors(self.usage, self.tenants.values(), self.policy, now)
@@ -129,8 +151,19 @@ class Books:
     def start(self, job: Job, gpus: tuple[int, ...], fills_for: int | None, now: float) -> None:
         job.backend, job.run = LOCAL, job.run + 1
         job.gpu_ids, job.started_at, job.fills_for = gpus, now, fills_for
+        if job.spec.cpus:
+            taken = (core for tenant in self.tenants.values() for core in tenant.job.cpu_ids or ())
+            job.cpu_ids = topology.choose_cores(self.machine, taken, gpus, job.spec.cpus)
         self.edit(job, now, state=State.RUNNING)
+        self.gates.started(job)
         self.out.effects.append(Launch(job.id, gpus))
+
+    def send(self, job: Job, cluster: str, now: float) -> None:
+        self._unfile(job)
+        job.backend, job.run, job.remote = REMOTE, job.run + 1, Remote(cluster, now)
+        self._file(job, now)
+        self.save(job)
+        self.out.effects.append(Launch(job.id))
 
     def stop(self, job: Job, cause: Stop, now: float) -> None:
         if job.stop is None:
@@ -139,11 +172,32 @@ class Books:
         self.edit(job, now)
 
     def requeue(self, job: Job, ran_until: float | None, now: float) -> None:
+        self._unfile(job)
         if ran_until is not None:
-            start = job.started_at or 0
-            job.preempted_runs += (PastRun(start, start + self._charge(job, ran_until, now), job.gpu_ids or ()),)
-        job.gpu_ids = job.started_at = job.stop = job.fills_for = None
-        self.edit(job, now, state=State.QUEUED)
+            end = (job.started_at or ran_until) + self._charge(job, ran_until, now)
+            self._note_run(job, end, job.stop is Stop.REQUEUE)
+        self.gates.unstarted(job)
+        self._queue_again(job, now)
+
+    def revive(self, job: Job, now: float) -> None:
+        """An ended job is queued again under its own id."""
+        if job.started_at is not None:
+            self._note_run(job, job.finished_at or now, requeued=True)
+        job.finished_at = job.exit_code = job.signal = job.failed_dependency = None
+        self.jobs[job.id] = job
+        self.gates.revived(job)
+        self._queue_again(job, now)
+
+    def _note_run(self, job: Job, end: float, requeued: bool) -> None:
+        job.preempted_runs += (PastRun(job.started_at or end, end, job.gpu_ids or (), requeued),)
+
+    def _queue_again(self, job: Job, now: float) -> None:
+        if job.state is not State.QUEUED:
+            self.out.moves.append(Move(job, job.state, State.QUEUED))
+        job.gpu_ids = job.cpu_ids = job.started_at = job.stop = job.fills_for = None
+        job.state, job.remote, job.measured, job.error = State.QUEUED, None, None, None
+        self._file(job, now)
+        self.save(job)
 
     def end(self, job: Job, state: State, at: float, now: float) -> None:
         self._unfile(job)
@@ -159,9 +213,12 @@ class Books:
         while gate := self.gates.take_moved():
             verdict = gate.verdict
             if verdict is Verdict.MET:
-                may_reopen = any(dependency.sweep for dependency in gate.dependencies)
+                may_reopen = any(d.sweep or d.after is After.STARTED for d in gate.dependencies)
+                not_before = self._end_of_delays(gate) if may_reopen else 0
                 for job in list(gate.jobs.values()):
                     self.gates.leave(job)
+                    if not_before > max(now, job.begin_at or 0):
+                        job.begin_at = not_before
                     if may_reopen:
                         job.dependencies_met = True
                         self.save(job)
@@ -171,7 +228,21 @@ class Books:
 
     def ring_timers(self, now: float) -> None:
         for job_id in self.timers.pop_due(now):
-            self.ready.add(self.jobs[job_id])
+            self._line_up(self.jobs[job_id], now)
+
+    def refile_roaming(self, now: float) -> None:
+        """The machine is another, so jobs that may run anywhere may now fit on it, or no longer."""
+        for job in [job for job in self.jobs.values() if job.spec.cluster == ANYWHERE and not job.is_placed]:
+            self._unfile(job)
+            self._file(job, now)
+
+    def _end_of_delays(self, gate: Gate) -> float:
+        delayed = [d for d in self.gates.unmet(gate, Verdict.MET) if d.delay or gate.any]
+        ends = []
+        for dependency in delayed:
+            job = self.job(dependency.job) if dependency.delay else None
+            ends.append(0 if job is None else (job.started_at or job.finished_at or 0) + dependency.delay)
+        return (min if gate.any else max)(ends, default=0)
 
     def _cancel_at(self, gate: Gate, now: float) -> None:
         dependency, culprit = self.gates.culprit(gate)
@@ -195,7 +266,11 @@ class Books:
 
     def _file(self, job: Job, now: float) -> None:
         self.ledger.count(job, 1)
-        if job.state is State.RUNNING:
+        if job.remote is not None:
+            self.sent[job.id] = job
+            if outbound := self.outbound.get(job.remote.cluster):
+                outbound.sent.add(job.id)
+        elif job.state is State.RUNNING:
             assert job.gpu_ids is not None
             assert job.started_at is not None
             tenant = tenant_of(job, self.policy, job.gpu_ids, job.started_at)
@@ -212,8 +287,15 @@ class Books:
             return
         if job.begin_at is not None and job.begin_at > now:
             self.timers.add(job.id, job.begin_at)
-        else:
+        elif job.spec.cluster is None:
             self.ready.add(job)
+        else:
+            ways_out = [outbound for outbound in self.outbound.values() if outbound.takes(job)]
+            here = job.spec.cluster == ANYWHERE and (could_fit(job.spec, self.machine) or not ways_out)
+            if here and job.spec.nodes == 1:
+                self.ready.add(job)
+            for outbound in ways_out:
+                outbound.add(job, here, now)
 
     def _unfile(self, job: Job) -> None:
         self.ledger.count(job, -1)
@@ -221,6 +303,10 @@ class Books:
         self.ready.discard(job)
         self.timers.discard(job.id)
         self.gates.leave(job)
+        if job.spec.cluster is not None:
+            self.sent.pop(job.id, None)
+            for outbound in self.outbound.values():
+                outbound.discard(job)
 
     def check(self) -> None:
         """Recomputes every index from the jobs."""
@@ -233,14 +319,24 @@ class Books:
             assert job.id < self.next_id
             gate = self.gates.of(job.id)
             lined_up = (job.id in self.ready) + (job.id in self.timers)
-            assert lined_up == (job.state is State.QUEUED and gate is None)
-            assert (job.id in self.tenants) == (job.state is State.RUNNING)
+            waits = job.state is State.QUEUED and gate is None and job.remote is None
+            assert lined_up == waits or (waits and not lined_up and job.spec.cluster is not None)
+            for name, outbound in self.outbound.items():
+                assert (job.id in outbound) == (waits and job.id not in self.timers and outbound.takes(job))
+                assert (job.id in outbound.sent) == (job.remote is not None and job.remote.cluster == name)
+            assert (job.id in self.sent) == (job.remote is not None)
+            assert (job.id in self.tenants) == (job.state is State.RUNNING and job.remote is None)
             if gate is not None:
                 assert job.state is not State.RUNNING
                 doomed = job.state is State.QUEUED and job.spec.auto_cancel
                 assert not (doomed and gate.verdict is Verdict.BROKEN)
             places += lined_up + (job.id in self.tenants)
         assert places == len(self.ready) + len(self.timers) + len(self.tenants)
+        assert self.sent.keys() <= self.jobs.keys()
+        for outbound in self.outbound.values():
+            outbound.ready.check()
+        pinned = [core for tenant in self.tenants.values() for core in tenant.job.cpu_ids or ()]
+        assert len(pinned) == len(set(pinned))
         holders: dict[int, list[Tenant]] = {}
         for tenant in self.tenants.values():
             assert tenant.gpus == tenant.job.gpu_ids

@@ -3,6 +3,7 @@
 from msgspec import structs
 
 from gflow.model.errors import Conflict, Invalid, NotFound
+from gflow.model.gpus import Machine
 from gflow.model.quotas import NO_LIMITS, Scope
 from gflow.model.reservations import Reservation
 from gflow.scheduler import calendar, events
@@ -12,10 +13,16 @@ _CLOCK_SLACK_SECS = 60  # so that "now", said a moment ago, is not in the past
 
 
 def machine_seen(books: Books, event: events.MachineSeen, now: float) -> None:
-    books.machine = event.machine
+    old, books.machine = books.machine, event.machine
+    if books.outbound and _inventory(old) != _inventory(event.machine):
+        books.refile_roaming(now)
     present = {(gpu.index, process.pid) for gpu in event.machine.gpus for process in gpu.processes}
     unread = {gpu.index for gpu in event.machine.gpus if gpu.fault}
     books.ignored = {entry for entry in books.ignored if entry in present or entry[0] in unread}
+
+
+def _inventory(machine: Machine) -> list[object]:
+    return [machine.fault is None, *((gpu.model, gpu.memory_mb) for gpu in machine.gpus)]
 
 
 def configure(books: Books, event: events.Configure, now: float) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gflow.model.access import Actor
 from gflow.model.gpus import Machine
 from gflow.model.history import History
 from gflow.model.job import Job
 from gflow.model.rules import Policy
-from gflow.scheduler import controls, dispatch, edits, endings, events, submissions
+from gflow.scheduler import controls, dispatch, edits, endings, events, remote, submissions, tokens, watch
 from gflow.scheduler.books import Books, Saved
 from gflow.scheduler.events import Event, Outcome
 from gflow.scheduler.explain import Explainer
@@ -17,12 +18,19 @@ _HANDLERS: dict[type[Event], Callable[[Books, Any, float], None]] = {
     events.Redo: submissions.redo,
     events.Cancel: edits.cancel,
     events.Conclude: edits.conclude,
+    events.Requeue: edits.requeue,
+    events.SendSignal: edits.send_signal,
     events.Hold: edits.hold,
     events.Release: edits.release,
     events.Update: edits.update,
     events.SetGroupLimit: edits.set_group_limit,
     events.Exited: endings.exited,
     events.MachineSeen: controls.machine_seen,
+    events.Observed: watch.observed,
+    events.RemoteSeen: remote.seen,
+    events.ClusterSeen: remote.cluster_seen,
+    events.CreateToken: tokens.create,
+    events.RevokeToken: tokens.revoke,
     events.Configure: controls.configure,
     events.AllowGpus: controls.allow_gpus,
     events.IgnoreProcess: controls.ignore_process,
@@ -63,8 +71,8 @@ class Scheduler:
             self._explainer = Explainer(self.books, now)
         return self._explainer
 
-    def to_redo(self, ids: Sequence[int], cascade: bool) -> list[Job]:
-        named, dependents = submissions.redo_sources(self.books, ids, cascade)
+    def to_redo(self, ids: Sequence[int], cascade: bool, by: Actor) -> list[Job]:
+        named, dependents = submissions.redo_sources(self.books, ids, cascade, by)
         return named + dependents
 
     def check(self) -> None:

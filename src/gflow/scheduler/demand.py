@@ -3,6 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
+from gflow.model.gpus import Gpu, Machine, is_model
 from gflow.model.job import Job, Spec
 from gflow.model.rules import Policy
 
@@ -19,6 +20,8 @@ class Shape(NamedTuple):
     preemptible: bool
     endless: bool
     grace: int
+    cpus: int
+    gpu_model: str | None
 
     @property
     def request(self) -> tuple[object, ...]:
@@ -73,6 +76,8 @@ def demand_of(spec: Spec, policy: Policy) -> tuple[Shape, Size]:
         spec.preemptible,
         spec.time_limit is None,
         grace_of(spec, policy),
+        spec.cpus,
+        spec.gpu_model,
     )
     limit = inf if spec.time_limit is None else spec.time_limit
     return shape, Size(spec.memory_mb or 0, spec.gpu_memory_mb or 0, limit)
@@ -81,3 +86,23 @@ def demand_of(spec: Spec, policy: Policy) -> tuple[Shape, Size]:
 def tenant_of(job: Job, policy: Policy, gpus: tuple[int, ...], start: float) -> Tenant:
     shape, size = demand_of(job.spec, policy)
     return Tenant(job, shape, size, gpus, start + size.limit + shape.grace)
+
+
+def suitable_gpus(spec: Spec, machine: Machine) -> list[Gpu]:
+    wanted = spec.gpu_memory_mb or 0
+    return [gpu for gpu in machine.gpus if wanted <= (gpu.memory_mb or wanted) and is_model(spec.gpu_model, gpu.model)]
+
+
+def host_memory_mb(spec: Spec, machine: Machine) -> int:
+    return (spec.memory_mb or 0) + ((spec.gpu_memory_mb or 0) * spec.gpus if machine.unified_memory else 0)
+
+
+def could_fit(spec: Spec, machine: Machine) -> bool:
+    """On this machine, were it empty."""
+    has_gpus = machine.fault is not None or spec.gpus <= len(suitable_gpus(spec, machine))
+    return (
+        has_gpus
+        and spec.nodes == 1
+        and spec.cpus <= machine.cpus
+        and host_memory_mb(spec, machine) <= machine.memory_mb
+    )

@@ -1,31 +1,34 @@
 """What becomes of a job when a run of it has ended."""
 
-from gflow.model.job import Ending, Job, Stop
+from gflow.model.job import LOCAL, REMOTE, Ending, Job, Stop
+from gflow.model.measures import HostUse
 from gflow.model.states import State
 from gflow.scheduler.books import Books
 from gflow.scheduler.events import Exited
 from gflow.scheduler.submissions import retry
+from gflow.scheduler.watch import with_host_use
 
 _ASKED_FOR = {Stop.CANCEL: State.CANCELLED, Stop.FINISH: State.FINISHED, Stop.FAIL: State.FAILED}
 
 
 def exited(books: Books, event: Exited, now: float) -> None:
     job, ending = books.jobs.get(event.job), event.ending
-    if job is None or job.state is not State.RUNNING or job.run != event.run:
+    if job is None or not job.is_placed or job.run != event.run:
         return
     if job.stop in _ASKED_FOR:
         state = _ASKED_FOR[job.stop]
     elif not ending.began:
         books.requeue(job, None, now)
         return
-    elif job.stop is Stop.PREEMPT and ending.stopped:
+    elif job.stop is Stop.REQUEUE or (job.stop is Stop.PREEMPT and ending.stopped):
         books.requeue(job, ending.at, now)
         return
     else:
         state = _natural_state(ending)
-        if _is_retried(job, state, books.policy.accounts):
+        if _is_retried(job, state, books.policy.daemon_uid):
             retry(books, job, now)
-    job.exit_code, job.signal, job.error = ending.exit_code, ending.signal, ending.error
+    job.exit_code, job.signal, job.error = ending.exit_code, ending.signal, job.error or ending.error
+    job.measured = with_host_use(job.measured, HostUse(ending.cpu_secs, ending.peak_memory_mb))
     books.end(job, state, ending.at, now)
 
 
@@ -37,7 +40,9 @@ def _natural_state(ending: Ending) -> State:
     return State.FINISHED if ending.exit_code == 0 and ending.error is None else State.FAILED
 
 
-def _is_retried(job: Job, state: State, accounts: frozenset[int]) -> bool:
+def _is_retried(job: Job, state: State, daemon_uid: int) -> bool:
     spec = job.spec
     wanted = (state is State.FAILED and spec.retry_failure) or (state is State.TIMEOUT and spec.retry_timeout)
-    return wanted and spec.uid in accounts and job.attempt <= spec.max_retries
+    # Nobody has vouched for the owner of a run that gflow began.
+    is_vouched_for = job.backend in (LOCAL, REMOTE) or spec.uid == daemon_uid
+    return wanted and is_vouched_for and job.attempt <= spec.max_retries

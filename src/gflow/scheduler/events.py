@@ -5,9 +5,11 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from gflow.model.access import ROOT, Actor, Token
 from gflow.model.errors import GflowError
 from gflow.model.gpus import Machine
-from gflow.model.job import Ending, Job, Spec, Task
+from gflow.model.job import Audience, Ending, Job, Spec, Task
+from gflow.model.measures import Alert, HostUse
 from gflow.model.quotas import Limits, Scope
 from gflow.model.reservations import Reservation
 from gflow.model.rules import Controls, Turns, Usage
@@ -27,27 +29,31 @@ class Request(Struct, frozen=True):
     hold: bool = False
     redone_from: int | None = None
     retried_from: int | None = None
+    singleton: bool = False
+    """It also waits for every live job of its user and name."""
 
 
 class Submit(Event, frozen=True):
     """One submission, taken or refused whole."""
 
     requests: Sequence[Request]
+    by: Actor = ROOT
 
 
 class Redo(Event, frozen=True):
     ids: Sequence[int]
-    uid: int
+    by: Actor
     user: str
     changes: Mapping[str, Any] = {}
     """Fields of the spec to replace, in the jobs named and not in their dependents."""
     cascade: bool = False
-    scripts: Mapping[bytes, bytes] = {}
-    """The digest of each script's present text, by path."""
+    scripts: Mapping[tuple[int, bytes], bytes] = {}
+    """The digest of each script's present text, by its job's owner and its path."""
 
 
 class Cancel(Event, frozen=True):
     ids: Sequence[int]
+    by: Actor = ROOT
 
 
 class Conclude(Event, frozen=True):
@@ -55,15 +61,32 @@ class Conclude(Event, frozen=True):
 
     ids: Sequence[int]
     success: bool
+    by: Actor = ROOT
+
+
+class Requeue(Event, frozen=True):
+    """Runs jobs again under their own ids."""
+
+    ids: Sequence[int]
+    by: Actor = ROOT
+
+
+class SendSignal(Event, frozen=True):
+    ids: Sequence[int]
+    signal: int
+    audience: Audience
+    by: Actor = ROOT
 
 
 class Hold(Event, frozen=True):
     ids: Sequence[int]
+    by: Actor = ROOT
 
 
 class Release(Event, frozen=True):
     ids: Sequence[int]
     at: float | None = None
+    by: Actor = ROOT
 
 
 class Update(Event, frozen=True):
@@ -71,12 +94,13 @@ class Update(Event, frozen=True):
     changes: Mapping[str, Any] = {}
     parameters: Mapping[str, bytes] | None = None
     merge_parameters: bool = False
-    by_admin: bool = False
+    by: Actor = ROOT
 
 
 class SetGroupLimit(Event, frozen=True):
     group: str
     limit: int
+    by: Actor = ROOT
 
 
 class Exited(Event, frozen=True):
@@ -87,6 +111,28 @@ class Exited(Event, frozen=True):
 
 class MachineSeen(Event, frozen=True):
     machine: Machine
+
+
+class Observed(Event, frozen=True):
+    """A periodic look at the running jobs. What they do on GPUs is in the machine as last seen."""
+
+    uses: Mapping[int, HostUse]
+
+
+class RemoteSeen(Event, frozen=True):
+    """A cluster's word on a run that it has."""
+
+    job: int
+    run: int
+    id: str | None
+    reason: str | None = None
+    started_at: float | None = None
+
+
+class ClusterSeen(Event, frozen=True):
+    cluster: str
+    fault: str | None
+    """Why it does not answer. Nothing is sent to it meanwhile."""
 
 
 class Configure(Event, frozen=True):
@@ -134,6 +180,18 @@ class CancelReservation(Event, frozen=True):
     reservation: int
 
 
+class CreateToken(Event, frozen=True):
+    uid: int
+    digest: str
+    label: str
+    by: Actor
+
+
+class RevokeToken(Event, frozen=True):
+    token: int
+    by: Actor
+
+
 class Schedule(Event, frozen=True):
     """Start what can start. One pass follows each burst of other events, and each timer."""
 
@@ -153,7 +211,13 @@ class Retime(Struct, frozen=True):
     job: int
 
 
-Effect = Launch | Terminate | Retime
+class Signal(Struct, frozen=True):
+    job: int
+    signal: int
+    audience: Audience
+
+
+Effect = Launch | Terminate | Retime | Signal
 
 
 class Move(Struct, frozen=True, gc=False):
@@ -181,6 +245,11 @@ class Outcome(Struct):
     """The jobs that the event made, or those of its ids that it acted on."""
     refused: dict[int, GflowError] = field(default_factory=dict)
     reservation: Reservation | None = None
+    token: Token | None = None
+    alerts: list[tuple[Job, Alert]] = field(default_factory=list)
+    """Those that were newly raised."""
+    privileged: bool = False
+    """It was allowed only because an administrator asked."""
     warnings: list[str] = field(default_factory=list)
 
     def warn(self, warning: str) -> None:

@@ -22,7 +22,7 @@ from gflow.scheduler.room import Lack
 
 class Wait(NamedTuple):
     rule: str
-    """`held`, `begin_time`, `dependency`, `preemption`, `starting`, or the value of a `Lack`."""
+    """`held`, `begin_time`, `dependency`, `preemption`, `starting`, `cluster`, or the value of a `Lack`."""
     cause: str
     """Who or what is in the way."""
     remedy: str | None = None
@@ -78,19 +78,50 @@ class Explainer:
             return Wait("begin_time", f"its begin time is {format_span(job.begin_at - self.now)} away")
         if gate := self._books.gates.of(job.id):
             return self._at_gate(job, gate)
+        if job.spec.cluster is not None and job.id not in self._books.ready:
+            return self._for_cluster(job)
         plan = self.plan
         if job.id in plan.claims:
             leaving = [tenant.job.id for tenant in self._books.tenants.values() if tenant.job.stop]
             return Wait("preemption", f"it starts as soon as {_jobs(leaving or (v.id for v in plan.victims))} stopped")
         shape, size = demand = demand_of(job.spec, self._books.policy)
         if demand not in self._known:
-            self._known[demand] = self._for_resources(shape, size)
+            self._known[demand] = self._for_lack(plan.lack(shape, size), shape, size)
         wait = self._known[demand]
         if plan.hold is not None and plan.hold.job is job:
             if wait.rule in ("hold", "starting"):
                 wait = self._for_gpus(shape, size)
             return Wait(wait.rule, f"{wait.cause}; what comes free is held for it", wait.remedy)
         return wait
+
+    def _for_cluster(self, job: Job) -> Wait:
+        books, remote = self._books, job.remote
+        if remote is not None:
+            fault = (outbound := books.outbound.get(remote.cluster)) and outbound.fault
+            if job.stop is not None:
+                cause = f"its cancellation is on the way to cluster {remote.cluster}"
+            elif remote.id is None:
+                cause = f"it is being sent to cluster {remote.cluster}"
+            else:
+                cause = f"it is job {remote.id} in the queue of cluster {remote.cluster}"
+                cause += f", which gives the reason {remote.reason}" if remote.reason else ""
+            return Wait("cluster", cause + (f"; the cluster does not answer ({fault})" if fault else ""))
+        ways_out = [outbound for outbound in books.outbound.values() if job.id in outbound]
+        if not ways_out:
+            return Wait("cluster", "its cluster is no longer configured", f"gjob update {job.id} --cluster NAME")
+        shape = demand_of(job.spec, books.policy)[0]
+        if books.controls.draining:
+            return self._for_lack(Lack.DRAIN, shape, Size(0, 0, 0))
+        if books.ledger.blocks(shape, self.plan.planned):
+            lack = Lack.GROUP if books.ledger.group_is_full(shape, self.plan.planned) else Lack.QUOTA
+            return self._for_lack(lack, shape, Size(0, 0, 0))
+        causes = (
+            f"cluster {out.cluster.name} does not answer ({out.fault})"
+            if out.fault
+            else f"cluster {out.cluster.name} has {plural(len(out.sent), 'job')} from here, the most at once (max_jobs)"
+            for out in ways_out
+        )
+        return Wait("cluster", ", and ".join(causes))
 
     def _at_gate(self, job: Job, gate: Gate) -> Wait:
         gates = self._books.gates
@@ -106,9 +137,9 @@ class Explainer:
             f"it depends on {'one of ' if gate.any and count > 1 else ''}{', '.join(pending)}{more}",
         )
 
-    def _for_resources(self, shape: Shape, size: Size) -> Wait:
+    def _for_lack(self, lack: Lack | None, shape: Shape, size: Size) -> Wait:
         books, room = self._books, self.plan.room
-        match self.plan.lack(shape, size):
+        match lack:
             case Lack.DRAIN:
                 return Wait("drain", "the queue is draining", "gctl resume lets jobs start again")
             case Lack.MEMORY:
@@ -122,9 +153,17 @@ class Explainer:
                     cause + (f"; the rest is claimed by {_jobs(users)}" if users else ""),
                     "a lower --memory",
                 )
+            case Lack.CPUS:
+                users = [tenant.job.id for tenant in room.tenants if tenant.shape.cpus]
+                free = max(0, room.free_cpus)
+                cause = f"it needs {plural(shape.cpus, 'CPU')} and {free} {'is' if free == 1 else 'are'} free"
+                return Wait(
+                    "cpus", cause + (f"; the rest is claimed by {_jobs(users)}" if users else ""), "fewer --cpus"
+                )
             case Lack.GROUP:
                 cause = f"its group may run {plural(shape.group_limit or 0, 'job')} at once"
-                running = [t.job.id for t in room.tenants if t.job.spec.group == shape.group]
+                placed = (*(tenant.job for tenant in room.tenants), *books.sent.values())
+                running = [job.id for job in placed if job.spec.group == shape.group]
                 remedy = f"gctl set-limit {shape.group} N raises the limit"
                 return Wait("group", cause + (f", and runs {_jobs(running)}" if running else ""), remedy)
             case Lack.QUOTA:
@@ -179,6 +218,10 @@ class Explainer:
                 cause = f"unreadable ({gpu.fault})"
             elif gpu.index not in room.site.order:
                 cause, remedy = "not in the allowed set", "gctl set-gpus allows more GPUs"
+            elif not room.site.is_model(gpu.index, shape.gpu_model):
+                cause = f"not of model {shape.gpu_model}"
+            elif intruders := site.trespassers(books, gpu):
+                cause, remedy = f"used without leave by {_jobs(intruders)}", "cancel that job"
             elif gpu.index in on_gpu:
                 cause = ""
             elif pids := [str(process.pid) for process in site.outsiders(books, gpu, False)]:
@@ -223,7 +266,7 @@ class Explainer:
         if self.plan.quota_is_held(shape):
             what = "the rest of its quota or group limit is"
         elif hold.holds_on_host(shape, size):
-            what = "the free memory is"
+            what = "the free memory or CPUs are" if shape.cpus else "the free memory is"
         else:
             free = room.candidates(shape, size)
             what = _gpus_are(set(hold.gpus).intersection(free) or free)

@@ -31,7 +31,7 @@ class Forecast:
         if not any(tenant.end < inf for tenant in books.tenants.values()) and dispatch.next_wake(books, now) is None:
             return
         if len(books.jobs) - len(books.tenants) <= DEPTH:
-            waiting = [job for job in books.jobs.values() if job.state is not State.RUNNING]
+            waiting = [job for job in books.jobs.values() if not job.is_placed]
         else:
             kept = [books.jobs[turn.job] for turn in books.turns.kept if turn.job in books.ready]
             head = islice(books.ready.in_order(books.factors(now)), DEPTH)
@@ -40,7 +40,7 @@ class Forecast:
         saved = Saved(jobs, books.next_id, books.controls, books.usage, books.turns)
         self._books = Books(books.policy, books.machine, books.history, saved, now)
         self._books.ignored = books.ignored
-        self._covered = {job.id for job in waiting if job.state is State.QUEUED}
+        self._covered = {job.id for job in waiting if job.state is State.QUEUED and job.spec.cluster is None}
         self._steps_left = 4 * len(jobs) + 2 * len(books.controls.reservations) + 2
 
     def start_of(self, job_id: int) -> float | None:
@@ -53,14 +53,14 @@ class Forecast:
         assert books is not None
         for job_id in [job_id for job_id in books.tenants if _end(books, job_id) <= now]:
             job = books.jobs[job_id]
-            if job.stop is Stop.PREEMPT:
+            if job.stop in (Stop.PREEMPT, Stop.REQUEUE):
                 books.requeue(job, now, now)
             else:
                 books.end(job, State.CANCELLED if job.stop else State.FINISHED, now, now)
         books.settle(now)
         dispatch.schedule(books, Schedule(), now)
         for effect in books.out.effects:
-            if isinstance(effect, Launch):
+            if isinstance(effect, Launch) and effect.job in books.tenants:
                 self._starts.setdefault(effect.job, now)
         books.out.effects.clear()
         wake = dispatch.next_wake(books, now)

@@ -26,11 +26,13 @@ class Verdict(IntEnum):
 _PENDING, _MET, _BROKEN = Verdict
 _VERDICTS = {
     # Whether the target is live, and whether it has a failure.
-    (True, False): {After.OK: _PENDING, After.ANY: _PENDING, After.NOT_OK: _PENDING},
-    (True, True): {After.OK: _BROKEN, After.ANY: _PENDING, After.NOT_OK: _PENDING},
-    (False, False): {After.OK: _MET, After.ANY: _MET, After.NOT_OK: _BROKEN},
-    (False, True): {After.OK: _BROKEN, After.ANY: _MET, After.NOT_OK: _MET},
+    (True, False): {After.OK: _PENDING, After.ANY: _PENDING, After.NOT_OK: _PENDING, After.STARTED: _PENDING},
+    (True, True): {After.OK: _BROKEN, After.ANY: _PENDING, After.NOT_OK: _PENDING, After.STARTED: _PENDING},
+    (False, False): {After.OK: _MET, After.ANY: _MET, After.NOT_OK: _BROKEN, After.STARTED: _MET},
+    (False, True): {After.OK: _BROKEN, After.ANY: _MET, After.NOT_OK: _MET, After.STARTED: _MET},
 }
+_BEGUN = _VERDICTS[True, False] | {After.STARTED: _MET}
+"""For a live job that has started at least once."""
 
 
 class _Watch:
@@ -78,6 +80,21 @@ class Gates:
         if watch := self._watches.get((job.sweep, True)):
             self._change(watch, live=True, mended=replaces)
 
+    def started(self, job: Job) -> None:
+        if watch := self._watches.get((job.id, False)):
+            self._judge(watch, _BEGUN)
+
+    def revived(self, job: Job) -> None:
+        self.born(job, replaces=job.id)
+        if watch := self._watches.get((job.id, False)):
+            watch.failures.clear()
+            self._judge(watch, _BEGUN if job.preempted_runs else _VERDICTS[True, False])
+
+    def unstarted(self, job: Job) -> None:
+        """Its launch came to nothing."""
+        if not job.preempted_runs and (watch := self._watches.get((job.id, False))):
+            self._judge(watch, _VERDICTS[True, False])
+
     def ended(self, job: Job) -> None:
         failed = job.id if job.state is not State.FINISHED and job.replaced_by is None else None
         self._live_in_sweep[job.sweep] -= 1
@@ -113,6 +130,10 @@ class Gates:
                 del self._watches[target].gates[gate]
                 if not self._watches[target].gates:
                     del self._watches[target]
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self._moved)
 
     def take_moved(self) -> Gate | None:
         """A gate that has opened or broken since it was last looked at."""
@@ -155,7 +176,10 @@ class Gates:
             return _Watch(job_id in self._live_in_sweep, self._past.sweep_failures(job_id))
         job = self._past.job(job_id)
         if job is not None and (job.is_live or job.state is State.FINISHED):
-            return _Watch(job.is_live, ())
+            watch = _Watch(job.is_live, ())
+            if job.is_live and (job.started_at is not None or job.preempted_runs):
+                watch.verdicts = _BEGUN
+            return watch
         return _Watch(False, (job_id,))
 
     def _change(self, watch: _Watch, live: bool, failed: int | None = None, mended: int | None = None) -> None:
@@ -163,7 +187,10 @@ class Gates:
             watch.failures[failed] = None
         if mended is not None:
             watch.failures.pop(mended, None)
-        before, now = watch.verdicts, _VERDICTS[live, bool(watch.failures)]
+        self._judge(watch, _VERDICTS[live, bool(watch.failures)])
+
+    def _judge(self, watch: _Watch, now: dict[After, Verdict]) -> None:
+        before = watch.verdicts
         if now is before:
             return
         watch.verdicts = now

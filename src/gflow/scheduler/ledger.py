@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 
 from gflow.model.job import Job
 from gflow.model.quotas import Limit, Limits, Quotas, Scope
-from gflow.model.states import State
 from gflow.scheduler.demand import Shape
 
 Subject = tuple[Scope, str]
@@ -36,7 +35,7 @@ class Tally:
 
     def count(self, job: Job, step: int, running: bool | None = None) -> None:
         spec = job.spec
-        running = job.state is State.RUNNING if running is None else running
+        running = job.is_placed if running is None else running
         for subject in subjects_of(spec.user, spec.project):
             _add(self.running_jobs if running else self.waiting, subject, step)
             if running:

@@ -7,6 +7,7 @@ from gflow.scheduler.demand import Tenant
 _WEIGHTS: tuple[Callable[[Tenant], int], ...] = (
     lambda tenant: len(tenant.gpus),
     lambda tenant: tenant.size.memory_mb,
+    lambda tenant: tenant.shape.cpus,
     lambda tenant: tenant.size.gpu_memory_mb,
 )
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from enum import Enum
 
 from gflow.model.reservations import Reservation
-from gflow.scheduler import calendar
+from gflow.scheduler import calendar, topology
 from gflow.scheduler.demand import Shape, Size, Tenant
 from gflow.scheduler.site import Site
 
@@ -14,6 +14,7 @@ class Lack(Enum):
 
     DRAIN = "drain"
     MEMORY = "memory"
+    CPUS = "cpus"
     GROUP = "group"
     QUOTA = "quota"
     CPU_SLOT = "cpu_slot"
@@ -30,6 +31,7 @@ class Room:
         self.site, self.now = site, now
         self.tenants: list[Tenant] = []
         self.free_mb = site.machine.memory_mb
+        self.free_cpus = site.machine.cpus
         self.cpu_slots = site.policy.max_cpu_jobs
         self._declared_mb: dict[int, int] = {}
         self._exclusive: set[int] = set()
@@ -38,6 +40,7 @@ class Room:
     def add(self, *tenants: Tenant) -> None:
         for tenant in tenants:
             self.free_mb -= self.site.host_memory(tenant.shape, tenant.size)
+            self.free_cpus -= tenant.shape.cpus
             self.cpu_slots -= not tenant.gpus
             if tenant.shape.shared:
                 for index in tenant.gpus:
@@ -46,7 +49,8 @@ class Room:
                 self._exclusive.update(tenant.gpus)
         self.tenants += tenants
         shared, foreign = self._declared_mb, self.site.foreign
-        self.open = [i for i in self.site.order if i not in self._exclusive and (i in shared or i not in foreign)]
+        closed = self._exclusive | self.site.trespassed if self.site.trespassed else self._exclusive
+        self.open = [i for i in self.site.order if i not in closed and (i in shared or i not in foreign)]
         """The GPUs that are idle or in shared use."""
         self.idle = [index for index in self.open if index not in shared]
         self._fences: dict[tuple[str, int], calendar.Fence] = {}
@@ -55,6 +59,8 @@ class Room:
         memory = self.site.host_memory(shape, size)
         if memory and memory > self.free_mb:
             return Lack.MEMORY
+        if shape.cpus and shape.cpus > self.free_cpus:
+            return Lack.CPUS
         return Lack.CPU_SLOT if not shape.gpus and self.cpu_slots <= 0 else None
 
     def place(self, shape: Shape, size: Size, avoid: Collection[int] = (), first: Collection[int] = ()) -> Placement:
@@ -68,29 +74,39 @@ class Room:
             candidates = [index for index in candidates if index not in avoid]
         if len(candidates) < shape.gpus:
             return Lack.GPUS
+        ahead = self.site.reservations and self.reservations_ahead(shape, size)
+        fence = self._fence(shape.user, ahead) if ahead else None
         if first:
             candidates = [i for i in first if i in candidates] + [i for i in candidates if i not in first]
-        if self.site.reservations and (ahead := self.reservations_ahead(shape, size)):
-            candidates = self._fence(shape.user, ahead).pick(candidates, shape.gpus)
+        elif self.site.distances:
+            allowed = tuple(index for index in candidates if fence is None or index not in fence.barred)
+            candidates = topology.best_first(self.site.distances, allowed, tuple(self.idle), shape.gpus)
+        if fence is not None:
+            candidates = fence.pick(candidates, shape.gpus)
             if len(candidates) < shape.gpus:
                 return Lack.RESERVATION
         return tuple(sorted(candidates[: shape.gpus]))
 
     def most_memory(self, shape: Shape, avoid: Collection[int] = ()) -> float:
         """The most host memory with which a job of this shape could fit; negative if none could."""
-        usable = self.open if shape.shared else self.idle
-        if shape.gpus > sum(index not in avoid for index in usable) or (not shape.gpus and self.cpu_slots <= 0):
+        if shape.gpus > sum(index not in avoid for index in self._of_kind(shape)):
+            return -1
+        if (not shape.gpus and self.cpu_slots <= 0) or (shape.cpus and shape.cpus > self.free_cpus):
             return -1
         return max(0, self.free_mb)
 
     def candidates(self, shape: Shape, size: Size) -> list[int]:
         """The GPUs that could take such a job, reservations aside."""
-        wanted = size.gpu_memory_mb
+        wanted, usable = size.gpu_memory_mb, self._of_kind(shape)
         if shape.shared:
-            return [index for index in self.open if (free := self.free_gpu_mb(index)) is None or wanted <= free]
+            return [index for index in usable if (free := self.free_gpu_mb(index)) is None or wanted <= free]
         if wanted:
-            return [index for index in self.idle if wanted <= (self.site.capacity_mb[index] or wanted)]
-        return self.idle
+            return [index for index in usable if wanted <= (self.site.capacity_mb[index] or wanted)]
+        return usable
+
+    def _of_kind(self, shape: Shape) -> list[int]:
+        usable = self.open if shape.shared else self.idle
+        return usable if shape.gpu_model is None else [i for i in usable if self.site.is_model(i, shape.gpu_model)]
 
     def free_gpu_mb(self, index: int) -> int | None:
         capacity = self.site.capacity_mb[index]

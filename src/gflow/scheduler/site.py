@@ -1,6 +1,6 @@
 """Which GPUs may be given out at all, worked out once for each pass."""
 
-from gflow.model.gpus import Gpu, GpuProcess
+from gflow.model.gpus import Gpu, GpuProcess, is_model
 from gflow.scheduler.books import Books
 from gflow.scheduler.demand import Shape, Size, Tenant
 
@@ -12,6 +12,12 @@ def outsiders(books: Books, gpu: Gpu, has_job: bool) -> list[GpuProcess]:
         for process in gpu.processes
         if (process.outside or not has_job) and (gpu.index, process.pid) not in books.ignored
     ]
+
+
+def trespassers(books: Books, gpu: Gpu) -> list[int]:
+    """The jobs that use a GPU which they were not given."""
+    users = {process.job for process in gpu.processes if (gpu.index, process.pid) not in books.ignored}
+    return sorted(job for job in users if job in books.tenants and gpu.index not in books.tenants[job].gpus)
 
 
 def occupants(books: Books) -> dict[int, list[Tenant]]:
@@ -34,7 +40,12 @@ class Site:
         self.order = [gpu.index for gpu in usable]
         """The usable GPUs, in the order in which they are given out."""
         self.capacity_mb = {gpu.index: gpu.memory_mb for gpu in usable}
+        is_mapped = self.policy.strategy == "topology" and all(
+            len(g.distances) == len(self.machine.gpus) for g in usable
+        )
+        self.distances = tuple(gpu.distances for gpu in self.machine.gpus) if is_mapped else ()
         self.foreign: set[int] = set()
+        self.trespassed: set[int] = set()
         self.outside_mb: dict[int, int] = {}
         self.undeclared_mb: dict[int, int] = {}
         """Memory in use on a GPU beyond what its jobs declared."""
@@ -47,10 +58,15 @@ class Site:
     def _account_for_processes(self, books: Books, gpu: Gpu, tenants: list[Tenant]) -> None:
         if outsiders(books, gpu, bool(tenants)):
             self.foreign.add(gpu.index)
+        if trespassers(books, gpu):
+            self.trespassed.add(gpu.index)
         outside = sum(p.memory_mb or 0 for p in gpu.processes if p.outside or not tenants)
         declared = sum(tenant.size.gpu_memory_mb for tenant in tenants)
         self.outside_mb[gpu.index] = outside
         self.undeclared_mb[gpu.index] = max(outside, sum(p.memory_mb or 0 for p in gpu.processes) - declared)
+
+    def is_model(self, index: int, wanted: str | None) -> bool:
+        return is_model(wanted, self.machine.gpus[index].model)
 
     def host_memory(self, shape: Shape, size: Size) -> int:
         return size.memory_mb + (size.gpu_memory_mb * shape.gpus if self.machine.unified_memory else 0)

@@ -1,17 +1,18 @@
 """How new jobs come to be: submitted, redone by hand, or retried."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from msgspec import structs
 
+from gflow.model.access import Actor
 from gflow.model.errors import Conflict, Invalid, NotFound, TooLarge
-from gflow.model.job import Dependency, Job, Spec
+from gflow.model.job import After, Dependency, Job, Spec
 from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
 from gflow.model.states import State
-from gflow.scheduler import admission
+from gflow.scheduler import admission, rights
 from gflow.scheduler.books import Books
-from gflow.scheduler.events import Redo, Submit
+from gflow.scheduler.events import Redo, Request, Submit
 
 
 def _check_count(count: int) -> None:
@@ -21,13 +22,36 @@ def _check_count(count: int) -> None:
         raise TooLarge(f"A submission holds at most {MAX_JOBS_PER_SUBMISSION:,} jobs, not {count:,}; split it")
 
 
+def _spelled_out(books: Books, request: Request) -> Iterator[Request]:
+    """With plain dependencies in the place of `singleton` and `aftercorr`."""
+    spec = request.spec
+    plain = [d for d in spec.dependencies if d.after is not After.SAME_TASK]
+    arrays = [d.job for d in spec.dependencies if d.after is After.SAME_TASK]
+    if not request.singleton and not arrays:
+        yield request
+        return
+    if request.singleton:
+        if spec.any_dependency:
+            raise Invalid("singleton cannot be one of several alternatives; join it to the others with a comma")
+        plain += (Dependency(job_id, After.ANY) for job_id in books.live_namesakes(spec.user, request.tasks[0].name))
+    others = [(array, books.array_tasks(job.sweep) if (job := books.job(array)) else {}) for array in arrays]
+    for tasks in ([task] for task in request.tasks) if arrays else [request.tasks]:
+        # As in Slurm, a task that has no counterpart waits for the whole of the other submission.
+        own = (
+            Dependency(ids[tasks[0].index]) if tasks[0].index in ids else Dependency(array, sweep=True)
+            for array, ids in others
+        )
+        yield structs.replace(request, spec=structs.replace(spec, dependencies=(*plain, *own)), tasks=tasks)
+
+
 def submit(books: Books, event: Submit, now: float) -> None:
     _check_count(sum(len(request.tasks) for request in event.requests))
-    specs = [admission.admitted(books, request.spec) for request in event.requests]
-    admission.check_queue_quotas(books, zip(specs, (len(request.tasks) for request in event.requests), strict=True))
+    requests = [part for request in event.requests for part in _spelled_out(books, request)]
+    specs = [admission.admitted(books, rights.entitled(books, request, event.by)) for request in requests]
+    admission.check_queue_quotas(books, zip(specs, (len(request.tasks) for request in requests), strict=True))
     first = books.next_id
     jobs: list[Job] = []
-    for spec, request in zip(specs, event.requests, strict=True):
+    for spec, request in zip(specs, requests, strict=True):
         for task in request.tasks:
             jobs.append(
                 Job(
@@ -99,13 +123,36 @@ class AdmittingEditor(SpecEditor):
         return admission.admitted(self._books, spec, self._judged)
 
 
-def redo_sources(books: Books, ids: Sequence[int], cascade: bool) -> tuple[list[Job], list[Job]]:
+class _RedoEditor(AdmittingEditor):
+    """A redo stays its owner's: as anyone else's, it would run the owner's code with that person's rights."""
+
+    def __init__(self, books: Books, redo: Redo, **changes: Any) -> None:
+        super().__init__(books, parent=None, **changes)
+        self._redo = redo
+
+    def finish(self, spec: Spec) -> Spec:
+        out, by, highest = self._books.out, self._redo.by, self._books.policy.max_priority
+        if spec.uid == by.uid:
+            spec = structs.replace(spec, user=self._redo.user)
+        else:
+            out.privileged = True
+            out.warn(f"the new job is still {spec.user}'s, and gets a login environment instead of the stored one")
+            spec = structs.replace(spec, environment=None)
+        if spec.priority > highest and not by.is_admin:
+            out.warn(f"the priority is {highest}, since a higher one is for administrators")
+            spec = structs.replace(spec, priority=highest)
+        return super().finish(spec)
+
+
+def redo_sources(books: Books, ids: Sequence[int], cascade: bool, by: Actor) -> tuple[list[Job], list[Job]]:
     """The jobs named, and with `cascade` those that were cancelled because of them."""
     named = []
     for job_id in ids:
         job = books.job(job_id)
         if job is None:
             raise NotFound(f"Job {job_id} not found")
+        rights.check_manages(job, by, "redo it")
+        rights.check_vouches_for(books, job, by)
         if job.is_live:
             raise Conflict(f"Job {job_id} is in state '{job.state}' and cannot be redone; wait for it or cancel it")
         if job.spec.terminal is not None:
@@ -116,7 +163,9 @@ def redo_sources(books: Books, ids: Sequence[int], cascade: bool) -> tuple[list[
     dependents = []
     while frontier:
         for job in books.cancelled_by(frontier.pop()):
-            if job.id not in found and job.replaced_by is None and job.spec.terminal is None:
+            spec = job.spec
+            is_theirs = spec.uid == by.uid or (by.is_admin and not spec.imported)
+            if job.id not in found and job.replaced_by is None and spec.terminal is None and is_theirs:
                 found[job.id] = job
                 dependents.append(job)
                 frontier.append(job.id)
@@ -131,12 +180,15 @@ def _successor(books: Books, job_id: int, new_ids: dict[int, int]) -> int:
 
 
 def redo(books: Books, event: Redo, now: float) -> None:
-    named, dependents = redo_sources(books, event.ids, event.cascade)
+    named, dependents = redo_sources(books, event.ids, event.cascade, event.by)
     sources = named + dependents
     _check_count(len(sources))
     new_ids = {source.id: books.next_id + position for position, source in enumerate(sources)}
-    owner: dict[str, Any] = {"uid": event.uid, "user": event.user, "parent": None}
-    editors = AdmittingEditor(books, **owner, **event.changes), AdmittingEditor(books, **owner)
+    for job in named:
+        rights.check_may_change(job, event.by, event.changes)
+    if "priority" in event.changes:
+        rights.check_priority(books, event.changes["priority"], event.by)
+    editors = _RedoEditor(books, event, **event.changes), _RedoEditor(books, event)
     specs: dict[int, Spec] = {}
     jobs = []
     for position, source in enumerate(sources):
@@ -147,7 +199,7 @@ def redo(books: Books, event: Redo, now: float) -> None:
             keep = position < len(named) and "dependencies" in event.changes
             moves = {d.job: _successor(books, d.job, new_ids) for d in admitted.dependencies if not d.sweep}
             dependencies = admitted.dependencies if keep else _moved(admitted.dependencies, moves)
-            text = event.scripts.get(admitted.script or b"", admitted.script_text)
+            text = event.scripts.get((admitted.uid, admitted.script or b""), admitted.script_text)
             specs[id(admitted)] = structs.replace(admitted, dependencies=dependencies, script_text=text)
         spec = specs[id(admitted)]
         jobs.append(

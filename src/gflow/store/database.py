@@ -19,6 +19,7 @@ from gflow.store import rows, schema
 IN_MEMORY = ":memory:"
 
 _T = TypeVar("_T")
+_LIVE = ", ".join(f"'{state}'" for state in LIVE)
 _UNSUCCESSFUL = f"'{State.FAILED}', '{State.CANCELLED}', '{State.TIMEOUT}'"
 
 
@@ -150,6 +151,18 @@ class Store:
 
     def group_members(self, group: str) -> Sequence[Job]:
         return self._jobs("group_id = ?", group)
+
+    def group_owner(self, group: str) -> int | None:
+        row = self.connection.execute("SELECT spec FROM jobs WHERE group_id = ? LIMIT 1", (group,)).fetchone()
+        return None if row is None else self._spec(row[0]).uid
+
+    def array_tasks(self, sweep: int) -> dict[int, int]:
+        query = "SELECT task_index, id FROM jobs WHERE sweep = ? AND task_index IS NOT NULL AND replaced_by IS NULL"
+        return dict(self.connection.execute(query, (sweep,)).fetchall())
+
+    def live_namesakes(self, user: str, name: bytes | None) -> Sequence[int]:
+        query = f"SELECT id FROM jobs INDEXED BY jobs_by_user WHERE user = ? AND state IN ({_LIVE}) AND name IS ?"
+        return sorted(job_id for (job_id,) in self.connection.execute(query, (user, name)))
 
     def _jobs(self, condition: str, value: int | str) -> list[Job]:
         found = self.connection.execute(f"{rows.SELECT} WHERE {condition}", (value,)).fetchall()

@@ -40,19 +40,41 @@ def copy_to_memory(store: Store) -> sqlite3.Connection:
     return copy
 
 
+def keep_only_secrets_of(copy: sqlite3.Connection, uid: int) -> None:
+    """Other accounts' jobs lose their environments and their scripts' texts, and the file keeps no trace of them."""
+    kept: set[bytes | None] = set()
+    for spec_id, body in copy.execute("SELECT id, body FROM specs").fetchall():
+        spec = decode_spec(body)
+        if spec.uid == uid:
+            kept |= {spec.environment, spec.script_text}
+        elif spec.environment or spec.script_text:
+            script = spec.script or (b"<stdin>" if spec.script_text else None)  # so that it fails for want of one
+            bare = msgspec.structs.replace(spec, environment=None, script_text=None, script=script)
+            update = "UPDATE specs SET body = ?, digest = randomblob(20) WHERE id = ?"
+            copy.execute(update, (msgspec.msgpack.encode(bare), spec_id))
+    digests = copy.execute("SELECT digest FROM blobs").fetchall()
+    copy.executemany("DELETE FROM blobs WHERE digest = ?", (row for row in digests if row[0] not in kept))
+    copy.execute("VACUUM")
+
+
 def disarm(copy: sqlite3.Connection, now: float) -> Disarmed:
     """A copy cannot know what happens after it: its running jobs fail, its queued ones are held, and it drains."""
 
-    def ids(state: State) -> tuple[int, ...]:
-        return tuple(row[0] for row in copy.execute("SELECT id FROM jobs WHERE state = ? ORDER BY id", (str(state),)))
+    def ids(state: State, condition: str = "1") -> list[int]:
+        return [row[0] for row in copy.execute(f"SELECT id FROM jobs WHERE state = ? AND {condition}", (str(state),))]
 
-    done = Disarmed(now, ids(State.RUNNING), ids(State.QUEUED))
+    placed = sorted(ids(State.RUNNING) + ids(State.QUEUED, "remote IS NOT NULL"))
+    done = Disarmed(now, tuple(placed), tuple(sorted(ids(State.QUEUED, "remote IS NULL"))))
     row = copy.execute("SELECT value FROM settings WHERE key = 'controls'").fetchone()
     controls = msgspec.structs.replace(msgspec.json.decode(row[0] if row else "{}", type=Controls), draining=True)
     copy.execute("BEGIN")
     copy.execute(
         "UPDATE jobs SET state = ?, finished_at = max(?, started_at), stop = NULL, error = ? WHERE state = ?",
         (str(State.FAILED), now, LOST, str(State.RUNNING)),
+    )
+    copy.execute(
+        "UPDATE jobs SET state = ?, finished_at = ?, stop = NULL, error = ? WHERE state = ? AND remote IS NOT NULL",
+        (str(State.FAILED), now, LOST, str(State.QUEUED)),
     )
     copy.execute("UPDATE jobs SET state = ? WHERE state = ?", (str(State.HOLD), str(State.QUEUED)))
     copy.execute("DELETE FROM settings WHERE key = 'turns'")

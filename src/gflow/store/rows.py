@@ -5,14 +5,15 @@ from typing import Any
 
 import msgspec
 
-from gflow.model.job import Job, PastRun, Spec, Stop, Task, name_suffix
+from gflow.model.job import Job, PastRun, Remote, Spec, Stop, Task, name_suffix
+from gflow.model.measures import Measured
 from gflow.model.states import State
 
 _FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, task_index"
 _CHANGING = (
     "spec, parameters, command, state, begin_at, dependencies_met, replaced_by, backend, run, preempted_runs,"
     " fills_for, gpu_ids, started_at, stop, finished_at, exit_code, signal, error,"
-    " failed_dependency, gpus"
+    " failed_dependency, cpu_ids, measured, remote, gpus"
 )
 _INDEXED = "user, project, group_id, name_suffix"
 
@@ -34,6 +35,8 @@ decode_spec = msgspec.msgpack.Decoder(Spec).decode
 _STATES = {state.value: state for state in State}
 _PLAIN_TASK = Task()
 decode_runs = msgspec.json.Decoder(tuple[PastRun, ...]).decode
+decode_measured = msgspec.json.Decoder(Measured).decode
+_decode_remote = msgspec.json.Decoder(Remote).decode
 _decode_parameters = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 
 
@@ -58,6 +61,9 @@ def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
         job.signal,
         job.error,
         job.failed_dependency,
+        job.cpu_ids and ",".join(map(str, job.cpu_ids)),
+        job.measured and msgspec.json.encode(job.measured).decode(),
+        job.remote and msgspec.json.encode(job.remote).decode(),
         job.spec.gpus,
     )
 
@@ -75,7 +81,7 @@ def for_update(job: Job, spec_id: int) -> tuple[Any, ...]:
 def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
     (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, _, parameters, command, state,
      begin_at, dependencies_met, replaced_by, backend, run, preempted_runs, fills_for, gpu_ids, started_at,
-     stop, finished_at, exit_code, signal, error, failed_dependency, _) = row  # fmt: skip
+     stop, finished_at, exit_code, signal, error, failed_dependency, cpu_ids, measured, remote, _) = row  # fmt: skip
     plain = name is None and index is None and parameters is None and command is None
     return Job(
         id=job_id,
@@ -95,6 +101,9 @@ def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
         preempted_runs=decode_runs(preempted_runs) if preempted_runs else (),
         fills_for=fills_for,
         gpu_ids=None if gpu_ids is None else tuple(int(index) for index in gpu_ids.split(",") if index),
+        cpu_ids=cpu_ids and tuple(map(int, cpu_ids.split(","))),
+        measured=measured and decode_measured(measured),
+        remote=remote and _decode_remote(remote),
         started_at=started_at,
         stop=stop and Stop(stop),
         finished_at=finished_at,

@@ -79,6 +79,15 @@ def sweep_members(store: Store, sweep: int, states: Collection[State], replaced_
     return sorted(row[0] for state in states for row in store.connection.execute(select, (sweep, str(state))))
 
 
+def array_task(store: Store, sweep: int, index: int) -> int | None:
+    """Its latest attempt. Most arrays count from 0 or 1, which spares a look at every task."""
+    current = "sweep = ?1 AND task_index = ?2 AND replaced_by IS NULL"
+    for select in (f"NOT INDEXED WHERE id IN (?1 + ?2, ?1 + ?2 - 1) AND {current}", f"WHERE {current}"):
+        if row := store.connection.execute(f"SELECT id FROM jobs {select}", (sweep, index)).fetchone():
+            return int(row[0])
+    return None
+
+
 def _first_since(store: Store, since: float, enough: int) -> Generator[list[int], None, int]:
     """The lowest id submitted since then, or any up to `enough`. Clocks step, so it need not be the earliest job's."""
     select = (

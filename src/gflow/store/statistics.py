@@ -12,16 +12,16 @@ from gflow.store.database import Store
 from gflow.store.rows import AMONG
 
 By = Literal["user", "project"]
-Facts = tuple[int, str | None, str, int, float, float | None, float | None, str | None, str | None]
-"""Id, user or project, state, GPUs asked for, the three times, preempted runs, and GPU ids."""
+Facts = tuple[int, str | None, str, int, float, float | None, float | None, str | None, str | None, str | None]
+"""Id, user or project, state, GPUs asked for, the three times, preempted runs, GPU ids, and a GPU job's measures."""
 
 _ENTRIES_AT_ONCE = 20_000
 
 
 def facts(store: Store, ids: Sequence[int], by: By | None) -> list[Facts]:
     select = (
-        f"SELECT id, {by or 'NULL'}, state, gpus, submitted_at, started_at, finished_at, preempted_runs, gpu_ids"
-        f" FROM jobs WHERE id {AMONG}"
+        f"SELECT id, {by or 'NULL'}, state, gpus, submitted_at, started_at, finished_at, preempted_runs, gpu_ids,"
+        f" CASE WHEN gpus THEN measured END FROM jobs WHERE id {AMONG}"
     )
     return store.connection.execute(select, (json.dumps(ids),)).fetchall()
 

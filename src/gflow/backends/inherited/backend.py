@@ -13,7 +13,7 @@ from gflow.backends.inherited import processes
 from gflow.backends.inherited.traces import Trace, result_of
 from gflow.backends.interface import OnEnding
 from gflow.machine.host import is_alive
-from gflow.model.job import Ending, Job, Stop
+from gflow.model.job import Audience, Ending, Job, Stop
 from gflow.model.text import to_bytes
 
 NAME = "gflow"
@@ -61,6 +61,12 @@ class _Run:
             self._timed_out = True
             self._stop()
         return None
+
+    def signal_beneath_leader(self, number: int) -> None:
+        for process in self._find():
+            with suppress(psutil.Error):
+                if self.trace.leader is not None and process.pid != self.trace.leader.pid:
+                    process.send_signal(number)
 
     def _find(self) -> list[psutil.Process]:
         leader = self.trace.leader
@@ -122,6 +128,11 @@ class InheritedBackend:
             run.job = job
             self._look_in(0)
 
+    def signal(self, job: Job, number: int, audience: Audience) -> None:
+        """gflow's wrapper would die of it and lose the result, so only the processes beneath it get it."""
+        if run := self._runs.get(job.id):
+            run.signal_beneath_leader(number)
+
     def adopt(self, running: Sequence[Job], rebooted: bool) -> None:
         for job in running:
             trace = self._traces.get(job.id, Trace())
@@ -137,8 +148,8 @@ class InheritedBackend:
     def log_path(self, job: Job) -> bytes | None:
         return to_bytes(join(self._logs, f"{job.id}.log"))
 
-    def supervisors(self) -> set[int]:
-        return {run.trace.leader.pid for run in self._runs.values() if run.trace.leader}
+    def supervisors(self) -> dict[int, int]:
+        return {run.trace.leader.pid: run.job.id for run in self._runs.values() if run.trace.leader}
 
     def close(self) -> None:
         self._runs.clear()

@@ -8,7 +8,7 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,15 +19,19 @@ from gflow.backends.interface import OnEnding
 from gflow.backends.local import orphans, plans, ports
 from gflow.backends.local.nursery import Nursery
 from gflow.backends.local.protocol import RUN_VARIABLE, Message, Plan, encode, read_record
-from gflow.backends.local.tmux import Sessions
+from gflow.backends.local.tmux import Home, Sessions
+from gflow.config import premises
 from gflow.config.paths import StateDir
 from gflow.machine import host
-from gflow.model.job import Ending, Job
+from gflow.machine.errands import is_another
+from gflow.model.gpus import Machine
+from gflow.model.job import Audience, Ending, Job, Stop
 from gflow.model.text import printable, to_bytes
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECS = 1.0
+_REQUEUE_NOTICE_SECS = 1.0  # a job that asks for its own requeue must hear the answer first
 _REBOOTED = "the machine was restarted while it ran"
 _SHEPHERD_KILLED = "the process that supervised it was killed"
 
@@ -49,11 +53,19 @@ class _Run:
         self.job_id, self.number, self.name = job.id, job.run, job.name
         self.path, self.mark, self.grace = path, mark, grace
         self.auto_close = job.spec.auto_close
+        self.tmux_home = Home(job.spec.uid, None) if is_another(job.spec.uid) else None
         self.shepherd: int | None = None
         self.port: int | None = None
         self.writer: asyncio.StreamWriter | None = None
         self.orders: dict[str, Message] = {}
         """What the shepherd must know. Each is harmless to repeat, and is sent again on every connection."""
+        self.untold: list[Message] = []
+
+    def tell_once(self, message: Message) -> None:
+        if self.writer is None or self.writer.is_closing():
+            self.untold.append(message)
+        else:
+            self.writer.write(encode(message))
 
     def order(self, message: Message) -> None:
         self.orders[message["op"]] = message
@@ -62,9 +74,17 @@ class _Run:
 
 
 class LocalBackend:
-    def __init__(self, state: StateDir, instance: str, grace_secs: int, tmux: bool, on_ending: OnEnding) -> None:
-        self._state, self._instance, self._grace_secs, self._on_ending = state, instance, grace_secs, on_ending
-        self._sessions = Sessions() if tmux else None
+    def __init__(
+        self,
+        state: StateDir,
+        instance: str,
+        options: plans.Options,
+        machine: Callable[[], Machine],
+        on_ending: OnEnding,
+    ) -> None:
+        self._state, self._instance, self._options = state, instance, options
+        self._machine, self._on_ending = machine, on_ending
+        self._sessions = Sessions() if options.tmux else None
         self._nursery = Nursery(state.daemon_output)
         self._nursery.open()
         self._runs: dict[int, _Run] = {}
@@ -75,8 +95,12 @@ class LocalBackend:
             task.cancel()
         self._nursery.close()
 
-    def supervisors(self) -> set[int]:
-        return {run.shepherd for run in self._runs.values() if run.shepherd}
+    @property
+    def cgroup_versions(self) -> dict[str, int]:
+        return self._nursery.cgroup_versions
+
+    def supervisors(self) -> dict[int, int]:
+        return {run.shepherd: run.job_id for run in self._runs.values() if run.shepherd}
 
     def log_path(self, job: Job) -> bytes | None:
         path = plans.log_path(job, self._state.logs)
@@ -85,14 +109,20 @@ class LocalBackend:
     def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None:
         run = self._new_run(job)
         run.port = ports.free_port(job.id, {other.port for other in self._runs.values()})
-        variables = plans.job_environment(job, plans.base_environment(environment), run.mark, run.port)
-        plan = plans.plan_for(job, variables, script_text, run.path, self._state.logs, run.grace, bool(self._sessions))
+        variables = plans.job_environment(job, plans.base_environment(job, environment), run.mark, run.port)
+        limits = plans.limits_for(job, self._machine(), run.mark, self._options)
+        plan = plans.plan_for(job, variables, script_text, run.path, self._state.logs, limits, self._options)
+        run.tmux_home = run.tmux_home and run.tmux_home._replace(directory=variables.get("TMUX_TMPDIR"))
         self._runs[job.id] = run
         self._spawn(self._begin(run, plan))
 
     def terminate(self, job: Job) -> None:
         if run := self._runs.get(job.id):
-            run.order({"op": "stop"})
+            run.order({"op": "stop", "after": _REQUEUE_NOTICE_SECS if job.stop is Stop.REQUEUE else 0})
+
+    def signal(self, job: Job, number: int, audience: Audience) -> None:
+        if run := self._runs.get(job.id):
+            run.tell_once({"op": "signal", "signal": number, "audience": audience})
 
     def retime(self, job: Job) -> None:
         if run := self._runs.get(job.id):
@@ -125,7 +155,7 @@ class LocalBackend:
 
     def _new_run(self, job: Job) -> _Run:
         name = f"{job.id}.{job.run}"
-        grace = self._grace_secs if job.spec.grace_secs is None else job.spec.grace_secs
+        grace = plans.grace_of(job, self._options)
         return _Run(job, os.path.join(self._state.runs, name), f"{self._instance}.{name}", grace)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -138,15 +168,18 @@ class LocalBackend:
         try:
             if not os.access(self._state.runs, os.F_OK):  # somebody has tidied up
                 self._state.create()
-            with sockets.listen_unix(f"{run.path}.sock", backlog=64) as listener:
+                premises.prepare(self._state)
+            with sockets.listen_unix(f"{run.path}.sock", backlog=64, mode=0o600) as listener:
                 connection = sockets.connect_unix(f"{run.path}.sock")
+                if plan["owner"] is not None and plan["terminal"] == "own":  # only now, so that ours is the first
+                    os.chown(f"{run.path}.sock", plan["owner"], -1)
                 await self._nursery.hand_over(listener)
         except OSError as error:
             log.error("Cannot launch job %d, which goes back to the queue: %s", run.job_id, error)
         if connection is not None:
             if self._sessions and plan["terminal"] == "own":
                 where = {"socket": f"{run.path}.sock", "log": plan["log"] or "", "directory": plan["directory"]}
-                self._spawn(self._sessions.open(run.name, where))  # type: ignore[arg-type]
+                self._spawn(self._sessions.open(run.name, where, run.tmux_home))  # type: ignore[arg-type]
             if ending := await self._listen(run, connection, encode(plan)):
                 self._report(run, ending)
                 return
@@ -178,7 +211,8 @@ class LocalBackend:
     async def _listen(self, run: _Run, connection: socket.socket, plan: bytes = b"") -> Ending | None:
         reader, run.writer = await asyncio.open_unix_connection(sock=connection)
         try:
-            run.writer.write(plan + b"".join(map(encode, run.orders.values())))
+            run.writer.write(plan + b"".join(map(encode, [*run.orders.values(), *run.untold])))
+            run.untold.clear()
             while (line := await reader.readline()).endswith(b"\n"):
                 message = json.loads(line)
                 run.shepherd = message.get("shepherd", run.shepherd)
@@ -195,7 +229,7 @@ class LocalBackend:
         del self._runs[run.job_id]
         self._on_ending(run.job_id, run.number, ending)
         if self._sessions and run.auto_close and ending.exit_code == 0 and not (ending.stopped or ending.timed_out):
-            self._spawn(self._sessions.close(run.name))
+            self._spawn(self._sessions.close(run.name, run.tmux_home))
 
 
 def _ending_of(record: Message) -> Ending:

@@ -2,13 +2,11 @@
 
 import os
 import subprocess
-import time
-from collections.abc import Callable
 
-from gflow.backends.local.program import CannotStart, find_bash, find_program
+from gflow.backends.local.capture import Capture, variables_in
+from gflow.backends.local.program import CannotStart, find_bash, find_program, is_executable
 
 _PATIENCE_SECS = 120
-_LOOK_UP_EVERY_SECS = 0.1
 _USUAL_HOMES = ("~/miniforge3", "~/miniconda3", "~/anaconda3", "~/mambaforge", "/opt/conda")
 # Like conda itself, this ignores the status of activate.d scripts, which often end with a test that is false.
 _ACTIVATE_AND_PRINT = 'code=$("$@") || exit; eval "$code" >&2; exec /usr/bin/env -0'
@@ -19,28 +17,11 @@ def _tools(environment: dict[str, str]) -> list[str]:
     paths = [environment.get("CONDA_EXE"), environment.get("MAMBA_EXE")]
     paths += (find_program(name, environment) for name in ("conda", "mamba", "micromamba"))
     paths += (prefix.replace("~", home) + "/bin/conda" for prefix in _USUAL_HOMES)
-    return list({os.path.realpath(path): path for path in paths if path and os.access(path, os.X_OK)}.values())
+    return list({os.path.realpath(path): path for path in paths if path and is_executable(path)}.values())
 
 
-def _run(
-    command: list[str], environment: dict[str, str], meanwhile: Callable[[], None]
-) -> subprocess.CompletedProcess[bytes]:
-    """A process that is given up on is left to the shepherd, which ends all its descendants."""
-    pipe, deadline = subprocess.PIPE, time.monotonic() + _PATIENCE_SECS
-    process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
-    while True:
-        try:
-            output, complaint = process.communicate(timeout=_LOOK_UP_EVERY_SECS)
-        except subprocess.TimeoutExpired:
-            if time.monotonic() > deadline:
-                raise
-            meanwhile()
-        else:
-            return subprocess.CompletedProcess(command, process.returncode, output, complaint)
-
-
-def activated(name: str, environment: dict[str, str], meanwhile: Callable[[], None]) -> dict[str, str]:
-    """The environment after activation, by the first tool that knows the name. `meanwhile` may raise to give up."""
+def activated(name: str, environment: dict[str, str], capture: Capture) -> dict[str, str]:
+    """The environment after activation, by the first tool that knows the name."""
     if environment.get("CONDA_DEFAULT_ENV") == name and os.path.isdir(environment.get("CONDA_PREFIX", "")):
         return environment
     complaints = []
@@ -48,15 +29,13 @@ def activated(name: str, environment: dict[str, str], meanwhile: Callable[[], No
         is_conda = "mamba" not in os.path.basename(tool)
         request = ["shell.bash", "activate", name] if is_conda else ["shell", "activate", "--shell", "bash", name]
         try:
-            result = _run(
-                [find_bash(environment), "-c", _ACTIVATE_AND_PRINT, "bash", tool, *request], environment, meanwhile
-            )
-        except (subprocess.TimeoutExpired, OSError) as error:
+            command = [find_bash(environment), "-c", _ACTIVATE_AND_PRINT, "bash", tool, *request]
+            result = capture.run(command, environment, _PATIENCE_SECS)
+        except (subprocess.SubprocessError, OSError) as error:
             complaints.append(f"{tool}: {error if isinstance(error, OSError) else 'no answer'}")
             continue
         if result.returncode == 0:
-            pairs = (os.fsdecode(entry).partition("=") for entry in result.stdout.split(b"\0") if entry)
-            return {key: value for key, _, value in pairs}
+            return variables_in(result.stdout)
         complaints.append(f"{os.path.basename(tool)}: {' '.join(os.fsdecode(result.stderr).split())[:300]}")
     cause = complaints[0] if complaints else "no conda, mamba or micromamba was found on its PATH"
     raise CannotStart(f"cannot activate the conda environment {name!r}: {cause}")

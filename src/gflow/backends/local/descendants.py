@@ -6,6 +6,9 @@ import signal
 import subprocess
 import sys
 
+from gflow.backends.local.protocol import STEP_NAME
+from gflow.machine import procfs
+
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -24,15 +27,7 @@ def _process_table() -> list[tuple[int, int, int]]:
         with subprocess.Popen(["/bin/ps", "-axo", "pid=,ppid=,pgid="], stdout=subprocess.PIPE) as ps:
             rows = [tuple(map(int, line.split())) for line in ps.stdout or ()]
         return [(pid, parent, group) for pid, parent, group in rows if pid != ps.pid]
-    table = []
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
-                fields = file.read(1024).rpartition(b")")[2].split()
-            table.append((int(name), int(fields[1]), int(fields[2])))
-        except (OSError, IndexError):
-            continue
-    return table
+    return procfs.table()
 
 
 def find(group: int) -> list[int]:
@@ -60,17 +55,24 @@ def send(pids: list[int], *numbers: int) -> None:
                 continue
 
 
-def _caught(pid: int) -> int:
-    try:
-        with open(f"/proc/{pid}/status", "rb") as file:
-            return next(int(line.split()[1], 16) for line in file if line.startswith(b"SigCgt:"))
-    except (OSError, StopIteration):
-        return 0
-
-
-def listeners_for(number: int, main: int) -> list[int]:
-    """Who should get a warning signal: those that handle it, since it would kill a wrapper that does not."""
-    masks = {pid: mask for pid in find(main) if (mask := _caught(pid)) >> (number - 1) & 1}
+def _listeners_among(pids: list[int], number: int) -> list[int]:
+    """Those that handle a signal, since it would kill a wrapper that does not."""
+    caught = ((pid, int(mask, 16)) for pid in pids for mask in procfs.status(pid, b"SigCgt"))
+    masks = {pid: mask for pid, mask in caught if mask >> (number - 1) & 1}
     # A shell with an EXIT trap catches every signal, even this obscure one, only to run the trap and die.
-    deliberate = [pid for pid, mask in masks.items() if not mask >> (signal.SIGVTALRM - 1) & 1]
-    return deliberate or list(masks) or [main]
+    return [pid for pid, mask in masks.items() if not mask >> (signal.SIGVTALRM - 1) & 1] or list(masks)
+
+
+def audience(name: str, number: int, main: int) -> list[int]:
+    """Who gets a signal that is for `main`, `tasks`, `listeners` or `all`."""
+    if name == "main":
+        return [main]
+    everyone = find(main)
+    if name == "listeners":
+        return _listeners_among(everyone, number) or [main]
+    steps = [pid for pid in everyone if procfs.name(pid) == STEP_NAME]
+    if name == "all":  # an srun would pass it on, and its tasks would have it twice
+        return [pid for pid in everyone if pid not in steps]
+    trees = procfs.Trees()
+    tasks = ([task, *trees.beneath(task)] for step in steps for task in trees.children(step))
+    return [pid for own in tasks for pid in _listeners_among(own, number) or own if pid not in steps]

@@ -12,14 +12,27 @@ import sys
 import traceback
 
 from gflow.backends.local import shepherd
+from gflow.backends.local.protocol import encode
+from gflow.machine import cgroups
 
 
 def _ignore(number: int, frame: object) -> None:
     """A shepherd lives exactly as long as its job, whatever is sent to every Python process."""
 
 
+def _cgroup_parents(in_scope: bool) -> cgroups.Parents:
+    own = cgroups.own_groups()
+    try:
+        return cgroups.Parents({"": cgroups.take_over_scope()} if in_scope else own)
+    except (OSError, KeyError) as error:
+        print(f"gflow launcher: cannot use its scope: {error}", file=sys.stderr)
+        return cgroups.Parents(own)
+
+
 def main() -> None:
     daemon = socket.socket(fileno=int(sys.argv[-1]))
+    parents = _cgroup_parents(in_scope=sys.argv[-2] == "scope")
+    daemon.sendall(encode({controller: version for controller, (version, _) in parents.of.items()}))
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _ignore)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the shepherds
@@ -32,16 +45,16 @@ def main() -> None:
             try:
                 if os.fork() == 0:
                     daemon.close()
-                    _become_shepherd(descriptor)
+                    _become_shepherd(descriptor, parents)
             except OSError as error:
                 print(f"gflow launcher: cannot fork: {error}", file=sys.stderr)
             os.close(descriptor)
 
 
-def _become_shepherd(listener: int) -> None:
+def _become_shepherd(listener: int, parents: cgroups.Parents) -> None:
     try:
         os.set_inheritable(listener, False)
-        shepherd.main(socket.socket(fileno=listener))
+        shepherd.main(socket.socket(fileno=listener), parents)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -1,14 +1,23 @@
 """The daemon's end of the launcher."""
 
 import asyncio
+import json
+import logging
 import os
 import socket
 import subprocess
+from contextlib import ExitStack
 
-from gflow.backends.local.interpreter import bare_command
 from gflow.backends.local.protocol import RUN_VARIABLE
+from gflow.interpreter import bare_command
+from gflow.machine import cgroups
+
+log = logging.getLogger(__name__)
 
 _FULL_WAIT_SECS = 0.005
+_START_PATIENCE_SECS = 30
+# A scope outlives the daemon's unit, and goes with its last shepherd.
+_SCOPE = ["systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes", "--description=gflow jobs"]
 
 
 class Nursery:
@@ -16,24 +25,46 @@ class Nursery:
         self._output_path = output_path
         self._launcher: subprocess.Popen[bytes] | None = None
         self._channel: socket.socket | None = None
+        self._may_use_scope = True
+        self.cgroup_versions: dict[str, int] = {}
+        """Of the controllers that the launcher found it can use."""
 
     def open(self) -> socket.socket:
         """Starts a launcher unless one is alive."""
         if self._channel is not None and self._launcher is not None and self._launcher.poll() is None:
             return self._channel
         self.close()
+        in_scope = self._may_use_scope and cgroups.wants_a_scope()
+        if in_scope:
+            try:
+                return self._start(_SCOPE + ["--user"] * (os.geteuid() != 0), "scope")
+            except OSError as error:  # such as where the account has no systemd of its own
+                log.warning("No systemd scope for jobs (%s), so their memory is watched instead of capped", error)
+                self._may_use_scope = False
+        return self._start([], "here")
+
+    def _start(self, wrapper: list[str], where: str) -> socket.socket:
         ours, theirs = socket.socketpair()
-        with theirs, open(self._output_path, "ab") as output:
-            self._launcher = subprocess.Popen(
-                [*bare_command("launcher"), str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                cwd="/",
-                env={name: value for name, value in os.environ.items() if name != RUN_VARIABLE},
-                start_new_session=True,
-            )
+        with ExitStack() as on_failure:
+            on_failure.callback(ours.close)
+            with theirs, open(self._output_path, "ab") as output:
+                self._launcher = subprocess.Popen(
+                    [*wrapper, *bare_command("gflow.backends.local.launcher"), where, str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[theirs.fileno()],
+                    cwd="/",
+                    env={name: value for name, value in os.environ.items() if name != RUN_VARIABLE},
+                    start_new_session=True,
+                )
+            on_failure.callback(self._launcher.kill)
+            ours.settimeout(_START_PATIENCE_SECS)
+            greeting = ours.recv(4096)
+            if not greeting:
+                raise OSError("the launcher did not start")
+            on_failure.pop_all()
+        self.cgroup_versions = json.loads(greeting)
         ours.setblocking(False)
         self._channel = ours
         return ours

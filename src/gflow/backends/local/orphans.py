@@ -7,6 +7,7 @@ from os import getpid, getsid
 import psutil
 
 from gflow.backends.local.protocol import RUN_VARIABLE, Message
+from gflow.machine import cgroups
 from gflow.machine.host import is_alive
 
 _LOOK_EVERY_SECS = 0.05
@@ -22,14 +23,14 @@ def _session(record: Message) -> int | None:
 
 
 def find(mark: str, record: Message) -> list[psutil.Process]:
-    """Those that carry the run's mark or are in its session, and their descendants."""
-    session = _session(record)
+    """Those that carry the run's mark or are in its session or cgroups, and their descendants."""
+    session, confined = _session(record), cgroups.members(record.get("cgroups", ()))
     found: dict[int, psutil.Process] = {}
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             if process.pid in found or process.pid == getpid() or process.status() == psutil.STATUS_ZOMBIE:
                 continue
-            if getsid(process.pid) == session or process.environ().get(RUN_VARIABLE) == mark:
+            if process.pid in confined or getsid(process.pid) == session or process.environ().get(RUN_VARIABLE) == mark:
                 found.update({member.pid: member for member in (process, *process.children(recursive=True))})
     return list(found.values())
 
@@ -48,4 +49,5 @@ def end(mark: str, record: Message, grace_secs: float) -> bool:
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(_LOOK_EVERY_SECS)
+    cgroups.remove(record.get("cgroups", ()))
     return any_found

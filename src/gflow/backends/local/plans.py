@@ -2,30 +2,63 @@
 
 import os
 import re
+from typing import NamedTuple
 
-from gflow.backends.local.protocol import RUN_VARIABLE, Plan, Script
+from gflow.backends.local.protocol import RUN_VARIABLE, Limits, Plan, Script
+from gflow.machine.errands import is_another
+from gflow.model import slurm_names
+from gflow.model.gpus import Machine
 from gflow.model.job import Job
 from gflow.model.shell import fill_command, fill_text, placeholders, plain_words
 from gflow.model.text import from_bytes
 
 _PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT")
 _OUR_PORT = "GFLOW_MASTER_PORT"
+_OUR_CPUS, _OUR_SLURM = "GFLOW_CPUS", "GFLOW_SLURM"
+_SECRET_SETTINGS = ("GFLOW_NOTIFICATIONS__",)
 _PARAMETER_PREFIX = "GFLOW_PARAM_"
 
 
-def base_environment(stored: bytes | None) -> dict[str, str]:
+class Options(NamedTuple):
+    """From the configuration."""
+
+    grace_secs: int
+    tmux: bool
+    enforce_memory: bool
+    isolate_gpus: bool
+
+
+def needs_login(job: Job) -> bool:
+    return job.spec.on_login_environment or (job.spec.environment is None and is_another(job.spec.uid))
+
+
+def base_environment(job: Job, stored: bytes | None) -> dict[str, str]:
     """The submitter's variables, or the daemon's, less what the submitter had from being in a job itself."""
-    if stored is None:
-        environment = dict(os.environ)
+    if stored is None and not needs_login(job):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRET_SETTINGS)}
     else:
-        pairs = (entry.partition("=") for entry in from_bytes(stored).split("\0") if entry)
+        pairs = (entry.partition("=") for entry in from_bytes(stored or b"").split("\0") if entry)
         environment = {name: value for name, _, value in pairs}
     if RUN_VARIABLE in environment:
-        inherited_port = environment.pop(_OUR_PORT, None)
+        ours = {**dict.fromkeys(_PORT_VARIABLES, environment.pop(_OUR_PORT, None))}
+        ours["OMP_NUM_THREADS"] = environment.pop(_OUR_CPUS, None)
+        drops_slurm = environment.pop(_OUR_SLURM, None) is not None and job.spec.slurm is None
         for name, value in list(environment.items()):
-            if name.startswith(_PARAMETER_PREFIX) or (name in _PORT_VARIABLES and value == inherited_port):
+            if name.startswith(_PARAMETER_PREFIX) or ours.get(name) == value or (drops_slurm and name[:6] == "SLURM_"):
                 del environment[name]
     return environment
+
+
+def _slurm_variables(job: Job) -> dict[str, str]:
+    """Those that depend on the id or the run. The look-alike that submitted the job has set the rest."""
+    variables: dict[str, object] = {_OUR_SLURM: 1, "SLURM_JOB_ID": job.id, "SLURM_JOBID": job.id}
+    if job.task.index is not None:
+        variables |= {"SLURM_ARRAY_JOB_ID": job.sweep, "SLURM_ARRAY_TASK_ID": job.task.index}
+    if job.gpu_ids:
+        variables |= {"SLURM_JOB_GPUS": ",".join(map(str, job.gpu_ids)), "SLURM_GPUS_ON_NODE": len(job.gpu_ids)}
+    if job.restarts:
+        variables["SLURM_RESTART_COUNT"] = job.restarts
+    return {name: str(value) for name, value in variables.items()}
 
 
 def job_environment(job: Job, base: dict[str, str], mark: str, port: int | None) -> dict[str, str]:
@@ -33,10 +66,13 @@ def job_environment(job: Job, base: dict[str, str], mark: str, port: int | None)
     chosen = own_port or (port and str(port))
     return {
         **(dict.fromkeys(_PORT_VARIABLES, chosen) if chosen else {}),
-        **base,
+        **(dict.fromkeys(("OMP_NUM_THREADS", _OUR_CPUS), str(job.spec.cpus)) if job.spec.cpus else {}),
+        **{name: value for name, value in base.items() if name != _OUR_CPUS},
+        **(_slurm_variables(job) if job.spec.slurm else {}),
         **({_OUR_PORT: chosen} if chosen and not own_port else {}),
         **{_PARAMETER_PREFIX + name.upper(): value for name, value in job.parameters.items()},
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, job.gpu_ids or ())),
+        "GFLOW_GPU_IDS": ",".join(map(str, job.gpu_ids or ())),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GFLOW_JOB_ID": str(job.id),
         "GFLOW_JOB_NAME": job.name,
@@ -53,8 +89,30 @@ def log_path(job: Job, logs: str) -> str | None:
         return None
     if spec.output is None:
         return os.path.join(logs, f"{job.id}.log")
+    return _output_path(job, from_bytes(spec.output))
+
+
+def _slurm_fields(job: Job) -> dict[str, int | str]:
+    index = job.task.index
+    return {
+        **dict.fromkeys("jJ", job.id),
+        **dict.fromkeys("nt", 0),
+        "A": job.id if index is None else job.sweep,
+        "a": slurm_names.NO_TASK if index is None else index,
+        "x": from_bytes(job.task.name or b""),
+        "u": job.spec.user,
+        "N": os.uname().nodename.partition(".")[0],
+        "s": "batch",
+        "r": job.restarts,
+    }
+
+
+def _output_path(job: Job, pattern: str) -> str:
+    spec = job.spec
+    if spec.slurm is not None:
+        return os.path.join(from_bytes(spec.directory), slurm_names.expand(pattern, _slurm_fields(job)))
     fields = {"j": job.id, "A": job.sweep, "a": job.task.index or 0, "x": job.name, "%": "%"}
-    path = re.sub(r"%([jAax%])", lambda match: str(fields[match[1]]), from_bytes(spec.output))
+    path = re.sub(r"%([jAax%])", lambda match: str(fields[match[1]]), pattern)
     directory = spec.directory
     if spec.snapshot is not None:  # people look for their logs where they were, not in the frozen copy
         directory = spec.snapshot.source + directory.removeprefix(spec.snapshot.path)
@@ -63,24 +121,51 @@ def log_path(job: Job, logs: str) -> str | None:
 
 def _starts_its_log(job: Job) -> bool:
     """Whether the file may be emptied: not if an earlier run, or another task, may have written to it."""
+    if job.spec.append is not None:
+        return not job.spec.append
     pattern = from_bytes(job.spec.output or b"%j")
-    fields = set(re.findall(r"%(.)", pattern))
-    if job.preemptions or fields & {"j", "x"}:
-        return not job.preemptions
+    fields = set(re.findall(r"%[0-9]*(.)" if job.spec.slurm else r"%(.)", pattern))
+    if job.restarts or fields & ({"j", "J"} if job.spec.slurm else {"j", "x"}):
+        return not job.restarts
     task = job.task
     names_its_task = (task.index is None or "a" in fields) and placeholders(pattern) >= job.parameters.keys()
     return job.redone_from is None and names_its_task and (task.command is None or "a" in fields)
 
 
+def limits_for(job: Job, machine: Machine, mark: str, options: Options) -> Limits:
+    spec, own = job.spec, job.gpu_ids or ()
+    can_hide = options.isolate_gpus and all(gpu.minor is not None for gpu in machine.gpus)
+    nodes = {gpu.index: f"/dev/nvidia{gpu.minor}" for gpu in machine.gpus} if can_hide else {}
+    return {
+        "cgroup": f"gflow-{mark}",
+        "memory_mb": spec.memory_mb if options.enforce_memory and not spec.imported else None,
+        "cores": list(job.cpu_ids or ()),
+        "own_devices": [path for index, path in nodes.items() if index in own],
+        "hidden_devices": [path for index, path in nodes.items() if index not in own],
+    }
+
+
+def grace_of(job: Job, options: Options) -> int:
+    return options.grace_secs if job.spec.grace_secs is None else job.spec.grace_secs
+
+
 def plan_for(
-    job: Job, environment: dict[str, str], script_text: bytes | None, run_path: str, logs: str, grace: int, tty: bool
+    job: Job,
+    environment: dict[str, str],
+    script_text: bytes | None,
+    run_path: str,
+    logs: str,
+    limits: Limits,
+    options: Options,
 ) -> Plan:
     spec = job.spec
+    owner = spec.uid if is_another(spec.uid) else None
     script: Script | None = None
     command = None
     if spec.script is not None or script_text is not None:
         text = None if script_text is None else from_bytes(script_text)
-        script = {"path": from_bytes(spec.script or b""), "text": text, "spare_path": f"{run_path}.script"}
+        spare = f"{run_path}.script" if owner is None else f"/tmp/gflow-{job.id}-{os.urandom(8).hex()}.script"
+        script = {"path": from_bytes(spec.script or b""), "text": text, "spare_path": spare}
         words: list[str] | None = [fill_text(from_bytes(argument), job.parameters) for argument in spec.arguments]
     else:
         command = from_bytes(job.filled_command or b"")
@@ -93,7 +178,7 @@ def plan_for(
         "record": f"{run_path}.record",
         "directory": from_bytes(spec.directory),
         "environment": environment,
-        "umask": spec.umask,
+        "umask": 0o022 if spec.umask is None and owner is not None else spec.umask,
         "conda_env": spec.conda_env,
         "command": command,
         "words": words,
@@ -101,9 +186,14 @@ def plan_for(
         "log": log_path(job, logs),
         "log_mode": "append" if not _starts_its_log(job) else "fresh" if spec.output is None else "truncate",
         "own_log": spec.output is None,
-        "terminal": "lent" if spec.terminal is not None else "own" if tty else "none",
+        "terminal": "lent" if spec.terminal is not None else "own" if options.tmux else "none",
         "lender": None if spec.terminal is None else from_bytes(spec.terminal),
         "limit": spec.time_limit,
-        "grace": grace,
+        "grace": grace_of(job, options),
         "warning": None if warning is None else (warning.signal, warning.lead_secs, warning.main_only),
+        "warns_tasks": spec.slurm is not None,
+        "error_log": None if spec.error_output is None else _output_path(job, from_bytes(spec.error_output)),
+        "owner": owner,
+        "login": needs_login(job),
+        "limits": limits,
     }

@@ -4,12 +4,10 @@ import errno
 import os
 import re
 import shlex
-import signal
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from gflow.backends.local.protocol import Plan, Script
-
-FileActions = Sequence[tuple[object, ...]]
+from gflow.backends.local.spawning import FileActions, spawn
 
 # Words that mean something to bash and are no program.
 _SHELL_WORDS = {
@@ -19,7 +17,6 @@ _SHELL_WORDS = {
 }  # fmt: skip
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 _ASKS_IF_SOURCED = re.compile(rb"\(\s*return\b|\breturn\b.{0,9}>|FUNCNAME|#BASH_SOURCE")
-_EVERY_SIGNAL = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
 class CannotStart(Exception):
@@ -37,12 +34,16 @@ def enter_directory(plan: Plan) -> None:
         raise CannotStart(f"cannot enter its directory {plan['directory']}: {error.strerror}") from None
 
 
+def is_executable(path: str) -> bool:
+    return os.access(path, os.X_OK, effective_ids=True) and not os.path.isdir(path)
+
+
 def find_program(name: str, environment: dict[str, str]) -> str | None:
     if "/" in name:
         return name
     for directory in environment.get("PATH", os.defpath).split(":"):
         path = os.path.join(directory or ".", name)
-        if os.access(path, os.X_OK) and not os.path.isdir(path):
+        if is_executable(path):
             return path
     return None
 
@@ -52,8 +53,8 @@ def find_bash(environment: dict[str, str]) -> str:
 
 
 class Program:
-    def __init__(self, plan: Plan, environment: dict[str, str]) -> None:
-        self._plan, self._environment = plan, environment
+    def __init__(self, plan: Plan, environment: dict[str, str], enter: Callable[[], None] | None) -> None:
+        self._plan, self._environment, self._enter = plan, environment, enter
         self._copy: str | None = None
 
     def spawn(self, file_actions: FileActions) -> int:
@@ -83,15 +84,7 @@ class Program:
                 pass
 
     def _exec(self, path: str, words: list[str], file_actions: FileActions) -> int:
-        return os.posix_spawn(
-            path,
-            words,
-            self._environment,
-            file_actions=file_actions,
-            setsid=True,
-            setsigdef=_EVERY_SIGNAL,
-            setsigmask=(),
-        )
+        return spawn(path, words, self._environment, file_actions, self._enter)
 
     def _words(self) -> list[str]:
         script, words = self._plan["script"], self._plan["words"]

@@ -9,10 +9,14 @@ Once it is refused, the record is final: without a claim the job never began, an
 
 import json
 import socket
+from math import inf
 from typing import Any, Literal, TypedDict
 
 RUN_VARIABLE = "GFLOW_RUN"
 """Marks a run's processes, so that they can be found if their shepherd is killed."""
+
+STEP_NAME = "gflow-srun"
+"""The name of a process whose children are tasks."""
 
 Message = dict[str, Any]
 
@@ -22,6 +26,14 @@ class Script(TypedDict):
     text: str | None
     spare_path: str
     """Where a copy can go if the script's own directory will not take one."""
+
+
+class Limits(TypedDict):
+    cgroup: str
+    memory_mb: int | None
+    cores: list[int]
+    own_devices: list[str]
+    hidden_devices: list[str]
 
 
 class Plan(TypedDict):
@@ -43,6 +55,14 @@ class Plan(TypedDict):
     grace: float
     warning: tuple[int, float, bool] | None
     """The signal, its lead before the limit, and whether it is for the main process alone."""
+    warns_tasks: bool
+    """Otherwise than for the main process, that signal is for the tasks of `srun`."""
+    error_log: str | None
+    owner: int | None
+    """The account to run as, if that is not the daemon's."""
+    login: bool
+    """The environment is laid over that of a login shell."""
+    limits: Limits
 
 
 def encode(message: Message | Plan) -> bytes:
@@ -52,9 +72,9 @@ def encode(message: Message | Plan) -> bytes:
 class Lines:
     """Reads messages from a socket."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, max_bytes: float = inf) -> None:
         self.connection = connection
-        self._pending = bytearray()
+        self._pending, self._max_bytes = bytearray(), max_bytes
 
     def receive(self) -> list[Message] | None:
         """One read's worth of whole messages, or None at the end."""
@@ -64,7 +84,7 @@ class Lines:
             return []
         except OSError:
             return None
-        if not data:
+        if not data or len(self._pending) > self._max_bytes:
             return None
         self._pending += data
         if b"\n" not in data:
@@ -72,7 +92,7 @@ class Lines:
         *lines, self._pending = self._pending.split(b"\n")
         try:
             return [json.loads(line) for line in lines]
-        except ValueError:
+        except (ValueError, RecursionError):
             return None
 
 

@@ -1,32 +1,43 @@
 """Minds one run from its claim to its exit record, whether or not a daemon is there.
 
 It starts the job, enforces the time limit, ends every descendant, and says how the job ended only once none is left.
+Under root it has the owner's rights alone while it opens paths and starts the job, and the owner cannot signal it.
 """
 
 import os
+import resource
 import select
 import signal
 import socket
+import struct
+import sys
 import time
 from math import inf
 
+from gflow import sockets
 from gflow.backends.local import conda, descendants, streams
-from gflow.backends.local.program import CannotStart, FileActions, Program, enter_directory
+from gflow.backends.local.capture import Capture
+from gflow.backends.local.confinement import Confinement
+from gflow.backends.local.program import CannotStart, Program, enter_directory
 from gflow.backends.local.protocol import Lines, Message, Plan, encode
+from gflow.backends.local.spawning import FileActions
+from gflow.machine import cgroups
+from gflow.machine.accounts import Account
 
 _LINGER_SECS = 0.25  # lets a `tee` or the like finish by itself after the main process
 _KILL_EVERY_SECS = 0.1
+_MOST_GUESTS, _GUEST_MESSAGE_BYTES = 32, 1 << 20
 _ABANDONED = {"abandoned": True, "error": "its terminal went away"}
 
 
-def main(listener: socket.socket) -> None:
+def main(listener: socket.socket, parents: cgroups.Parents) -> None:
     descendants.adopt_orphans()
     daemon = Lines(listener.accept()[0])
     messages: list[Message] | None = []
     while messages == []:
         messages = daemon.receive()
     if messages is not None:  # else the daemon died before it had sent the whole plan
-        Shepherd(listener, daemon, messages[0]).run(messages[1:])  # type: ignore[arg-type]
+        Shepherd(listener, daemon, messages[0], parents).run(messages[1:])  # type: ignore[arg-type]
 
 
 class _Stopped(Exception):
@@ -34,12 +45,18 @@ class _Stopped(Exception):
 
 
 class Shepherd:
-    def __init__(self, listener: socket.socket, daemon: Lines, plan: Plan) -> None:
+    def __init__(self, listener: socket.socket, daemon: Lines, plan: Plan, parents: cgroups.Parents) -> None:
         self._listener, self._plan = listener, plan
         self._record = os.open(plan["record"], os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self._claim = {"shepherd": os.getpid(), "port": plan["environment"].get("GFLOW_MASTER_PORT")}
         self._write(self._claim)
+        self._confinement = Confinement(plan["limits"], parents)
+        if self._confinement.cgroups:
+            self._note({"cgroups": self._confinement.cgroups})
+        self._own_uid = os.geteuid()
         self._peers: list[Lines] = []
+        self._guests: list[Lines] = []
+        """The peers that are the job's owner and no daemon, and so cannot change its limit."""
         self._viewers: list[Lines] = []
         self._lender: Lines | None = None
         self._terminal: streams.Terminal | None = None
@@ -52,6 +69,7 @@ class Shepherd:
         self._began = time.monotonic()
         self._warned = False
         self._term_at = self._kill_at = inf
+        self._is_stopping = False
         self._wake_up, alarm = os.pipe()
         os.set_blocking(alarm, False)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
@@ -63,10 +81,10 @@ class Shepherd:
         try:
             self._start()
         except _Stopped:
-            pass
+            self._term_at = 0
         except (CannotStart, ValueError) as error:
             self._ending = {"error": str(error), "exit_code": getattr(error, "exit_code", None)}
-            self._term_at = 0  # conda's scripts may have left something
+            self._is_stopping, self._term_at = True, 0  # conda's scripts may have left something
         except streams.Abandoned:
             self._ending = dict(_ABANDONED)
         self._main_exited = not self._main
@@ -75,34 +93,47 @@ class Shepherd:
         self._finish()
 
     def _start(self) -> None:
-        plan = self._plan
-        lent: list[int] = []
-        actions: FileActions
-        if plan["terminal"] == "lent":
-            connection, lent, actions = streams.borrow(plan)
-            self._lender = Lines(connection)
-            self._welcome(self._lender)
-        enter_directory(plan)
-        if plan["terminal"] == "own":
-            self._terminal = streams.Terminal(plan)
-            actions = self._terminal.file_actions
-        elif plan["terminal"] == "none":
-            actions = streams.to_log(plan)
-        environment = plan["environment"]
-        if plan["conda_env"]:
-            # Activation scripts may set anything, but not which GPUs the job has.
-            own = {name: environment[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")}
-            environment = conda.activated(plan["conda_env"], environment, self._heed_orders) | own
-            self._heed_orders()
-        self._program = Program(plan, environment)
-        self._main = self._program.spawn(actions)
+        plan, confinement = self._plan, self._confinement
+        account = None if plan["owner"] is None and not plan["login"] else _account(plan["owner"] or self._own_uid)
+        confinement.owner = None if plan["owner"] is None else account
+        log = streams.open_own_log(plan) if plan["own_log"] and plan["log"] else None
+        with confinement.as_owner():
+            lent, actions = self._open_streams(log)
+            environment = self._environment(account)
+            self._program = Program(plan, environment, confinement.enter if confinement.needs_entering else None)
+            self._main = self._program.spawn(actions)
         for descriptor in lent:
             os.close(descriptor)
         os.chdir("/")
-        try:
-            self._write({"main": self._main, "main_at": time.time()})
-        except OSError:
-            pass
+        self._note({"main": self._main, "main_at": time.time()})
+
+    def _open_streams(self, log: int | None) -> tuple[list[int], FileActions]:
+        """Returns the descriptors that were lent, and how the job comes by its streams. Enters its directory."""
+        plan = self._plan
+        if plan["terminal"] == "lent":
+            connection, lent, actions = streams.borrow(plan)
+            self._lender = self._welcome_guest(connection)
+            enter_directory(plan)
+            return lent, actions
+        enter_directory(plan)
+        log = streams.open_output(plan, plan["log"] or "") if log is None else log
+        self._terminal = streams.Terminal(log) if plan["terminal"] == "own" else None
+        actions = self._terminal.file_actions if self._terminal else streams.to_log(log)
+        return [], [*actions, *streams.errors_apart(plan)]
+
+    def _environment(self, account: Account | None) -> dict[str, str]:
+        plan, capture = self._plan, Capture(self._confinement.enter, self._heed_orders)
+        environment = plan["environment"] | self._confinement.variables
+        if account is not None:
+            identity = {name: account.variables[name] for name in ("HOME", "USER", "LOGNAME")}
+            environment = (capture.login(account) if plan["login"] else identity) | environment
+        if plan["conda_env"]:
+            # Activation scripts may set anything, but not which GPUs the job has.
+            own = {name: environment[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")}
+            environment = conda.activated(plan["conda_env"], environment, capture) | own
+        if plan["conda_env"] or plan["login"]:
+            self._heed_orders()
+        return environment
 
     def _heed_orders(self) -> None:
         """While the start takes time, a stop or the time limit must keep the job from starting at all."""
@@ -126,11 +157,11 @@ class Shepherd:
                 self._ending |= {"exit_code": code} if code >= 0 else {"signal": -code}
                 self._term_at = min(self._term_at, time.monotonic() + _LINGER_SECS)
 
-    def _stop(self, **cause: object) -> None:
-        if self._kill_at == inf and self._term_at > 0:
-            if not self._main_exited:
+    def _stop(self, after: float = 0, **cause: object) -> None:
+        if self._kill_at == inf:
+            if not self._main_exited and not self._is_stopping:
                 self._ending |= cause
-            self._term_at = 0
+            self._is_stopping, self._term_at = True, min(self._term_at, after and time.monotonic() + after)
 
     def _keep_time(self, now: float) -> float:
         """Does what is due, and returns when to look again."""
@@ -144,23 +175,29 @@ class Shepherd:
                 if warn_at <= now < deadline:
                     self._warned, warn_at = True, inf
                     number, _, main_only = warning
-                    descendants.send(
-                        [self._main] if main_only else descendants.listeners_for(number, self._main), number
-                    )
+                    self._signal(number, "main" if main_only else "tasks" if self._plan["warns_tasks"] else "listeners")
             if now >= deadline:
                 self._stop(timed_out=True)
+        if complaint := self._confinement.out_of_memory(now):
+            self._stop(error=complaint)
+            self._kill_at = now  # with a grace it could grow until it harms others
         if self._kill_at == inf and now >= self._term_at:
             descendants.send(descendants.find(self._main), signal.SIGTERM, signal.SIGCONT)
             self._kill_at = now + self._plan["grace"]
         if now >= self._kill_at:
             descendants.send(descendants.find(self._main), signal.SIGKILL)
             self._kill_at = now + _KILL_EVERY_SECS
-        return self._kill_at if self._kill_at < inf else min(deadline, warn_at, self._term_at)
+        following = self._kill_at if self._kill_at < inf else min(deadline, warn_at, self._term_at)
+        return min(following, self._confinement.due)
+
+    def _signal(self, number: int, audience: str) -> None:
+        descendants.send(descendants.audience(audience, number, self._main), number)
 
     def _wait(self, until: float) -> None:
         peers = {peer.connection.fileno(): peer for peer in self._peers}
         terminal, wake_up = self._terminal, self._wake_up
         watched = [wake_up, self._listener.fileno(), *peers, *([terminal.descriptor] if terminal else ())]
+        watched += [] if self._confinement.alarm is None else [self._confinement.alarm]
         timeout = None if until == inf else min(max(0, until - time.monotonic()), 86400)
         for descriptor in select.select(watched, (), (), timeout)[0]:
             if descriptor == wake_up:
@@ -169,8 +206,24 @@ class Shepherd:
                 self._listen_to(peers[descriptor])
             elif terminal and descriptor == terminal.descriptor:
                 self._show(terminal.read())
+            elif descriptor == self._confinement.alarm:
+                self._confinement.alarm_rang(time.monotonic())
             else:
-                self._welcome(Lines(self._listener.accept()[0]))
+                self._accept()
+
+    def _accept(self) -> None:
+        connection = self._listener.accept()[0]
+        if self._plan["owner"] is None or sockets.peer_uid(connection) == self._own_uid:
+            self._welcome(Lines(connection))
+        elif len(self._guests) < _MOST_GUESTS:
+            self._welcome_guest(connection)
+        else:
+            connection.close()
+
+    def _welcome_guest(self, connection: socket.socket) -> Lines:
+        self._guests.append(guest := Lines(connection, _GUEST_MESSAGE_BYTES))
+        self._welcome(guest)
+        return guest
 
     def _welcome(self, peer: Lines) -> None:
         peer.connection.setblocking(False)
@@ -180,12 +233,16 @@ class Shepherd:
     def _listen_to(self, peer: Lines) -> None:
         messages = peer.receive()
         for message in messages or ():
-            self._obey(message, peer)
+            try:
+                self._obey(message, peer)
+            except (OSError, ValueError, OverflowError, struct.error):  # a signal, key or size that there cannot be
+                continue
         if messages is None:
             self._peers.remove(peer)
             peer.connection.close()
-            if peer in self._viewers:
-                self._viewers.remove(peer)
+            for some in (self._viewers, self._guests):
+                if peer in some:
+                    some.remove(peer)
             if peer is self._lender:
                 self._obey({"op": "hang_up"}, peer)
 
@@ -193,15 +250,19 @@ class Shepherd:
         terminal = self._terminal
         match message:
             case {"op": "stop"}:
-                self._stop(stopped=True)
+                self._stop(float(message.get("after", 0)) if peer not in self._guests else 0, stopped=True)
             case {"op": "hang_up"}:
                 descendants.send(descendants.find(self._main), signal.SIGHUP)
-                self._stop(**_ABANDONED)
-            case {"op": "limit", "limit": limit} if limit != self._plan["limit"]:
+                self._stop(0, **_ABANDONED)
+            case {"op": "limit", "limit": limit} if limit != self._plan["limit"] and peer not in self._guests:
                 self._plan["limit"], self._warned = limit, False
+            case {"op": "signal", "signal": int(number), "audience": str(audience)} if (
+                self._main and not self._main_exited
+            ):
+                self._signal(number, audience)
             case {"op": "signal", "signal": int(number)} if self._main and not self._main_exited:
                 descendants.send([-self._main], number)
-            case {"op": "view"} if terminal:
+            case {"op": "view"} if terminal and peer not in self._viewers:
                 self._viewers.append(peer)
                 _send(peer, encode({"output": terminal.backlog.decode("latin-1")}))
             case {"op": "keys", "keys": str(keys)} if terminal:
@@ -217,8 +278,12 @@ class Shepherd:
         while self._terminal and (output := self._terminal.read()):
             self._show(output)
         if self._program:
-            self._program.clean_up()
-        message = {"ending": {**self._ending, "at": time.time()}}
+            with self._confinement.as_owner():
+                self._program.clean_up()
+        if not self._is_stopping and (complaint := self._confinement.out_of_memory(inf, at_the_end=True)):
+            self._ending["error"] = complaint
+        self._confinement.release()
+        message = {"ending": {**self._ending, **self._usage(), "at": time.time()}}
         try:
             self._write(message)
             written = True
@@ -227,10 +292,19 @@ class Shepherd:
         heard = [peer for peer in self._peers if _send(peer, encode(message))]
         if not written:
             self._tell_whoever_comes(message)
-        elif all(peer is self._lender or peer in self._viewers for peer in heard):
+        elif all(peer in self._guests or peer in self._viewers for peer in heard):
             # No daemon will store this soon, so it must survive a power failure by itself.
             os.fsync(self._record)
             os.fsync(os.open(os.path.dirname(self._plan["record"]), os.O_RDONLY))
+
+    def _usage(self) -> Message:
+        """The kernel keeps the peak of the largest process. That of all together is for the daemon to see."""
+        if not self._main:
+            return {}
+        used = resource.getrusage(resource.RUSAGE_CHILDREN)
+        largest_mb = used.ru_maxrss >> (10 if sys.platform == "linux" else 20)
+        peak_mb = self._confinement.peak_mb or largest_mb
+        return {"cpu_secs": round(used.ru_utime + used.ru_stime, 3), "peak_memory_mb": peak_mb}
 
     def _tell_whoever_comes(self, message: Message) -> None:
         """The disk is full, so the ending stays here until a daemon has stored it and removed the record."""
@@ -239,10 +313,24 @@ class Shepherd:
                 self._peers.append(Lines(self._listener.accept()[0]))
                 _send(self._peers[-1], encode(message))
 
+    def _note(self, message: Message) -> None:
+        """What only helps to clean up after a killed shepherd must not stop the job."""
+        try:
+            self._write(message)
+        except OSError:
+            pass
+
     def _write(self, message: Message) -> None:
         line = encode(message)
         if os.write(self._record, line) < len(line):
             raise OSError("the record was cut short")
+
+
+def _account(uid: int) -> Account:
+    try:
+        return Account(uid)
+    except KeyError:
+        raise CannotStart(f"its owner, uid {uid}, has no account on this machine") from None
 
 
 def _send(peer: Lines, data: bytes) -> bool:

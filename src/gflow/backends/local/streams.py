@@ -8,8 +8,9 @@ import termios
 import time
 
 from gflow import sockets
-from gflow.backends.local.program import CannotStart, FileActions
+from gflow.backends.local.program import CannotStart
 from gflow.backends.local.protocol import Plan
+from gflow.backends.local.spawning import FileActions
 
 _LENDER_PATIENCE_SECS = 30
 _BACKLOG_BYTES = 1 << 15
@@ -19,15 +20,22 @@ class Abandoned(Exception):
     """Whoever was to lend the job a terminal has gone."""
 
 
-def _open_log(plan: Plan) -> int:
-    path = plan["log"]
-    assert path is not None
+def open_own_log(plan: Plan) -> int:
+    """In the daemon's directory, so with the daemon's rights. The file is the owner's, and nobody else can read it."""
+    log = open_output(plan, plan["log"] or "", is_own=True)
+    if plan["owner"] is not None:
+        os.fchown(log, plan["owner"], -1)
+    return log
+
+
+def open_output(plan: Plan, path: str, is_own: bool = False) -> int:
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
     flags |= os.O_TRUNC if plan["log_mode"] == "truncate" else 0
+    flags |= os.O_NOFOLLOW if is_own and plan["owner"] is not None else 0
     try:
-        if plan["log_mode"] == "fresh" and os.path.lexists(path):
+        if is_own and plan["log_mode"] == "fresh" and os.path.lexists(path):
             os.rename(path, f"{path}.old.{int(time.time())}")
-        mode = 0o600 if plan["own_log"] else 0o666
+        mode = 0o600 if is_own else 0o666
         try:
             # Without O_NONBLOCK, a FIFO that nobody reads would keep the shepherd from ever answering.
             log = os.open(path, flags | os.O_NONBLOCK, mode)
@@ -46,9 +54,13 @@ def _as_controlling_terminal(descriptor: int) -> FileActions:
     return [opening, (os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
 
 
-def to_log(plan: Plan) -> FileActions:
-    log = _open_log(plan)
+def to_log(log: int) -> FileActions:
     return [(os.POSIX_SPAWN_DUP2, log, 1), (os.POSIX_SPAWN_DUP2, log, 2)]
+
+
+def errors_apart(plan: Plan) -> FileActions:
+    path = plan["error_log"]
+    return [] if path in (None, plan["log"]) else [(os.POSIX_SPAWN_DUP2, open_output(plan, path or ""), 2)]
 
 
 def borrow(plan: Plan) -> tuple[socket.socket, list[int], FileActions]:
@@ -71,8 +83,8 @@ def borrow(plan: Plan) -> tuple[socket.socket, list[int], FileActions]:
 class Terminal:
     """A job's own terminal. What it prints goes to its log and to whoever is looking."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._log = _open_log(plan)
+    def __init__(self, log: int) -> None:
+        self._log = log
         try:
             self.descriptor, self._job_side = os.openpty()
         except OSError as error:

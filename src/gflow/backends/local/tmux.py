@@ -3,49 +3,69 @@
 import asyncio
 import json
 import logging
+import shutil
+import subprocess
+from typing import Any, NamedTuple
 
-from gflow.backends.local.interpreter import bare_command
 from gflow.backends.local.viewer import View
+from gflow.interpreter import bare_command
+from gflow.machine.accounts import Account
+from gflow.model.text import printable
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECS = 10
 
 
+class Home(NamedTuple):
+    """Whose tmux server it is, if not that of the daemon's account."""
+
+    uid: int
+    directory: str | None
+
+
 class Sessions:
     def __init__(self) -> None:
         self._one_at_a_time = asyncio.Lock()
 
-    async def open(self, name: str, view: View) -> None:
+    async def open(self, name: str, view: View, home: Home | None) -> None:
         # As hex, because tmux reads `#` and `;` in its arguments.
-        viewer = [*bare_command("viewer"), json.dumps(view).encode().hex()]
+        viewer = [*bare_command("gflow.backends.local.viewer"), json.dumps(view).encode().hex()]
         window = ("-n", name, "--", *viewer)
         async with self._one_at_a_time:
             # The session exists if the job ran before, or if an older queue used the name.
             for command in (("new-session", "-d", "-s", name), ("new-window", "-t", f"={name}:")) * 2:
-                complaint = await _tmux(*command, *window)
+                complaint = await asyncio.to_thread(_tmux, home, *command, *window)
                 if complaint is None:
                     return
-        log.warning("No tmux session for %s: %s", name, complaint)
+        log.warning("No tmux session for %s: %s", name, printable(complaint or ""))
 
-    async def close(self, name: str) -> None:
+    async def close(self, name: str, home: Home | None) -> None:
         async with self._one_at_a_time:
-            await _tmux("kill-session", "-t", f"={name}")
+            await asyncio.to_thread(_tmux, home, "kill-session", "-t", f"={name}")
 
 
-async def _tmux(*arguments: str) -> str | None:
+def _tmux(home: Home | None, *arguments: str) -> str | None:
     """Returns the complaint, if any."""
-    nothing = asyncio.subprocess.DEVNULL
+    identity: dict[str, Any] = {}
     try:
-        tmux = await asyncio.create_subprocess_exec(
-            "tmux", *arguments, stdin=nothing, stdout=nothing, stderr=asyncio.subprocess.PIPE, start_new_session=True
+        if home is not None:
+            account = Account(home.uid)
+            variables = account.variables | {"LANG": "C.UTF-8", "TMUX_TMPDIR": home.directory or "/tmp"}
+            identity = {"user": account.uid, "group": account.gid, "extra_groups": account.gids, "env": variables}
+        result = subprocess.run(
+            [shutil.which("tmux") or "tmux", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            timeout=_PATIENCE_SECS,
+            **identity,
         )
+    except KeyError:
+        return "its owner has no account"
     except OSError as error:
         return f"cannot run tmux: {error.strerror}"
-    try:
-        async with asyncio.timeout(_PATIENCE_SECS):
-            _, complaint = await tmux.communicate()
-    except TimeoutError:
-        tmux.kill()
+    except subprocess.TimeoutExpired:
         return "tmux did not answer"
-    return complaint.decode(errors="replace").strip() if tmux.returncode else None
+    return result.stderr.decode(errors="replace").strip() if result.returncode else None

@@ -47,6 +47,10 @@ def _job(options: Namespace, work: Work, is_many: bool) -> Json:
         "retry_delay_secs": options.retry_delay,
         "preemptible": options.preemptible,
         "hold": options.hold,
+        "error_output": options.error and to_wire(options.error),
+        "cluster": options.cluster,
+        "nodes": options.nodes,
+        "export": options.export,
         "auto_close_tmux": options.auto_close,
     }
     if options.notify_email:
@@ -72,7 +76,7 @@ def _show_dry_run(options: Namespace, work: Work, tasks: list[Task] | None) -> N
             values = " ".join(f"{name}={value}" for name, value in task.parameters.items())
             what = " ".join(filter(None, [work.path or "<stdin>", arguments, values and f"[{values}]"]))
         index = f", task_id: {task.index}" if options.array else ""
-        print(f"  [{number}] {printable(what)} (GPUs: {options.gpus or 0}{index})")
+        print(f"  [{number}] {printable(what)} (GPUs: {options.gpus[0] if options.gpus else 0}{index})")
 
 
 def _submit(client: Client, options: Namespace, work: Work, job: Json, tasks: list[Json] | None) -> Json:

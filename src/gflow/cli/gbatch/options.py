@@ -1,6 +1,6 @@
 """gbatch's options."""
 
-from gflow.cli.job_options import add_job_options
+from gflow.cli.job_options import add_job_options, plain_text
 from gflow.cli.parser import Parser, integer
 from gflow.model.errors import Invalid
 from gflow.model.notifications import JOB_EVENTS, is_address
@@ -30,6 +30,13 @@ def _address(text: str) -> str:
     return text.strip()
 
 
+def _variable_names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not all(name.isascii() and name.isidentifier() for name in names):
+        raise Invalid(f"Invalid --export {text!r}; list names of variables that are set, such as WANDB_PROJECT,SEED")
+    return names
+
+
 def make_parser() -> Parser:
     def flag(*names: str, help: str) -> None:
         group.add_argument(*names, action="store_true", default=None, help=help)
@@ -55,6 +62,7 @@ def make_parser() -> Parser:
     group = parser.add_argument_group("running")
     add = group.add_argument
     add("-o", "--output", metavar="FILE", help="write the log here; %%j is the id, %%a the array index")
+    add("--error", metavar="FILE", help="write standard error here instead")
     add("--max-retries", type=integer(), metavar="N", help="try again up to N times")
     add("--retry-on", type=lambda text: _choices(text, ("failure", "timeout"), "cause"), metavar="CAUSES",
         help="failure (default), timeout, or both")  # fmt: skip
@@ -66,6 +74,13 @@ def make_parser() -> Parser:
     add("--notify-email", action="append", type=_address, metavar="ADDRESS", help="send mail about the job here")
     add("--notify-on", action="extend", type=lambda text: _choices(text, JOB_EVENTS, "event"), metavar="EVENTS",
         help="such as job_started,job_failed (default: any end)")  # fmt: skip
+
+    add = parser.add_argument_group("clusters").add_argument
+    add(
+        "--cluster", type=plain_text, metavar="NAME", help="run it there; auto runs it here if it can start, else there"
+    )
+    add("--nodes", type=integer(1, 100_000), metavar="N", help="of the cluster (default 1)")
+    add("--export", action="extend", type=_variable_names, metavar="NAMES", help="variables that go along over SSH")
 
     group = parser.add_argument_group("this command")
     flag("--dry-run", help="show what would be submitted")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from gflow.cli import program
+from gflow.cli.job_options import plain_text
 from gflow.cli.parser import Parser, integer
 
 _Options = Callable[[Parser], None]
@@ -53,12 +54,12 @@ def _add_reservation_filters(parser: Parser) -> None:
     _add_zone(parser)
 
 
-def _add_reservation_id(parser: Parser) -> None:
+def _add_id(parser: Parser) -> None:
     parser.add_argument("id", type=integer(), metavar="ID")
 
 
 def _add_reservation_to_show(parser: Parser) -> None:
-    _add_reservation_id(parser)
+    _add_id(parser)
     _add_zone(parser)
 
 
@@ -94,8 +95,14 @@ def _add_notify_test(parser: Parser) -> None:
     parser.add_argument("--to", metavar="ADDRESS", help="send the mail here, and not to the configured addresses")
 
 
+def _add_new_token(parser: Parser) -> None:
+    parser.add_argument("--user", type=plain_text, help="the account that it acts as (default: yours)")
+    parser.add_argument("--label", type=plain_text, metavar="TEXT", help="what it is for")
+
+
 _FAMILIES = {
     "notify": "webhooks, mail and chat",
+    "token": "call the daemon from another machine",
     "gpu-process": "let jobs use a GPU in spite of an outside process",
     "reserve": "set GPUs aside for a user",
     "quota": "limit what users and projects run and queue",
@@ -113,11 +120,14 @@ _COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
     ("reserve create", "reservations.create", _add_new_reservation, "make a reservation"),
     ("reserve list", "reservations.list_all", _add_reservation_filters, "list reservations, or chart them"),
     ("reserve get", "reservations.get", _add_reservation_to_show, "print one reservation"),
-    ("reserve cancel", "reservations.cancel", _add_reservation_id, "cancel a reservation"),
+    ("reserve cancel", "reservations.cancel", _add_id, "cancel a reservation"),
     ("quota list", "quotas.list_all", None, "list limits and their use"),
     ("quota set", "quotas.set_limits", _add_quota, "set limits for one subject, and keep its others"),
     ("quota remove", "quotas.remove", _add_quota_subject, "go back to the config file's limits"),
     ("notify test", "notify.test", _add_notify_test, "send a test message to each endpoint, and report"),
+    ("token create", "tokens.create", _add_new_token, "print a new token"),
+    ("token list", "tokens.list_all", None, "list your tokens, or as an administrator everyone's"),
+    ("token revoke", "tokens.revoke", _add_id, "make a token worthless"),
     ("backup", "upkeep.backup", _add_backup, "copy the database while the daemon runs"),
     ("prune", "upkeep.prune", _add_prune, "remove old jobs with their logs and snapshots"),
 )

@@ -34,6 +34,7 @@ def backup(client: Client, options: Namespace) -> None:
     path = os.path.join(os.getcwd(), options.file)
     reply = _call_patiently(client, "/backup", {"path": to_wire(path), "force": options.force})
     print(f"Backed up {plural(reply['jobs'], 'job')} to {printable(options.file)} ({_size(reply['size_bytes'])}).")
+    program.warn(reply.get("warnings", ()))
 
 
 def prune(client: Client, options: Namespace) -> None:

@@ -5,16 +5,20 @@ from __future__ import annotations
 import os
 import sys
 from argparse import Namespace
+from contextlib import suppress
 
+from gflow import sockets
 from gflow.cli import program
 from gflow.cli.gflowd import systemd
 from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
 from gflow.cli.gflowd.units import NAME, Installed
 from gflow.client import daemon_control
+from gflow.client.client import Client
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock
 from gflow.config.paths import StateDir
-from gflow.model.errors import Conflict
+from gflow.config.sources import NO_TOKENS
+from gflow.model.errors import Conflict, Invalid, NotFound, Unavailable
 from gflow.model.text import printable
 from gflow.model.units import format_span
 
@@ -50,6 +54,9 @@ def _start(options: Namespace, unit: Installed | None) -> int:
 
 
 def stop(options: Namespace) -> int:
+    if lock.holder(StateDir()) is None:
+        with suppress(Invalid):  # a broken configuration must not keep anyone from stopping
+            daemon_control.check_not_roots(program.client_for(options))
     return _stop(systemd.hosting_unit())
 
 
@@ -61,11 +68,20 @@ def _stop(unit: Installed | None) -> int:
     return 0
 
 
+def _check_has_tokens(client: Client) -> None:
+    """So that a working daemon is not stopped for one that would refuse to start."""
+    if not sockets.is_loopback(client.config.host):
+        with suppress(Unavailable, NotFound):
+            if not client.call("GET", "/tokens"):
+                raise Invalid(NO_TOKENS.format(host=client.config.host))
+
+
 def restart(options: Namespace) -> int:
     if (unit := systemd.hosting_unit()) is not None:
         _check_unit(options, unit)
     else:
         daemon_control.check_configuration(daemon_arguments(options))
+    _check_has_tokens(program.client_for(options))
     return _stop(unit) or _start(options, unit)
 
 

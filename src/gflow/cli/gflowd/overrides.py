@@ -21,7 +21,7 @@ def add_overrides(parser: Parser, *suffixes: str) -> None:
             parser.add_argument(name + suffix, default=SUPPRESS, **hidden)  # type: ignore[arg-type]
 
     add("--gpus", type=_gpu_set, metavar="SET", help="use only these GPUs, such as 0,2 or 0-3, or all")
-    add("--gpu-allocation-strategy", choices=("sequential", "random"), help="which free GPUs a job gets")
+    add("--gpu-allocation-strategy", choices=("sequential", "random", "topology"), help="which free GPUs a job gets")
     add("--gpu-poll-interval-secs", type=integer(1), metavar="N", help="seconds between readings of the GPUs")
 
 

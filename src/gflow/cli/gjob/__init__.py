@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from gflow.cli import program
-from gflow.cli.job_options import dependency_list, gpu_count, plain_text, start_time
+from gflow.cli.job_options import dependency_list, gpu_request, plain_text, start_time
 from gflow.cli.parser import Parser, integer
 from gflow.model.states import parse_states
 from gflow.model.units import parse_duration, parse_memory
@@ -25,7 +25,9 @@ def _add_update_options(parser: Parser) -> None:
 
     add("-c", "--command", metavar="TEXT", help="shell text")
     add("-s", "--script", metavar="PATH", help="a script, as it is now")
-    add("-g", "--gpus", type=gpu_count, metavar="N")
+    add("-g", "--gpus", type=gpu_request, metavar="N", help="as 2 or a100:2; any:2 drops the model")
+    add("--cpus", type=integer(), metavar="N")
+    add("--cluster", type=plain_text, metavar="NAME", help="or auto, or local")
     add("-p", "--priority", type=integer(0, 255), metavar="N")
     add("--param", action="append", metavar="NAME=VALUE", help="set one parameter and keep the others")
     clearable("-e", "--conda-env", clear="conda-env", type=plain_text, metavar="ENV")
@@ -48,7 +50,9 @@ def _add_update_options(parser: Parser) -> None:
 
 def _add_redo_options(parser: Parser) -> None:
     add = parser.add_argument
-    add("-g", "--gpus", type=gpu_count, metavar="N")
+    add("-g", "--gpus", type=gpu_request, metavar="N", help="as 2 or a100:2; any:2 drops the model")
+    add("--cpus", type=integer(), metavar="N")
+    add("--cluster", type=plain_text, metavar="NAME", help="or auto, or local")
     add("-p", "--priority", type=integer(0, 255), metavar="N")
     add("-d", "--depends-on", type=dependency_list, metavar="ID")
     add("-t", "--time", dest="time_limit", type=parse_duration, metavar="T")

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 # The options of update and redo that are a field as they stand.
 _FIELDS = {
-    "gpus": "gpus",
+    "cpus": "cpus",
+    "cluster": "cluster",
     "conda_env": "conda_env",
     "priority": "priority",
     "time_limit": "time_limit",
@@ -47,6 +48,9 @@ def release(client: Client, options: Namespace) -> int:
 def _changes(options: Namespace) -> Json:
     given = {name: value for name, value in vars(options).items() if value is not None}
     changes = {field: given[name] for name, field in _FIELDS.items() if name in given}
+    if "gpus" in given:
+        changes["gpus"], model = given["gpus"]
+        changes |= {"gpu_model": None if model == "any" else model} if model else {}
     if "time_limit" in changes:
         changes["time_limit"] = wire_duration(changes["time_limit"])
     changes |= {_FIELDS[name]: None for name in given.get("clear", ())}

@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from gflow.cli.selecting import jobs_named
 from gflow.client.client import Client, run_time, seconds_of
+from gflow.model.references import format_ids
 from gflow.model.shell import fill_command, join_words
 from gflow.model.states import SHORT
 from gflow.model.text import printable
@@ -50,6 +51,7 @@ def _details(job: Json) -> Section:
         "Name": job["name"],
         "Priority": job["priority"],
         "SubmittedBy": job["submitted_by"],
+        "Owner": job.get("owner") if job.get("owner") != job["submitted_by"] else None,
         "Project": job["project"],
         "MaxRetries": job["max_retries"] or None,
         "RetryOn": ",".join(job["retry_on"]) if job["max_retries"] else None,
@@ -69,9 +71,12 @@ def _details(job: Json) -> Section:
 def _resources(job: Json) -> Section:
     return {
         "GPUs": job["gpus"],
+        "GPUModel": job.get("gpu_model"),
         "GPUSharing": job["gpu_sharing_mode"].lower(),
         "GPUMemoryLimit": _memory(job["gpu_memory_limit_mb"]),
         "GPUIDs": None if job["gpu_ids"] is None else ",".join(map(str, job["gpu_ids"])),
+        "CPUs": job.get("cpus") or None,
+        "CPUIDs": format_ids(job.get("cpu_ids") or ()) or None,
         "MemoryLimit": _memory(job["memory_limit_mb"]),
         "CondaEnv": job["conda_env"],
         "Preemptible": "yes" if job["preemptible"] else None,
@@ -86,10 +91,33 @@ def _execution(job: Json) -> Section:
         "WorkingDir": job["run_dir"],
         "TmuxSession": job["run_name"],
         "Output": job["output"],
+        "Error": job.get("error_output"),
         "Snapshot": snapshot.get("path"),
         "Commit": commit and commit + (" (with uncommitted changes)" if snapshot["dirty"] else ""),
         "NotifyEmail": ",".join(notifications.get("emails", ())) or None,
         "NotifyOn": ",".join(notifications.get("events", ())) or None,
+    }
+
+
+def _usage(job: Json) -> Section:
+    usage = job.get("usage") or {}
+    load, cpu_secs = usage.get("gpu_load_percent"), usage.get("cpu_secs")
+    return {
+        "GPULoad": None if load is None else f"{load:.0f}%",
+        "PeakGPUMemory": _memory(usage.get("peak_gpu_memory_mb")),
+        "CPUTime": None if cpu_secs is None else format_duration(cpu_secs),
+        "PeakMemory": _memory(usage.get("peak_memory_mb")),
+        "Warning": " ".join(job.get("warnings", ())) or None,
+    }
+
+
+def _cluster(job: Json) -> Section:
+    remote = job.get("remote") or {}
+    return {
+        "Cluster": remote.get("cluster") or job.get("cluster"),
+        "Nodes": job["nodes"] if job.get("nodes", 1) > 1 else None,
+        "SlurmID": remote.get("id"),
+        "SlurmReason": remote.get("reason") if job["state"] == "Queued" else None,
     }
 
 
@@ -132,8 +160,10 @@ def _describe(job: Json, now: float) -> str:
         "Parameters": dict(sorted(job["parameters"].items())),
         "Resources": _resources(job),
         "Execution": _execution(job),
+        "Cluster": _cluster(job),
         "Dependencies": _dependencies(job),
         "Timing": _timing(job, now),
+        "Usage": _usage(job),
     }
     blocks = []
     for heading, section in sections.items():

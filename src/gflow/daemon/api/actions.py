@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gflow.daemon import selection
 from gflow.daemon.api import identity, wire
+from gflow.daemon.api.applying import apply
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, error_reply, path_id, query, reply
 from gflow.daemon.api.job_forms import JobForm, job_form
@@ -15,9 +16,10 @@ from gflow.daemon.api.request_forms import Blobs, Patch, changes_of, given_field
 from gflow.daemon.api.scripts import read_script
 from gflow.daemon.waiting import until_ended
 from gflow.model.errors import Conflict, Invalid, NotFound
+from gflow.model.job import Audience, Job, Stop
 from gflow.model.limits import MAX_UNIX_TIME
-from gflow.model.states import LIVE, WAITING, State
-from gflow.scheduler.events import Cancel, Conclude, Event, Hold, Outcome, Release, Update
+from gflow.model.states import ENDED, LIVE, WAITING, State
+from gflow.scheduler.events import Cancel, Conclude, Event, Hold, Outcome, Release, Requeue, SendSignal, Update
 
 routes = web.RouteTableDef()
 
@@ -30,6 +32,8 @@ class Selected(Struct):
     user: str = "unknown"
     at: wire.UnixSeconds | None = None
     changes: Patch = Patch()
+    signal: wire.SignalNumber | None = None
+    audience: Audience = Audience.ALL
 
 
 class _ReleaseQuery(Struct):
@@ -56,22 +60,25 @@ class Acted(Struct):
     warnings: list[str]
 
 
+def _ends_soon(job: Job) -> bool:
+    return job.stop not in (None, Stop.REQUEUE, Stop.PREEMPT)
+
+
 async def _apply(request: web.Request, event: Callable[[], Event], blobs: Blobs | None = None) -> Outcome:
     engine = request.app[SERVICE].engine
-    outcome = await engine.apply(event, blobs or {})
+    outcome = await apply(request, event, blobs or {})
     # Most jobs stop at once, and whoever asked expects to see that in the next read.
-    await until_ended(engine, [job.id for job in outcome.done if job.stop], _STOP_WAIT_SECS)
+    await until_ended(engine, [job.id for job in outcome.done if _ends_soon(job)], _STOP_WAIT_SECS)
     return outcome
 
 
 async def _update(request: web.Request, patch: Patch, user: str, blobs: Blobs) -> _Maker:
-    changes = changes_of(patch, request.app[SERVICE].resolver(user))
+    changes, by = changes_of(patch, request.app[SERVICE].resolver(user)), identity.caller(request)
     if changes.get("script") is not None:
-        text = await read_script(changes["script"])
+        text = await read_script(changes["script"], by.uid)
         changes["script_text"] = None if text is None else blobs.keep(text)
     parameters = parameters_of(patch.parameters) if isinstance(patch.parameters, dict) else None
-    is_admin = identity.caller(request).is_admin
-    return lambda ids: Update(ids, changes, parameters, patch.merge_parameters, is_admin)
+    return lambda ids: Update(ids, changes, parameters, patch.merge_parameters, by)
 
 
 async def _act(request: web.Request, event: Event) -> web.Response:
@@ -80,24 +87,24 @@ async def _act(request: web.Request, event: Event) -> web.Response:
 
 
 @routes.post("/jobs/{id}/{verb:cancel|hold|finish|fail}")
-@described("Cancel or hold one job, or stop it and record a result")
+@described("Cancel or hold one job, or stop it and record a result", checks_rights=True)
 async def act_on_one(request: web.Request) -> web.Response:
-    ids, verb = [path_id(request)], request.match_info["verb"]
-    events = {"cancel": Cancel(ids), "hold": Hold(ids)}
-    return await _act(request, events.get(verb) or Conclude(ids, success=verb == "finish"))
+    ids, verb, by = [path_id(request)], request.match_info["verb"], identity.caller(request)
+    events = {"cancel": Cancel(ids, by), "hold": Hold(ids, by)}
+    return await _act(request, events.get(verb) or Conclude(ids, verb == "finish", by))
 
 
 @routes.post("/jobs/{id}/release")
-@described("Release one held job", query=_ReleaseQuery)
+@described("Release one held job", query=_ReleaseQuery, checks_rights=True)
 async def release_one(request: web.Request) -> web.Response:
     job_id, at = path_id(request), query(request, _ReleaseQuery).at
     if at is not None and not 0 <= at <= MAX_UNIX_TIME:
         raise Invalid("Invalid release time: 'at' must be a non-negative unix timestamp")
-    return await _act(request, Release([job_id], at))
+    return await _act(request, Release([job_id], at, identity.caller(request)))
 
 
 @routes.patch("/jobs/{id}")
-@described("Change one job", body=Patch, reply=Updated)
+@described("Change one job", body=Patch, reply=Updated, checks_rights=True)
 async def update_one(request: web.Request) -> web.Response:
     job_id, patch, blobs = path_id(request), await body(request, Patch), Blobs()
     engine = request.app[SERVICE].engine
@@ -110,19 +117,26 @@ async def update_one(request: web.Request) -> web.Response:
     return reply(Updated(form, list(given_fields(patch)), outcome.warnings))
 
 
-@routes.post("/jobs/{verb:cancel|hold|release|update}")
-@described("Act on a selection of jobs in one commit", body=Selected, reply=Acted)
+@routes.post("/jobs/{verb:cancel|hold|release|update|requeue|signal}")
+@described("Act on a selection of jobs in one commit", body=Selected, reply=Acted, checks_rights=True)
 async def act_on_selection(request: web.Request) -> web.Response:
     selected, verb, blobs = await body(request, Selected), request.match_info["verb"], Blobs()
-    fields = list(given_fields(selected.changes))
+    fields, by = list(given_fields(selected.changes)), identity.caller(request)
+    selected.user = identity.counted_name(request, selected.user)
     make: _Maker
     states: Sequence[State]
     if verb == "cancel":
-        make, states = Cancel, LIVE
+        make, states = lambda ids: Cancel(ids, by), LIVE
     elif verb == "hold":
-        make, states = Hold, [State.QUEUED]
+        make, states = lambda ids: Hold(ids, by), [State.QUEUED]
     elif verb == "release":
-        make, states = lambda ids: Release(ids, selected.at), [State.HOLD]
+        make, states = lambda ids: Release(ids, selected.at, by), [State.HOLD]
+    elif verb == "requeue":
+        make, states = lambda ids: Requeue(ids, by), [State.RUNNING, *ENDED]
+    elif verb == "signal":
+        if (number := selected.signal) is None:
+            raise Invalid("No signal was given; give its number")
+        make, states = lambda ids: SendSignal(ids, number, selected.audience, by), [State.RUNNING]
     else:
         make = await _update(request, selected.changes, selected.user, blobs)
         states = LIVE if fields == ["time_limit"] else WAITING

@@ -26,22 +26,31 @@ from gflow.daemon.api import (
     statistics,
     status,
     submissions,
+    tokens,
     waiting,
 )
-from gflow.daemon.api.exchange import SERVICE, error_reply
+from gflow.daemon.api.description import DESCRIPTIONS
+from gflow.daemon.api.exchange import BODY_START, SERVICE, error_reply
 from gflow.daemon.service import Service
-from gflow.model.errors import GflowError
+from gflow.model.errors import Forbidden, GflowError
 
 
 @web.middleware
 async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-    identity.check_origin(request)
-    identity.caller(request)
+    await identity.identify(request)
     if (unrouted := request.match_info.http_exception) is not None:
         allowed = unrouted.headers.get("Allow")
         return web.Response(status=unrouted.status, headers={"Allow": allowed} if allowed else None)
     try:
-        return await handler(request)
+        about = DESCRIPTIONS.get(request.match_info.route.handler)
+        if request.method in ("GET", "HEAD") or (about is not None and about.checks_rights):
+            return await handler(request)
+        if not identity.caller(request).is_admin:
+            raise Forbidden("Only an administrator of the queue (root, or access.admins) may do this; ask one")
+        try:
+            return await handler(request)
+        finally:  # also if the caller hangs up, which does not undo anything
+            identity.audit(request, request.get(BODY_START, b"").decode(errors="replace"))
     except GflowError as error:
         return error_reply(error)
     except ConnectionResetError:  # the caller left in the middle of a stream
@@ -65,6 +74,7 @@ def make_app(service: Service) -> web.Application:
     app[SERVICE] = service
     app.on_response_prepare.append(_add_request_id)
     dashboard.set_up(app)
+    identity.set_up(app)
     events.set_up(app)
     metrics.set_up(app)
     for module in (
@@ -86,6 +96,7 @@ def make_app(service: Service) -> web.Application:
         openapi,
         maintenance,
         notifications,
+        tokens,
     ):
         app.add_routes(module.routes)
     return app

@@ -6,6 +6,8 @@ from aiohttp import web
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from gflow.daemon import capacity
+from gflow.daemon.api import identity
+from gflow.daemon.api.applying import apply
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, reply
 from gflow.daemon.api.wire import U32
@@ -107,12 +109,12 @@ async def reload(request: web.Request) -> web.Response:
 
 
 @routes.post("/groups/{uuid}/max-concurrency")
-@described("Limit how many jobs of a group run at once", body=GroupLimit, reply=GroupLimited)
+@described("Limit how many jobs of a group run at once", body=GroupLimit, reply=GroupLimited, checks_rights=True)
 async def set_group_limit(request: web.Request) -> web.Response:
     try:
         group = str(UUID(request.match_info["uuid"]))
     except ValueError:
         raise Invalid(f"Invalid UUID format: '{request.match_info['uuid']}'") from None
     limit = (await body(request, GroupLimit)).max_concurrent
-    outcome = await request.app[SERVICE].engine.apply(events.SetGroupLimit(group, limit))
+    outcome = await apply(request, events.SetGroupLimit(group, limit, identity.caller(request)))
     return reply(GroupLimited(group, limit, len(outcome.done)))

@@ -18,6 +18,7 @@ class Description(NamedTuple):
     status: int
     media: str | None
     empty_404: bool
+    checks_rights: bool
 
 
 DESCRIPTIONS: dict[object, Description] = {}
@@ -32,11 +33,15 @@ def described(
     status: int = 200,
     media: str | None = JSON,
     empty_404: bool = False,
+    checks_rights: bool = False,
 ) -> Callable[[_Handler], _Handler]:
-    """For a stream, `reply` is the type of each item. With no `media`, the reply has no body."""
+    """For a stream, `reply` is the type of each item. With no `media`, the reply has no body.
+
+    A route that changes anything is for administrators, unless it `checks_rights` itself.
+    """
 
     def note(handler: _Handler) -> _Handler:
-        DESCRIPTIONS[handler] = Description(summary, query, body, reply, status, media, empty_404)
+        DESCRIPTIONS[handler] = Description(summary, query, body, reply, status, media, empty_404, checks_rights)
         return handler
 
     return note

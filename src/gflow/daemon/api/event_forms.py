@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from gflow.daemon.api.job_forms import Reason, ended_reason
 from gflow.daemon.engine import Step
+from gflow.model.measures import AlertKind
 from gflow.model.states import ENDED, State
 from gflow.scheduler import events
 
-Cause = Literal["started", "held", "released", "preempted", "not_begun"]
+Cause = Literal["started", "held", "released", "preempted", "not_begun", "requeued"]
 
 
 class _Tagged(Struct, gc=False):
@@ -49,6 +50,12 @@ class JobTimedOut(_Tagged, tag="job_timed_out"):
     run_name: str
 
 
+class JobWarning(_Tagged, tag="job_warning"):
+    job_id: int
+    kind: AlertKind
+    text: str
+
+
 class GpuAvailabilityChanged(_Tagged, tag="gpu_availability_changed"):
     gpu_index: int
     available: bool
@@ -73,6 +80,7 @@ EventForm = (
     | JobStateChanged
     | JobCompleted
     | JobTimedOut
+    | JobWarning
     | GpuAvailabilityChanged
     | ManualGpuOverrideChanged
     | ReservationCreated
@@ -85,9 +93,11 @@ def _cause(move: events.Move, event: events.Event) -> Cause:
         return "started"
     if move.after is State.HOLD:
         return "held"
+    if isinstance(event, events.Exited) and not event.ending.began:
+        return "not_begun"
     if isinstance(event, events.Exited):
-        return "preempted" if event.ending.began else "not_begun"
-    return "released"
+        return "requeued" if move.job.preempted_runs[-1].requeued else "preempted"
+    return "requeued" if isinstance(event, events.Requeue) else "released"
 
 
 def _transition(move: events.Move, event: events.Event) -> EventForm:
@@ -109,6 +119,10 @@ def event_forms(step: Step, was_available: dict[int, bool], available: dict[int,
         match event:
             case events.Update() | events.SetGroupLimit():
                 yield from (JobUpdated(job.id) for job in outcome.done)
+            case events.RemoteSeen() if outcome.jobs and not outcome.moves:
+                yield JobUpdated(event.job)
+            case events.Observed():
+                yield from (JobWarning(job.id, alert.kind, alert.text) for job, alert in outcome.alerts)
             case events.IgnoreProcess():
                 yield ManualGpuOverrideChanged(event.gpu, available.get(event.gpu, False))
             case events.Reserve() if outcome.reservation:

@@ -17,6 +17,7 @@ from gflow.model.units import is_count
 _T = TypeVar("_T")
 
 SERVICE = web.AppKey("service", Service)
+BODY_START = web.RequestKey("start of the body", bytes)
 encode = msgspec.json.Encoder().encode
 
 
@@ -42,6 +43,7 @@ async def body(request: web.Request, kind: type[_T], max_bytes: int = MAX_REQUES
     if (size := max(request.content_length or 0, len(data))) > max_bytes:
         text = f"Failed to buffer the request body: it is over the limit of {max_bytes >> 20} MiB"
         raise web.HTTPRequestEntityTooLarge(max_bytes, size, text=text)
+    request[BODY_START] = bytes(data[:500])
     try:
         decoded: _T = _decoder(kind).decode(data)  # type: ignore[arg-type]
     except msgspec.ValidationError as error:

@@ -4,7 +4,9 @@ from msgspec import UNSET, Struct, UnsetType
 
 from gflow.daemon import narrative
 from gflow.daemon.api import wire
+from gflow.machine import accounts
 from gflow.model.job import Job, Snapshot, Stop
+from gflow.model.measures import Measured
 from gflow.model.states import WAITING, State
 from gflow.model.text import readable
 from gflow.scheduler.explain import Explainer
@@ -14,6 +16,8 @@ _REASONS = {
     "begin_time": "WaitingForStartTime",
     "dependency": "WaitingForDependency",
     "memory": "WaitingForMemory",
+    "cpus": "WaitingForResources",
+    "cluster": "WaitingForResources",
     "group": "WaitingForResources",
     "cpu_slot": "WaitingForResources",
     "drain": "WaitingForResources",
@@ -30,6 +34,19 @@ class SnapshotForm(Struct):
     source: str
     commit: str | None
     dirty: bool
+
+
+class UsageForm(Struct, gc=False):
+    cpu_secs: float | None
+    peak_memory_mb: int | None
+    gpu_load_percent: float | None
+    peak_gpu_memory_mb: int | None
+
+
+class RemoteForm(Struct, gc=False):
+    cluster: str
+    id: str | None
+    reason: str | None
 
 
 class JobForm(Struct, kw_only=True, gc=False):
@@ -90,6 +107,18 @@ class JobForm(Struct, kw_only=True, gc=False):
     preemptions: int
     snapshot: SnapshotForm | None
     interactive: bool
+    owner: str
+    cpus: int
+    cpu_ids: tuple[int, ...] | None
+    gpu_model: str | None
+    usage: UsageForm | None
+    warnings: list[str]
+    restarts: int
+    error_output: str | None
+    cluster: str | None
+    nodes: int
+    remote: RemoteForm | None
+    slurm: wire.Slurm | UnsetType = UNSET
 
 
 def _text(data: bytes | None) -> str | None:
@@ -104,6 +133,11 @@ def _snapshot(snapshot: Snapshot | None) -> SnapshotForm | None:
     if snapshot is None:
         return None
     return SnapshotForm(readable(snapshot.path), readable(snapshot.source), snapshot.commit, snapshot.dirty)
+
+
+def _usage(measured: Measured) -> UsageForm:
+    load = measured.gpu_load_percent
+    return UsageForm(measured.cpu_secs, measured.peak_memory_mb, load and round(load, 1), measured.peak_gpu_memory_mb)
 
 
 def ended_reason(job: Job) -> Reason:
@@ -186,4 +220,16 @@ def job_form(job: Job, explainer: Explainer) -> JobForm:
         preemptions=job.preemptions,
         snapshot=_snapshot(spec.snapshot),
         interactive=spec.terminal is not None,
+        owner=accounts.name_of(spec.uid),
+        cpus=spec.cpus,
+        cpu_ids=job.cpu_ids,
+        gpu_model=spec.gpu_model,
+        usage=None if job.measured is None else _usage(job.measured),
+        warnings=narrative.warnings(job),
+        restarts=job.restarts,
+        error_output=_text(spec.error_output),
+        cluster=spec.cluster,
+        nodes=spec.nodes,
+        remote=None if job.remote is None else RemoteForm(job.remote.cluster, job.remote.id, job.remote.reason),
+        slurm=UNSET if spec.slurm is None else wire.Slurm(spec.slurm.requeue, dict(spec.slurm.labels)),
     )

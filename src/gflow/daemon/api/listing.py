@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from gflow.daemon import narrative, selection
-from gflow.daemon.api import wire
+from gflow.daemon.api import identity, wire
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, path_id, path_job, query, reply
 from gflow.daemon.api.job_forms import JobForm, job_form
@@ -80,6 +80,7 @@ def _states(text: str | None) -> list[State]:
 @described("List jobs", query=_ListQuery, reply=list[JobForm])
 async def list_jobs(request: web.Request) -> web.StreamResponse:
     service, wanted = request.app[SERVICE], query(request, _ListQuery)
+    wanted.caller = identity.counted_name(request, wanted.caller)
     filters = search.Query(
         states=_states(wanted.state),
         users=_words(wanted.user),

@@ -6,14 +6,16 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from gflow.daemon.api import wire
+from gflow.daemon.api import identity, wire
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, path_id, path_job, query, reply, stream
 from gflow.daemon.log_file import LogFile, open_log
 from gflow.daemon.waiting import until_ended
+from gflow.machine import errands
 from gflow.model.errors import NotFound
 from gflow.model.job import Job
 from gflow.model.text import readable
+from gflow.scheduler import rights
 
 routes = web.RouteTableDef()
 
@@ -41,17 +43,28 @@ class LogContent(Struct):
     content: str
 
 
-async def _open(request: web.Request, job: Job | None) -> LogFile | None:
-    return await open_log(request.app[SERVICE], job)
+def _permitted(request: web.Request, job: Job) -> Job:
+    if rights.check_manages(job, identity.caller(request), "read its log"):
+        identity.audit(request)
+    return job
+
+
+async def _open(request: web.Request) -> LogFile | None:
+    service = request.app[SERVICE]
+    job = service.engine.job(path_id(request))
+    return None if job is None else await open_log(service, _permitted(request, job))
 
 
 @routes.get("/jobs/{id}/log")
 @described("The path of a job's log", reply=str)
 async def log_path(request: web.Request) -> web.Response:
-    log = await _open(request, request.app[SERVICE].engine.job(path_id(request)))
+    log = await _open(request)
     if log is None:
         return reply(None, 404)
     with log:
+        spec = path_job(request).spec
+        if spec.output is None and errands.is_another(spec.uid):  # gflow's client opens the file itself
+            log.hand_to(spec.uid)
         return reply(readable(log.path))
 
 
@@ -59,7 +72,7 @@ async def log_path(request: web.Request) -> web.Response:
 @described("The end of a job's log, as text", query=_ContentQuery, reply=LogContent)
 async def log_content(request: web.Request) -> web.Response:
     job_id, wanted = path_id(request), query(request, _ContentQuery)
-    log = await _open(request, request.app[SERVICE].engine.job(job_id))
+    log = await _open(request)
     if log is None:
         return reply(None, 404)
     lines, max_bytes = min(max(wanted.tail, 1), 20000), min(max(wanted.max_bytes, 1), 4 << 20)
@@ -71,19 +84,20 @@ async def log_content(request: web.Request) -> web.Response:
 @routes.get("/jobs/{id}/log/raw")
 @described("A job's log, byte for byte", query=_RawQuery, media="application/octet-stream")
 async def log_bytes(request: web.Request) -> web.StreamResponse:
-    engine, job, wanted = request.app[SERVICE].engine, path_job(request), query(request, _RawQuery)
+    service, job, wanted = request.app[SERVICE], _permitted(request, path_job(request)), query(request, _RawQuery)
+    engine = service.engine
 
     def may_grow() -> bool:
         return wanted.follow and job.id in engine.books.jobs
 
     while True:
-        was_live, log = may_grow(), await _open(request, job)
+        was_live, log = may_grow(), await open_log(service, job)
         if log is not None or not was_live:
             break
         await until_ended(engine, [job.id], _GROWTH_EVERY_SECS)
         job = path_job(request)
     if log is None:
-        cause = "it has not started" if job.is_live and not job.run else job.error or "there is no such file"
+        cause = "it has not started" if job.is_live and job.started_at is None else job.error or "there is no such file"
         cause = "it wrote to the terminal of a grun" if job.spec.terminal else cause
         raise NotFound(f"Log for job {job.id} is not available: {cause}")
     with log:

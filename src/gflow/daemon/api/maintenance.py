@@ -8,7 +8,6 @@ from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, reply
 from gflow.daemon.maintenance.backup import Backup, back_up
 from gflow.daemon.maintenance.prune import Pruned, prune
-from gflow.model.errors import Forbidden
 from gflow.model.text import from_bytes
 
 routes = web.RouteTableDef()
@@ -16,7 +15,7 @@ routes = web.RouteTableDef()
 
 class BackupRequest(Struct, forbid_unknown_fields=True):
     path: wire.Text
-    """Absolute. The daemon writes it, as its own account."""
+    """Absolute. Under root it is written with the caller's rights."""
     force: bool = False
 
 
@@ -25,23 +24,16 @@ class PruneRequest(Struct, forbid_unknown_fields=True):  # a misspelt dry_run mu
     dry_run: bool = False
 
 
-def _require_admin(request: web.Request) -> None:
-    if not identity.caller(request).is_admin:
-        raise Forbidden("Only an administrator of the queue may do this; ask one")
-
-
 @routes.post("/backup")
 @described("Write a copy of the database", body=BackupRequest, reply=Backup)
 async def make_backup(request: web.Request) -> web.Response:
-    _require_admin(request)
     service, wanted = request.app[SERVICE], await body(request, BackupRequest)
     path = from_bytes(wire.bytes_of(wanted.path, "path"))
-    return reply(await back_up(service.store, service.state, path, wanted.force))
+    return reply(await back_up(service.store, service.state, path, wanted.force, identity.caller(request).uid))
 
 
 @routes.post("/prune")
 @described("Delete old ended jobs, with their logs and snapshots", body=PruneRequest, reply=Pruned)
 async def prune_history(request: web.Request) -> web.Response:
-    _require_admin(request)
     service, wanted = request.app[SERVICE], await body(request, PruneRequest)
     return reply(await prune(service.engine, service.state, wanted.older_than_secs, wanted.dry_run))

@@ -10,7 +10,7 @@ from gflow.daemon.api import wire
 from gflow.daemon.api.wire import U32, Text, bytes_of, seconds_of
 from gflow.daemon.service import Service
 from gflow.model.errors import Invalid, TooLarge
-from gflow.model.job import DEFAULT_PRIORITY, Dependency, Snapshot, Spec, Task, WarningSignal
+from gflow.model.job import DEFAULT_PRIORITY, LOCAL, Dependency, SlurmOrigin, Snapshot, Spec, Task, WarningSignal
 from gflow.model.limits import MAX_NAME_BYTES, MAX_SCRIPT_BYTES
 from gflow.model.notifications import check_wishes
 from gflow.scheduler.events import Request
@@ -75,6 +75,16 @@ class JobRequest(TaskRequest, gc=True):
     preemptible: bool = False
     snapshot: SnapshotRequest | None = None
     terminal: Text | None = None
+    cpus: U32 = 0
+    gpu_model: wire.Name | None = None
+    error_output: Text | None = None
+    append_output: bool | None = None
+    login_environment: bool = False
+    singleton: bool = False
+    slurm: wire.Slurm | None = None
+    cluster: wire.Name | None = None
+    nodes: Annotated[int, Meta(ge=1, le=100_000)] = 1
+    export: Annotated[list[wire.Name], Meta(max_length=1000)] = []
 
 
 class SubmissionRequest(Struct):
@@ -102,12 +112,15 @@ class Patch(Struct, frozen=True):
     notifications: wire.Notifications | UnsetType | None = UNSET
     dependencies: list[str] | UnsetType | None = UNSET
     preemptible: bool | UnsetType | None = UNSET
+    cpus: U32 | UnsetType | None = UNSET
+    gpu_model: wire.Name | UnsetType | None = UNSET
+    cluster: wire.Name | UnsetType | None = UNSET
     merge_parameters: bool = False
 
 
 _CLEARABLE = {
     "conda_env", "time_limit", "memory_limit_mb", "gpu_memory_limit_mb", "dependency_mode", "max_concurrent",
-    "max_retries",
+    "max_retries", "gpu_model", "cluster",
 }  # fmt: skip
 
 
@@ -143,6 +156,10 @@ def _optional(text: Text | None, what: str) -> bytes | None:
 
 def _conda_env(name: str | None) -> str | None:
     return name if name and bytes_of(name, "conda environment") else None
+
+
+def _cluster(name: str | None) -> str | None:
+    return None if name in ("", LOCAL) else name
 
 
 def _snapshot(sent: SnapshotRequest | None) -> Snapshot | None:
@@ -188,6 +205,15 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         output=_optional(job.output, "output path"),
         snapshot=_snapshot(job.snapshot),
         terminal=_optional(job.terminal, "terminal's address"),
+        error_output=_optional(job.error_output, "error output's path"),
+        append=job.append_output,
+        on_login_environment=job.login_environment,
+        slurm=SlurmOrigin(job.slurm.requeue, tuple(job.slurm.labels.items())) if job.slurm else None,
+        cluster=_cluster(job.cluster),
+        nodes=job.nodes,
+        exports=tuple(job.export),
+        cpus=job.cpus,
+        gpu_model=job.gpu_model or None,
         gpus=job.gpus,
         shared=job.gpu_sharing_mode == "Shared",
         gpu_memory_mb=job.gpu_memory_limit_mb,
@@ -211,7 +237,7 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         notify_events=job.notifications.events,
     )
     begin_at = None if job.scheduled_at is None else seconds_of(job.scheduled_at)
-    return Request(spec, tasks, begin_at, job.hold, job.redone_from, job.retried_from)
+    return Request(spec, tasks, begin_at, job.hold, job.redone_from, job.retried_from, job.singleton)
 
 
 def given_fields(patch: Patch) -> dict[str, Any]:
@@ -253,6 +279,10 @@ def changes_of(patch: Patch, resolve: Resolver) -> dict[str, Any]:
             case "notifications":
                 check_wishes(value.emails, value.events)
                 changes |= {"notify_emails": value.emails, "notify_events": value.events}
-            case "gpus" | "priority" | "max_concurrent" | "preemptible":
+            case "cluster":
+                changes[name] = _cluster(value)
+            case "gpu_model":
+                changes[name] = value or None
+            case "gpus" | "cpus" | "priority" | "max_concurrent" | "preemptible":
                 changes[name] = value
     return changes

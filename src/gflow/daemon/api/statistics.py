@@ -46,6 +46,10 @@ class _Figures(Struct, kw_only=True):
     peak_gpu_usage: int
     success_rate: float
     top_jobs: list[TopJob]
+    measured_gpu_hours: float
+    """Held while their load could be read."""
+    used_gpu_hours: float
+    """Those, weighted by load."""
 
 
 # msgspec puts positional fields ahead of inherited keyword-only ones, which gives gflow's order of keys.
@@ -74,6 +78,8 @@ def _figures(engine: Engine, tally: usage.Tally) -> dict[str, Any]:
         "avg_wait_secs": tally.wait_secs / tally.started if tally.started else None,
         "avg_runtime_secs": tally.run_secs / tally.ran if tally.ran else None,
         "total_gpu_hours": tally.gpu_secs / 3600,
+        "measured_gpu_hours": tally.measured_gpu_secs / 3600,
+        "used_gpu_hours": tally.used_gpu_secs / 3600,
         "jobs_with_gpus": tally.with_gpus,
         "avg_gpus_per_job": tally.gpus / total if total else 0.0,
         "peak_gpu_usage": tally.peak_gpus,

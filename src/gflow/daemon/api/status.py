@@ -8,13 +8,16 @@ from aiohttp import web
 from msgspec import UNSET, Struct, UnsetType
 
 from gflow import __version__
-from gflow.daemon import capacity
+from gflow.daemon import capacity, narrative
 from gflow.daemon.api import wire
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, reply
+from gflow.daemon.enforcement import Enforcement, enforcement
 from gflow.daemon.engine import Engine
 from gflow.model.rules import Strategy
 from gflow.scheduler import site
+from gflow.scheduler.books import Books
+from gflow.scheduler.outbound import Outbound
 
 routes = web.RouteTableDef()
 
@@ -49,6 +52,7 @@ class GpuForm(Struct, kw_only=True):
     fault: str | None
     reservation: ReservationOnGpu | None
     held_for: int | None
+    warnings: list[str]
 
 
 class ReservedCount(Struct):
@@ -58,10 +62,19 @@ class ReservedCount(Struct):
     end_time: wire.Time
 
 
+class ClusterForm(Struct):
+    name: str
+    answering: bool
+    detail: str | None
+    queued: int
+    running: int
+
+
 class Info(Struct, kw_only=True):
     gpus: list[GpuForm]
     allowed_gpu_indices: tuple[int, ...] | None
-    gpu_allocation_strategy: Strategy
+    gpu_allocation_strategy: Literal["sequential", "random"]
+    """All that gflow's clients can read. `placement` has the strategy's true name."""
     executor: str
 
     gpu_fault: str | None
@@ -70,6 +83,11 @@ class Info(Struct, kw_only=True):
     memory_free_mb: int
     unified_memory: bool
     reserved_counts: list[ReservedCount]
+    placement: Strategy
+    cpus_total: int
+    cpus_free: int
+    clusters: list[ClusterForm]
+    enforcement: Enforcement
 
 
 class Status(Struct, kw_only=True):
@@ -85,6 +103,7 @@ class Status(Struct, kw_only=True):
     incarnation: str
     store_fault: str | None
     state_dir: str
+    uid: int
 
 
 class Health(Struct):
@@ -136,9 +155,16 @@ def _gpu_forms(engine: Engine) -> list[GpuForm]:
                 fault=gpu.fault,
                 reservation=reserved.get(gpu.index),
                 held_for=held.get(gpu.index),
+                warnings=[f"Job {job_id} uses it, and was not given it." for job_id in site.trespassers(books, gpu)]
+                + [f"Job {t.job.id}: {warning}" for t in tenants for warning in narrative.warnings(t.job)],
             )
         )
     return forms
+
+
+def _cluster_form(books: Books, outbound: Outbound) -> ClusterForm:
+    running = sum(books.sent[job_id].started_at is not None for job_id in outbound.sent)
+    return ClusterForm(outbound.cluster.name, not outbound.fault, outbound.fault, len(outbound.sent) - running, running)
 
 
 @routes.get("/")
@@ -173,6 +199,7 @@ async def status(request: web.Request) -> web.Response:
             gpu_fault=service.engine.books.machine.fault,
             incarnation=service.incarnation,
             store_fault=service.engine.store_fault,
+            uid=os.geteuid(),
             state_dir=service.state.root.encode(errors="replace").decode(),
         )
     )
@@ -188,7 +215,7 @@ async def info(request: web.Request) -> web.Response:
         Info(
             gpus=_gpu_forms(service.engine),
             allowed_gpu_indices=books.controls.allowed_gpus,
-            gpu_allocation_strategy=books.policy.strategy,
+            gpu_allocation_strategy="random" if books.policy.strategy == "random" else "sequential",
             executor=service.settings.executor.type,
             gpu_fault=books.machine.fault,
             draining=books.controls.draining,
@@ -200,5 +227,10 @@ async def info(request: web.Request) -> web.Response:
                 for r in room.site.reservations
                 if r.count and r.start <= now
             ],
+            placement=books.policy.strategy,
+            cpus_total=books.machine.cpus,
+            cpus_free=max(0, room.free_cpus),
+            clusters=[_cluster_form(books, outbound) for outbound in books.outbound.values()],
+            enforcement=enforcement(service.settings, books.machine, service.local.cgroup_versions),
         )
     )

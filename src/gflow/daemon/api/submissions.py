@@ -1,5 +1,6 @@
 """Routes that make jobs."""
 
+import os
 import uuid
 
 from aiohttp import web
@@ -7,6 +8,7 @@ from msgspec import UNSET, Struct, UnsetType, structs
 
 from gflow.daemon import selection
 from gflow.daemon.api import identity
+from gflow.daemon.api.applying import apply
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, reply
 from gflow.daemon.api.request_forms import (
@@ -21,7 +23,8 @@ from gflow.daemon.api.request_forms import (
 )
 from gflow.daemon.api.scripts import read_script
 from gflow.daemon.service import Service
-from gflow.model.errors import Conflict, TooLarge
+from gflow.machine import errands
+from gflow.model.errors import Conflict, Invalid, TooLarge
 from gflow.model.limits import MAX_JOBS_PER_BATCH, MAX_SUBMISSION_BYTES
 from gflow.model.states import ENDED, State
 from gflow.scheduler.events import Outcome, Redo, Request, Submit
@@ -62,11 +65,11 @@ class Redone(Struct):
     warnings: list[str]
 
 
-async def _with_script_texts(requests: list[Request], blobs: Blobs) -> list[Request]:
+async def _with_script_texts(requests: list[Request], owner: int, blobs: Blobs) -> list[Request]:
     """A script runs as it was when submitted, also for a client that sends only its path."""
     digests = {}
     for path in {r.spec.script for r in requests if r.spec.script is not None and r.spec.script_text is None}:
-        if (text := await read_script(path)) is not None:
+        if (text := await read_script(path, owner)) is not None:
             digests[path] = blobs.keep(text)
     return [
         structs.replace(request, spec=structs.replace(request.spec, script_text=digests[request.spec.script]))
@@ -77,13 +80,16 @@ async def _with_script_texts(requests: list[Request], blobs: Blobs) -> list[Requ
 
 
 async def _submit(request: web.Request, jobs: list[tuple[JobRequest, list[TaskRequest]]]) -> Outcome:
-    service, uid = request.app[SERVICE], identity.caller(request).uid
-    blobs = Blobs()
-    requests = [request_of(job, [task_of(task, job) for task in tasks], uid, service, blobs) for job, tasks in jobs]
-    requests = await _with_script_texts(requests, blobs)
+    service, by, blobs = request.app[SERVICE], identity.caller(request), Blobs()
+    for job, _ in jobs:
+        job.submitted_by = identity.counted_name(request, job.submitted_by)
+        if job.terminal is not None and by.uid != os.geteuid() and not errands.is_another(by.uid):
+            raise Invalid("This daemon runs jobs as its own account, which cannot have your terminal; use gbatch")
+    requests = [request_of(job, [task_of(task, job) for task in tasks], by.uid, service, blobs) for job, tasks in jobs]
+    requests = await _with_script_texts(requests, by.uid, blobs)
     if any(job.gpus for job, _ in jobs):
         await service.watcher.freshen()
-    outcome = await service.engine.apply(Submit(requests), blobs)
+    outcome = await apply(request, Submit(requests, by), blobs)
     outcome.warnings += service.notifier.warnings(each.spec for each in requests)
     return outcome
 
@@ -93,7 +99,7 @@ def _named(outcome: Outcome) -> list[NewJob]:
 
 
 @routes.post("/jobs")
-@described("Submit one job", body=JobRequest, reply=NewJobWithWarnings, status=201)
+@described("Submit one job", body=JobRequest, reply=NewJobWithWarnings, status=201, checks_rights=True)
 async def submit_one(request: web.Request) -> web.Response:
     job = await body(request, JobRequest)
     outcome = await _submit(request, [(job, [job])])
@@ -101,7 +107,9 @@ async def submit_one(request: web.Request) -> web.Response:
 
 
 @routes.post("/jobs/batch")
-@described("Submit several jobs, all or none", body=list[JobRequest], reply=list[NewJob], status=201)
+@described(
+    "Submit several jobs, all or none", body=list[JobRequest], reply=list[NewJob], status=201, checks_rights=True
+)
 async def submit_batch(request: web.Request) -> web.Response:
     jobs = await body(request, list[JobRequest])
     if len(jobs) > MAX_JOBS_PER_BATCH:
@@ -110,7 +118,13 @@ async def submit_batch(request: web.Request) -> web.Response:
 
 
 @routes.post("/submissions")
-@described("Submit tasks that share one request, all or none", body=SubmissionRequest, reply=Submitted, status=201)
+@described(
+    "Submit tasks that share one request, all or none",
+    body=SubmissionRequest,
+    reply=Submitted,
+    status=201,
+    checks_rights=True,
+)
 async def submit_tasks(request: web.Request) -> web.Response:
     submission = await body(request, SubmissionRequest, MAX_SUBMISSION_BYTES)
     job = submission.job
@@ -131,24 +145,25 @@ def _to_redo(service: Service, redo: RedoRequest) -> list[int]:
 
 
 @routes.post("/jobs/redo")
-@described("Submit jobs again", body=RedoRequest, reply=Redone, status=201)
+@described("Submit jobs again", body=RedoRequest, reply=Redone, status=201, checks_rights=True)
 async def redo_jobs(request: web.Request) -> web.Response:
-    service, uid = request.app[SERVICE], identity.caller(request).uid
+    service, by = request.app[SERVICE], identity.caller(request)
     redo = await body(request, RedoRequest)
+    redo.user = identity.counted_name(request, redo.user)
     redo.ids = selection.pinned(service.store, redo.ids, redo.user)
     changes = changes_of(redo.changes, service.resolver(redo.user))
     blobs, scripts = Blobs(), {}
-    sources = service.engine.scheduler.to_redo(_to_redo(service, redo), redo.cascade)
-    for path in {job.spec.script for job in sources if job.spec.script is not None}:
-        if (text := await read_script(path)) is not None:
-            scripts[path] = blobs.keep(text)
+    sources = service.engine.scheduler.to_redo(_to_redo(service, redo), redo.cascade, by)
+    for owner, path in {(job.spec.uid, job.spec.script) for job in sources if job.spec.script is not None}:
+        if (text := await read_script(path, owner)) is not None:
+            scripts[owner, path] = blobs.keep(text)
     named: set[int] = set()
 
     def event() -> Redo:
         named.update(ids := _to_redo(service, redo))
-        return Redo(ids, uid, redo.user, changes, redo.cascade, scripts)
+        return Redo(ids, by, redo.user, changes, redo.cascade, scripts)
 
     await service.watcher.freshen()
-    outcome = await service.engine.apply(event, blobs)
+    outcome = await apply(request, event, blobs)
     jobs = [RedoneJob(job.id, job.name, job.redone_from, job.redone_from not in named) for job in outcome.done]
     return reply(Redone(jobs, outcome.warnings), 201)

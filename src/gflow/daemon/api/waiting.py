@@ -6,6 +6,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from gflow.daemon import selection
+from gflow.daemon.api import identity
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, encode, query, stream
 from gflow.daemon.api.job_forms import JobForm, job_form
@@ -35,7 +36,7 @@ class Progress(Struct):
 @described("Report progress until jobs have ended", query=_WaitQuery, reply=Progress, media="application/x-ndjson")
 async def wait(request: web.Request) -> web.StreamResponse:
     service, wanted = request.app[SERVICE], query(request, _WaitQuery)
-    engine = service.engine
+    engine, wanted.user = service.engine, identity.counted_name(request, wanted.user)
     ids = selection.pinned(service.store, wanted.ids, wanted.user)
     vigil = Vigil(engine, selection.select(service.store, ids, wanted.user))
     with vigil.watching():

@@ -14,6 +14,8 @@ Seconds = Annotated[int, Meta(ge=0, le=MAX_DURATION_SECS)]
 UnixSeconds = Annotated[int, Meta(ge=0, le=MAX_UNIX_TIME)]
 AnySeconds = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0)]
+SignalNumber = Annotated[int, Meta(ge=1, le=64)]
+Name = Annotated[str, Meta(max_length=256)]
 _Nanos = Annotated[int, Meta(ge=0, lt=10**9)]
 DependencyMode = Literal["All", "Any"]
 SharingMode = Literal["Exclusive", "Shared"]
@@ -45,9 +47,16 @@ class Notifications(Struct, frozen=True, omit_defaults=True):
 
 
 class Signal(Struct):
-    signal: Annotated[int, Meta(ge=1, le=64)]
+    signal: SignalNumber
     lead_secs: Seconds = 60
     main_only: bool = False
+
+
+class Slurm(Struct):
+    """For the Slurm look-alikes, and no promise to anyone else."""
+
+    requeue: bool = True
+    labels: Annotated[dict[Name, Annotated[str, Meta(max_length=4096)]], Meta(max_length=64)] = {}
 
 
 TimeIn = Time | tuple[UnixSeconds, _Nanos]

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable
 
-from gflow.config.paths import StateDir
+from gflow.config.paths import StateDir, user_state_dir
 from gflow.daemon.settings import Checked
 from gflow.store import gflow_state
 
 
 def import_at_first_start(state: StateDir, checked: Checked, tell: Callable[[str], None]) -> None:
     """Called with the lock held, before the database is opened."""
-    signs = (os.path.join(state.root, name) for name in gflow_state.FILES)
-    if not os.path.exists(state.database) and any(map(os.path.lexists, signs)):
-        from gflow.daemon.importing import takeover
+    for directory in dict.fromkeys((state.root, user_state_dir())):  # gflow kept root's state in its home too
+        signs = (os.path.join(directory, name) for name in gflow_state.FILES)
+        if not os.path.exists(state.database) and any(map(os.path.lexists, signs)):
+            from gflow.daemon.importing import takeover
 
-        takeover.at_first_start(state, checked, tell)
+            takeover.at_first_start(directory, state, checked, tell)

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import pwd
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -14,7 +13,7 @@ from gflow.config import lock
 from gflow.config.paths import StateDir
 from gflow.daemon.importing import old_daemon, report
 from gflow.daemon.settings import Checked
-from gflow.machine import host
+from gflow.machine import accounts, host
 from gflow.model.errors import Conflict
 from gflow.model.units import plural
 from gflow.store.database import Store
@@ -24,10 +23,10 @@ from gflow.store.gflow_state.ownership import Accounts
 Tell = Callable[[str], None]
 
 
-def at_first_start(state: StateDir, checked: Checked, tell: Tell) -> None:
-    old_daemon.refuse_if_running(state.root, None)  # the port is ours by now
-    if files.has_state(state.root):
-        for line in _take_over(state.root, state, checked, tell):
+def at_first_start(directory: str, state: StateDir, checked: Checked, tell: Tell) -> None:
+    old_daemon.refuse_if_running(directory, None)  # the port is ours by now
+    if files.has_state(directory):
+        for line in _take_over(directory, state, checked, tell):
             tell(line)
 
 
@@ -69,20 +68,13 @@ def _last_id_if_empty(state: StateDir) -> int:
         return store.next_id - 1
 
 
-def _uid_of(name: str) -> int | None:
-    try:
-        return pwd.getpwnam(name).pw_uid
-    except (KeyError, ValueError):
-        return None
-
-
 def _take_over(path: str, state: StateDir | None, checked: Checked, tell: Tell, last_id: int = 0) -> list[str]:
     """Returns the report. Without a state directory it only reads."""
     tell(f"Reading gflow's state in {path}")
     gc.disable()  # a long history makes many objects and no garbage
     try:
         found = files.read(path)
-        converted = conversion.convert(found, Accounts(os.geteuid(), found.owner, _uid_of), time.time())
+        converted = conversion.convert(found, Accounts(os.geteuid(), found.owner, accounts.uid_of), time.time())
         found.state.jobs.clear()
         converted.last_id = max(converted.last_id, last_id)
         gpus_configured = checked.settings.daemon.gpus is not None

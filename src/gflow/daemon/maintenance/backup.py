@@ -6,18 +6,21 @@ import os
 import sqlite3
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 
 from msgspec import Struct
 
 from gflow.config.paths import StateDir
-from gflow.model.errors import Conflict, Invalid, Unavailable
+from gflow.daemon.maintenance import delivery
+from gflow.machine import errands
+from gflow.model.errors import Invalid, Unavailable
 from gflow.model.text import printable
 from gflow.store import maintenance
 from gflow.store.database import Store
-from gflow.store.disk import sync
 
 log = logging.getLogger(__name__)
+
+_PARTIAL = "other people's environments and scripts are left out; a backup made by the daemon's own account has them"
 
 
 class Backup(Struct):
@@ -25,67 +28,51 @@ class Backup(Struct):
     size_bytes: int
     paused_secs: float
     """For how long the daemon did nothing else."""
+    warnings: list[str]
 
 
-async def back_up(store: Store, state: StateDir, path: str, force: bool) -> Backup:
+async def back_up(store: Store, state: StateDir, path: str, force: bool, uid: int) -> Backup:
+    """The file is written with the rights of `uid`, and holds nothing that that account could not read anyway."""
+    sees_all = uid in (0, os.geteuid())
     try:
-        target = await asyncio.to_thread(_checked_target, state, path, force)
+        target = await asyncio.to_thread(_target, state, path, force, uid)
         began, now = time.perf_counter(), time.time()
         copy = maintenance.copy_to_memory(store)
         paused_secs = time.perf_counter() - began
-        jobs, size = await asyncio.to_thread(_write, copy, target, force, now)
+        jobs, size = await asyncio.to_thread(_write, copy, state, target, force, uid, now)
     except OSError as error:
         raise Invalid(f"Cannot write {printable(path)}: {error.strerror}; choose another place") from None
     except sqlite3.Error as error:
         raise Unavailable(f"Cannot write {printable(path)}: {error}; check the free space there") from None
     log.info("Backed up %d jobs to %s", jobs, printable(target))
-    return Backup(jobs, size, paused_secs)
+    return Backup(jobs, size, paused_secs, [] if sees_all else [_PARTIAL])
 
 
-def _checked_target(state: StateDir, path: str, force: bool) -> str:
-    if not os.path.isabs(path):
-        raise Invalid(f"The backup's path must be absolute, and {path!r} is not")
-    target, root = os.path.realpath(path), os.path.realpath(state.root)
-    database = os.path.realpath(state.database)  # it may be a link to another disk
-    if os.path.commonpath([target, root]) == root or target in (database + end for end in ("", "-wal", "-journal")):
-        raise Invalid(f"{printable(path)} is among the daemon's own files; put the backup outside {printable(root)}")
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise Invalid(f"{printable(path)} is not a regular file; give the name of a file to write")
-    if os.path.exists(target) and not force:
-        raise _exists(path)
-    return target
+def _target(state: StateDir, path: str, force: bool, uid: int) -> str:
+    ours = os.path.realpath(state.root), os.path.realpath(state.database)
+    return str(errands.call_as(uid, delivery.checked_target, path, force, *ours))
 
 
-def _exists(path: str) -> Conflict:
-    return Conflict(f"{printable(path)} exists already; choose another name, or give --force")
-
-
-def _write(copy: sqlite3.Connection, target: str, force: bool, now: float) -> tuple[int, int]:
-    directory = os.path.dirname(target)
+def _write(
+    copy: sqlite3.Connection, state: StateDir, target: str, force: bool, uid: int, now: float
+) -> tuple[int, int]:
+    """Returns the numbers of jobs and of bytes."""
     with closing(copy):
-        descriptor, draft = tempfile.mkstemp(prefix=".gflow-backup-", dir=directory)
-        os.close(descriptor)
-        try:
-            maintenance.disarm(copy, now)
-            with closing(sqlite3.connect(draft, isolation_level=None)) as file:
-                file.execute("PRAGMA locking_mode = EXCLUSIVE")
-                copy.backup(file)
-                file.execute("PRAGMA journal_mode = DELETE")  # one file, which can be read on any file system
-            sync(draft)
-            size = os.path.getsize(draft)
-            _publish(draft, target, force)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
-        sync(directory)
-        return maintenance.count_jobs(copy), size
+        maintenance.disarm(copy, now)
+        if uid not in (0, os.geteuid()):
+            maintenance.keep_only_secrets_of(copy, uid)
+        if not errands.is_another(uid):
+            with delivery.drafting(target, force) as draft:
+                return _save(copy, draft)
+        with tempfile.NamedTemporaryFile(prefix="backup-", dir=state.root) as draft_file:
+            counts = _save(copy, draft_file.name)
+            errands.call_as(uid, delivery.copy_input, target, force, stdin=draft_file)
+            return counts
 
 
-def _publish(draft: str, target: str, force: bool) -> None:
-    if not force:
-        with suppress(OSError):  # unlike a rename it never overwrites, but not every file system has links
-            os.link(draft, target)
-            return
-        if os.path.lexists(target):
-            raise _exists(target)
-    os.replace(draft, target)
+def _save(copy: sqlite3.Connection, path: str) -> tuple[int, int]:
+    with closing(sqlite3.connect(path, isolation_level=None)) as file:
+        file.execute("PRAGMA locking_mode = EXCLUSIVE")
+        copy.backup(file)
+        file.execute("PRAGMA journal_mode = DELETE")  # one file, which can be read on any file system
+    return maintenance.count_jobs(copy), os.path.getsize(path)

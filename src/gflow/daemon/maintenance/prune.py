@@ -20,6 +20,7 @@ from msgspec import Struct
 from gflow.config.paths import StateDir
 from gflow.daemon.engine import Engine, Step
 from gflow.daemon.maintenance import snapshots
+from gflow.machine import errands
 from gflow.model.errors import Conflict, Unavailable
 from gflow.model.job import Job, Spec
 from gflow.model.text import from_bytes, printable
@@ -27,6 +28,7 @@ from gflow.store import maintenance
 
 log = logging.getLogger(__name__)
 
+_ANY_STORE = "/gflow/snapshots/"
 _BATCH = 1000
 _UNCLAIMED_SECS = 86400  # a snapshot is taken before its job is submitted
 _BREATH_SECS = 0.001  # a request takes several turns of the loop, and should not wait for a batch at each
@@ -80,6 +82,8 @@ class _Pruning:
         self._unseen: list[Job] = list(engine.books.jobs.values())
         self._gone: set[int] = set()
         self._released_snapshots: set[str] = set()
+        self._others_snapshots: set[tuple[str, str, int]] = set()
+        """Store, name and owner of those that lie in the state directories of other accounts."""
         # What must stay. These only grow.
         self._sweeps: set[int] = set()
         self._specs: set[int] = set()
@@ -126,7 +130,7 @@ class _Pruning:
         """Its own, and any that it was submitted from or names."""
         own = (spec.snapshot.path, spec.snapshot.source) if spec.snapshot else ()
         for text in filter(None, (*own, spec.directory, spec.script, spec.output, spec.command, *spec.arguments)):
-            for prefix in self._prefixes:
+            for prefix in (*self._prefixes, _ANY_STORE):
                 for rest in from_bytes(text).split(prefix)[1:]:
                     yield rest.partition("/")[0]
                     yield re.split(r"""[/\s'";&|)]""", rest, maxsplit=1)[0]
@@ -180,12 +184,19 @@ class _Pruning:
             for spec_id, spec in specs.items():
                 if spec_id in self._specs:
                     self._keep_parts(spec)
-                elif spec.snapshot and os.path.dirname(path := from_bytes(spec.snapshot.path)) + "/" in self._prefixes:
-                    self._released_snapshots.add(os.path.basename(path))
+                elif spec.snapshot:
+                    self._release(*os.path.split(from_bytes(spec.snapshot.path)), spec.uid)
             if (unused := specs.keys() - self._specs) and not self._dry_run:
                 maintenance.delete_specs(self._store, unused)
             after = max(specs)
             await self._next_batch()
+
+    def _release(self, store: str, name: str, owner: int) -> None:
+        if errands.is_another(owner):
+            if f"{store}/".endswith(_ANY_STORE):
+                self._others_snapshots.add((store, name, owner))
+        elif f"{store}/" in self._prefixes:
+            self._released_snapshots.add(name)
 
     async def _prune_blobs(self) -> None:
         await self._next_batch()
@@ -202,19 +213,26 @@ class _Pruning:
         store = self._snapshot_store
         taken = await asyncio.to_thread(snapshots.listed, store)
         unclaimed = {name for name, at in taken.items() if at < min(self._cutoff, time.time() - _UNCLAIMED_SECS)}
-        for name in sorted((self._released_snapshots | unclaimed) - {"", ".", ".."}):
+        own = {(store, name, os.geteuid()) for name in self._released_snapshots | unclaimed}
+        for place, name, owner in sorted(own | self._others_snapshots):
             await self._next_batch()
-            if name in self._snapshots:
-                continue
-            removal = snapshots.Removal(store, name, self._dry_run)
-            await asyncio.to_thread(removal.run)
-            self.done.freed_bytes += removal.freed_bytes
-            if removal.left:
-                inside = [printable(path[len(name) + 1 :]) for path in removal.left if path != name]
-                inside.sort(key=lambda path: path.endswith("__pycache__"))
-                self.done.kept_snapshots.append(KeptSnapshot(printable(os.path.join(store, name)), inside[:3]))
-            elif name in taken:
-                self.done.snapshots += 1
+            if name not in self._snapshots and name not in ("", ".", ".."):
+                await self._remove_snapshot(place, name, owner)
+
+    async def _remove_snapshot(self, store: str, name: str, owner: int) -> None:
+        try:
+            removal = await asyncio.to_thread(errands.call_as, owner, snapshots.remove, store, name, self._dry_run)
+        except OSError as error:
+            self.done.warnings.append(f"cannot remove {printable(os.path.join(store, name))}: {error.strerror}")
+            return
+        was_listed, freed_bytes, left = removal
+        self.done.freed_bytes += freed_bytes
+        if left:
+            inside = [printable(path[len(name) + 1 :]) for path in left if path != name]
+            inside.sort(key=lambda path: path.endswith("__pycache__"))
+            self.done.kept_snapshots.append(KeptSnapshot(printable(os.path.join(store, name)), inside[:3]))
+        elif was_listed:
+            self.done.snapshots += 1
 
 
 def _logs_by_job(directory: str) -> dict[int, list[str]]:

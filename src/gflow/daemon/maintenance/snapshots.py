@@ -25,7 +25,14 @@ def listed(store: str) -> dict[str, float]:
     return {name: taken for name, taken in found.items() if name not in ("", ".", "..")}
 
 
-class Removal:
+def remove(store: str, name: str, dry_run: bool) -> tuple[bool, int, list[str]]:
+    """Whether it had a manifest, the bytes freed, and what stays."""
+    had_manifest, removal = os.path.isfile(os.path.join(store, name + _SUFFIX)), _Removal(store, name, dry_run)
+    removal.run()
+    return had_manifest, removal.freed_bytes, removal.left
+
+
+class _Removal:
     def __init__(self, store: str, name: str, dry_run: bool) -> None:
         self._store, self._name, self._dry_run = store, name, dry_run
         self.freed_bytes = 0

@@ -75,10 +75,14 @@ def _bring_logs(jobs: Sequence[Job], theirs: str, ours: str, undo: ExitStack) ->
     if not os.path.isdir(theirs) or os.path.samefile(theirs, ours):
         return 0
     names, brought = set(os.listdir(theirs)), 0
+    keeper = os.stat(os.path.dirname(theirs)).st_uid
+    os.chmod(ours, 0o700)  # until the daemon has closed each of them to other accounts
     for job in jobs:
         name = f"{job.id}.log"
         old, new = os.path.join(theirs, name), os.path.join(ours, name)
         if name not in names or not stat.S_ISREG((status := os.lstat(old)).st_mode):
+            continue
+        if os.geteuid() == 0 and keeper not in (0, status.st_uid):  # `logs` may lead to somebody else's files
             continue
         brought += 1
         if os.path.exists(new) and os.path.samestat(status, os.stat(new)):

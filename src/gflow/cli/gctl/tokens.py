@@ -1,0 +1,32 @@
+"""gctl token."""
+
+import sys
+from argparse import Namespace
+
+from gflow.cli import table
+from gflow.client.client import Client, seconds_of
+from gflow.model.text import printable
+from gflow.model.times import format_local
+
+
+def create(client: Client, options: Namespace) -> None:
+    made = client.call("POST", "/tokens", {"user": options.user, "label": options.label or ""})
+    print(made["token"], flush=True)
+    print(
+        f"Token {made['id']} acts as {printable(made['user'])}, and is shown only now."
+        " On the other machine, set client.url and client.token.",
+        file=sys.stderr,
+    )
+
+
+def list_all(client: Client, options: Namespace) -> None:
+    rows = [
+        [str(token["id"]), token["user"], format_local(seconds_of(token["created_at"])), token["label"]]
+        for token in client.call("GET", "/tokens")
+    ]
+    sys.stdout.write(table.render([["ID", "USER", "CREATED", "LABEL"], *rows], gap=2) if rows else "No tokens.\n")
+
+
+def revoke(client: Client, options: Namespace) -> None:
+    token = client.call("DELETE", f"/tokens/{options.id}")
+    print(f"Token {token['id']} of {printable(token['user'])} is revoked.")

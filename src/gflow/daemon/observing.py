@@ -1,0 +1,34 @@
+"""Looking at the running jobs now and then, for as long as there are any."""
+
+import asyncio
+import logging
+
+from gflow.daemon.engine import Engine, Step
+from gflow.machine.survey import Survey
+from gflow.scheduler.events import Observed
+
+log = logging.getLogger(__name__)
+
+
+async def observe(engine: Engine, every_secs: float) -> None:
+    survey, has_jobs = Survey(every_secs), asyncio.Event()
+
+    def note(step: Step | None = None) -> None:
+        (has_jobs.set if engine.books.tenants else has_jobs.clear)()
+
+    engine.observers.add(note)
+    note()
+    while True:
+        await has_jobs.wait()
+        await asyncio.sleep(every_secs)
+        jobs = [tenant.job for tenant in engine.books.tenants.values()]
+        runs = {job.id: job.run for job in jobs}
+        peaks = {job.id: job.measured.peak_memory_mb or 0 for job in jobs if job.measured}
+        try:
+            uses = await asyncio.to_thread(survey.take, engine.backend.supervisors(), peaks)
+        except Exception:  # the GPUs are still worth watching
+            log.exception("Measuring the jobs failed")
+            uses = {}
+        if engine.store_fault is None:  # or they would pile up until the disk has room
+            live = engine.books.jobs
+            engine.post(Observed({i: use for i, use in uses.items() if i in live and live[i].run == runs.get(i)}))

@@ -1,0 +1,32 @@
+"""What a run was seen to use, and what was found wrong with that."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+AlertKind = Literal["idle", "wrong_gpu", "over_memory"]
+
+
+class Alert(Struct, frozen=True):
+    kind: AlertKind
+    text: str
+
+
+class HostUse(Struct, frozen=True):
+    cpu_secs: float | None = None
+    memory_mb: int | None = None
+
+
+class Measured(Struct, frozen=True, omit_defaults=True):
+    cpu_secs: float | None = None
+    peak_memory_mb: int | None = None
+    peak_gpu_memory_mb: int | None = None
+    """On any one GPU."""
+    watched_gpu_secs: float = 0
+    busy_gpu_secs: float = 0
+    """The watched time, weighted by load."""
+    alerts: tuple[Alert, ...] = ()
+
+    @property
+    def gpu_load_percent(self) -> float | None:
+        return 100 * self.busy_gpu_secs / self.watched_gpu_secs if self.watched_gpu_secs else None
