@@ -1,6 +1,8 @@
 import dataclasses
 import itertools
+import os
 import pickle
+import pwd
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -22,6 +24,8 @@ def test_a_job_runs_with_the_callers_directory_and_environment(here, client, mon
     assert client.log(job.id, last=1) == f"{here.work}/sub\n"
     assert (ended.state, ended.exit_code, ended.gpu_ids, ended.user) == ("Finished", 0, (0, 1), "u1")
     assert ended.submitted_at <= ended.started_at <= ended.finished_at <= datetime.now(UTC)
+    assert (ended.owner, ended.warnings, ended.remote) == (pwd.getpwuid(os.geteuid()).pw_name, (), None)
+    assert dataclasses.asdict(ended.usage) == here.job(job.id)["usage"]
     assert repr(ended) == f"<Job {job.id} 'first': Finished>"
     assert {ended} == {client.get("@"), pickle.loads(pickle.dumps(ended))}
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -40,12 +44,12 @@ def test_options_mean_what_they_mean_to_gbatch(here, client):
         f"--gpus gpu:1 --shared --gpu-memory 1G --memory 100M --time 1h30m --grace 5 --signal USR1@30 --name n -P p"
         f" --priority 7 --begin 2099-01-01T00:00Z -d afterany:{first.id} --no-auto-cancel --max-retries 2 --hold"
         " --retry-on failure,timeout --retry-delay 1m --preemptible --output o-%j --conda-env e"
-        " --notify-email u1@example.org"
+        " --notify-email u1@example.org --cpus 1 --error e-%j"
     )
     common = {
         "shared": True, "signal": "USR1@30", "name": "n", "project": "p", "priority": 7, "auto_cancel": False,
         "depends_on": f"afterany:{first.id}", "max_retries": 2, "hold": True, "preemptible": True, "conda_env": "e",
-        "notify_email": "u1@example.org",
+        "notify_email": "u1@example.org", "cpus": 1, "error": "e-%j",
     }  # fmt: skip
     as_text = client.submit(
         "true", gpus="gpu:1", gpu_memory="1G", memory="100M", time="1h30m", grace="5", begin="2099-01-01T00:00Z",
@@ -83,6 +87,10 @@ def test_options_mean_what_they_mean_to_gbatch(here, client):
         ({"retry_on": "luck"}, gflow.Invalid, "Unknown cause 'luck'"),
         ({"notify_email": "u1"}, gflow.Invalid, "not an address"),
         ({"notify_on": "job_failed"}, gflow.Invalid, "without notify_email"),
+        ({"gpus": "a100:1"}, gflow.Invalid, "a100"),
+        ({"cluster": "far", "nodes": 2, "export": ["A"]}, gflow.Invalid, "far"),
+        ({"nodes": 2}, gflow.Invalid, "cluster"),
+        ({"export": "A=1"}, gflow.Invalid, "only the names"),
         ({"env": {"A": 1}}, gflow.Invalid, "value of A is not text"),
         ({"env": {"A=": "1"}}, gflow.Invalid, "not the name of a variable"),
         ({"cwd": "nowhere"}, gflow.Invalid, "no directory"),
@@ -140,9 +148,10 @@ def test_changing_jobs(client):
     assert client.hold(job) == [job.id]
     with pytest.raises(TimeoutError):
         client.wait(job, timeout=0.05)
-    assert client.update(job, command=["echo", "{x}"], parameters={"x": 1}, priority=3, time=None) == [job.id]
+    assert client.update(job, command=["echo", "{x}"], parameters={"x": 1}, priority=3, time=None, cpus=1) == [job.id]
     changed = client.get(job)
     assert (changed.state, changed.priority, changed.time, changed.parameters) == ("Hold", 3, None, {"x": "1"})
+    assert changed.cpus == 1
     with pytest.raises(gflow.Invalid, match="9 GPUs"):
         client.update(job, gpus=9)
     with pytest.raises(gflow.Invalid, match="priority cannot be removed"):

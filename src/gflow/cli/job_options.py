@@ -11,10 +11,10 @@ from argparse import ArgumentTypeError, Namespace
 
 from gflow.cli.parser import Parser, integer
 from gflow.client.client import wire_duration, wire_time
+from gflow.client.job_values import dependency_list, plain_text, warning_signal, working_directory
 from gflow.model.errors import Invalid
-from gflow.model.references import parse_dependency, split_list
 from gflow.model.text import to_wire
-from gflow.model.units import is_count, parse_duration, parse_gpus, parse_memory, parse_seconds
+from gflow.model.units import parse_duration, parse_gpus, parse_memory, parse_seconds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,37 +35,6 @@ def start_time(text: str) -> float:
     from gflow.model.times import parse_start
 
     return parse_start(text, time.time())
-
-
-def dependency_list(text: str) -> list[str]:
-    """A kind holds for the words after it too, so that `afterany:1,2` means what it seems to."""
-    words, kind = [], ""
-    for word in split_list(text):
-        if word.strip().startswith("after"):
-            kind = f"{parse_dependency(word)[0]}:"
-        else:
-            word = kind + word  # noqa: PLW2901
-            parse_dependency(word)
-        words.append(word)
-    return words
-
-
-def plain_text(text: str) -> str:
-    """For a value that is a name to the daemon, and not bytes for a program."""
-    if not isinstance(to_wire(text), str):
-        raise Invalid(f"{text!r} is not valid UTF-8; choose another name")
-    return text
-
-
-def _warning_signal(text: str) -> Json:
-    import signal
-
-    name, at, lead = text.strip().upper().removeprefix("B:").partition("@")
-    number = int(name) if is_count(name) else getattr(signal.Signals, f"SIG{name.removeprefix('SIG')}", 0)
-    if number not in signal.valid_signals():
-        raise Invalid(f"Invalid --signal {text!r}; use a signal's name or number and seconds, such as USR1@60")
-    lead_secs = parse_seconds(lead, "lead time") if at else 60
-    return {"signal": int(number), "lead_secs": lead_secs, "main_only": text.strip().upper().startswith("B:")}
 
 
 def add_job_options(parser: Parser) -> None:
@@ -89,7 +58,7 @@ def add_job_options(parser: Parser) -> None:
         help="such as 90 (minutes) or 2h",
     )
     add("--grace", type=lambda text: parse_seconds(text, "grace time"), metavar="SECS", help="from TERM to KILL")
-    add("--signal", type=_warning_signal, metavar="SIG@SECS", help="warn the job before its time limit: USR1@60")
+    add("--signal", type=warning_signal, metavar="SIG@SECS", help="warn the job before its time limit: USR1@60")
 
     group = parser.add_argument_group("identity and order")
     add = group.add_argument
@@ -103,15 +72,6 @@ def add_job_options(parser: Parser) -> None:
     one_of("--depends-on-all", type=dependency_list, metavar="IDS", help="after all of these have succeeded")
     one_of("--depends-on-any", type=dependency_list, metavar="IDS", help="after one of these has succeeded")
     flag("--no-auto-cancel", help="stay queued when the dependencies can no longer be met")
-
-
-def working_directory() -> str:
-    """By the name that the shell uses for it, through symbolic links."""
-    try:
-        physical, logical = os.getcwd(), os.environ.get("PWD", "")
-    except FileNotFoundError:
-        raise Invalid("The current directory no longer exists; change to one that does") from None
-    return logical if os.path.isabs(logical) and os.path.realpath(logical) == physical else physical
 
 
 def job_of(options: Namespace) -> Json:

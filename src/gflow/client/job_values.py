@@ -14,15 +14,6 @@ if TYPE_CHECKING:
     from gflow.client.client import Json
 
 
-def gpu_request(text: str) -> tuple[int, str | None]:
-    """The count and the model, from `2`, `gpu:2`, `a100:2` or `gpu:a100:2`."""
-    word = text.strip().lower()
-    model, _, count = ("1" if word == "gpu" else word.removeprefix("gpu:")).rpartition(":")
-    if not is_count(count) or ":" in model or is_count(model):
-        raise Invalid(f"{text!r} is not a number of GPUs, such as 2 or a100:2")
-    return int(count), model or None
-
-
 def dependency_list(text: str) -> list[str]:
     """A kind holds for the words after it too, so that `afterany:1,2` means what it seems to."""
     words, kind = [], ""

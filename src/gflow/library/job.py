@@ -45,7 +45,7 @@ class Job:
     warnings: tuple[str, ...]
     user: str
     """The name that quotas and fair share count."""
-    owner: str | None
+    owner: str
     """The account that submitted it."""
     project: str | None
 
@@ -64,7 +64,7 @@ class Job:
     gpus: int
     gpu_model: str | None
     gpu_ids: tuple[int, ...]
-    cpus: int | None
+    cpus: int
     memory_mb: int | None
     gpu_memory_mb: int | None
     time: timedelta | None
@@ -112,9 +112,9 @@ def job_from(form: Json) -> Job:
         name=form["name"],
         state=State(form["state"]),
         detail=form["detail"],
-        warnings=tuple(form.get("warnings", ())),
+        warnings=tuple(form["warnings"]),
         user=form["submitted_by"],
-        owner=form.get("owner"),
+        owner=form["owner"],
         project=form["project"],
         command=form["command"],
         script=form["script"],
@@ -126,20 +126,20 @@ def job_from(form: Json) -> Job:
         replaced_by=form["replaced_by"],
         depends_on=tuple(form["dependencies"]),
         gpus=form["gpus"],
-        gpu_model=form.get("gpu_model"),
+        gpu_model=form["gpu_model"],
         gpu_ids=tuple(form["gpu_ids"] or ()),
-        cpus=form.get("cpus"),
+        cpus=form["cpus"],
         memory_mb=form["memory_limit_mb"],
         gpu_memory_mb=form["gpu_memory_limit_mb"],
         time=form["time_limit"] and timedelta(seconds=seconds_of(form["time_limit"])),
         priority=form["priority"],
-        cluster=form.get("cluster"),
-        remote=_part(Remote, form.get("remote")),
+        cluster=form["cluster"],
+        remote=_part(Remote, form["remote"]),
         submitted_at=_instant(form["submitted_at"]),
         estimated_start=form["estimated_start"] and _instant(form["estimated_start"]),
         started_at=form["started_at"] and _instant(form["started_at"]),
         finished_at=form["finished_at"] and _instant(form["finished_at"]),
         exit_code=form["exit_code"],
         signal=form["signal"],
-        usage=_part(Usage, form.get("usage")),
+        usage=_part(Usage, form["usage"]),
     )

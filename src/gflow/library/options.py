@@ -20,7 +20,7 @@ from gflow.model.parameters import NAME_RULE, is_name, refuse_case_twins
 from gflow.model.shell import join_words
 from gflow.model.text import to_wire
 from gflow.model.times import parse_start
-from gflow.model.units import parse_duration, parse_memory, parse_seconds
+from gflow.model.units import parse_duration, parse_gpus, parse_memory, parse_seconds
 
 if TYPE_CHECKING:
     from gflow.client.client import Json
@@ -34,6 +34,7 @@ class JobChanges(TypedDict, total=False):
     """The options that can be changed while a job waits."""
 
     gpus: int | str | None
+    cpus: int | None
     gpu_memory: int | str | None
     memory: int | str | None
     time: str | timedelta | None
@@ -51,7 +52,6 @@ class JobChanges(TypedDict, total=False):
 class JobOptions(JobChanges, total=False):
     """What a job asks for. None is the same as leaving an option out."""
 
-    cpus: int | None
     shared: bool | None
     grace: float | str | timedelta | None
     signal: int | str | None
@@ -62,6 +62,7 @@ class JobOptions(JobChanges, total=False):
     retry_on: str | Iterable[Literal["failure", "timeout"]] | None
     retry_delay: float | str | timedelta | None
     output: Path | None
+    error: Path | None
     cwd: Path | None
     env: Mapping[str, str | None] | None
     nodes: int | None
@@ -173,9 +174,15 @@ def _variables(value: object) -> dict[bytes, bytes | None]:
     return {os.fsencode(name): None if text is None else os.fsencode(text) for name, text in value.items()}
 
 
+def _exports(value: object) -> list[str]:
+    if not all(map(is_name, exported := names(value))):
+        raise Invalid("List only the names of variables, and give their values in env")
+    return exported
+
+
 def _gpus(value: object) -> Json:
-    count, model = job_values.gpu_request(value) if isinstance(value, str) else (whole(value), None)
-    return {"gpus": count, **({"gpu_model": model} if model else {})}
+    count, model = parse_gpus(value) if isinstance(value, str) else (whole(value), None)
+    return {"gpus": count, **({"gpu_model": None if model == "any" else model} if model else {})}
 
 
 # An option's field on the wire, and what makes its value. Without a field, the function gives several.
@@ -203,9 +210,10 @@ _OPTIONS: dict[str, tuple[str | None, Callable[[object], Any]]] = {
     "preemptible": ("preemptible", _flag),
     "hold": ("hold", _flag),
     "output": ("output", lambda value: to_wire(_text(value))),
+    "error": ("error_output", lambda value: to_wire(_text(value))),
     "cluster": ("cluster", _name),
     "nodes": ("nodes", whole),
-    "export": ("export", names),
+    "export": ("export", _exports),
     # `Request` takes these out again.
     "notify_email": ("emails", _addresses),
     "notify_on": ("events", lambda value: _choices(value, JOB_EVENTS, "event")),

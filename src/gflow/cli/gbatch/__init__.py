@@ -13,10 +13,11 @@ from gflow.cli.gbatch import directives
 from gflow.cli.gbatch.options import make_parser
 from gflow.cli.gbatch.tasks import Task, tasks_of
 from gflow.cli.gbatch.work import Work, work_of
-from gflow.cli.job_options import job_of, working_directory
+from gflow.cli.job_options import job_of
 from gflow.cli.parser import Parser
 from gflow.cli.submitting import submit
 from gflow.client.client import Client
+from gflow.client.job_values import working_directory
 from gflow.model.notifications import ENDINGS
 from gflow.model.shell import fill_command, fill_text, join_words
 from gflow.model.text import printable, to_wire

@@ -6,9 +6,9 @@ import os
 import sys
 
 from gflow.cli.gbatch.snapshot import discard, take_snapshot
-from gflow.cli.job_options import working_directory
 from gflow.cli.submitting import submit
 from gflow.client.client import Client
+from gflow.client.job_values import working_directory
 from gflow.client.transport import ConnectionLost
 from gflow.config.paths import StateDir
 from gflow.model.errors import GflowError

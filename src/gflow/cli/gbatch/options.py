@@ -1,7 +1,8 @@
 """gbatch's options."""
 
-from gflow.cli.job_options import add_job_options, plain_text
+from gflow.cli.job_options import add_job_options
 from gflow.cli.parser import Parser, integer
+from gflow.client.job_values import plain_text
 from gflow.model.errors import Invalid
 from gflow.model.notifications import JOB_EVENTS, is_address
 from gflow.model.units import parse_seconds

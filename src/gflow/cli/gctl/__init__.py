@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from gflow.cli import program
-from gflow.cli.job_options import plain_text
 from gflow.cli.parser import Parser, integer
+from gflow.client.job_values import plain_text
 
 _Options = Callable[[Parser], None]
 

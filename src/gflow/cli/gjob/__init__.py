@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from gflow.cli import program
-from gflow.cli.job_options import dependency_list, gpu_request, plain_text, start_time
+from gflow.cli.job_options import gpu_request, start_time
 from gflow.cli.parser import Parser, integer
+from gflow.client.job_values import dependency_list, plain_text
 from gflow.model.states import parse_states
 from gflow.model.units import parse_duration, parse_memory
 
