@@ -280,6 +280,22 @@ def test_futures_survive_a_crash_of_the_daemon(here, make, client, gate):
     assert not os.path.exists("never")
 
 
+@pytest.mark.parametrize("was_accepted", [True, False])
+def test_a_submission_whose_reply_is_lost_runs_once(make, client, monkeypatch, was_accepted):
+    def lose(self, *request):
+        patch.undo()
+        if was_accepted:
+            self.submit(*request)
+        raise gflow.ConnectionLost("no reply")
+
+    executor = make()
+    before = executor.submit(abs, 0).job_id
+    with monkeypatch.context() as patch:
+        patch.setattr("gflow.client.client.Client.submit", lose)
+        assert list(executor.map(abs, [-1, -2], timeout=30)) == [1, 2]
+    assert client.get("@").id == before + 2
+
+
 def test_a_future_does_not_wait_for_another_job_of_its_id(alone):
     alone.start()
     future = gflow.Executor(hold=True).submit(abs, 1)

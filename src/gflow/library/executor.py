@@ -17,7 +17,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, Unpack
 
 from gflow.client.submitting import submit_or_start
-from gflow.client.transport import NoDaemon
+from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config.paths import cache_dir
 from gflow.library.client import for_one_submission, wire_client
 from gflow.library.collector import Collector
@@ -149,7 +149,7 @@ class Executor(concurrent.futures.Executor):
             tasks = [{"task_id": at, "command": command_text(payloads.command(at))} for at in range(len(chunks))]
             with self._submitting:
                 self._check_open()
-                reply = self._send(job, tasks)
+                reply = self._send(job, tasks, payloads)
                 ids = [each["id"] for each in reply["jobs"]]
                 record_submission(payloads.directory, self._wire, ids[0])
                 futures = self._collector.add(payloads, ids, is_chunk)
@@ -162,15 +162,21 @@ class Executor(concurrent.futures.Executor):
         warn(reply["warnings"])
         return futures
 
-    def _send(self, job: Json, tasks: list[Json]) -> Json:
-        """A daemon that has answered before is probably restarting."""
-        deadline = time.monotonic() + _RESTART_PATIENCE_SECS * self._has_submitted
+    def _send(self, job: Json, tasks: list[Json], payloads: Payloads) -> Json:
+        """A daemon that has answered before is probably restarting. If it died without a reply, the next one knows."""
+        began, deadline = time.time(), time.monotonic() + _RESTART_PATIENCE_SECS * self._has_submitted
+        lost: ConnectionLost | None = None
         while True:
             try:
+                recent = self._wire.jobs(created_after=int(began) - 1) if lost else []
+                if accepted := [form for form in recent if payloads.is_named_in(form["command"] or "")]:
+                    return {"jobs": accepted[: len(tasks)], "warnings": []}  # any later ones are retries
                 return submit_or_start(self._wire, job, tasks, self._request.environment())
-            except NoDaemon:
-                if time.monotonic() >= deadline:
-                    raise
+            except (NoDaemon, ConnectionLost) as error:
+                lost = lost or (error if isinstance(error, ConnectionLost) else None)
+                # Across a network, the daemon may live and still be at work on the request.
+                if time.monotonic() >= deadline or (lost and not self._wire.transport.is_local):
+                    raise lost or error from None
             time.sleep(_LOOK_EVERY_SECS)
 
 
