@@ -17,6 +17,7 @@ READERS = {
     "list_reservations", "preview_submit_jobs", "preview_update_job", "wait_for_job", "explain_job",
 }  # fmt: skip
 WRITERS = {"submit_jobs", "update_job", "cancel_job", "hold_job", "release_job", "redo_job"}
+HOG = 'import time; held = b"x" * (200 << 20); time.sleep(60)'
 
 
 class Agent:
@@ -208,6 +209,7 @@ def test_triage_gives_the_real_status_and_the_cause(agent):
     for command, fields, status, cause in [
         ("echo 'RuntimeError: CUDA out of memory.'; seq 200; exit 3", {}, 3, "cuda_out_of_memory"),
         (f"{sys.executable} -c 'bytearray(1 << 60)'", {}, 1, "host_out_of_memory"),
+        (f"{sys.executable} -c '{HOG}'", {"memory_limit_mb": 40}, 137, "host_out_of_memory"),
         ("sleep 60", {"time_limit_secs": 1}, 143, "time_limit"),
         ("no-such-program", {}, 127, "command_not_found"),
         ("kill -SEGV $$", {}, 139, "crash"),

@@ -10,6 +10,7 @@ import pytest
 
 from gflow import __version__
 from tests.support.lab import Lab, free_port, until
+from tests.support.nvml import Nvml
 from tests.support.receivers import HANG, PASSWORD, USER, MailServer, Receiver, certified
 
 SITE, OWNER = "site@example.org", "u1@example.org"
@@ -152,6 +153,20 @@ def test_each_transition_gives_one_true_event(site, everything):
     assert everything.wait("job_failed", retried)["job"]["replaced_by"] == retried + 1
 
 
+def test_requeue_is_neither_a_preemption_nor_a_release(site, everything):
+    job = site.blocker()
+    everything.wait("job_started", job)
+    assert site.http("POST", "/jobs/requeue", {"ids": str(job)})[1]["done"] == [job]
+    everything.wait("job_requeued", job)
+    site.unblock(job)
+    everything.wait("job_completed", job)
+    assert site.http("POST", "/jobs/requeue", {"ids": str(job)})[1]["done"] == [job]
+    site.ended(job)
+    settle(site)
+    told = " ".join(event.removeprefix("job_") for event, _ in story(everything, job))
+    assert told == "submitted started requeued started completed requeued started completed"
+
+
 def test_filters_choose_events_and_users_in_any_case(site, everything, shared):
     for user, command in (("u1", "false"), ("u2", "true"), ("u2", "false")):
         site.ended(last := site.submit("--gpus", 1, command, env={"USER": user}))
@@ -260,6 +275,26 @@ def test_thousands_at_once_are_one_message(site, everything, mail):
     ]
     assert [each.subject.endswith(": 5,000 cancelled") for each in mail.sent_to(OWNER)] == [True]
     assert [each.subject.startswith("[lab] 11 jobs cancelled") for each in mail.sent_to("u5@example.org")] == [True]
+
+
+def test_sweeps_warnings_and_preemptions_reach_endpoints_in_the_secrets_file(lab, opened):
+    receiver, mail = opened(Receiver()), opened(MailServer())
+    lab.configure("")
+    secrets = lab.config_file.with_name("secrets.toml")
+    secrets.touch(0o600)
+    secrets.write_text(hook(receiver) + email(mail))
+    lab.env |= Nvml(lab.root / "nvml").env
+    lab.start("[daemon]\ngpu_poll_interval_secs = 1\n[gpu_watch]\nidle_after_secs = 1\n" + config(), gpus=None)
+    wishes = ["--notify-email", OWNER, "--notify-on", "gpu_warning,job_preempted"]
+    first = lab.blocker("--array", "1-2", "--gpus", 1, "--preemptible", *wishes)
+    for job in (first, first + 1):
+        warning = receiver.wait("gpu_warning", job)["warning"]
+        assert (warning["kind"], f"GPU {job - first} idle" in warning["text"]) == ("idle", True)
+    lab.run("gbatch", "--wait", "--gpus", 1, "--priority", 200, "touch", f"unblock-{first}", f"unblock-{first + 1}")
+    assert "\nPreempted on the way: 1\n" in mail.wait(OWNER, "2 finished").text
+    settle(lab)
+    warned, _ = mail.sent_to(OWNER)
+    assert (warned.subject[:11], warned.text[:20]) == ("GPU warning", "Warning: it has left")
 
 
 def test_endpoints_that_hang_refuse_or_fail_delay_neither_jobs_nor_each_other(lab, opened):

@@ -103,7 +103,7 @@ def _in_record(job: Json) -> Cause | None:
         hint = f"Triage job {reason['DependencyFailed']}; a redo of it with cascade also brings this job back."
         return Cause("dependency_failed", detail, [hint])
     if job["state"] == State.CANCELLED:
-        return Cause("cancelled", detail, ["Someone cancelled it. Find out why before you redo it."])
+        return Cause("cancelled", detail, ["It was cancelled, so find out why before you redo it."])
     if detail.startswith("out of memory"):
         limit = f"Its limit was {format_memory(job['memory_limit_mb'])}. " if job["memory_limit_mb"] else ""
         return Cause("host_out_of_memory", detail, [limit + _LESS_HOST_MEMORY])

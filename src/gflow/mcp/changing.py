@@ -65,8 +65,8 @@ class Released(Reply):
     released: bool = True
 
 
-def _patch(wanted: Update, job: Json) -> Json:
-    patch = wanted.work_fields(job["run_dir"])
+def _patch(client: Client, wanted: Update, job: Json) -> Json:
+    patch = wanted.work_fields(job["run_dir"], client.transport.is_local)
     for switch, field in _CLEARS.items():
         if getattr(wanted, switch):
             if field in patch:
@@ -96,7 +96,7 @@ def preview_update_job(client: Client, wanted: Update) -> UpdatePreview:
     """Shows a job before and after update_job with this input. Changes nothing."""
     job = client.job(str(wanted.job_id))
     try:
-        patch = _patch(wanted, job)
+        patch = _patch(client, wanted, job)
         if job["state"] not in WAITING and (job["state"], list(patch)) != (State.RUNNING, ["time_limit"]):
             raise Conflict(f"Job {job['id']} is {job['state']}; only a waiting job, or a time limit, can change")
     except (Invalid, Conflict) as error:
@@ -107,7 +107,7 @@ def preview_update_job(client: Client, wanted: Update) -> UpdatePreview:
 @tools.add("Change a job", Effect.DESTROYS)
 def update_job(client: Client, wanted: Update) -> Updated:
     """Replaces fields of a queued or held job, or the time limit of a running one. Preview first."""
-    patch = _patch(wanted, client.job(str(wanted.job_id)))
+    patch = _patch(client, wanted, client.job(str(wanted.job_id)))
     if "script" in patch:
         patch["script"] = to_wire(patch["script"])
     return Updated(**client.call("PATCH", f"/jobs/{wanted.job_id}", patch))

@@ -14,6 +14,8 @@ from gflow.model.notifications import check_wishes
 
 class Resources(Arguments):
     gpus: Count | None = None
+    cpus: Count | None = None
+    """Cores."""
     conda_env: str | None = None
     priority: Annotated[int, Field(ge=0, le=255)] | None = None
     """Higher goes first; 10 is usual."""
@@ -44,8 +46,8 @@ class Work(Resources):
     notify_on: list[str] | None = None
     """Default: job_completed, job_failed, job_timeout and job_cancelled."""
 
-    def work_fields(self, directory: str) -> Json:
-        """Those that were given. A script's path begins at the directory."""
+    def work_fields(self, directory: str, is_local: bool) -> Json:
+        """Those that were given. A script's path begins at the directory, on the daemon's machine."""
         if self.command is not None and self.script is not None:
             raise Invalid("command and script exclude each other; give one of them")
         if self.command is not None and not self.command.strip():
@@ -56,7 +58,7 @@ class Work(Resources):
         fields = self.resource_fields() | self.model_dump(include=same, exclude_none=True)
         if self.script is not None:
             fields["script"] = path_from(directory, self.script)
-            if not os.path.isfile(fields["script"]):
+            if is_local and not os.path.isfile(fields["script"]):
                 raise Invalid(f"There is no script {fields['script']!r}; give the path of a file")
         if self.notify_email is not None:
             check_wishes(self.notify_email, self.notify_on or ())

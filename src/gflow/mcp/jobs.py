@@ -136,7 +136,7 @@ def wait_for_job(client: Client, wanted: Wait) -> Waited:
     """Returns when the job has ended, with its retries, or when the time is up. The job is never affected."""
     deadline = time.monotonic() + (_DEFAULT_WAIT_SECS if wanted.timeout_secs is None else wanted.timeout_secs)
     last: Json = {}
-    for report in client.progress(f"{'sweep:' if wanted.sweep else ''}{wanted.job_id}"):
+    for report in client.progress(f"{'sweep:' if wanted.sweep else ''}{wanted.job_id}", deadline=deadline):
         from_thread.check_cancelled()
         last = report or last
         if time.monotonic() >= deadline:

@@ -106,11 +106,11 @@ class _Plan(NamedTuple):
 
 
 def _plan(client: Client, wanted: Submission) -> _Plan:
-    directory = path_from(".", wanted.run_dir or ".")
-    if not os.path.isdir(directory):
+    directory, is_local = path_from(".", wanted.run_dir or "."), client.transport.is_local
+    if is_local and not os.path.isdir(directory):
         raise Invalid(f"There is no directory {directory!r}; correct run_dir")
     directory = os.path.abspath(directory)
-    job = _DEFAULTS | wanted.work_fields(directory)
+    job = _DEFAULTS | wanted.work_fields(directory, is_local)
     if wanted.command is None and wanted.script is None:
         raise Invalid("The job has neither a command nor a script; give one")
     if wanted.shared and wanted.gpu_memory_limit_mb is None:

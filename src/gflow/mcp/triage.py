@@ -7,6 +7,7 @@ from gflow.client.reasons import shown_reason
 from gflow.mcp.causes import cause_of
 from gflow.mcp.logs import EndOfLog, read_window, shortened
 from gflow.mcp.tool import Json, Reply, Tools
+from gflow.model.errors import Forbidden
 from gflow.model.states import LIVE, State
 
 tools = Tools()
@@ -39,7 +40,10 @@ class Triage(Reply):
 def triage_job(client: Client, wanted: EndOfLog) -> Triage:
     """A job's exit status, the likely cause of its failure with what to try, and the last 80 lines of its log."""
     job, now = client.job(str(wanted.job_id)), time.time()
-    window = read_window(client, wanted.job_id)
+    try:
+        window, notes = read_window(client, wanted.job_id), job["warnings"]
+    except Forbidden:
+        window, notes = None, [*job["warnings"], "The log was not searched, since you may not read it."]
     lines = [line for line in window.lines if line] if window else []
     cause = None
     if job["state"] in LIVE:
@@ -66,6 +70,6 @@ def triage_job(client: Client, wanted: EndOfLog) -> Triage:
         evidence=cause.evidence if cause else None,
         log_path=window.path if window else None,
         log_excerpt=shortened(lines[-(wanted.last_lines or _DEFAULT_LINES) :], wanted.max_bytes) if window else None,
-        retry_hints=hints + job.get("warnings", []),
+        retry_hints=hints + notes,
         job=job,
     )

@@ -10,10 +10,17 @@ HOOK = {"url": "https://hooks.example.org/t0ken"}
 MAIL = {"smtp_url": "smtp://user:t0ken@mail.example.org", "from": "queue@example.org"}
 
 
-def checked(**notifications):
-    config = Config.__new__(Config)
-    config.__dict__.update(layers=[("gflow.toml", {"notifications": {"enabled": True, **notifications}})])
-    return settings.check(config)
+@pytest.fixture
+def checked(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setattr("gflow.config.paths.SYSTEM_CONFIG_DIR", str(tmp_path))
+
+    def check(**notifications):
+        config = Config()
+        config.add("gflow.toml", ["notifications"], {"enabled": True, **notifications})
+        return settings.check(config)
+
+    return check
 
 
 @pytest.mark.parametrize(
@@ -32,13 +39,13 @@ def checked(**notifications):
         ({"apprise": [{"url": "t0ken"}]}, "apprise 1: url must be"),
     ],
 )
-def test_bad_endpoint_is_named_and_its_secret_is_not(tables, message):
+def test_bad_endpoint_is_named_and_its_secret_is_not(checked, tables, message):
     with pytest.raises(Invalid, match=message) as refusal:
         checked(**tables)
     assert "t0ken" not in str(refusal.value)
 
 
-def test_misspelt_keys_and_events_are_warned_of():
+def test_misspelt_keys_and_events_are_warned_of(checked):
     assert checked(webhooks=[HOOK], emails=[MAIL]).warnings == []
     key, event = checked(webhooks=[HOOK | {"filter_user": ["u1"], "events": ["job_fail", "JOB_HELD"]}]).warnings
     assert "did you mean notifications.webhooks.filter_users?" in key

@@ -30,8 +30,8 @@ class JobNews(NamedTuple):
 
 
 def _sent_back(job: Job, state: State, event: events.Event) -> JobNews:
-    has_run = not isinstance(event, events.Exited) or event.ending.began
-    is_preempted = has_run and not getattr(job.preempted_runs[-1], "requeued", False)
+    has_run = bool(job.preempted_runs) and (not isinstance(event, events.Exited) or event.ending.began)
+    is_preempted = has_run and not job.preempted_runs[-1].requeued
     return JobNews("job_preempted" if is_preempted else "job_requeued", state, [job], of_past_run=has_run)
 
 
@@ -49,7 +49,7 @@ def job_news(applied: Applied, position: int) -> Iterator[JobNews]:
     if isinstance(event, events.Update | events.SetGroupLimit):
         yield from _updated(outcome.done, applied[position:])
     moved: dict[tuple[State | None, State], list[Job]] = defaultdict(list)
-    for job, alert in getattr(outcome, "alerts", ()):
+    for job, alert in outcome.alerts:
         warning = WarningPart(kind=alert.kind, text=clipped(alert.text))
         yield JobNews("gpu_warning", State.RUNNING, [job], warning=warning)
     for move in outcome.moves:
@@ -59,5 +59,7 @@ def job_news(applied: Applied, position: int) -> Iterator[JobNews]:
             yield JobNews("job_submitted", after, jobs)
         elif before is State.RUNNING and after is State.QUEUED:
             yield from (_sent_back(job, after, event) for job in jobs)
+        elif before in ENDING_EVENTS:
+            yield JobNews("job_requeued", after, jobs)
         elif before is not after:
             yield JobNews(_ARRIVALS[after], after, jobs)

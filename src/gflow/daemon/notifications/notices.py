@@ -144,7 +144,7 @@ def _reason(job: Job, state: State, now: float, is_gated: bool) -> str | None:
 
 def job_part(job: Job, state: State, now: float, is_gated: bool = False, of_past_run: bool = False) -> JobPart:
     """The job as it was on reaching that state, though the same step may have moved it on."""
-    spec, has_ended = job.spec, state not in LIVE
+    spec, has_ended = job.spec, state not in LIVE and not job.is_live  # a requeue wipes the result
     started = until = gpus = None
     if of_past_run:
         started, until, gpus = job.preempted_runs[-1].start, job.preempted_runs[-1].end, job.preempted_runs[-1].gpus
