@@ -28,3 +28,4 @@ def test_wheel_installs_and_runs_a_job(lab):
     lab.run("gbatch", "--wait", "--gpus", "2", "echo $CUDA_VISIBLE_DEVICES")
     assert lab.out("gjob", "log", "1") == "0,1\n"
     assert "gjob-1" in lab.out("gqueue", "--all", "--output", "yaml")
+    assert "export function" in lab.get("/ui/static/views/overview.js")

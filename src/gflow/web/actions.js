@@ -68,7 +68,10 @@ function report(verb, { jobs, done, stopping, refused = [], warnings }) {
   const named = (ids) => (ids.length === 1 ? ["job ", jobLink(ids[0])] : plural(ids.length, "job"));
   if (jobs) toast("good", "Submitted again as ", named(jobs.map((job) => job.id)), ".");
   else if (done.length) toast("good", `${stopping.length ? "Stopping" : DONE[verb]} `, named(done), ".");
-  toastSome("bad", refused.map((refusal) => refusal.error));
+  toastSome(
+    "bad",
+    refused.map((refusal) => refusal.error),
+  );
   toastSome("warn", warnings.map(sentence));
 }
 

@@ -20,6 +20,7 @@ export function steerByPage() {
     const target = event.target.closest("a[href^='/ui']")?.getAttribute("href");
     if (!target || event.button || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
     event.preventDefault();
+    event.target.closest(".pager")?.parentElement.scrollIntoView();
     go(target);
   });
   let typing;

@@ -20,7 +20,10 @@ export function withQuery(path, query = {}) {
 async function refusalOf(response) {
   const text = await response.text();
   const isJson = response.headers.get("Content-Type")?.startsWith("application/json");
-  return new Refusal(response.status, (isJson ? JSON.parse(text)?.error : text) || `The daemon answered ${response.status}`);
+  return new Refusal(
+    response.status,
+    (isJson ? JSON.parse(text)?.error : text) || `The daemon answered ${response.status}`,
+  );
 }
 
 /** Gives the successful response to `read`. A dead tunnel says nothing at all, hence the deadline. */

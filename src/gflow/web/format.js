@@ -1,6 +1,11 @@
 // Text forms of times, sizes and counts. Times are Unix seconds by the daemon's clock, shown in the viewer's zone.
 
-const UNITS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
+const UNITS = [
+  ["d", 86400],
+  ["h", 3600],
+  ["m", 60],
+  ["s", 1],
+];
 const TIME = new Intl.DateTimeFormat(undefined, { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
 const FULL = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
@@ -28,7 +33,13 @@ export function span(secs) {
     if (rest >= size || parts.length) parts.push([Math.floor(rest / size), unit]);
     rest %= size;
   }
-  return parts.slice(0, 2).filter(([count]) => count).map((part) => part.join("")).join(" ") || "0s";
+  return (
+    parts
+      .slice(0, 2)
+      .filter(([count]) => count)
+      .map((part) => part.join(""))
+      .join(" ") || "0s"
+  );
 }
 
 export const clock = (at) => TIME.format(at * 1000);

@@ -1,7 +1,7 @@
 // A card for each GPU: who holds it, its load and memory, and what is wrong with it.
 
 import { h, svg } from "./dom.js";
-import { moment, number, percent, runTime, seconds, span } from "./format.js";
+import { moment, number, percent, plural, runTime, seconds, span } from "./format.js";
 import { jobLink, labelOf, tint, userTag, warningList } from "./parts.js";
 
 const MOST_HOLDERS = 3;
@@ -69,7 +69,7 @@ function notes(gpu) {
   const { reservation, held_for: heldFor } = gpu;
   return [
     !gpu.jobs.length && !reservation && heldFor == null && !gpu.restricted && "No job",
-    gpu.jobs.length > MOST_HOLDERS && `And ${gpu.jobs.length - MOST_HOLDERS} more jobs`,
+    gpu.jobs.length > MOST_HOLDERS && `And ${plural(gpu.jobs.length - MOST_HOLDERS, "more job")}`,
     reservation && `Reserved for ${reservation.user} until ${moment(seconds(reservation.end_time))}`,
     heldFor != null && [gpu.jobs.length ? "Next: job " : "Kept for job ", jobLink(heldFor)],
     gpu.restricted && "Not in the allowed set",
@@ -98,7 +98,11 @@ export function gpuCards(info, history, running) {
         notes(gpu),
         warningList(warnings(gpu)),
       ),
-      readings(gpu, history.gpus.find((series) => series.index === gpu.index), history.step_secs),
+      readings(
+        gpu,
+        history.gpus.find((series) => series.index === gpu.index),
+        history.step_secs,
+      ),
     );
   };
   return h("section.gpu-cards", { "aria-label": "GPUs" }, info.gpus.map(card));

@@ -6,7 +6,18 @@ import { get } from "./api.js";
 import { h } from "./dom.js";
 import { fullTime, moment, now, number, runTime, seconds, sentence, span } from "./format.js";
 import {
-  badge, choices, empty, jobLink, labelOf, meter, parametersOf, remoteOf, stateName, table, userTag, warningList,
+  badge,
+  choices,
+  empty,
+  jobLink,
+  labelOf,
+  meter,
+  parametersOf,
+  remoteOf,
+  stateName,
+  table,
+  userTag,
+  warningList,
 } from "./parts.js";
 
 const PAGE = 50;
@@ -95,12 +106,22 @@ export function jobList(states, usual) {
   }
 
   const field = (param, label) =>
-    h("input", { type: "search", "data-param": param, value: given[param] ?? "", placeholder: label, "aria-label": label });
+    h("input", {
+      type: "search",
+      "data-param": param,
+      value: given[param] ?? "",
+      placeholder: label,
+      "aria-label": label,
+    });
 
   return {
     load(signal, more = {}) {
       const query = { state: state || states.join(), user, project, search, sort, order, ...more };
-      return get("/dashboard/jobs", { ...query, offset: (page - 1) * PAGE, limit: PAGE }, { signal, patience: SORT_PATIENCE_MS });
+      return get(
+        "/dashboard/jobs",
+        { ...query, offset: (page - 1) * PAGE, limit: PAGE },
+        { signal, patience: SORT_PATIENCE_MS },
+      );
     },
     stateChoices: () => choices("State", "state", [["", "All"], ...states.map((one) => [one, stateName(one)])], state),
     fields: () => [

@@ -4,10 +4,11 @@ import { Refusal, Unreachable } from "./api.js";
 import { h } from "./dom.js";
 import { bytes as formatBytes } from "./format.js";
 import { keepFresh } from "./live.js";
-import { LogPieces, MOST_BYTES } from "./log_pieces.js";
+import { LogPieces, MOST_NEW_BYTES } from "./log_pieces.js";
 import { TerminalText } from "./terminal_text.js";
 
 const MOST_LINES = 5000;
+const MOST_CHARACTERS = 1 << 20;
 const MOST_NEW_LINES = 2000;
 const SLIDER_STEPS = 1000;
 
@@ -22,6 +23,7 @@ export class LogPane {
   #end = 0;
   #terminal = null;
   #decoder;
+  #tail = null;
   #isFollowing = true;
   #isSettled = false;
   /** Fetches the page that the reader asked for. Only the refresh loop calls it, so reads never overlap. */
@@ -55,11 +57,14 @@ export class LogPane {
     this.#tools = h("div.log-tools", this.#place, this.#slider, h("div.buttons", buttons, download));
     this.#tools.hidden = this.#screen.hidden = true;
     element.replaceChildren(this.#tools, this.#note, this.#screen);
-    this.#cue = keepFresh(() => this.#refresh(), { signal, idleMs: 250, leastMs: 250 });
+    this.#cue = keepFresh(() => this.#refresh(), { signal, idleMs: 500, leastMs: 200 });
   }
 
   set job(job) {
-    if (job.state !== this.#job.state) this.#isSettled = false;
+    if (job.state !== this.#job.state) {
+      this.#isSettled = false;
+      this.#tail?.stop();
+    }
     this.#job = job;
   }
 
@@ -69,13 +74,16 @@ export class LogPane {
     this.#cue({ urgent: true });
   }
 
+  /** The daemon is not asked again and again: it notes each time that an administrator opens another's log. */
   async #refresh() {
+    if (this.#tail && (await this.#keepsFollowing())) return true;
     if (this.#isSettled && !this.#wanted) return true;
-    const { state } = this.#job;
+    const { state, interactive } = this.#job;
     try {
       const size = await this.#pieces.size();
       this.#say(size ? null : this.#whyEmpty(size));
       if (size) await this.#read(size);
+      else this.#clear();
     } catch (error) {
       if (error instanceof Unreachable) return false;
       if (!(error instanceof Refusal)) throw error;
@@ -83,14 +91,33 @@ export class LogPane {
       this.#isSettled = error.status === 403;
       return this.#isSettled;
     }
-    this.#isSettled = state !== "Running" && state === this.#job.state;
+    if (state === "Running" && this.#isFollowing && !interactive) {
+      this.#tail = this.#pieces.tail(this.#end, () => this.#cue());
+    }
+    this.#isSettled = !this.#tail && state === this.#job.state;
     return true;
+  }
+
+  async #keepsFollowing() {
+    const added = await this.#tail.take();
+    const fits = this.#canAdd(added);
+    if (fits && added.length) {
+      this.#say(null);
+      this.#append(added, this.#isAtBottom);
+      this.#size = this.#end;
+      this.#describe();
+    }
+    if (fits && this.#tail.isOpen && !this.#wanted) return true;
+    this.#tail.stop();
+    this.#tail = null;
+    return false;
   }
 
   #whyEmpty(size) {
     const { state, interactive, started_at: started } = this.#job;
     if (interactive) return "Its output goes to the terminal of its grun.";
-    if (size === 0 || state === "Running") return state === "Running" ? "It has written nothing yet." : "It wrote nothing.";
+    if (size === 0 || state === "Running")
+      return state === "Running" ? "It has written nothing yet." : "It wrote nothing.";
     return started ? "Its log is not there." : state === "Cancelled" ? "It never started." : "It has not started.";
   }
 
@@ -116,21 +143,34 @@ export class LogPane {
       this.#isFollowing = true;
       this.#show(await this.#pieces.before(size), true);
     } else if (this.#isFollowing && size > this.#end) {
-      await this.#follow(size);
+      await this.#catchUp(size);
     }
     this.#describe();
   }
 
-  async #follow(size) {
-    const hasRoom = size - this.#end <= MOST_BYTES && this.#terminal.lines.length <= MOST_LINES;
-    const added = hasRoom && (await this.#pieces.range(this.#end, size));
-    if (added && added.reduce((count, byte) => count + (byte === 10), 0) <= MOST_NEW_LINES) {
+  #canAdd(added) {
+    const { lines } = this.#terminal;
+    return (
+      lines.length <= MOST_LINES &&
+      lines.reduce((sum, line) => sum + line.length, added.length) <= MOST_CHARACTERS &&
+      added.reduce((count, byte) => count + (byte === 10), 0) <= MOST_NEW_LINES
+    );
+  }
+
+  async #catchUp(size) {
+    const added = size - this.#end <= MOST_NEW_BYTES && (await this.#pieces.range(this.#end, size));
+    if (added && this.#canAdd(added)) {
       this.#append(added, this.#isAtBottom);
     } else if (this.#isAtBottom) {
       this.#show(await this.#pieces.before(size), true);
     } else {
       this.#isFollowing = false; // someone is reading further up, and keeps their place
     }
+  }
+
+  #clear() {
+    [this.#wanted, this.#isFollowing] = [null, true];
+    this.#show({ start: 0, bytes: new Uint8Array() });
   }
 
   #show({ start, bytes }, atBottom) {

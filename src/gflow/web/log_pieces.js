@@ -4,7 +4,8 @@ import { call, get, nullIfMissing, withQuery } from "./api.js";
 
 const PAGE_LINES = 1000;
 const PAGE_BYTES = 256 << 10;
-export const MOST_BYTES = 4 << 20; // progress bars fill megabytes with a few lines
+const MOST_BYTES = 4 << 20; // progress bars fill megabytes with a few lines
+export const MOST_NEW_BYTES = 1 << 20;
 const ENOUGH_LINES = 100;
 const [LF, CR] = [10, 13];
 
@@ -14,7 +15,42 @@ function lineEnds(bytes) {
   return ends;
 }
 
+const isMostlyProgress = (bytes) => bytes.includes(CR) && lineEnds(bytes).length < ENOUGH_LINES;
 const firstBreak = (bytes) => bytes.indexOf(LF) + 1 || bytes.indexOf(CR) + 1;
+
+/** What a job writes from an offset on. It ends with the job, in a hidden tab, and when too much is left untaken. */
+class Tail {
+  isOpen = true;
+  #stop = new AbortController();
+  #chunks = [];
+  #untaken = 0;
+
+  constructor(url, signal, onNews) {
+    const gather = async (response) => {
+      for (const reader = response.body.getReader(); this.#untaken <= MOST_NEW_BYTES; onNews()) {
+        const { done, value } = await reader.read();
+        if (done) return;
+        this.#chunks.push(value);
+        this.#untaken += value.length;
+      }
+    };
+    document.addEventListener("visibilitychange", () => this.stop(), { signal: this.#stop.signal });
+    // A quiet job looks like a dead tunnel, so the stream is renewed each minute.
+    call(url, gather, { signal: AbortSignal.any([signal, this.#stop.signal]), patience: 60_000 })
+      .catch(() => {})
+      .then(() => this.stop());
+  }
+
+  stop() {
+    this.isOpen = false;
+    this.#stop.abort();
+  }
+
+  async take() {
+    this.#untaken = 0;
+    return new Uint8Array(await new Blob(this.#chunks.splice(0)).arrayBuffer());
+  }
+}
 
 export class LogPieces {
   constructor(jobId, signal) {
@@ -24,7 +60,9 @@ export class LogPieces {
 
   /** Null if there is no log. */
   async size() {
-    const found = await get(`${this.path}/content`, { tail: 1, max_bytes: 1 }, { signal: this.signal }).catch(nullIfMissing);
+    const found = await get(`${this.path}/content`, { tail: 1, max_bytes: 1 }, { signal: this.signal }).catch(
+      nullIfMissing,
+    );
     return found?.size ?? null;
   }
 
@@ -46,10 +84,14 @@ export class LogPieces {
     return call(withQuery(`${this.path}/raw`, { offset: start }), take, { signal: this.signal, patience: 60_000 });
   }
 
+  tail(offset, onNews) {
+    return new Tail(withQuery(`${this.path}/raw`, { offset, follow: true }), this.signal, onNews);
+  }
+
   async before(end) {
     let start = Math.max(0, end - PAGE_BYTES);
     let bytes = await this.range(start, end);
-    if (start && lineEnds(bytes).length < ENOUGH_LINES) {
+    if (start && isMostlyProgress(bytes)) {
       start = Math.max(0, end - MOST_BYTES);
       bytes = await this.range(start, end);
     }
@@ -61,12 +103,13 @@ export class LogPieces {
   /** With `midLine`, the offset is anywhere, and the page begins with the next line. */
   async from(start, size, midLine = false) {
     let bytes = await this.range(start, Math.min(size, start + PAGE_BYTES));
-    if (start + PAGE_BYTES < size && lineEnds(bytes).length < ENOUGH_LINES) {
+    if (start + PAGE_BYTES < size && isMostlyProgress(bytes)) {
       bytes = await this.range(start, Math.min(size, start + MOST_BYTES));
     }
     const ends = lineEnds(bytes);
     const first = midLine && start ? firstBreak(bytes.subarray(0, PAGE_BYTES / 2)) : 0;
-    const last = ends[PAGE_LINES - 1] ?? (start + bytes.length < size && ends.at(-1) > first ? ends.at(-1) : bytes.length);
+    const last =
+      ends[PAGE_LINES - 1] ?? (start + bytes.length < size && ends.at(-1) > first ? ends.at(-1) : bytes.length);
     return { start: start + first, bytes: bytes.subarray(first, last) };
   }
 }

@@ -87,9 +87,11 @@ async function refresh(view, signal) {
       return false;
     }
     if (!(error instanceof Refusal)) throw error;
-    const back = h("a", { href: location.search ? location.pathname : "/ui" }, location.search ? "Clear the filters" : "Go to the overview");
+    const [href, label] = location.search ? [location.pathname, "Clear the filters"] : ["/ui", "Go to the overview"];
+    const back = h("a", { href }, label);
     patch(byId("view"), h("section.panel", { "data-key": "refusal" }, h("p.empty", error.message), h("p.empty", back)));
   }
+  byId("view").ariaBusy = null;
   return true;
 }
 
@@ -101,7 +103,9 @@ function show() {
     byId("view").replaceChildren();
     byId("view").focus({ preventScroll: true });
   }
-  for (const link of document.querySelectorAll(".top nav a")) link.ariaCurrent = link.pathname === `/ui${path}` ? "page" : null;
+  for (const link of document.querySelectorAll(".top nav a"))
+    link.ariaCurrent = link.pathname === `/ui${path}` ? "page" : null;
+  byId("view").ariaBusy = "true";
   const [view, stop] = [viewFor(path), new AbortController()];
   const cue = keepFresh(() => refresh(view, stop.signal), { signal: stop.signal, idleMs: 5000, leastMs: 500 });
   shown = { path, search: location.search, stop, cue };
@@ -109,7 +113,10 @@ function show() {
 
 offerThemes(byId("theme"));
 steerByPage();
-performActions(() => caller, () => shown.cue({ urgent: true }));
+performActions(
+  () => caller,
+  () => shown.cue({ urgent: true }),
+);
 addEventListener("popstate", show);
 show();
 followEvents(() => shown.cue());

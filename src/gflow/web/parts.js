@@ -36,7 +36,10 @@ export const commandOf = (job) => (job.script ? [job.script, ...job.arguments].j
 /** What people know a job by: its name, or else what it runs. */
 export const labelOf = (job) => job.name || commandOf(job)?.slice(0, 200) || job.run_name;
 
-export const parametersOf = (parameters) => Object.entries(parameters).map((pair) => pair.join("=")).join(" ");
+export const parametersOf = (parameters) =>
+  Object.entries(parameters)
+    .map((pair) => pair.join("="))
+    .join(" ");
 
 export function remoteOf({ remote, cluster }) {
   if (!remote) return cluster && `for ${cluster}`;
@@ -74,13 +77,26 @@ export function choices(title, name, options, current) {
 /** Rows of a label and a value. Those without a value are left out. */
 export function facts(rows) {
   const known = rows.filter(([, value]) => (Array.isArray(value) ? value.length : value || value === 0));
-  return known.length > 0 && h("dl.facts", known.map(([label, value]) => [h("dt", label), h("dd", value)]));
+  return (
+    known.length > 0 &&
+    h(
+      "dl.facts",
+      known.map(([label, value]) => [h("dt", label), h("dd", value)]),
+    )
+  );
 }
 
 /** A column is `{title, cell, class}`, and may have a `heading` element's attributes. */
 export function table(columns, rows, keyOf, kind) {
   const heading = (column) => h("th", { scope: "col", class: column.class, ...column.heading }, column.title);
   const line = (row) =>
-    h("tr", { "data-key": keyOf(row) }, columns.map((column) => h("td", { class: column.class }, column.cell(row))));
-  return h("div.scroll", h("table", { class: kind }, h("thead", h("tr", columns.map(heading))), h("tbody", rows.map(line))));
+    h(
+      "tr",
+      { "data-key": keyOf(row) },
+      columns.map((column) => h("td", { class: column.class }, column.cell(row))),
+    );
+  return h(
+    "div.scroll",
+    h("table", { class: kind }, h("thead", h("tr", columns.map(heading))), h("tbody", rows.map(line))),
+  );
 }

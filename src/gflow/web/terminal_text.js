@@ -3,7 +3,8 @@
 
 const WIDEST = 4000; // longer lines are broken, so that output without line ends is bounded like any other
 const REACH = 100; // lines that the cursor may go up
-const TOKEN = /([^\x00-\x08\x0a-\x1f\x7f-\x9f]+)|\x1b\[([0-?]*)[ -/]*([@-~])|\x1b[\]PX^_][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[^]/g;
+const TOKEN =
+  /([^\x00-\x08\x0a-\x1f\x7f-\x9f]+)|\x1b\[([0-?]*)[ -/]*([@-~])|\x1b[\]PX^_][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[^]/g;
 const UNFINISHED = /\x1b(?:\[[0-?]{0,64}|[ -/]{0,2}|[\]PX^_][^\x07\x1b\n]{0,2000}\x1b?)$/;
 const PLAIN = Object.freeze({});
 const SWITCHES = {
@@ -20,14 +21,20 @@ const SWITCHES = {
 
 function indexedColour(index) {
   if (index < 16) return `var(--ansi-${index})`;
-  if (index >= 232) return `rgb(${Array(3).fill(8 + 10 * (index - 232)).join(" ")})`;
+  if (index >= 232)
+    return `rgb(${Array(3)
+      .fill(8 + 10 * (index - 232))
+      .join(" ")})`;
   const levels = [36, 6, 1].map((size) => Math.floor((index - 16) / size) % 6);
   return `rgb(${levels.map((level) => level && 55 + 40 * level).join(" ")})`;
 }
 
 /** Styles are CSS properties, made from numbers alone. */
 function restyled(style, parameters) {
-  const codes = parameters.replace(/(38|48):2:\d*:(?=\d+:\d+:\d+)/g, "$1;2;").split(/[;:]/).map(Number);
+  const codes = parameters
+    .replace(/(38|48):2:\d*:(?=\d+:\d+:\d+)/g, "$1;2;")
+    .split(/[;:]/)
+    .map(Number);
   while (codes.length) {
     const code = codes.shift();
     const property = Math.floor(code / 10) % 2 ? "color" : "background-color";
@@ -67,7 +74,9 @@ export class TerminalText {
     let first = this.#row;
     output = this.#pending + output;
     this.#pending = output.slice(-2100).match(UNFINISHED)?.[0] ?? "";
-    for (const [token, text, parameters, command] of output.slice(0, output.length - this.#pending.length).matchAll(TOKEN)) {
+    for (const [token, text, parameters, command] of output
+      .slice(0, output.length - this.#pending.length)
+      .matchAll(TOKEN)) {
       if (text) this.#print(text);
       else if (command) this.#obey(command, parameters);
       else if (token === "\n") this.#lineFeed();
@@ -84,7 +93,7 @@ export class TerminalText {
   }
 
   #print(text) {
-    for (let at = 0; at < text.length; ) {
+    for (let at = 0; at < text.length;) {
       if (this.#column >= WIDEST) this.#lineFeed();
       const part = text.slice(at, at + WIDEST - this.#column);
       this.#put(this.#column, part, this.#style);

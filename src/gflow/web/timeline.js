@@ -6,7 +6,15 @@ import { stateClass, tint, userTag } from "./parts.js";
 
 const TICK_SECS = [300, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800];
 const MOST_TICKS = 12;
+const MOST_ROWS = 4; // a lane grows for this many bars at once; more are drawn thinner, without labels
 const MOST_USERS = 12;
+const KEYS = {
+  ran: "bar",
+  failed: "bar.is-failed",
+  runs: "bar.is-running",
+  expected: "bar.is-expected",
+  reserved: "reserved",
+};
 
 /** Round local times. They are counted on the calendar, so they stay round when the clocks change. */
 function ticks({ start, end }) {
@@ -32,6 +40,16 @@ function stacked(bars) {
   });
 }
 
+function lane(name, bars, draw, beneath) {
+  const placed = stacked(bars);
+  const rows = Math.min(
+    MOST_ROWS,
+    placed.reduce((most, bar) => Math.max(most, bar.crowd.length), 1),
+  );
+  const track = h("div.track", { style: { "--lane-rows": rows } }, beneath, placed.map(draw));
+  return h("div.lane", { role: "group", "aria-label": name }, h("span.lane-name", name), track);
+}
+
 function describe(bar, now) {
   const when = moment(bar.start);
   if (bar.kind === "Many") return `${plural(bar.runs, "short run")}${bar.user && ` of ${bar.user}`}, from ${when}`;
@@ -54,20 +72,23 @@ export function timeline(data) {
   function drawBar(bar) {
     const title = describe(bar, now);
     const width = share(bar.until) - share(bar.start);
-    const done = bar.kind === "Running" && { "--done": `${((100 * (share(now) - share(bar.start))) / width).toFixed(2)}%` };
+    const done = bar.kind === "Running" && {
+      "--done": `${((100 * (share(now) - share(bar.start))) / width).toFixed(2)}%`,
+    };
+    const looks = [stateClass(bar.kind), bar.end == null && "endless", !bar.user && "mixed", width < 0.4 && "sliver"];
     const label = bar.kind === "Many" ? `${number(bar.runs)} runs` : [h("b", bar.job), bar.name && ` ${bar.name}`];
     return h(
       "a.bar",
       {
         href: `/ui/jobs/${bar.job}`,
-        class: `${stateClass(bar.kind)}${bar.end == null ? " endless" : ""}${bar.user ? "" : " mixed"}`,
+        class: looks.filter(Boolean).join(" "),
         title,
         "aria-label": title,
         tabindex: bar.kind !== "Running" && -1, // the lists lead to the others, without hundreds of stops
         "data-key": `${bar.job} ${bar.kind}`,
         style: { ...extent(bar.start, bar.until), ...rowOf(bar), ...(bar.user && tint(bar.user)), ...done },
       },
-      bar.crowd.length < 3 && width > 1 && h("span", label),
+      bar.crowd.length <= MOST_ROWS && width > 1 && h("span", label),
     );
   }
 
@@ -81,18 +102,18 @@ export function timeline(data) {
 
   function drawLane({ gpu, bars }) {
     const until = (bar) => (bar.kind === "Running" ? Math.max(now + 1, bar.end ?? end) : (bar.end ?? end));
+    const beneath = reservations.filter((reservation) => reservation.gpus.includes(gpu)).map(drawReservation);
     return lane(
       `GPU ${gpu}`,
-      reservations.filter((reservation) => reservation.gpus.includes(gpu)).map(drawReservation),
-      stacked(bars.map((bar) => ({ ...bar, until: until(bar) }))).map(drawBar),
+      bars.map((bar) => ({ ...bar, until: until(bar) })),
+      drawBar,
+      beneath,
     );
   }
 
-  const lane = (name, ...content) => h("div.lane", { role: "group", "aria-label": name }, h("span.lane-name", name), h("div.track", content));
   const byCount = reservations.filter((reservation) => reservation.count).sort((a, b) => a.start - b.start);
   const marks = ticks(data);
   const users = [...new Set(lanes.flatMap((each) => each.bars.map((bar) => bar.user)))].filter(Boolean).sort();
-  const key = (kind, text) => h("span.key", h(`span.sample.${kind}`), text);
   return h(
     "div.timeline",
     h(
@@ -109,13 +130,21 @@ export function timeline(data) {
         h("span.tick.now", { style: left(now) }, h("span", clock(now))),
       ),
       lanes.map(drawLane),
-      byCount.length > 0 && lane("Any", stacked(byCount.map((each) => ({ ...each, until: each.end }))).map(drawReservation)),
+      byCount.length > 0 &&
+        lane(
+          "Any",
+          byCount.map((each) => ({ ...each, until: each.end })),
+          drawReservation,
+        ),
     ),
     h(
       "footer.legend",
       users.slice(0, MOST_USERS).map(userTag),
       data.complete_since > start && h("span", `Runs that ended before ${moment(data.complete_since)} are left out.`),
-      h("span.keys", key("bar", "ran"), key("bar.is-failed", "failed"), key("bar.is-running", "runs"), key("bar.is-expected", "expected"), key("reserved", "reserved")),
+      h(
+        "span.keys",
+        Object.entries(KEYS).map(([text, look]) => h("span.key", h(`span.sample.${look}`), text)),
+      ),
     ),
   );
 }

@@ -15,6 +15,11 @@ from tests.support.nvml import GPU_IS_LOST, Nvml
 from tests.support.posting import post
 
 HTML = "<img src=x onerror=alert(1)><script>alert(2)</script>"
+CONFIG = """
+daemon.gpu_poll_interval_secs = 1
+gpu_watch.idle_after_secs = 1
+access.users = ["nobody"]
+"""
 RUNNING, WAITING, SWEEP, HOSTILE, MANY = 1, 2, 3, 7, 8
 
 expect.set_options(timeout=30_000)
@@ -33,7 +38,7 @@ def busy(tmp_path_factory, browser):
     try:
         lab.nvml = Nvml(lab.root / "nvml", gpus=3)
         lab.env |= lab.nvml.env
-        lab.start("[daemon]\ngpu_poll_interval_secs = 1", gpus=None)
+        lab.start(CONFIG, gpus=None)
         post(lab, run_name="train", gpus=2, time_limit=[3600, 0], project="vision")
         post(lab, run_name="next", gpus=2, time_limit=[3600, 0], dependencies=["1"])
         tasks = [{"parameters": {"code": code, "lr": lr}} for code in "03" for lr in ("0.1", "1e-3")]
@@ -97,17 +102,22 @@ def test_the_overview_shows_holders_readings_and_the_timeline(busy, visit):
     assert running["width"] == pytest.approx(track["width"] / 12, abs=2)
     assert expected["x"] == pytest.approx(running["x"] + running["width"], abs=2)
     expect(page.get_by_role("group", name="GPU 2")).to_contain_text("Reserved for u4")
+    expect(page.get_by_role("article", name="GPU 1").locator(".warning")).to_contain_text("It has left GPU 1 idle")
     busy.nvml.gpu(2, compute=GPU_IS_LOST)
     expect(page.get_by_role("article", name="GPU 2")).to_contain_text(re.compile("Unreadable.*lost"))
     busy.nvml.gpu(2, compute={})
     lane.locator(".is-running").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Job 1 train")
+    expect(page.locator(".why .warning")).to_contain_text("It has left GPU 1 idle")
+    expect(region(page, "Usage")).to_contain_text(re.compile(r"Mean GPU load\d+%"))
+    assert "\n\nWarning: job 1: It has left GPU 1 idle" in busy.out("gqueue")
+    assert re.fullmatch(r"GPULOAD\s+\d+%", busy.out("gqueue", "-j", RUNNING, "-f", "GPULOAD").strip())
 
 
 def test_lists_are_filtered_sorted_and_paged_through_their_address(busy, visit):
     page = visit(busy, "/queue?user=u1")
     expect_ids(page, [RUNNING, WAITING])
-    expect(page.locator("td.status")).to_have_text(["On GPU 0, 1", "It depends on 1"])
+    expect(page.locator("td.status")).to_contain_text(["On GPU 0, 1", "It depends on 1"])
     page.get_by_label("User").fill("u3")
     expect(page.locator(".pager")).to_contain_text("1–50 of 60")
     expect(page.get_by_label("User")).to_be_focused()
@@ -153,7 +163,7 @@ def test_html_stays_text_and_nothing_outgrows_a_phone(busy, visit):
     assert page.evaluate(refused) == "TypeError"
 
 
-def test_actions_by_keyboard_and_their_refusal(busy, visit):
+def test_actions_by_keyboard(busy, visit):
     job = post(busy, dependencies=["1"], submitted_by="u5", run_name="mine")
     page = visit(busy, "/queue")
     expect(page.locator(".pager")).to_be_visible()
@@ -170,12 +180,8 @@ def test_actions_by_keyboard_and_their_refusal(busy, visit):
     expect(cancel).to_be_focused()
     assert busy.job(job)["state"] == "Queued"
 
-    refusal = f"Job {job} belongs to {HTML}"
-    page.route("**/jobs/cancel", lambda route: route.fulfill(status=403, json={"error": refusal}), times=1)
-    for _ in range(2):
-        cancel.press("Enter")
-        button(page, "Yes, cancel").press("Enter")
-        expect(page.locator(".toast.bad")).to_contain_text(refusal)
+    cancel.press("Enter")
+    button(page, "Yes, cancel").press("Enter")
     expect_ids(page, [job + 1])
     assert busy.job(job)["state"] == "Cancelled"
 
@@ -192,8 +198,9 @@ def test_a_live_log_is_shown_as_a_terminal_would(busy, visit):
     expect(region(page, "Log")).to_contain_text("It has not started.")
     button(page, f"Release job {job}").click()
     expect(region(page, "Log")).to_contain_text("It has written nothing yet.")
-    lines = page.locator(".screen > div")
-    with open(busy.get(f"/jobs/{job}/log"), "ab", buffering=0) as log:
+    lines, asked = page.locator(".screen > div"), []
+    page.on("request", lambda request: "/log/" in request.url and asked.append(request.url))
+    with open(busy.state / "logs" / f"{job}.log", "ab", buffering=0) as log:
         log.write(b"\x1b]0;title\x07\x1b[1;31mred\x1b[0m plain\r\n 10% long\r 20%\x1b[K\xe8\xae")
         expect(lines).to_have_text(["red plain", "20%"])
         log.write(b"\xad\ninner\x1b[A\r 30%\n\ncut\x1b[38;2;1")
@@ -202,9 +209,14 @@ def test_a_live_log_is_shown_as_a_terminal_would(busy, visit):
         expect(lines).to_have_text(["red plain", "30%训", "inner", "cut colouR", ""])
     expect(lines.get_by_text("red")).to_have_css("color", "rgb(244, 124, 124)")
     expect(lines.get_by_text("colou")).to_have_css("color", "rgb(1, 2, 3)")
+    assert all("follow=true" in url for url in asked), "it polls"
+    with open(log.name, "ab") as flood:
+        flood.write(b"".join(b"%d\n" % number for number in range(1, 500_001)))
+    expect(lines.nth(-2)).to_have_text("500000")
+    assert lines.count() < 8000
     (busy.work / "gate").write_text("")
     expect(page.locator(".heading .badge")).to_have_text("Finished")
-    expect(lines.nth(4)).to_have_text("last")
+    expect(lines.nth(-2)).to_have_text("last")
 
 
 def test_a_log_of_gigabytes_is_read_by_pages(busy, visit):
@@ -222,9 +234,17 @@ def test_a_log_of_gigabytes_is_read_by_pages(busy, visit):
         button(page, label).click()
         expect(lines.first).to_have_text(first)
         assert lines.count() <= 1001
-    page.route("**/log/**", lambda route: route.fulfill(status=403, json={"error": "The log is for its owner"}))
-    page.reload()
-    expect(region(page, "Log")).to_contain_text("The log is for its owner")
+
+
+def test_another_account_sees_the_job_and_is_told_what_it_may_not_do(busy, visit):
+    token = busy.http("POST", "/tokens", {"user": "nobody"})[1]["token"]
+    visit.page.set_extra_http_headers({"Authorization": f"Bearer {token}"})
+    page = visit(busy, f"/jobs/{MANY}")
+    expect(page.locator("#caller")).to_have_text("nobody")
+    button(page, f"Release job {MANY}").click()
+    expect(page.locator(".toast.bad")).to_contain_text("belongs to u3; only its owner or an administrator")
+    assert busy.job(MANY)["state"] == "Hold"
+    expect(region(visit(busy, f"/jobs/{HOSTILE}"), "Log")).to_contain_text(f"belongs to {HTML}; only its owner")
 
 
 def test_it_hears_of_changes_and_outlasts_the_daemon(queue, visit):

@@ -3,12 +3,15 @@
 import http.client
 import os
 import pwd
+import re
 import socket
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+import gflow
 from tests.support.lab import seconds
 from tests.support.posting import post
 
@@ -89,6 +92,8 @@ def test_files_and_the_command_that_points_to_them(queue):
     assert {"default-src 'none'", "script-src 'self'", "frame-ancestors 'none'"} <= set(policy.split("; "))
     page = queue.get("/ui")
     assert queue.get("/ui/") == queue.get("/ui/jobs/5") == page
+    web = Path(gflow.__file__).with_name("web")
+    assert set(re.findall(r'/ui/static/([^"]+\.js)', page)) == {str(js.relative_to(web)) for js in web.rglob("*.js")}
     assert "export function" in queue.get("/ui/static/views/job.js")
     for name in ("missing.js", "../__init__.py", "%2e%2e%2f__init__.py", "views"):
         assert queue.http("GET", f"/ui/static/{name}")[0] == 404

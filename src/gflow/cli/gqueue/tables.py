@@ -20,9 +20,9 @@ _MARK = "○"
 _MARK_STYLE = "32"
 _STATE_STYLES = {"R": "1;32", "PD": "3", "H": "1", "CD": "2", "F": "1;31", "CA": "9", "TO": "4"}
 _WARNING_STYLE = "33"
-_GAP, _NARROW_GAP = 3, 2
+_GAP = 3
 # These give way on a narrow screen, down to this width. Numbers and times are never cut.
-_FLOORS = {"NAME": 12, "NODELIST(REASON)": 16, "USER": 8, "PROJECT": 8, "CLUSTER": 8, "WHY": 12, "WARNINGS": 12}
+_FLOORS = dict.fromkeys(("NAME", "NODELIST(REASON)", "USER", "PROJECT", "CLUSTER", "WHY", "WARNINGS"), 8)
 
 
 def _marked(client: Client, options: Namespace, jobs: list[Json]) -> set[int]:
@@ -58,14 +58,14 @@ class _Layout:
 
     def _fitted(self, rows: list[Sequence[str]], width: int) -> tuple[list[Sequence[str]], int]:
         """The rows, and the gap between their columns."""
-        gaps = len(self._fields) - 1
-        widths = table.fitted_widths(rows, width - 1 - _NARROW_GAP * gaps, list(map(_FLOORS.get, self._fields)))
+        gaps, floors = len(self._fields) - 1, list(map(_FLOORS.get, self._fields))
+        widths = table.fitted_widths(rows, width - 1 - (_GAP - 1) * gaps, floors)
 
         def cut(field: str, cell: str, room: int) -> str:
             mark = f" {_MARK}" if field == "NAME" and cell.endswith(_MARK) else ""
             return table.shortened(cell.removesuffix(mark), room - len(mark)) + mark
 
-        gap = _GAP if 1 + sum(widths) + _GAP * gaps <= width else _NARROW_GAP
+        gap = max(1, min(_GAP, (width - 1 - sum(widths)) // max(1, gaps)))
         return [list(map(cut, self._fields, row, widths)) for row in rows], gap
 
     def labelled(self, entries: Iterable[tuple[str | None, Json | None]]) -> str:

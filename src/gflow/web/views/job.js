@@ -40,11 +40,20 @@ function request(job) {
     ["Parameters", parameters],
     ["Task", job.task_id],
     ["Directory", code(job.run_dir)],
-    ["Snapshot", snapshot && code(`${snapshot.commit?.slice(0, 12) ?? snapshot.source}${snapshot.dirty ? " with changes" : ""}`)],
+    [
+      "Snapshot",
+      snapshot && code(`${snapshot.commit?.slice(0, 12) ?? snapshot.source}${snapshot.dirty ? " with changes" : ""}`),
+    ],
     ["Conda", job.conda_env],
-    ["User", [userTag(job.submitted_by), job.owner && job.owner !== job.submitted_by && h("span.faint", ` on the account ${job.owner}`)]],
+    [
+      "User",
+      [
+        userTag(job.submitted_by),
+        job.owner && job.owner !== job.submitted_by && h("span.faint", ` on the account ${job.owner}`),
+      ],
+    ],
     ["Project", job.project && h("a", { href: withQuery("/ui/queue", { project: job.project }) }, job.project)],
-    ["Cluster", job.cluster],
+    ["Cluster", job.cluster && `${job.cluster}${job.nodes > 1 ? `, ${job.nodes} nodes` : ""}`],
     ["GPUs", [String(job.gpus), job.gpu_model, sharing].filter(Boolean).join(", ")],
     ["CPUs", job.cpus || null],
     ["Memory", memory(job.memory_limit_mb)],
@@ -66,8 +75,10 @@ function result(job) {
     ["Waited", span((started ?? seconds(job.finished_at) ?? now()) - submitted)],
     ["Ran", span(runTime(job))],
     ["Where", (job.remote && remoteOf(job)) || (job.gpu_ids?.length > 0 && `GPU ${job.gpu_ids.join(", ")}`)],
+    ["On CPUs", job.cpu_ids?.join(", ")],
     ["Exit code", job.exit_code],
     ["Signal", job.signal],
+    ["Restarted", job.restarts > job.preemptions && plural(job.restarts, "time")],
     ["Preempted", job.preemptions > 0 && plural(job.preemptions, "time")],
   ]);
 }
@@ -94,11 +105,16 @@ function dependencies(job, known) {
   };
   const more = job.dependencies.length - MOST_DEPENDENCIES;
   const aside = job.dependency_mode === "Any" && h("span.faint", "Any one is enough");
-  return panel("Dependencies", aside, h("ul.ties", dependenciesOf(job).map(line), more > 0 && h("li", `And ${number(more)} more`)));
+  return panel(
+    "Dependencies",
+    aside,
+    h("ul.ties", dependenciesOf(job).map(line), more > 0 && h("li", `And ${number(more)} more`)),
+  );
 }
 
 function attempts(job, all) {
-  const origin = (each) => (each.retried_from ? `attempt ${each.attempt}` : each.redone_from ? "redone" : "first attempt");
+  const origin = (each) =>
+    each.retried_from ? `attempt ${each.attempt}` : each.redone_from ? "redone" : "first attempt";
   const line = (each) => tie(each === job ? h("b", each.id) : jobLink(each.id), each, origin(each));
   return panel("Attempts", null, h("ul.ties", all.map(line)));
 }
@@ -110,7 +126,9 @@ export function job(id) {
     async load(signal) {
       const found = await get(`/jobs/${id}`, {}, { signal }).catch(nullIfMissing);
       if (!found) throw new Refusal(404, `There is no job ${id}.`);
-      const ids = dependenciesOf(found).filter((each) => !each.isSweep).map((each) => each.id);
+      const ids = dependenciesOf(found)
+        .filter((each) => !each.isSweep)
+        .map((each) => each.id);
       return Promise.all([
         found,
         get(`/jobs/${id}/why`, {}, { signal }),

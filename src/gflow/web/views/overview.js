@@ -60,7 +60,16 @@ export function overview() {
       figures(info, summary),
       info.gpus.length ? gpuCards(info, history, running.jobs) : noGpus(info),
       lanes.lanes.length > 0 &&
-        panel("Timeline", choices("Period", "span", Object.keys(SPANS).map((key) => [key, key]), span), timeline(lanes)),
+        panel(
+          "Timeline",
+          choices(
+            "Period",
+            "span",
+            Object.keys(SPANS).map((key) => [key, key]),
+            span,
+          ),
+          timeline(lanes),
+        ),
       h(
         "div.pair.brief",
         shortList("Running", running, "id name user gpus time progress", "/ui/queue?state=Running", [

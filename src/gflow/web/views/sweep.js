@@ -7,7 +7,16 @@ import { h } from "../dom.js";
 import { number, percent, plural, span } from "../format.js";
 import { columnsOf, jobList } from "../job_table.js";
 import {
-  commandOf, ENDED, LIVE, panel, parametersOf, stateBar, stateClass, stateName, table, userTag,
+  commandOf,
+  ENDED,
+  LIVE,
+  panel,
+  parametersOf,
+  stateBar,
+  stateClass,
+  stateName,
+  table,
+  userTag,
 } from "../parts.js";
 
 const STATES = [...LIVE, ...ENDED];
@@ -25,13 +34,21 @@ function sortedValues({ values }) {
 function actions(id, states, sample) {
   const [ids, live] = [`sweep:${id}`, count(states, LIVE)];
   const failed = count(states, ["Failed", "Timeout", "Cancelled"]);
-  const redo = { label: "Redo unsuccessful", failedOnly: true, question: `Submit ${plural(failed, "job")} of sweep ${id} again?` };
+  const redo = {
+    label: "Redo unsuccessful",
+    failedOnly: true,
+    question: `Submit ${plural(failed, "job")} of sweep ${id} again?`,
+  };
   return h(
     "div.buttons",
     states.Queued > 0 && actionButton("hold", ids, sample, { label: "Hold queued" }),
     states.Hold > 0 && actionButton("release", ids, sample, { label: "Release held" }),
     failed > 0 && actionButton("redo", ids, sample, redo),
-    live > 0 && actionButton("cancel", ids, sample, { label: "Cancel the rest", question: `Cancel ${plural(live, "job")} of sweep ${id}?` }),
+    live > 0 &&
+      actionButton("cancel", ids, sample, {
+        label: "Cancel the rest",
+        question: `Cancel ${plural(live, "job")} of sweep ${id}?`,
+      }),
   );
 }
 
@@ -49,7 +66,15 @@ function grid({ tasks, parameters }) {
   const columns = chosen("columns", others);
   if (!columns) return panel("Jobs by outcome", null, h("div.squares.padded", tasks.map(square)));
   const picker = (param, options, current) =>
-    h("label", `${param} `, h("select", { "data-param": param }, options.map(({ name }) => h("option", { value: name, selected: name === current.name }, name))));
+    h(
+      "label",
+      `${param} `,
+      h(
+        "select",
+        { "data-param": param },
+        options.map(({ name }) => h("option", { value: name, selected: name === current.name }, name)),
+      ),
+    );
   const column = (value) => ({
     title: `${columns.name} = ${value}`,
     cell(row) {
@@ -61,7 +86,12 @@ function grid({ tasks, parameters }) {
   return panel(
     "Jobs by outcome",
     h("div.filters", picker("rows", varied, rows), picker("columns", others, columns)),
-    table([{ title: rows.name, class: "value", cell: (row) => row }, ...valuesOf(columns).map(column)], valuesOf(rows), (row) => row, "grid"),
+    table(
+      [{ title: rows.name, class: "value", cell: (row) => row }, ...valuesOf(columns).map(column)],
+      valuesOf(rows),
+      (row) => row,
+      "grid",
+    ),
   );
 }
 
@@ -78,12 +108,20 @@ function breakdown(parameter) {
     { title: "Mean time", class: "number", cell: ([, outcomes]) => span(outcomes.mean_run_secs) },
   ];
   const aside = parameter.has_more_values && h("span.faint", `${parameter.values.length} of its values`);
-  return panel(`By ${parameter.name}`, aside, table(columns, sortedValues(parameter), ([value]) => value));
+  return panel(
+    `By ${parameter.name}`,
+    aside,
+    table(columns, sortedValues(parameter), ([value]) => value),
+  );
 }
 
 function parameterColumn({ name }) {
   const value = (job) => (Object.hasOwn(job.parameters, name) ? job.parameters[name] : null);
-  return { title: name, class: "value", cell: (job) => h("div.clip", { title: value(job), "data-name": name }, value(job)) };
+  return {
+    title: name,
+    class: "value",
+    cell: (job) => h("div.clip", { title: value(job), "data-name": name }, value(job)),
+  };
 }
 
 export function sweep(id) {
@@ -92,12 +130,18 @@ export function sweep(id) {
     title: `Sweep ${id}`,
     async load(signal) {
       const found = await get(`/dashboard/sweeps/${id}`, {}, { signal, patience: 60_000 });
-      return Promise.all([found, list.load(signal, { sweep: found.id }), get(`/jobs/${id}`, {}, { signal }).catch(() => null)]);
+      return Promise.all([
+        found,
+        list.load(signal, { sweep: found.id }),
+        get(`/jobs/${id}`, {}, { signal }).catch(() => null),
+      ]);
     },
     draw([found, page, named]) {
       const { states } = found.outcomes;
       const sample = named ?? page.jobs[0];
-      const tally = (state) => states[state] > 0 && h("span.badge", { class: stateClass(state) }, `${number(states[state])} ${stateName(state).toLowerCase()}`);
+      const tally = (state) =>
+        states[state] > 0 &&
+        h("span.badge", { class: stateClass(state) }, `${number(states[state])} ${stateName(state).toLowerCase()}`);
       const parameters = found.parameters.slice(0, MOST_COLUMNS);
       const columns = [
         ...columnsOf(parameters.length ? "id" : "id name"),
@@ -105,8 +149,17 @@ export function sweep(id) {
         ...columnsOf("state attempt time start status actions"),
       ];
       return [
-        h("div.heading", h("h1.clip", h("span.faint", `Sweep ${found.id} `), sample?.name), sample && [userTag(sample.submitted_by), actions(found.id, states, sample)]),
-        h("section.panel.summary", sample && h("code.block", commandOf(sample)), stateBar(states), h("div.buttons", [...ENDED, ...LIVE].map(tally))),
+        h(
+          "div.heading",
+          h("h1.clip", h("span.faint", `Sweep ${found.id} `), sample?.name),
+          sample && [userTag(sample.submitted_by), actions(found.id, states, sample)],
+        ),
+        h(
+          "section.panel.summary",
+          sample && h("code.block", commandOf(sample)),
+          stateBar(states),
+          h("div.buttons", [...ENDED, ...LIVE].map(tally)),
+        ),
         h("div.tiles", found.tasks && grid(found), parameters.filter((each) => each.values.length > 1).map(breakdown)),
         panel("Jobs", list.stateChoices(), list.draw(columns, page, "It has no jobs.")),
       ];

@@ -41,13 +41,23 @@ function scopePanel(scope, quotas, stats) {
   const name = (row) =>
     row.name === null
       ? h("span.faint", "No project")
-      : h("a", { href: withQuery("/ui/queue", { [scope]: row.name }) }, scope === "user" ? userTag(row.name) : row.name);
+      : h(
+          "a",
+          { href: withQuery("/ui/queue", { [scope]: row.name }) },
+          scope === "user" ? userTag(row.name) : row.name,
+        );
   const share = (group) => {
     const part = group.total_gpu_hours / stats.total_gpu_hours || 0;
-    return h("div.share", { class: scope === "user" && "taken", style: scope === "user" ? tint(group.name) : {} }, meter(part), percent(100 * part));
+    return h(
+      "div.share",
+      { class: scope === "user" && "taken", style: scope === "user" ? tint(group.name) : {} },
+      meter(part),
+      percent(100 * part),
+    );
   };
   const hasEnded = (group) => group.completed_jobs + group.failed_jobs + group.timeout_jobs + group.cancelled_jobs > 0;
-  const load = (group) => group.measured_gpu_hours > 0 && percent((100 * group.used_gpu_hours) / group.measured_gpu_hours);
+  const load = (group) =>
+    group.measured_gpu_hours > 0 && percent((100 * group.used_gpu_hours) / group.measured_gpu_hours);
   const columns = [
     { title: scope === "user" ? "User" : "Project", class: "subject", cell: name },
     ...LIMITS.map(quotaColumn).map((column) => ({ ...column, cell: (row) => row.quota && column.cell(row) })),
@@ -60,7 +70,9 @@ function scopePanel(scope, quotas, stats) {
     past("Mean time", (group) => span(group.avg_runtime_secs)),
   ].filter(Boolean);
   const aside = h("span.faint", stats ? `${number(stats.total_gpu_hours)} GPU-hours` : "Adding up…");
-  const content = rows.length ? table(columns, rows, (row) => JSON.stringify(row.name)) : stats && empty("No jobs in this period.");
+  const content = rows.length
+    ? table(columns, rows, (row) => JSON.stringify(row.name))
+    : stats && empty("No jobs in this period.");
   return panel(`By ${scope}`, aside, content);
 }
 
@@ -88,9 +100,21 @@ export function usage() {
     title: "Usage",
     load: (signal) => get("/quotas", {}, { signal }),
     draw: ({ quotas }) => [
-      h("div.heading", h("h1", "Usage"), choices("Period", "period", Object.keys(PERIODS).map((key) => [key, key]), period)),
+      h(
+        "div.heading",
+        h("h1", "Usage"),
+        choices(
+          "Period",
+          "period",
+          Object.keys(PERIODS).map((key) => [key, key]),
+          period,
+        ),
+      ),
       SCOPES.map((scope) => scopePanel(scope, quotas, stats[scope])),
-      h("p.faint", "The first three columns are as of now, with the quota after a slash. The others cover the jobs submitted in the period."),
+      h(
+        "p.faint",
+        "The first three columns are as of now, with the quota after a slash. The others cover the jobs submitted in the period.",
+      ),
     ],
     drawn(_, signal, redraw) {
       if (!isAddingUp) keepFresh(() => addUp(signal, redraw), { signal, idleMs: 0, leastMs: 60_000 });
