@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.lab import Lab
+from tests.support.server import Server
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -23,6 +24,14 @@ def lab(tmp_path):
 def queue(lab):
     """A scratch machine with a daemon and two GPUs."""
     return lab.start()
+
+
+@pytest.fixture
+def server():
+    """A scratch server with real accounts, on which no daemon runs yet."""
+    server = Server()
+    yield server
+    server.close()
 
 
 @pytest.hookimpl(wrapper=True)

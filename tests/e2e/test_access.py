@@ -67,10 +67,8 @@ def test_own_origin_and_a_tunnel_on_another_port_are_served(queue):
 
 
 @needs_root
-def test_another_account_is_refused_on_tcp_and_on_the_unix_socket(queue):
-    path = queue.state / f"gflowd-{queue.port}.sock"
-    path.chmod(0o777)
-    handle = os.open(path, os.O_PATH)
+def test_uid_with_no_account_is_refused_on_tcp_and_on_the_unix_socket(queue):
+    handle = os.open(queue.root / "run" / "gflow" / f"gflowd-{queue.port}.sock", os.O_PATH)
     with as_stranger():
         connections = [socket.create_connection(("127.0.0.1", queue.port)), socket.socket(socket.AF_UNIX)]
         connections[1].connect(f"/proc/self/fd/{handle}")
@@ -78,7 +76,7 @@ def test_another_account_is_refused_on_tcp_and_on_the_unix_socket(queue):
     for connection in connections:
         reply = exchange(connection)
         assert " 403 " in reply
-        assert f"serves only root, not uid {STRANGER}" in reply
+        assert f"uid {STRANGER} has no account" in reply
     assert queue.states() == {}
 
 

@@ -17,7 +17,7 @@ def no_nvml(monkeypatch):
 
 
 def machine_on(monkeypatch, system, processor, declared_gpus=None):
-    watcher = Watcher(declared_gpus, poll_secs=10, deadline_secs=5)
+    watcher = Watcher(host.offered(None, None), declared_gpus, poll_secs=10, deadline_secs=5)
     with monkeypatch.context() as patch, asyncio.Runner() as runner:
         patch.setattr(host.sys, "platform", system)
         patch.setattr(host.platform, "machine", lambda: processor)
@@ -48,7 +48,7 @@ def test_other_machines_without_nvml_have_no_gpu(monkeypatch, system, processor)
 
 def test_recheck_asked_for_before_nvml_is_ruled_out_leaves_declared_gpus_usable():
     async def scenario():
-        watcher = Watcher(2, poll_secs=10, deadline_secs=5)
+        watcher = Watcher(host.offered(None, None), 2, poll_secs=10, deadline_secs=5)
         recheck = asyncio.create_task(watcher.recheck([0]))
         await asyncio.sleep(0)
         await watcher.first_reading()

@@ -12,8 +12,9 @@ from bench.workload import lab_workload
 from gflow.model.access import ROOT
 from gflow.model.errors import GflowError
 from gflow.model.gpus import GpuProcess
+from gflow.model.job import Ending
 from gflow.model.quotas import Limits, Quotas
-from gflow.model.rules import Policy
+from gflow.model.rules import ClusterPolicy, Policy
 from gflow.model.states import State
 from gflow.scheduler import events
 from gflow.scheduler.demand import Bounds, Shape, Size
@@ -47,7 +48,7 @@ def random_event(core, random):
         return random.choice([*core.books.jobs, random.randint(1, last + 1)])
 
     def dependencies():
-        kinds = ("", "", "sweep:", "afterany:", "afternotok:", "afterany:sweep:")
+        kinds = ("", "", "sweep:", "afterany:", "afternotok:", "afterany:sweep:", "after:")
         return after(*(f"{random.choice(kinds)}{some_id()}" for _ in range(random.choice((0, 0, 1, 1, 2)))))
 
     def submission():
@@ -59,6 +60,8 @@ def random_event(core, random):
             "retry_delay": random.choice((0, 100)),
             "parent": random.choice((None, None, None, some_id())),
             "preemptible": random.random() < 0.25,
+            "cpus": random.choice((0, 0, 2, 5)),
+            "cluster": random.choice((None, None, None, None, "auto", "hpc")),
             "hold": random.random() < 0.1,
             "begin_at": random.choice((None, None, None, core.now + 300)),
         }
@@ -70,6 +73,16 @@ def random_event(core, random):
             return events.Schedule()
         how = random.choice(({}, {}, {"code": 1}, {"timed_out": True}, {"began": False}))
         return core.exit_event(random.choice(list(core.running)), **how)
+
+    def news_of_the_cluster():
+        if not core.books.sent or random.random() < 0.1:
+            return events.ClusterSeen("hpc", random.choice((None, None, "down")))
+        job = random.choice(list(core.books.sent.values()))
+        if random.random() < 0.4:
+            return events.RemoteSeen(job.id, job.run, "1", started_at=core.now)
+        return events.Exited(
+            job.id, job.run, Ending(at=core.now, exit_code=random.randrange(2), began=bool(job.started_at))
+        )
 
     def changes():
         return random.choice(
@@ -83,6 +96,8 @@ def random_event(core, random):
     makers = {
         submission: 8,
         ending: 10,
+        news_of_the_cluster: 3,
+        lambda: events.Requeue([some_id()]): 1,
         lambda: events.Cancel([some_id()]): 2,
         lambda: events.Hold([some_id()]): 1,
         lambda: events.Release([some_id()]): 2,
@@ -96,18 +111,22 @@ def random_event(core, random):
 
 def check_resources(core):
     """From the jobs alone, with none of the scheduler's counters."""
-    running = [job for job in core.books.jobs.values() if job.state is State.RUNNING]
+    placed = [job for job in core.books.jobs.values() if job.state is State.RUNNING or job.remote]
+    running = [job for job in placed if not job.remote]
+    assert len(placed) - len(running) <= 2
+    assert sum(job.spec.cpus for job in running) <= core.machine.cpus
+    assert all(len(job.cpu_ids or ()) == job.spec.cpus and job.spec.cluster != "hpc" for job in running)
     assert sum(job.spec.memory_mb or 0 for job in running) <= core.machine.memory_mb
     assert sum(not job.spec.gpus and not job.spec.parent for job in running) <= core.policy.max_cpu_jobs
     for gpu in core.machine.gpus:
         on = [job.spec for job in running if gpu.index in job.gpu_ids]
         assert len(on) <= 1 or all(spec.shared for spec in on)
         assert sum(spec.gpu_memory_mb or 0 for spec in on) <= gpu.memory_mb
-    of_a = [job.spec.gpus for job in running if job.spec.user == "a"]
+    of_a = [job.spec.gpus for job in placed if job.spec.user == "a"]
     assert len(of_a) <= 3
     assert sum(of_a) <= 4
-    assert sum(job.spec.gpus for job in running if job.spec.project == "p") <= 5
-    assert max(Counter(job.spec.group for job in running if job.spec.group).values(), default=0) <= 2
+    assert sum(job.spec.gpus for job in placed if job.spec.project == "p") <= 5
+    assert max(Counter(job.spec.group for job in placed if job.spec.group).values(), default=0) <= 2
 
 
 def check_effects(core, launched):
@@ -118,21 +137,24 @@ def check_effects(core, launched):
         if isinstance(effect, Launch):
             assert (job.id, job.run) not in launched
             launched.add((job.id, job.run))
-            assert (job.begin_at or 0) <= job.started_at
-            end = job.started_at + (job.spec.time_limit or DAY)
+            start = job.remote.sent_at if job.remote else job.started_at
+            assert (job.begin_at or 0) <= start
+            end = start + (job.spec.time_limit or DAY)
             for r in core.books.controls.reservations:
-                if r.user != job.spec.user and r.start < end and job.started_at < r.end:
+                if r.user != job.spec.user and r.start < end and start < r.end:
                     assert not set(r.indices) & set(effect.gpus)
             plain = [d for d in job.spec.dependencies if not d.sweep and d.after == "afterok"]
             if not job.spec.any_dependency:
-                assert all(core.state(d.job) == "Finished" for d in plain)
+                assert all(core.state(d.job) == "Finished" or core.job(d.job).restarts for d in plain)
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
     random = Random(seed)
     queue = "greedy" if seed % 4 == 0 else "backfill"
-    core = Core(gpus=4, memory_mb=1000, max_cpu_jobs=2, quotas=QUOTAS, queue=queue)
+    core = Core(
+        gpus=4, memory_mb=1000, max_cpu_jobs=2, quotas=QUOTAS, queue=queue, clusters=(ClusterPolicy("hpc", 2, 600),)
+    )
     launched = set()
     for _ in range(120):
         core.effects = []
@@ -156,13 +178,15 @@ def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
         core.advance(random.choice((0, 0, 10, HOUR, 6 * HOUR)))
         check_effects(core, launched)
 
-    core.do(events.AllowGpus(None), events.Release(list(core.books.jobs)))
+    core.do(events.AllowGpus(None), events.ClusterSeen("hpc", None), events.Release(list(core.books.jobs)))
     core.advance(DAY)
     for index in range(4):
         core.see(index)
     while core.books.jobs:
         if core.running:
             core.exit(next(iter(core.running)))
+        elif job := next(iter(core.books.sent.values()), None):
+            core.do(events.Exited(job.id, job.run, Ending(at=core.now, exit_code=0)))
         elif (wake := core.scheduler.next_wake(core.now)) is not None:
             core.advance(wake - core.now)
         else:  # only a job that was told to outlive a lost dependency may keep anything waiting
@@ -198,7 +222,7 @@ def test_backfill_never_delays_the_held_job_when_limits_are_known(seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_lane_finds_what_a_scan_finds(seed):
     random = Random(seed)
-    lane = Lane(Shape("a", None, None, None, 1, False, False, False, 0), Size(100, 100, 100))
+    lane = Lane(Shape("a", None, None, None, 1, False, False, False, 0, 0, None), Size(100, 100, 100))
     sizes = {}
     for step in range(4000):
         if sizes and random.random() < (0.3 if step < 2500 else 0.9):

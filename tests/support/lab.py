@@ -161,12 +161,15 @@ class Lab:
     def unblock(self, job_id):
         (self.work / f"unblock-{job_id}").touch()
 
-    def http(self, method, path, body=None, headers=None):
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+
+    def http(self, method, path, body=None, headers=None, **who):
         """The status, and the body as JSON if it is that."""
         if body is not None:
             headers = {"Content-Type": "application/json"} | (headers or {})
             body = body if isinstance(body, bytes) else json.dumps(body)
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection = self.connect(**who)
         try:
             connection.request(method, path, body, headers or {})
             response = connection.getresponse()

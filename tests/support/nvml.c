@@ -11,6 +11,10 @@
  *     0.load 40
  *     0.compute 4242:512 77:-1    pid:MiB, where -1 is "no figure"
  *     0.graphics
+ *     0.minor 3                   the N of /dev/nvidiaN
+ *     0.cores 12                  a mask of the near cores
+ *     0.level.1 30                of the common PCIe ancestor with GPU 1
+ *     0.nvlink.1 0                the P2P status, where 0 is a link
  *
  * Any answer may instead be "error N", "hang" (for good) or "stall" (until the answer changes).
  * A query with no line is not supported.
@@ -22,7 +26,7 @@
 #include <unistd.h>
 
 enum { SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, UNKNOWN = 999 };
-enum { LINE = 4096, MIB_SHIFT = 20 };
+enum { LINE = 4096, MIB_SHIFT = 20, NVLINK_CAPABILITY = 2 };
 
 typedef void *Device; /* its index plus one */
 typedef struct { unsigned long long total, free, used; } Memory;
@@ -152,4 +156,34 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Proc
 
 int nvmlDeviceGetGraphicsRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
     return list(device, "graphics", count, processes);
+}
+
+static int number(Device device, const char *query, unsigned *value) {
+    char answer[LINE];
+    int status = ask_device(device, query, answer);
+    if (!status) *value = (unsigned)atoi(answer);
+    return status;
+}
+
+static int number_of_pair(Device device, Device other, const char *what, unsigned *value) {
+    char query[32];
+    snprintf(query, sizeof query, "%s.%u", what, (unsigned)((uintptr_t)other - 1));
+    return number(device, query, value);
+}
+
+int nvmlDeviceGetMinorNumber(Device device, unsigned *minor) { return number(device, "minor", minor); }
+
+int nvmlDeviceGetCpuAffinity(Device device, unsigned words, unsigned long *masks) {
+    char answer[LINE];
+    int status = ask_device(device, "cores", answer);
+    if (!status && words) masks[0] = strtoul(answer, NULL, 10);
+    return status;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(Device device, Device other, unsigned *level) {
+    return number_of_pair(device, other, "level", level);
+}
+
+int nvmlDeviceGetP2PStatus(Device device, Device other, int capability, unsigned *status) {
+    return capability == NVLINK_CAPABILITY ? number_of_pair(device, other, "nvlink", status) : NOT_SUPPORTED;
 }

@@ -18,7 +18,7 @@ def prepare(state: StateDir) -> None:
     for directory in (state.logs, state.runs, state.root):
         is_open = stat.S_IMODE(os.stat(directory).st_mode) == _PASSABLE
         for entry in os.scandir(directory) if directory == state.root or not is_open else ():
-            if entry.path not in (state.logs, state.runs) and not entry.name.startswith("gflowd-"):
+            if entry.path not in (state.logs, state.runs):
                 _close(entry)
         os.chmod(directory, _PASSABLE)
     for path in (state.daemon_log, state.daemon_output):

@@ -93,7 +93,7 @@ def open_listeners(state: StateDir, endpoints: Endpoints) -> list[socket.socket]
     if endpoints.tls_port:
         listeners += _listen_tcp(named, endpoints.tls_port)
     remove_sockets(state, endpoints.port)
-    listeners.append(sockets.listen_unix(state.socket(endpoints.port), BACKLOG))
+    listeners.append(sockets.listen_unix(state.socket(endpoints.port), BACKLOG, 0o600))
     if paths.serves_everyone():
         with suppress(OSError):  # without it, everyone comes over TCP
             os.makedirs(paths.runtime_dir(), exist_ok=True)
@@ -108,3 +108,4 @@ def remove_sockets(state: StateDir, port: int) -> None:
     if paths.serves_everyone():
         with suppress(OSError):
             os.unlink(paths.socket_in(paths.runtime_dir(), port))
+            os.rmdir(paths.runtime_dir())

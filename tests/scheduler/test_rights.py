@@ -1,0 +1,66 @@
+"""Rights that take more than one request to show. tests/e2e/test_rights.py has the table of routes."""
+
+import pytest
+
+from gflow.model.access import ROOT, Actor
+from gflow.model.errors import Forbidden
+from gflow.scheduler.events import Cancel, Redo, Release, Submit, Update
+from tests.support.core import Core, after
+
+ONE, TWO, ADMIN = Actor(1, "u1"), Actor(2, "u2"), Actor(3, "u3", is_admin=True)
+
+
+def submit(core, by, **spec):
+    return core.do(Submit([core.request(uid=by.uid, user=by.account, **spec)], by)).done[0].id
+
+
+def test_selection_acts_on_ones_own_jobs_and_refuses_the_others():
+    core = Core()
+    ids = [submit(core, by, hold=True) for by in (ONE, TWO, ONE)]
+    outcome = core.do(Cancel(ids, ONE))
+    assert (core.state(*ids), list(outcome.refused), outcome.privileged) == (
+        ["Cancelled", "Hold", "Cancelled"],
+        [2],
+        False,
+    )
+
+
+@pytest.mark.parametrize(("by", "redone"), [(ONE, [1]), (ADMIN, [1, 2])])
+def test_cascade_redoes_other_peoples_dependents_only_for_an_administrator(by, redone):
+    core = Core()
+    first = submit(core, ONE, environment=b"one")
+    submit(core, TWO, dependencies=after(first), environment=b"two")
+    core.exit(first, 1)
+    jobs = core.do(Redo([first], by, by.account, cascade=True)).done
+    assert [(job.redone_from, job.spec.uid) for job in jobs] == [(n, n) for n in redone]
+    assert [job.spec.environment for job in jobs] == ([b"one"] if by is ONE else [None, None])
+
+
+def test_redo_does_not_keep_a_priority_that_an_administrator_gave():
+    core = Core(max_priority=10)
+    job = submit(core, ONE, hold=True)
+    assert core.do(Update([job], {"priority": 99}, by=ADMIN)).privileged
+    core.do(Cancel([job], ONE))
+    assert core.do(Redo([job], ONE, "u1")).done[0].spec.priority == 10
+    with pytest.raises(Forbidden):
+        core.do(Redo([job], ONE, "u1", {"priority": 11}))
+
+
+def test_default_priority_yields_to_a_lower_maximum():
+    core = Core(max_priority=5)
+    assert core.job(submit(core, ONE)).spec.priority == 5
+
+
+def test_another_accounts_group_and_job_cannot_be_claimed():
+    core = Core()
+    parent = submit(core, ONE, group="g", max_concurrent=1)
+    spec = core.job(submit(core, TWO, group="g", max_concurrent=9, parent=parent)).spec
+    assert (spec.group, spec.parent) == (None, None)
+
+
+@pytest.mark.parametrize(("by", "state"), [(ADMIN, "Hold"), (ONE, "Running"), (ROOT, "Running")])
+def test_imported_job_starts_only_on_its_owners_word_or_roots(by, state):
+    core = Core()
+    job = submit(core, ONE, hold=True, imported=True)
+    core.do(Release([job], by=by))
+    assert core.state(job) == state
