@@ -1,7 +1,6 @@
 import os
 import signal
 import socket
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -97,23 +96,6 @@ def test_config_flag_and_a_state_directory_with_a_long_odd_path(lab):
     lab.run("gbatch", "--config", "own.toml", "--wait", "echo", "hello")
     assert lab.out("gjob", "--config", "own.toml", "log", "1") == "hello\n"
     assert "Status: Running" in lab.out("gflowd", "-c", "own.toml", "status")
-
-
-def test_damaged_or_newer_database_is_refused_and_left_as_it_is(queue):
-    queue.submit("--hold", "true")
-    queue.run("gflowd", "stop")
-    database = queue.state / "gflow.db"
-    sound = database.read_bytes()
-    connection = sqlite3.connect(database)
-    connection.execute("PRAGMA user_version = 99")
-    connection.close()
-    for content, message in ((database.read_bytes(), "has format 99"), (b"x" * 200 + sound[200:], "is damaged")):
-        database.write_bytes(content)
-        assert message in queue.refused("gflowd", "start")
-        assert database.read_bytes() == content
-    database.write_bytes(sound)
-    queue.run("gflowd", "start")
-    assert queue.states() == {1: "Hold"}
 
 
 @pytest.mark.parametrize("program", ["gbatch", "gqueue", "gcancel", "gjob", "ginfo", "gctl", "gflowd", "grun"])

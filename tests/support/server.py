@@ -93,6 +93,10 @@ class Server(Lab):
     def home(self, user):
         return self.root / "home" / user
 
+    def inside(self, path):
+        """A path of the namespace, as it is reached from here."""
+        return Path(f"/proc/{self._keeper.pid}/root{path}")
+
     def configure(self, toml):
         super().configure(f"daemon.port = {self.port}\n{toml}")
 

@@ -31,8 +31,9 @@ def acquire(state: StateDir, port: int) -> int:
             where = f" (PID {other.pid} on {other.host}, port {other.port})" if other else ""
             raise Held(f"gflowd is already running for {state.root}{where}; stop it with gflowd stop")
         time.sleep(0.01)
-    os.ftruncate(descriptor, 0)
-    os.write(descriptor, json.dumps({"pid": os.getpid(), "host": os.uname().nodename, "port": port}).encode())
+    # In place: on a full disk, a block that was given up may not be had again.
+    text = json.dumps({"pid": os.getpid(), "host": os.uname().nodename, "port": port})
+    os.ftruncate(descriptor, os.write(descriptor, text.encode()))
     return descriptor
 
 

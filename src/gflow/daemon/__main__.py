@@ -25,9 +25,12 @@ from gflow.config.sources import NO_TOKENS
 from gflow.daemon import importing, listeners, settings, stock_lock
 from gflow.daemon import options as process_options
 from gflow.daemon.api.app import make_app
+from gflow.daemon.doorway import Doorway
 from gflow.daemon.service import Service
+from gflow.machine import open_files
 from gflow.model.errors import GflowError, Invalid
 from gflow.model.text import printable
+from gflow.store import damage
 
 log = logging.getLogger("gflow.daemon")
 
@@ -88,6 +91,7 @@ async def _serve(
         ends.put_nowait(anew)
         return rechecked.warnings
 
+    descriptors = open_files.raise_limit()
     gc.disable()  # loading a long queue makes many objects and no garbage
     service = Service(state, checked, reload)
     gc.freeze()
@@ -100,15 +104,17 @@ async def _serve(
         warnings = checked.warnings + exposure + await service.start(flag)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=_FAREWELL_SECS, handler_cancellation=True)
         await runner.setup()
+        assert runner.server is not None
+        doorway = Doorway(runner.server, descriptors)
         for listener in bound:
-            tls = checked.endpoints.context_for(listener)
-            await web.SockSite(runner, listener.dup(), ssl_context=tls, backlog=listeners.BACKLOG).start()
+            await doorway.open(listener.dup(), checked.endpoints.context_for(listener))
         for warning in warnings:
             log.warning("%s", warning)
         log.info("gflowd %s serves %s on port %d", __version__, state.root, checked.settings.daemon.port)
         _report(options, pid=os.getpid(), warnings=warnings)
         anew = await ends.get()
         log.info("%s; running jobs go on", "Reloading" if anew else "Stopping")
+        doorway.close()
         await runner.cleanup()
         return anew if ends.empty() else ends.get_nowait()
     finally:
@@ -152,7 +158,11 @@ def _run(options: Namespace) -> None:
         stock_lock.hold_if_free()
         with suppress(FileNotFoundError):
             os.unlink(state.stopped_mark)
-        if anew := uvloop.run(_serve(state, checked, bound, options)):
+        damage.refuse_if_emptied(state.database, state.logs)
+        with damage.explained(state.database):
+            anew = uvloop.run(_serve(state, checked, bound, options))
+        if anew:
+            open_files.set_limit(open_files.INHERITED)
             process_options.become_anew(anew, [held, *(listener.fileno() for listener in bound)])
     finally:
         listeners.remove_sockets(state, checked.endpoints.port)

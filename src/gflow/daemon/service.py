@@ -13,7 +13,7 @@ from gflow.backends.local.plans import Options
 from gflow.backends.router import Router
 from gflow.config.paths import StateDir
 from gflow.daemon import selection
-from gflow.daemon.engine import Engine
+from gflow.daemon.engine import Applied, Engine, Step
 from gflow.daemon.log_file import open_log
 from gflow.daemon.notifications.notifier import Notifier
 from gflow.daemon.observing import observe
@@ -69,13 +69,29 @@ class Service:
         await self.watcher.first_reading()
         self.watcher.on_change = lambda machine: self.engine.post(MachineSeen(machine))
         self.engine.post(MachineSeen(self.watcher.machine))
-        configured = self.engine.apply(Configure(self._checked.allowed_gpus, gpus_flag))
-        if earlier_boot != boot:  # stored together with the ends of the jobs that the reboot took
-            self.store.save_setting("boot_id", boot)
+        configure = Configure(self._checked.allowed_gpus, gpus_flag)
+        configured = self.engine.apply(configure)
+        if earlier_boot != boot:
+            self._store_with_first_commit("boot_id", boot)  # which has the ends of the jobs that the reboot took
         self.engine.step()
         self._tasks.add(asyncio.create_task(self.watcher.run()))
         self._tasks.add(asyncio.create_task(observe(self.engine, self.settings.daemon.gpu_poll_interval_secs)))
-        return (await configured).warnings
+        if self.engine.store_fault is None:
+            return (await configured).warnings
+        configured.exception()
+        self.engine.post(configure)
+        return [f"nothing changes for now, because {self.engine.store_fault}"]
+
+    def _store_with_first_commit(self, key: str, value: str) -> None:
+        def record(applied: Applied, now: float) -> None:
+            self.store.save_setting(key, value)
+
+        def stored(step: Step) -> None:
+            self.engine.recorders.remove(record)
+            self.engine.observers.remove(stored)
+
+        self.engine.recorders.append(record)
+        self.engine.observers.add(stored)
 
     def resolver(self, user: str) -> Callable[[list[str]], list[Dependency]]:
         """Reads dependencies in their text form, where `@` means this user's newest job."""

@@ -242,12 +242,19 @@ def _ending_of(record: Message) -> Ending:
 async def _end_orphans(run: _Run, record: Message) -> bool:
     """In a thread that does not keep the daemon from exiting; the next daemon would take it up again."""
     loop = asyncio.get_running_loop()
-    result: asyncio.Queue[bool] = asyncio.Queue()
+    result: asyncio.Queue[bool | OSError] = asyncio.Queue()
 
     def work() -> None:
-        found = orphans.end(run.mark, record, run.grace)
+        try:
+            found: bool | OSError = orphans.end(run.mark, record, run.grace)
+        except OSError as error:
+            found = error
         with suppress(RuntimeError):
             loop.call_soon_threadsafe(result.put_nowait, found)
 
-    threading.Thread(target=work, daemon=True).start()
-    return await result.get()
+    while True:
+        threading.Thread(target=work, daemon=True).start()
+        if isinstance(found := await result.get(), bool):
+            return found
+        log.error("Cannot yet end the processes of job %d: %s", run.job_id, found)
+        await asyncio.sleep(_RETRY_SECS)

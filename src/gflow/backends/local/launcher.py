@@ -13,7 +13,7 @@ import traceback
 
 from gflow.backends.local import shepherd
 from gflow.backends.local.protocol import encode
-from gflow.machine import cgroups
+from gflow.machine import cgroups, open_files
 
 
 def _ignore(number: int, frame: object) -> None:
@@ -31,8 +31,17 @@ def _cgroup_parents(in_scope: bool) -> cgroups.Parents:
 
 def main() -> None:
     daemon = socket.socket(fileno=int(sys.argv[-1]))
+    if sys.argv[-3].isdigit():  # a daemon from before an upgrade sends none
+        open_files.set_limit(int(sys.argv[-3]))
     parents = _cgroup_parents(in_scope=sys.argv[-2] == "scope")
-    daemon.sendall(encode({controller: version for controller, (version, _) in parents.of.items()}))
+    try:
+        daemon.sendall(encode({controller: version for controller, (version, _) in parents.of.items()}))
+        _serve(daemon, parents)
+    except ConnectionError:  # the daemon died before it had read the greeting, so it has handed nothing over
+        pass
+
+
+def _serve(daemon: socket.socket, parents: cgroups.Parents) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _ignore)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the shepherds

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 from gflow.backends.local.protocol import RUN_VARIABLE
 from gflow.interpreter import bare_command
-from gflow.machine import cgroups
+from gflow.machine import cgroups, open_files
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,12 @@ class Nursery:
 
     def _start(self, wrapper: list[str], where: str) -> socket.socket:
         ours, theirs = socket.socketpair()
+        arguments = [str(open_files.INHERITED), where, str(theirs.fileno())]
         with ExitStack() as on_failure:
             on_failure.callback(ours.close)
             with theirs, open(self._output_path, "ab") as output:
                 self._launcher = subprocess.Popen(
-                    [*wrapper, *bare_command("gflow.backends.local.launcher"), where, str(theirs.fileno())],
+                    [*wrapper, *bare_command("gflow.backends.local.launcher"), *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

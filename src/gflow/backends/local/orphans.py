@@ -17,8 +17,10 @@ def _session(record: Message) -> int | None:
     """The job's session, unless its number has gone to a newer process."""
     main: int | None = record.get("main")
     with suppress(psutil.Error):
-        if main is not None and psutil.Process(main).create_time() > record["main_at"] + 2:
-            return None
+        if main is not None:
+            uptime = record.get("main_uptime")  # Linux dates a process by its boot time, which steps with the clock
+            began = record["main_at"] if uptime is None else psutil.boot_time() + uptime
+            return None if psutil.Process(main).create_time() > began + 2 else main
     return main
 
 

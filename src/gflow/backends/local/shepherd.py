@@ -105,7 +105,7 @@ class Shepherd:
         for descriptor in lent:
             os.close(descriptor)
         os.chdir("/")
-        self._note({"main": self._main, "main_at": time.time()})
+        self._note({"main": self._main, "main_at": time.time(), "main_uptime": _uptime()})
 
     def _open_streams(self, log: int | None) -> tuple[list[int], FileActions]:
         """Returns the descriptors that were lent, and how the job comes by its streams. Enters its directory."""
@@ -324,6 +324,10 @@ class Shepherd:
         line = encode(message)
         if os.write(self._record, line) < len(line):
             raise OSError("the record was cut short")
+
+
+def _uptime() -> float | None:
+    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else None
 
 
 def _account(uid: int) -> Account:

@@ -33,6 +33,9 @@ from gflow.daemon.api.description import DESCRIPTIONS
 from gflow.daemon.api.exchange import BODY_START, SERVICE, error_reply
 from gflow.daemon.service import Service
 from gflow.model.errors import Forbidden, GflowError
+from gflow.store import damage
+
+log = logging.getLogger(__name__)
 
 
 @web.middleware
@@ -55,6 +58,13 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return error_reply(error)
     except ConnectionResetError:  # the caller left in the middle of a stream
         return web.Response(status=499)
+    except Exception as error:
+        if not damage.is_damage(error):
+            raise
+        log.error("%s", refusal := damage.refusal(request.app[SERVICE].state.database, error))
+        if request.writer.output_size and request.transport is not None:  # half a list must not pass for the whole
+            request.transport.abort()
+        return error_reply(refusal)
 
 
 async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
