@@ -228,6 +228,7 @@ FILTERS = {
     "names": (["a.", "gjob-7", "gjob-7-a", "gjob-7-b"], lambda job: job.task.name == b"a" or job.id == 7),
     "ids": (range(5, 900, 2), lambda job: job.id >= 5 and job.id % 2),
     "created_after": (200, lambda job: job.submitted_at >= 200),
+    "ended_after": (400, lambda job: (job.finished_at or 0) >= 400),
     "cursor": (300, None),
 }
 
@@ -243,6 +244,7 @@ def history():
             sweep=n,
             submitted_at=n // 3 * 3 + pick([0, 0, 0, -100]),  # some share an instant, and the clock steps
             state=pick(list(State)),
+            finished_at=pick([None, n, n + 250]),
         )
         for n in range(1, 601)
     ]
@@ -278,6 +280,7 @@ def test_every_mix_of_filters_is_right_and_walks_an_index_without_sorting(histor
         ("group", "INDEX jobs_by_group (group_id=? AND rowid>? AND rowid<?)"),
         ("names", "INDEX jobs_by_name (name_suffix=? AND rowid>? AND rowid<?)"),
         ("created_after", "INDEX jobs_by_time (submitted_at>?)"),
+        ("ended_after", "INDEX jobs_by_end (finished_at>?)"),
         ("ids", "PRIMARY KEY (rowid=?)"),
         ("cursor", "PRIMARY KEY (rowid>? AND rowid<?)"),
     ],

@@ -70,7 +70,11 @@ _GPU_USE = """
 CREATE INDEX jobs_by_gpu_use ON jobs (coalesce(finished_at, 1e18)) WHERE gpu_ids <> '' OR preempted_runs IS NOT NULL;
 """
 
-MIGRATIONS = (_JOBS, _RUN_DETAILS, _GPU_USE)
+_ENDS = """
+CREATE INDEX jobs_by_end ON jobs (finished_at) WHERE finished_at IS NOT NULL;
+"""
+
+MIGRATIONS = (_JOBS, _RUN_DETAILS, _GPU_USE, _ENDS)
 
 
 def check_is_ours(connection: sqlite3.Connection, path: str) -> int:

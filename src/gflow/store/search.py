@@ -30,6 +30,7 @@ class Query(Struct, frozen=True, kw_only=True):
     ids: Sequence[int] | None = None
     """In rising order."""
     created_after: float | None = None
+    ended_after: float | None = None
     descending: bool = False
     cursor: int | None = None
     """Only what follows this id, in the order asked for."""
@@ -58,8 +59,12 @@ def pages(store: Store, query: Query, size: int) -> Iterator[list[int]]:
             found = _candidates(store, query, [_by_ids(query.ids[at : at + size])], low, high, size)
             yield [job_id for job_id, matches in found if matches]
         return
-    if query.created_after is not None:
-        low = max(low, (yield from _first_since(store, query.created_after, low)))
+    for since, column, index in (
+        (query.created_after, "submitted_at", "time"),
+        (query.ended_after, "finished_at", "end"),
+    ):
+        if since is not None:
+            low = max(low, (yield from _first_since(store, column, index, since, low)))
     scans = _scans(query)
     while found := _candidates(store, query, scans, low, high, size):
         yield [job_id for job_id, matches in found if matches]
@@ -88,11 +93,11 @@ def array_task(store: Store, sweep: int, index: int) -> int | None:
     return None
 
 
-def _first_since(store: Store, since: float, enough: int) -> Generator[list[int], None, int]:
-    """The lowest id submitted since then, or any up to `enough`. Clocks step, so it need not be the earliest job's."""
+def _first_since(store: Store, column: str, index: str, since: float, enough: int) -> Generator[list[int], None, int]:
+    """The lowest id with a time since then, or any up to `enough`. It need not be the earliest job's."""
     select = (
-        "SELECT min(id), max(submitted_at), count(*) FROM (SELECT id, submitted_at FROM jobs INDEXED BY jobs_by_time"
-        " WHERE submitted_at >= ? ORDER BY submitted_at LIMIT ?)"
+        f"SELECT min(id), max({column}), count(*) FROM (SELECT id, {column} FROM jobs INDEXED BY jobs_by_{index}"
+        f" WHERE {column} >= ? ORDER BY {column} LIMIT ?)"
     )
     first = MAX_ID + 1
     while True:
@@ -167,4 +172,6 @@ def _conditions(query: Query) -> dict[str, tuple[str, list[object]]]:
         conditions["group"] = "group_id = ?", [query.group]
     if query.created_after is not None:
         conditions["created_after"] = "submitted_at >= ?", [query.created_after]
+    if query.ended_after is not None:
+        conditions["ended_after"] = "finished_at >= ?", [query.ended_after]
     return conditions

@@ -25,6 +25,7 @@ class _ListQuery(Struct):
     state: str | None = None
     user: str | None = None
     created_after: wire.AnySeconds | None = None
+    ended_after: wire.AnySeconds | None = None
     order: str = "asc"
     offset: wire.Count = 0
     limit: wire.Count | None = None
@@ -89,6 +90,7 @@ async def list_jobs(request: web.Request) -> web.StreamResponse:
         names=_words(wanted.name),
         ids=None if wanted.id is None else selection.select(service.store, wanted.id, wanted.caller, replaced_too=True),
         created_after=wanted.created_after,
+        ended_after=wanted.ended_after,
         descending=wanted.order.lower() == "desc",
         cursor=wanted.cursor,
     )
