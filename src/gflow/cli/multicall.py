@@ -18,9 +18,10 @@ _PROGRAMS = {
     "gflowd": "the daemon",
     "ui": "print the dashboard's address, and the SSH tunnel to it",
     "mcp": "serve the queue to agents over the Model Context Protocol",
+    "slurm": "install look-alikes of sbatch, srun, squeue and the rest",
     "doctor": "check the set-up, and say what to do",
 }
-_SUBCOMMANDS = ("ui", "mcp", "doctor")
+_SUBCOMMANDS = ("ui", "mcp", "slurm", "doctor")
 
 
 def _completion(words: list[str]) -> int:

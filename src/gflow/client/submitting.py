@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from gflow.client.client import Client
 from gflow.client.transport import NoDaemon
 
@@ -10,12 +12,16 @@ if TYPE_CHECKING:
     from gflow.client.client import Json
 
 
-def submit_or_start(client: Client, job: Json, tasks: list[Json] | None, environment: dict[bytes, bytes]) -> Json:
+def with_a_daemon(client: Client, call: Callable[[], Json]) -> Json:
     try:
-        return client.submit(job, tasks, environment)
+        return call()
     except NoDaemon:
         from gflow.client.daemon_control import start_if_nobody_set_one_up
 
         if not start_if_nobody_set_one_up(client):
             raise
-        return client.submit(job, tasks, environment)
+        return call()
+
+
+def submit_or_start(client: Client, job: Json, tasks: list[Json] | None, environment: dict[bytes, bytes]) -> Json:
+    return with_a_daemon(client, lambda: client.submit(job, tasks, environment))

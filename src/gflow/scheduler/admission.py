@@ -147,7 +147,7 @@ def check_times(books: Books, spec: Spec) -> None:
         raise Invalid(
             f"The longest grace time here is {policy.max_grace_secs} s (limits.max_grace_secs); lower --grace"
         )
-    if spec.warning is not None and spec.time_limit is None:
+    if spec.warning is not None and spec.time_limit is None and spec.slurm is None:  # Slurm allows it
         raise Invalid("--signal warns a job before its time limit, but the job has none; give --time")
 
 

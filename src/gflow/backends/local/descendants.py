@@ -65,7 +65,7 @@ def _listeners_among(pids: list[int], number: int) -> list[int]:
 
 def audience(name: str, number: int, main: int) -> list[int]:
     """Who gets a signal that is for `main`, `tasks`, `listeners` or `all`."""
-    if name == "main":
+    if name == "main" and procfs.name(main) != STEP_NAME:  # an srun passes on nothing that comes from here
         return [main]
     everyone = find(main)
     if name == "listeners":

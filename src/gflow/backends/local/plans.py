@@ -93,18 +93,10 @@ def log_path(job: Job, logs: str) -> str | None:
 
 
 def _slurm_fields(job: Job) -> dict[str, int | str]:
-    index = job.task.index
-    return {
-        **dict.fromkeys("jJ", job.id),
-        **dict.fromkeys("nt", 0),
-        "A": job.id if index is None else job.sweep,
-        "a": slurm_names.NO_TASK if index is None else index,
-        "x": from_bytes(job.task.name or b""),
-        "u": job.spec.user,
-        "N": os.uname().nodename.partition(".")[0],
-        "s": "batch",
-        "r": job.restarts,
-    }
+    index, name = job.task.index, from_bytes(job.task.name or b"")
+    return slurm_names.job_fields(
+        job.id, job.id if index is None else job.sweep, index, name, job.spec.user, job.restarts
+    )
 
 
 def _output_path(job: Job, pattern: str) -> str:

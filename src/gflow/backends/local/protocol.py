@@ -15,6 +15,8 @@ from typing import Any, Literal, TypedDict
 RUN_VARIABLE = "GFLOW_RUN"
 """Marks a run's processes, so that they can be found if their shepherd is killed."""
 
+LOOK_ALIKES_VARIABLE = "GFLOW_SLURM_BIN"
+"""A directory that goes before a login shell's PATH, so that a job from `sbatch --export=NONE` finds our srun."""
 STEP_NAME = "gflow-srun"
 """The name of a process whose children are tasks."""
 

@@ -19,7 +19,7 @@ from gflow.backends.local import conda, descendants, streams
 from gflow.backends.local.capture import Capture
 from gflow.backends.local.confinement import Confinement
 from gflow.backends.local.program import CannotStart, Program, enter_directory
-from gflow.backends.local.protocol import Lines, Message, Plan, encode
+from gflow.backends.local.protocol import LOOK_ALIKES_VARIABLE, Lines, Message, Plan, encode
 from gflow.backends.local.spawning import FileActions
 from gflow.machine import cgroups
 from gflow.machine.accounts import Account
@@ -127,6 +127,8 @@ class Shepherd:
         if account is not None:
             identity = {name: account.variables[name] for name in ("HOME", "USER", "LOGNAME")}
             environment = (capture.login(account) if plan["login"] else identity) | environment
+        if directory := environment.pop(LOOK_ALIKES_VARIABLE, None):
+            environment["PATH"] = f"{directory}:{environment.get('PATH', os.defpath)}"
         if plan["conda_env"]:
             # Activation scripts may set anything, but not which GPUs the job has.
             own = {name: environment[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")}

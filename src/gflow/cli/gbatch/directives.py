@@ -1,4 +1,4 @@
-"""`# GFLOW` lines: options in a script, which the command line overrules."""
+"""`# GFLOW` lines: options in a script, which the command line overrules. Without one, `#SBATCH` lines count."""
 
 import re
 from argparse import Namespace
@@ -44,7 +44,11 @@ def _read(parser: Parser, text: str, origin: str) -> Namespace:
 def apply(parser: Parser, options: Namespace, text: str, origin: str) -> None:
     """Fills in the options that the command line left open."""
     text = text.replace("\xa0", " ")  # as copied from a web page
-    if "# GFLOW" not in text:
+    if "# GFLOW" not in text or not re.search(r"(?m)^# GFLOW(\s|$)", text):
+        if "#SBATCH" in text:
+            from gflow.cli.gbatch import sbatch_lines
+
+            sbatch_lines.apply(options, text, origin)
         return
     found = vars(_read(parser, text, origin))
     given = vars(options)

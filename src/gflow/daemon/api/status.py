@@ -88,6 +88,8 @@ class Info(Struct, kw_only=True):
     cpus_free: int
     clusters: list[ClusterForm]
     enforcement: Enforcement
+    known_projects: tuple[str, ...]
+    require_project: bool
 
 
 class Status(Struct, kw_only=True):
@@ -228,6 +230,8 @@ async def info(request: web.Request) -> web.Response:
                 if r.count and r.start <= now
             ],
             placement=books.policy.strategy,
+            known_projects=books.policy.known_projects,
+            require_project=books.policy.require_project,
             cpus_total=books.machine.cpus,
             cpus_free=max(0, room.free_cpus),
             clusters=[_cluster_form(books, outbound) for outbound in books.outbound.values()],

@@ -1,0 +1,38 @@
+"""How every look-alike starts, reports and ends. Installed files call `run`, so it keeps its name and meaning."""
+
+import os
+import sys
+from importlib import import_module
+
+from gflow.model.errors import GflowError
+from gflow.model.text import printable
+
+
+def say(message: str) -> None:
+    sys.stderr.write(f"{os.path.basename(sys.argv[0])}: {printable(message)}\n")
+
+
+def run(name: str) -> int:
+    """As in Slurm, every refusal exits with 1."""
+    if name in ("sacctmgr", "sshare"):  # there are no accounts to list, and tools go on when told of none
+        return 0
+    for descriptor, stream in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, stream) is None:  # closed, so the next file opened would be taken for it
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+            setattr(sys, stream, os.fdopen(descriptor, "w" if descriptor else "r"))
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        code: int = import_module(f"gflow.cli.slurm.{name}").main(sys.argv[1:])
+        sys.stdout.flush()
+    except GflowError as error:
+        say(f"error: {error}")
+        return 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except OSError as error:
+        say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror or error}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return code

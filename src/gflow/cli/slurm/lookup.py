@@ -1,0 +1,111 @@
+"""Finding jobs by Slurm's ids and filters. An array's id stands for all its tasks, where gflow's names the first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from gflow.cli.slurm import site
+from gflow.cli.slurm.arguments import Given, listed
+from gflow.cli.slurm.records import Record
+from gflow.client.client import Client
+from gflow.model.errors import Invalid, NotFound
+from gflow.model.limits import MAX_ID
+from gflow.model.states import LIVE
+from gflow.model.units import is_count
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+_IDS_IN_A_QUERY = 300
+LIVE_STATES = ",".join(LIVE)
+
+
+def id_words(texts: Collection[str]) -> list[str]:
+    """`7` and `7_2` for each job in lists such as `5,7_[1-2%4]`."""
+    words = []
+    for word in (word for text in texts for word in re.findall(r"(?:\[[^]]*\]|[^,\s])+", text)):
+        match = re.fullmatch(r"([0-9]{1,10})(?:_(?:([0-9]{1,10})|\[(.+)\]|\*))?", word)
+        if not match or max(int(match[1]), int(match[2] or 0)) > MAX_ID:
+            raise Invalid(f"Invalid job id {word!r}; use 7, 7_2 or 7_[1-3]")
+        if match[3]:
+            from gflow.cli.gbatch.values import parse_array
+
+            words += [f"{int(match[1])}_{index}" for index in parse_array(match[3])[0]]
+        else:
+            words.append("_".join(str(int(number)) for number in match.group(1, 2) if number))
+    return list(dict.fromkeys(words))
+
+
+def _fetched(client: Client, ids: Sequence[str], **filters: object) -> Iterator[Json]:
+    for at in range(0, len(ids), _IDS_IN_A_QUERY):
+        some = ids[at : at + _IDS_IN_A_QUERY]
+        try:
+            yield from client.jobs(id=",".join(some), **filters)
+        except NotFound:  # one task that does not exist fails the whole query
+            if len(some) > 1:
+                yield from _fetched(client, some[: len(some) // 2], **filters)
+                yield from _fetched(client, some[len(some) // 2 :], **filters)
+
+
+def references(client: Client, words: Sequence[str]) -> dict[str, str]:
+    """The daemon's reference for each word that names something."""
+    found = {}
+    for job in _fetched(client, words):
+        is_array = job["task_id"] is not None
+        found[str(job["id"])] = f"{'sweep:' * (is_array and job['sweep'] == job['id'])}{job['id']}"
+        if is_array and job["replaced_by"] is None:
+            found[f"{job['sweep']}_{job['task_id']}"] = str(job["id"])
+    return {word: found[word] for word in words if word in found}
+
+
+def _records(jobs: Iterator[Json]) -> list[Record]:
+    """A job that two queries gave is as the later saw it. A task that was tried again is its latest attempt."""
+    by_id = {job["id"]: job for job in jobs if job["task_id"] is None or job["replaced_by"] is None}
+    node = site.node_name()
+    return [Record(by_id[job_id], node) for job_id in sorted(by_id)]
+
+
+def named(client: Client, words: Sequence[str], **filters: object) -> list[Record]:
+    return _records(_fetched(client, list(references(client, words).values()), **filters))
+
+
+class Filter:
+    """By the options `user`, `me`, `name`, `partition`, `account` and `qos`."""
+
+    def __init__(self, client: Client, given: Given) -> None:
+        self._client = client
+        self.users = [*map(_user_name, listed(given, "user")), *(client.user for name, _ in given if name == "me")]
+        self._names, self._partitions = listed(given, "name"), listed(given, "partition")
+        self._accounts, self._qos = listed(given, "account"), listed(given, "qos")
+
+    def __bool__(self) -> bool:
+        return any((self.users, self._names, self._partitions, self._accounts, self._qos))
+
+    def passes(self, record: Record) -> bool:
+        pairs = ((self.users, record.user), (self._names, record.name), (self._accounts, record.account))
+        return all(not wanted or own in wanted for wanted, own in (*pairs, (self._qos, record.label("qos")))) and (
+            not self._partitions or not set(self._partitions).isdisjoint(record.partition.split(","))
+        )
+
+    def recent(self, ended_after: float | None) -> list[Record]:
+        """The live jobs, and with a time those that have ended since."""
+        # The daemon's index has only the letters and digits of a name.
+        names = self._names if all(re.search(r"[^\W_]", name) for name in self._names) else []
+        narrowed = {"user": ",".join(self.users) or None, "name": ",".join(names) or None}
+        jobs = self._client.jobs(state=LIVE_STATES, **narrowed)
+        if ended_after is not None:  # second, so that a job which ends between the two is in both, not in neither
+            jobs += self._client.jobs(ended_after=int(ended_after), **narrowed)
+        return list(filter(self.passes, _records(iter(jobs))))
+
+
+def _user_name(word: str) -> str:
+    if not is_count(word):
+        return word
+    import pwd
+
+    try:
+        return pwd.getpwuid(int(word)).pw_name
+    except (KeyError, OverflowError):
+        return word

@@ -1,0 +1,103 @@
+"""sbatch: submit a script."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from gflow.cli.slurm import job_options, site, variables
+from gflow.cli.slurm.job_options import SBATCH, Options
+from gflow.cli.slurm.request import Request
+from gflow.client.client import Client
+from gflow.client.submitting import submit_or_start
+from gflow.model.errors import Invalid, TooLarge
+from gflow.model.limits import MAX_SCRIPT_BYTES
+from gflow.model.shell import join_words
+from gflow.model.text import from_bytes, to_wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+
+def _read_script(path: str | None) -> str:
+    try:
+        # Not by its name, which cannot be opened again if it is a socket or another account's pipe.
+        with open(0 if path in (None, "/dev/stdin") else path, "rb") as file:
+            data = file.read(MAX_SCRIPT_BYTES + 1)
+    except OSError as error:
+        raise Invalid(f"Unable to open file {path or 'standard input'}: {error.strerror}") from None
+    if len(data) > MAX_SCRIPT_BYTES:
+        raise TooLarge(f"The script is larger than {MAX_SCRIPT_BYTES >> 20} MiB; run it from a shorter one")
+    if not data.strip():
+        raise Invalid("Batch script is empty!")
+    if not data.startswith(b"#!"):
+        raise Invalid("This does not look like a batch script. Its first line must be #! and an interpreter's path")
+    if b"\0" in data:
+        raise Invalid("The script contains a NUL byte; save it as plain text, or run it with --wrap")
+    if b"\r\n" in data:
+        raise Invalid(r"Batch script contains DOS line breaks (\r\n); save it with Unix line breaks (\n)")
+    return from_bytes(data)
+
+
+def _options_and_work(words: list[str]) -> tuple[Options, Json, str]:
+    """The work is fields of the request, and comes with its default name."""
+    given, rest = SBATCH.parse(words, stop_at_word=True)
+    wrapped, path = dict(given).get("wrap"), rest[0] if rest else None
+    if wrapped is not None:
+        if rest:
+            raise Invalid("Script arguments not permitted with --wrap option")
+        script, directives, name, shown = f"#!/bin/sh\n{wrapped}\n", [], "wrap", wrapped
+    else:
+        script = _read_script(path)
+        directives = job_options.from_script(script, path or "standard input")
+        name = os.path.basename(path or "sbatch")
+        shown = join_words([os.path.abspath(path), *rest[1:]]) if path else ""
+    if barred := {"wrap", "help", "usage", "version"}.intersection(dict(directives)):
+        raise Invalid(f"--{barred.pop()} belongs on the command line, not in a script")
+    # The path is only shown: tools rename or delete the file at once, so the job runs the daemon's copy.
+    work = {"script_text": to_wire(script), "arguments": list(map(to_wire, rest[1:])), "command": to_wire(shown)}
+    return job_options.merged(directives, job_options.from_variables("SBATCH_"), given), work, name
+
+
+def _streams(options: Options) -> Json:
+    if options.get("input", "none") not in ("none", os.devnull):
+        raise Invalid("--input cannot be honoured by gflow; redirect the input in the script")
+    default = "slurm-%A_%a.out" if options.get("array") else "slurm-%j.out"
+    patterns = {"output": options.get("output") or default, "error_output": options.get("error")}
+    return {field: to_wire(os.devnull if text == "none" else text) for field, text in patterns.items() if text}
+
+
+def _wait(client: Client, ids: str) -> int:
+    """The highest code, where a job that ended without one counts as 1."""
+    *_, last = filter(None, client.progress(ids, patient=True))
+    if last["first_failure"] is None:
+        return 0
+    failed = client.jobs(id=ids, state="Failed,Cancelled,Timeout")
+    return max((job["exit_code"] or 1 for job in failed), default=1)
+
+
+def main(words: list[str]) -> int:
+    options, work, name = _options_and_work(words)
+    client, tasks = site.connect(), None
+    request = Request(client, options, name)
+    request.job |= work | _streams(options)
+    request.job["login_environment"] = "get-user-env" in options or variables.starts_from_login(
+        options.get("export", "")
+    )
+    if options.get("array"):
+        from gflow.cli.gbatch.values import parse_array
+
+        indices, request.job["max_concurrent"] = parse_array(options["array"].strip("[]").removesuffix("%0"))
+        request.variables |= variables.of_the_array(indices)
+        tasks = [{"task_id": index} for index in indices]
+    reply = submit_or_start(client, request.job, tasks, request.environment())
+    for warning in reply["warnings"]:
+        request.warn(warning)
+    first, last = reply["jobs"][0]["id"], reply["jobs"][-1]["id"]
+    if "parsable" in options:
+        print(first)
+    elif "quiet" not in options:
+        print(f"Submitted batch job {first}")
+    sys.stdout.flush()
+    return _wait(client, f"{first}-{last}") if "wait" in options else 0

@@ -1,0 +1,81 @@
+"""sinfo: show the one node and its partition."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from gflow.cli.slurm import site
+from gflow.cli.slurm.arguments import Grammar, listed, no_words
+from gflow.cli.slurm.layout import Table, clock
+from gflow.cli.slurm.node import Node
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.cli.slurm.layout import Field
+
+_GRAMMAR = Grammar(
+    "sinfo [OPTIONS]",
+    "h,noheader o,format= O,Format= l,long N,Node s,summarize p,partition= t,states= n,nodes=",
+    "a,all e,exact r,responding S,sort= M,clusters,cluster= local federation noconvert hide v,verbose",
+    "d,dead R,list-reasons T,reservation i,iterate= json? yaml?",
+)
+_SHORT = {"mixed": "mix", "allocated": "alloc", "draining": "drng", "drained": "drain"}
+
+
+def _counts(node: Node) -> str:
+    """Allocated, idle, other, total."""
+    return "0/0/1/1" if node.state == "drained" else "1/0/0/1" if node.is_busy else "0/1/0/1"
+
+
+_FIELDS: dict[str, Field] = {
+    "P": ("partition", "PARTITION", lambda node: node.partition + "*" * (node.partition == site.PARTITION)),
+    "R": ("partitionname", "PARTITION", lambda node: node.partition),
+    "V": ("cluster", "CLUSTER", lambda node: site.CLUSTER),
+    "a": ("available", "AVAIL", lambda node: "up"),
+    "l": ("time", "TIMELIMIT", lambda node: clock(node.limits[1], brief=True, none="infinite")),
+    "L": ("defaulttime", "DEFAULTTIME", lambda node: clock(node.limits[0], brief=True, none="n/a")),
+    "D": ("nodes", "NODES", lambda node: 1),
+    "F": ("nodeaiot", "NODES(A/I/O/T)", _counts),
+    "A": ("nodeai", "NODES(A/I)", lambda node: _counts(node)[:3]),
+    "t": ("statecompact", "STATE", lambda node: _SHORT.get(node.state, node.state)),
+    "T": ("statelong", "STATE", lambda node: node.state),
+    "E": ("reason", "REASON", lambda node: "gctl drain" if node.info["draining"] else "none"),
+    "N": ("nodelist", "NODELIST", lambda node: node.name),
+    "n": ("nodehost", "HOSTNAMES", lambda node: node.name),
+    "o": ("nodeaddr", "NODE_ADDR", lambda node: node.name),
+    "c": ("cpus", "CPUS", lambda node: node.cpus),
+    "C": ("cpusstate", "CPUS(A/I/O/T)", lambda node: f"{node.busy_cpus}/{node.cpus - node.busy_cpus}/0/{node.cpus}"),
+    "O": ("cpusload", "CPU_LOAD", lambda node: f"{os.getloadavg()[0]:.2f}"),
+    "m": ("memory", "MEMORY", lambda node: node.info["memory_total_mb"]),
+    "e": ("freemem", "FREE_MEM", lambda node: node.info["memory_free_mb"]),
+    "G": ("gres", "GRES", lambda node: node.gres),
+    "f": ("features", "AVAIL_FEATURES", lambda node: "(null)"),
+    "b": ("features_act", "ACTIVE_FEATURES", lambda node: "(null)"),
+    "used": ("gresused", "GRES_USED", lambda node: f"gpu:{node.busy_gpus}"),
+}
+
+
+def _layout(options: dict[str, str], name: str) -> str:
+    if "Node" in options:
+        rest = "%.11T %.4c %.6m %20E" if "long" in options else "%6t"
+        return f"%{max(8, len(name))}N %.6D %.9P {rest}"
+    if "summarize" in options:
+        return "%9P %.5a %.10l %.16F %N"
+    return f"%9P %.5a %.10l %.6D {'%.11T' if 'long' in options else '%.6t'} %N"
+
+
+def main(words: list[str]) -> int:
+    given, others = _GRAMMAR.parse(words)
+    no_words(others)
+    options, name = dict(given), site.node_name()
+    layout = options.get("Format") or options.get("format") or _layout(options, name)
+    table = Table(layout, _FIELDS, by_name=bool(options.get("Format")))
+    # A job may name any partition, so each that is asked about exists.
+    nodes = [Node(partition) for partition in listed(given, "partition") or [site.PARTITION]]
+    if (states := {state.lower() for state in listed(given, "states")}) and "all" not in states:
+        nodes = [node for node in nodes if states & {node.state, _SHORT.get(node.state)}]
+    if "long" in options and "noheader" not in options:
+        print(time.asctime())
+    table.show(nodes if name in (listed(given, "nodes") or [name]) else [], "noheader" not in options)
+    return 0
