@@ -74,6 +74,7 @@ class Server(Lab):
             ["unshare", "--mount", "sh", "-c", script], stdin=pipe, stdout=pipe, umask=0o022
         )
         assert self._keeper.stdout.readline() == b"ready\n"
+        self.inside = ["nsenter", f"--target={self._keeper.pid}", "--mount"]
 
     def _make_accounts(self):
         etc = self.root / "etc"
@@ -105,9 +106,9 @@ class Server(Lab):
 
     def spawn(self, *command, user="root", env=None, cwd=None, **settings):
         uid, home = UIDS[user], self.home(user)
-        enter = ["nsenter", f"--target={self._keeper.pid}", "--mount"]
         become = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--init-groups", "env", f"--chdir={cwd or home}"]
-        return super().spawn(*enter, *become, *command, env={"HOME": str(home), "USER": user} | (env or {}), **settings)
+        env = {"HOME": str(home), "USER": user} | (env or {})
+        return super().spawn(*self.inside, *become, *command, env=env, **settings)
 
     def connect(self, user="root"):
         connection = super().connect()

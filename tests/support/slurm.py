@@ -58,7 +58,9 @@ def _claim_ports(claims):
 class Slurm:
     """Use it in a `with`. `env` is what Slurm's commands need to find it; `settings` are more lines of slurm.conf."""
 
-    def __init__(self, settings=""):
+    def __init__(self, settings="", inside=()):
+        """`inside` is a command that its daemons run under, such as a `Server`'s."""
+        self._inside = inside
         self._programs = {name: system_program(name) for name in ("munged", "slurmctld", "slurmd", "sbatch")}
         self._settings, self._daemons, self._claims = settings, {}, ExitStack()
 
@@ -131,7 +133,7 @@ class Slurm:
     def _launch(self, name, program, *arguments):
         with open(self.root / f"{name}.out", "ab") as output:
             self._daemons[name] = subprocess.Popen(
-                [self._programs[program], *arguments],
+                [*self._inside, self._programs[program], *arguments],
                 env={"PATH": SYSTEM_PATH} | self.env,
                 cwd=self.root,
                 stdin=subprocess.DEVNULL,
@@ -202,7 +204,7 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 DefMemPerCPU=100
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=2

@@ -79,6 +79,8 @@ class LogFile:
 
 async def open_log(service: "Service", job: Job | None) -> LogFile | None:
     """In a thread, since it may be on a server that does not answer. A file of that name is no log before the start."""
+    if job is not None:
+        await service.clusters.refresh_log(job)
     path = service.engine.backend.log_path(job) if job is not None and job.run else None
     if job is None or path is None:
         return None

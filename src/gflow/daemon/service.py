@@ -5,12 +5,15 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from itertools import islice
 
 from gflow.backends.inherited import backend as inherited
 from gflow.backends.inherited.traces import Trace
 from gflow.backends.local.backend import LocalBackend, job_marked_in
 from gflow.backends.local.plans import Options
 from gflow.backends.router import Router
+from gflow.backends.slurm.backend import SlurmBackend
+from gflow.backends.slurm.desk import Listeners
 from gflow.config.paths import StateDir
 from gflow.daemon import selection
 from gflow.daemon.engine import Applied, Engine, Step
@@ -20,8 +23,8 @@ from gflow.daemon.observing import observe
 from gflow.daemon.settings import Checked
 from gflow.machine import host
 from gflow.machine.watcher import Watcher
-from gflow.model.job import LOCAL, Dependency, Ending
-from gflow.scheduler.events import Configure, Exited, MachineSeen
+from gflow.model.job import LOCAL, REMOTE, Dependency, Ending
+from gflow.scheduler.events import ClusterSeen, Configure, Exited, MachineSeen, RemoteSeen
 from gflow.store.database import Store
 
 log = logging.getLogger(__name__)
@@ -47,9 +50,16 @@ class Service:
         options = Options(grace, uses_tmux, limits.enforce_memory, limits.isolate_gpus)
         self.local = LocalBackend(state, self._instance, options, lambda: self.watcher.machine, self._run_ended)
         traces = self.store.setting(inherited.TRACES_SETTING, dict[int, Trace], {})
+        listeners = Listeners(
+            on_seen=lambda *news: self.engine.post(RemoteSeen(*news)),
+            on_fault=lambda cluster, fault: self.engine.post(ClusterSeen(cluster, fault)),
+            on_ending=self._run_ended,
+        )
+        self.clusters = SlurmBackend(self.settings.clusters, state, self._instance, listeners, self._owners_bound_for)
         self._backend = Router(
             {
                 LOCAL: self.local,
+                REMOTE: self.clusters,
                 inherited.NAME: inherited.InheritedBackend(traces, state.logs, grace, self._run_ended),
             }
         )
@@ -118,6 +128,10 @@ class Service:
             self.store.save_setting("instance", instance)
             self.store.commit()
         return instance
+
+    def _owners_bound_for(self, cluster: str) -> set[int]:
+        lanes = self.engine.books.outbound[cluster].ready.lanes()
+        return {job.spec.uid for lane in lanes for _, job in islice(lane, 1)}
 
     def _run_ended(self, job_id: int, run: int, ending: Ending) -> None:
         result = f"signal {ending.signal}" if ending.signal else f"exit code {ending.exit_code}"

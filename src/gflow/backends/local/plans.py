@@ -100,18 +100,31 @@ def _slurm_fields(job: Job) -> dict[str, int | str]:
 
 
 def _output_path(job: Job, pattern: str) -> str:
-    spec = job.spec
-    if spec.slurm is not None:
-        return os.path.join(from_bytes(spec.directory), slurm_names.expand(pattern, _slurm_fields(job)))
+    return os.path.join(output_directory(job), output_name(job, pattern))
+
+
+def output_name(job: Job, pattern: str) -> str:
+    if job.spec.slurm is not None:
+        return slurm_names.expand(pattern, _slurm_fields(job))
     fields = {"j": job.id, "A": job.sweep, "a": job.task.index or 0, "x": job.name, "%": "%"}
-    path = re.sub(r"%([jAax%])", lambda match: str(fields[match[1]]), pattern)
-    directory = spec.directory
+    return fill_text(re.sub(r"%([jAax%])", lambda match: str(fields[match[1]]), pattern), job.parameters)
+
+
+def output_directory(job: Job) -> str:
+    spec, directory = job.spec, job.spec.directory
     if spec.snapshot is not None:  # people look for their logs where they were, not in the frozen copy
         directory = spec.snapshot.source + directory.removeprefix(spec.snapshot.path)
-    return os.path.join(from_bytes(directory), fill_text(path, job.parameters))
+    return from_bytes(directory)
 
 
-def _starts_its_log(job: Job) -> bool:
+def shell_text(job: Job) -> str:
+    typed = plain_words(from_bytes(job.command or b"")) or []
+    if len(typed) == 1 and " " in typed[0]:  # gflow's gbatch quotes shell text as if it were one word
+        return fill_command(typed[0], job.parameters)
+    return from_bytes(job.filled_command or b"")
+
+
+def starts_its_log(job: Job) -> bool:
     """Whether the file may be emptied: not if an earlier run, or another task, may have written to it."""
     if job.spec.append is not None:
         return not job.spec.append
@@ -160,11 +173,7 @@ def plan_for(
         script = {"path": from_bytes(spec.script or b""), "text": text, "spare_path": spare}
         words: list[str] | None = [fill_text(from_bytes(argument), job.parameters) for argument in spec.arguments]
     else:
-        command = from_bytes(job.filled_command or b"")
-        words = plain_words(command)
-        typed = plain_words(from_bytes(job.command or b"")) or []
-        if len(typed) == 1 and " " in typed[0]:  # gflow's gbatch quotes shell text as if it were one word
-            command = fill_command(typed[0], job.parameters)
+        command, words = shell_text(job), plain_words(from_bytes(job.filled_command or b""))
     warning = spec.warning
     return {
         "record": f"{run_path}.record",
@@ -176,7 +185,7 @@ def plan_for(
         "words": words,
         "script": script,
         "log": log_path(job, logs),
-        "log_mode": "append" if not _starts_its_log(job) else "fresh" if spec.output is None else "truncate",
+        "log_mode": "append" if not starts_its_log(job) else "fresh" if spec.output is None else "truncate",
         "own_log": spec.output is None,
         "terminal": "lent" if spec.terminal is not None else "own" if options.tmux else "none",
         "lender": None if spec.terminal is None else from_bytes(spec.terminal),

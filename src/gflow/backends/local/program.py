@@ -15,7 +15,7 @@ _SHELL_WORDS = {
     "popd", "pushd", "read", "readonly", "set", "shopt", "source", "time", "trap", "type", "typeset", "ulimit", "umask",
     "unset", "wait",
 }  # fmt: skip
-_SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
+SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 _ASKS_IF_SOURCED = re.compile(rb"\(\s*return\b|\breturn\b.{0,9}>|FUNCNAME|#BASH_SOURCE")
 
 
@@ -114,7 +114,7 @@ class Program:
         text = on_disk or b"" if script["text"] is None else os.fsencode(script["text"])
         interpreter = self._interpreter(text)
         shell = os.path.basename(os.path.realpath(find_program(interpreter[0], self._environment) or ""))
-        if text == on_disk and shell not in _SHELLS:
+        if text == on_disk and shell not in SHELLS:
             return [*interpreter, path]
         if text == on_disk and shell == "bash" and not _ASKS_IF_SOURCED.search(text):
             # Sourcing reads the whole file at once, so editing it does not change the running job.

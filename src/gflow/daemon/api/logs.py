@@ -114,6 +114,7 @@ async def log_bytes(request: web.Request) -> web.StreamResponse:
                 lines_left = lines_left and lines_left - data.count(b"\n")
             elif was_live:
                 await until_ended(engine, [job.id], _GROWTH_EVERY_SECS)
+                await service.clusters.refresh_log(path_job(request))
             else:
                 break
     return response

@@ -9,7 +9,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from gflow import __version__
 from gflow.daemon import capacity, narrative
-from gflow.daemon.api import wire
+from gflow.daemon.api import identity, wire
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, reply
 from gflow.daemon.enforcement import Enforcement, enforcement
@@ -211,6 +211,8 @@ async def status(request: web.Request) -> web.Response:
 @described("The GPUs, and who or what holds each", reply=Info)
 async def info(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
+    if service.settings.clusters:
+        await service.clusters.check(identity.caller(request).uid)
     books, now = service.engine.books, time.time()
     room = service.engine.scheduler.explainer(now).plan.room
     return reply(

@@ -151,7 +151,8 @@ class _Pruning:
                 elif going:
                     maintenance.delete_jobs(self._store, [member.id for member in going])
                 self.done.jobs += len(going)
-                names = [name for job in going if specs[job.spec].output is None for name in logs.get(job.id, ())]
+                logged_here = [job for job in going if specs[job.spec].output is None or specs[job.spec].cluster]
+                names = [name for job in logged_here for name in logs.get(job.id, ())]
                 # Shielded, because no later prune would know of these logs.
                 await asyncio.shield(asyncio.to_thread(self._remove_logs, names))
 

@@ -1,0 +1,145 @@
+# The batch script, after the job's plan (request.py). It runs the command at most once, and records how that ended,
+# since Slurm soon forgets. Its names begin with _ because it has the job's variables; for the same reason, command -p.
+
+set +eu
+_note() { printf '%s %s\n' "$1" "${2//$'\n'/ }" >>"$_run/record"; }
+
+command -p ln -s "$SLURM_JOB_ID" "$_run/claim" || exit
+_note started "$(command -p date +%s.%N)"
+
+_open() { # PATH, which is relative to where people look for it
+  [[ $1 == /* ]] && _path=$1 || _path=$_outputs/$1
+  _failure="cannot write its output to $_path on node $SLURMD_NODENAME"
+  command -p mkdir -p -- "${_path%/*}/" || exit
+  [[ ! $_truncates ]] || : >"$_path" || exit
+}
+
+_redirect() {
+  local from=0
+  [[ -d $_outputs ]] || _outputs=$_directory
+  _open "${_output:-$_run/log}"
+  [[ $_output ]] && command -p ln -s "$_path" "$_run/log"
+  [[ -f $_path ]] && from=$(command -p wc -c <"$_path")
+  exec >>"$_path" || exit
+  _note from "$from"
+  [[ $_error ]] && _open "$_error"
+  exec 2>>"$_path" || exit
+}
+
+# Inside a job of the real Slurm, srun and its kin must be the real ones.
+_uncover_slurm() {
+  local name real
+  for name in srun sbatch squeue scancel scontrol sinfo sacct salloc; do
+    hash "$name" 2>/dev/null && find_real "$name" && [[ $real != "${BASH_CMDS[$name]}" ]] &&
+      command -p mkdir -p "$_run/bin" && command -p ln -s "$real" "$_run/bin/$name"
+  done
+  [[ ! -d $_run/bin ]] || PATH=$_run/bin:$PATH
+}
+
+_activate() {
+  local tool code
+  [[ $CONDA_DEFAULT_ENV == "$1" && -d $CONDA_PREFIX ]] && return
+  for tool in "$CONDA_EXE" "$MAMBA_EXE" conda mamba micromamba ~/{miniforge3,miniconda3,anaconda3}/bin/conda; do
+    tool=$(type -P "$tool") || continue
+    case ${tool##*/} in
+    *mamba*) code=$("$tool" shell activate --shell bash "$1" 2>/dev/null) ;;
+    *) code=$("$tool" shell.bash activate "$1" 2>/dev/null) ;;
+    esac || continue
+    eval "$code" >/dev/null
+    return 0
+  done
+  return 1
+}
+
+# The script as submitted. A copy beside the original finds its neighbours; a shell reads on as it runs, so gets one.
+_choose_script() {
+  _failure="cannot write its script to $_run"
+  printf %b "$_script_text" >"$_run/script" || exit
+  if [[ ! $_is_shell ]] && command -p cmp -s "$_run/script" "$_script"; then
+    _words=("${_interpreter[@]}" "$_script" "${_words[@]}")
+  elif [[ $_script ]] && (umask 077 && set -C && printf %b "$_script_text" >"$_beside") 2>/dev/null; then
+    _words=("${_interpreter[@]}" "$_beside" "${_words[@]}")
+  else
+    _words=("${_interpreter[@]}" "$_run/script" "${_words[@]}")
+  fi
+}
+
+_start() {
+  trap '_note error "$_failure"' EXIT
+  _failure="its directory $_directory does not exist on node $SLURMD_NODENAME"
+  [[ -d $_directory ]] || exit
+  _failure="cannot enter its directory $_directory on node $SLURMD_NODENAME"
+  cd -- "$_directory" || exit
+  [[ $_umask ]] && umask "$_umask"
+  _redirect
+  export SLURM_SUBMIT_DIR=$_directory MASTER_PORT=${MASTER_PORT:-${PET_MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}}
+  export PET_MASTER_PORT=${PET_MASTER_PORT:-$MASTER_PORT}
+  ((SLURM_JOB_NUM_NODES > 1)) && export MASTER_ADDR=$(command -p uname -n)
+  [[ $SLURM_CPUS_PER_TASK ]] && export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+  _failure="the cluster's setup failed; see its log"
+  eval "$_setup" || exit
+  set +eu
+  _failure="cannot activate the conda environment '$_conda' on the cluster"
+  [[ ! $_conda ]] || _activate "$_conda" || [[ $_conda_is_optional ]] || exit
+  _uncover_slurm
+  [[ $_script_text ]] && _choose_script
+  _failure="program '${_words[0]}' was not found on the cluster"
+  type -P -- "${_words[0]}" >/dev/null || exit 127
+  trap - EXIT
+  exec -- "${_words[@]}"
+}
+
+_descendants() { # PID
+  local file line fields children=() pid at
+  for file in /proc/[0-9]*/stat; do
+    { read -r line <"$file"; } 2>/dev/null || continue
+    read -ra fields <<<"${line##*) }"
+    children[fields[1]]+=" ${line%% *}"
+  done
+  read -ra _pids <<<"${children[$1]}"
+  for ((at = 0; at < ${#_pids[@]}; at++)); do
+    for pid in ${children[_pids[at]]}; do _pids+=("$pid"); done
+  done
+}
+
+_deliver() { # SIGNAL main|all|listeners
+  local pid key mask chosen=() number=$(kill -l "$1")
+  _descendants "$_minder"
+  [[ $2 == all ]] && chosen=("${_pids[@]}")
+  [[ $2 == listeners ]] && for pid in "${_pids[@]}"; do
+    while read -r key mask; do
+      # A shell with an EXIT trap catches every signal, even VTALRM (26), only to run the trap and die.
+      [[ $key == SigCgt: ]] && ((0x$mask >> (number - 1) & ~(0x$mask >> 25) & 1)) && chosen+=("$pid")
+    done <"/proc/$pid/status"
+  done
+  kill -s "$1" "${chosen[@]:-${_pids[0]}}"
+}
+
+_obey() {
+  local orders order
+  mapfile -t -s "$_obeyed" orders <"$_run/signals"
+  ((_obeyed += ${#orders[@]}))
+  for order in "${orders[@]}"; do _deliver "${order% *}" "${order#* }"; done
+}
+
+# In the foreground, since bash can lose the status of a process that ends as a signal interrupts its wait.
+_mind() {
+  trap : HUP INT QUIT TERM USR1 USR2
+  { (_start 2>&3 3>&-); } 3>&2 2>"$_run/obituary"
+  local status=$?
+  # Only by what bash says does a signal differ from an exit code. Of INT and PIPE it says nothing.
+  ((status > 128)) && [[ -s $_run/obituary ]] && _note signal $((status - 128))
+  _note status "$status"
+  _note ended "$(command -p date +%s.%N)"
+  [[ $_script ]] && command -p rm -f -- "$_beside"
+}
+
+_beside=${_script%/*}/.gflow-$SLURM_JOB_ID-${_script##*/} _obeyed=0 _status=1
+trap : HUP INT QUIT TERM USR1 USR2 # Slurm tells every process itself when the job is to end
+trap '_obey 2>/dev/null' URG
+[[ $_warning ]] && trap '_deliver "${_warning[@]}" 2>/dev/null' WINCH
+_mind &
+_minder=$!
+while kill -0 "$_minder" 2>/dev/null; do wait "$_minder"; done
+while read -r _key _value; do [[ $_key == status ]] && _status=$_value; done <"$_run/record"
+exit "$_status"

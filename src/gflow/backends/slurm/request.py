@@ -1,0 +1,118 @@
+"""From a job to its submission: sbatch's options, the job's variables, and the plan that job.sh follows."""
+
+import os
+import signal
+from math import ceil
+
+from msgspec import structs
+
+from gflow.backends.local import plans
+from gflow.backends.local.program import SHELLS
+from gflow.backends.slurm import shell
+from gflow.backends.slurm.places import Places
+from gflow.backends.slurm.run import Run
+from gflow.backends.slurm.settings import Cluster
+from gflow.model.job import Job, Spec
+from gflow.model.shell import fill_text
+from gflow.model.text import from_bytes
+
+# These describe this machine's GPUs, or a Slurm job that the submitter was in.
+_LEFT_BEHIND = (
+    "SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "CUDA_VISIBLE_DEVICES", "GFLOW_GPU_IDS", "GFLOW_REAL_SLURM", "GFLOW_SLURM",
+)  # fmt: skip
+_LONGEST_LEAD_SECS = 65535
+
+
+def time_limit(spec: Spec) -> str:
+    return "UNLIMITED" if spec.time_limit is None else str(max(1, ceil(spec.time_limit / 60)))
+
+
+def signal_name(number: int) -> str:
+    """The cluster may number them otherwise."""
+    if number in set(signal.Signals):
+        return signal.Signals(number).name.removeprefix("SIG")
+    return f"RTMIN+{number - 34}"
+
+
+def _resources(spec: Spec) -> list[str]:
+    """A spec has the job's totals, and Slurm wants each node's share."""
+    nodes, model = spec.nodes, f"{spec.gpu_model}:" if spec.gpu_model else ""
+    options = [f"--nodes={nodes}", "--ntasks-per-node=1"]
+    if spec.gpus:
+        options += [f"--gpus={model}{spec.gpus}" if spec.gpus % nodes else f"--gres=gpu:{model}{spec.gpus // nodes}"]
+    if spec.cpus:
+        options += [f"--cpus-per-task={ceil(spec.cpus / nodes)}"]
+    if spec.memory_mb:
+        options += [f"--mem={ceil(spec.memory_mb / nodes)}M"]
+    if spec.time_limit is not None:
+        options += [f"--time={time_limit(spec)}"]
+    if spec.warning is not None:
+        lead, limit = spec.warning.lead_secs, spec.time_limit
+        lead = lead if limit is None or lead < limit else int(limit / 2)
+        options += [f"--signal=B:WINCH@{min(lead, _LONGEST_LEAD_SECS)}"]  # job.sh turns it into the wanted one
+    return options
+
+
+def sbatch_options(run: Run, cluster: Cluster) -> list[str]:
+    """Of two values sbatch takes the later, so the job's own win over the cluster's."""
+    named = {"partition": cluster.partition, "account": cluster.account, "qos": cluster.qos}
+    chosen = [f"--{name}={value}" for name, value in named.items() if value]
+    return [*cluster.sbatch_options, *chosen, *_resources(run.job.spec), f"--job-name={run.slurm_name}"]
+
+
+def _variables(run: Run, submitted: dict[str, str], cluster: Cluster, places: Places) -> list[str]:
+    job, spec = run.job, run.job.spec
+    base = {name: value for name, value in submitted.items() if cluster.ssh is None or name in spec.exports}
+    if "PYTHONPATH" in base:
+        base["PYTHONPATH"] = ":".join(places.there(entry, spec.snapshot) for entry in base["PYTHONPATH"].split(":"))
+    on_one_node = structs.replace(job, spec=structs.replace(spec, cpus=ceil(spec.cpus / spec.nodes)))
+    variables = plans.job_environment(on_one_node, base, run.mark, None)
+    return [f"{name}={value}" for name, value in variables.items() if not name.startswith(_LEFT_BEHIND)]
+
+
+def _output(job: Job, pattern: bytes | None, places: Places) -> str | None:
+    """A relative path stays so, since only the cluster knows whether a snapshot's source is there."""
+    return None if pattern is None else places.there(plans.output_name(job, from_bytes(pattern)), job.spec.snapshot)
+
+
+def _program(job: Job, script_text: bytes | None, places: Places) -> str:
+    spec = job.spec
+    if spec.script is None and script_text is None:
+        return shell.assign(_script=None, _script_text=None, _words=["bash", "-c", plans.shell_text(job), "bash"])
+    path = places.there(from_bytes(spec.script or b""), spec.snapshot)
+    arguments = [fill_text(from_bytes(argument), job.parameters) for argument in spec.arguments]
+    if not script_text:
+        return shell.assign(_script=None, _script_text=None, _words=["bash", path, *arguments])
+    interpreter = script_text[2:].partition(b"\n")[0].split() if script_text.startswith(b"#!") else []
+    words = [from_bytes(word) for word in interpreter if word not in (b"-", b"--", b"-S")] or ["bash"]
+    return shell.assign(
+        _script=path,
+        _script_text=shell.escaped(script_text),
+        _interpreter=words,
+        _is_shell=any(os.path.basename(word) in SHELLS for word in words[:2]),
+        _words=arguments,
+    )
+
+
+def submission(run: Run, cluster: Cluster, places: Places, log_size: int) -> str:
+    """A call of login.sh's `submit`."""
+    job, spec, warning = run.job, run.job.spec, run.job.spec.warning
+    submitted = plans.base_environment(job, run.environment)
+    directory = places.there(from_bytes(spec.directory), spec.snapshot)
+    plan = _program(job, run.script_text, places) + shell.assign(
+        _directory=directory,
+        _umask=None if spec.umask is None else f"{spec.umask:03o}",
+        _outputs=places.there(plans.output_directory(job)),
+        _output=_output(job, spec.output, places),
+        _error=_output(job, spec.error_output, places),
+        _truncates=plans.starts_its_log(job),
+        _setup=cluster.setup,
+        _conda=spec.conda_env,
+        # gbatch names the environment that is active here, which another machine need not have.
+        _conda_is_optional=cluster.ssh is not None and spec.conda_env == submitted.get("CONDA_DEFAULT_ENV"),
+        _warning=warning and [signal_name(warning.signal), "main" if warning.main_only else "listeners"],
+    )
+    is_login = cluster.ssh is not None or plans.needs_login(job)
+    return shell.assign(variables=_variables(run, submitted, cluster, places), is_login=is_login) + shell.call(
+        "submit", run.name, directory, log_size, time_limit(spec), plan, *sbatch_options(run, cluster)
+    )
