@@ -15,6 +15,7 @@ NO_TOKENS = (
     "daemon.host {host!r} is not loopback, and callers from other machines need a token;"
     " run gctl token create while it is localhost, or use an SSH tunnel"
 )
+_DEEP_KEY = r"""(?<![\w\\-])(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}"""
 SECRETS_FILE = "secrets.toml"
 _MAX_FILE_BYTES = 1 << 20
 _FILES_KEPT = 3
@@ -144,9 +145,12 @@ def _table_of(path: str, data: bytes) -> Table:
 
 
 def _parse(path: str, data: bytes) -> Table:
+    import re
     import tomllib
 
     text = decode_text(data)
+    if re.search(_DEEP_KEY, text):  # for which tomllib needs memory by the square of the depth
+        raise Invalid(f"{path} has a key of more than 100 parts; is it the right file?")
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:

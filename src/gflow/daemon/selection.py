@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from gflow.model.counts import check_dependency_count
 from gflow.model.errors import Invalid, NotFound
 from gflow.model.job import After, Dependency
 from gflow.model.references import Reference, parse_dependency, parse_reference, parse_references, split_list
@@ -46,16 +47,23 @@ def select(
     store: Store, text: str, user: str, sweep_states: Collection[State] = tuple(State), replaced_too: bool = False
 ) -> list[int]:
     """Rising ids, which may not exist. A sweep gives those of its members that are in `sweep_states`."""
-    ids: set[int] = set()
+    spans, sweeps = [], set()
     for reference in parse_references(text):
         if not reference.sweep:
-            ids.update(_span(store, reference, user))
+            spans.append(_span(store, reference, user))
             continue
         job_id = _first(store, reference, user)
         job = store.job(job_id)
         if job is None:
             raise NotFound(f"Job {job_id} not found")
-        ids.update(search.sweep_members(store, job.sweep, sweep_states, replaced_too))
+        sweeps.add(job.sweep)
+    ids: set[int] = set()
+    covered = 0
+    for span in sorted(spans, key=lambda span: span.start):  # each id once, however often it is named
+        ids.update(range(max(span.start, covered), span.stop))
+        covered = max(covered, span.stop)
+    for sweep in sweeps:
+        ids.update(search.sweep_members(store, sweep, sweep_states, replaced_too))
     return sorted(ids)
 
 
@@ -67,5 +75,6 @@ def dependencies(store: Store, words: Collection[str], user: str) -> list[Depend
             is_sweep = reference.sweep
             if is_sweep and kind == After.STARTED and (job := store.job(min(ids))):  # starts are watched one by one
                 ids, is_sweep = search.sweep_members(store, job.sweep, tuple(State), replaced_too=False), False
+            check_dependency_count(len(found) + len(ids))
             found += (Dependency(job_id, After(kind), is_sweep, reference.delay) for job_id in ids)
     return found

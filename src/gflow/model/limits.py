@@ -1,4 +1,4 @@
-"""Stated limits of size and count. docs/commands.md lists them."""
+"""Stated limits of size and count. docs/commands.md and docs/http.md list them."""
 
 MAX_JOBS_PER_SUBMISSION = 100_000
 MAX_JOBS_PER_BATCH = 1000
@@ -6,6 +6,15 @@ MAX_DEPENDENCIES = 10_000
 MAX_ID = 2**32 - 1
 MAX_NAME_BYTES = 200
 MAX_PROJECT_BYTES = 64
+MAX_PARAMETERS = 1000
+MAX_PARAMETER_VALUES = 4_000_000  # of all the jobs of a submission
+MAX_JSON_COMMAS = 5_000_000
+MAX_FILE_LINES = 2_000_000  # a spreadsheet may save all of its 1,048,576 rows
+MAX_SHORTHANDS = 1000
+MAX_VALUE_BYTES = 128 << 10  # what Linux takes as one argument or variable
+MAX_TEMPLATE_BYTES = 256 << 10
+MAX_COMMAND_BYTES = 4 << 20
+MAX_ENVIRONMENT_BYTES = 8 << 20
 MAX_SCRIPT_BYTES = 4 << 20
 MAX_REQUEST_BYTES = 2 << 20
 MAX_SUBMISSION_BYTES = 128 << 20

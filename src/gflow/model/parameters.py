@@ -6,6 +6,7 @@ from itertools import product
 from math import prod
 
 from gflow.model.errors import Invalid, TooLarge
+from gflow.model.limits import MAX_JOBS_PER_SUBMISSION, MAX_PARAMETER_VALUES, MAX_PARAMETERS, MAX_SUBMISSION_BYTES
 from gflow.model.text import printable
 
 MAX_RANGE_VALUES = 10_000
@@ -81,21 +82,42 @@ def _decimal(units: int, scale: int, least_places: int) -> str:
     return f"{sign}{whole}." + str(fraction).zfill(scale).rstrip("0").ljust(least_places, "0")
 
 
+def check_bulk(names: int = 0, values: int = 0, size: int = 0) -> None:
+    """Takes the parameters of one job, then the number and the size of those of all jobs, before they are made."""
+    if names > MAX_PARAMETERS:
+        raise TooLarge(f"A job can have at most {MAX_PARAMETERS:,} parameters; keep the settings in a file")
+    if values > MAX_PARAMETER_VALUES or size > MAX_SUBMISSION_BYTES:
+        raise TooLarge(
+            f"The jobs of a submission can have at most {MAX_PARAMETER_VALUES:,} parameter values and "
+            f"{MAX_SUBMISSION_BYTES >> 20} MiB of them in all; split the sweep, or keep what they share in a file"
+        )
+
+
+def _check_product(sizes: list[int], limit: int) -> None:
+    if prod(sizes) > limit:
+        raise TooLarge(
+            f"the parameters make {' x '.join(str(size) for size in sizes if size > 1)} jobs, and a submission holds"
+            f" at most {limit:,}; use fewer values or split the sweep"
+        )
+
+
 def grid(rows: list[dict[str, str]], axes: dict[str, list[str]], limit: int) -> list[dict[str, str]]:
     """Each row with each combination of the axes. The rows vary slowest and the last axis fastest."""
     refuse_case_twins([*rows[0], *axes])
-    sizes = [size for size in (len(rows), *map(len, axes.values())) if size > 1]
-    if prod(sizes) > limit:
-        raise TooLarge(
-            f"the parameters make {' x '.join(map(str, sizes))} jobs, and a submission holds at most "
-            f"{limit:,}; use fewer values or split the sweep"
-        )
+    sizes = [len(rows), *map(len, axes.values())]
+    _check_product(sizes, limit)
+    jobs, names = prod(sizes), rows[0].keys() | axes.keys()
+    size = sum(len(value) for row in rows for value in row.values()) * jobs // len(rows)
+    size += sum(sum(map(len, values)) * jobs // len(values) for values in axes.values())
+    check_bulk(len(names), jobs * len(names), size + jobs * sum(map(len, names)))
     pairs = [[(name, value) for value in values] for name, values in axes.items()]
     return [row | dict(choice) for row in rows for choice in product(*pairs)]
 
 
 def parse_axes(params: Sequence[str]) -> dict[str, list[str]]:
+    check_bulk(names=len(params))
     axes: dict[str, list[str]] = {}
+    held = 0
     for spec in params:
         name, values = parse_param(spec)
         if name in axes:
@@ -103,6 +125,8 @@ def parse_axes(params: Sequence[str]) -> dict[str, list[str]]:
         if "\0" in spec:
             raise Invalid(f"--param {name} holds a NUL character, which no program can be given; remove it")
         axes[name] = values
+        if (held := held + len(values)) > 2 * MAX_JOBS_PER_SUBMISSION:  # no need to expand the rest to know
+            _check_product(list(map(len, axes.values())), MAX_JOBS_PER_SUBMISSION)
     return axes
 
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from gflow.model.errors import Invalid
-from gflow.model.limits import MAX_DURATION_SECS, MAX_ID
+from gflow.model.errors import Invalid, TooLarge
+from gflow.model.limits import MAX_DURATION_SECS, MAX_ID, MAX_SHORTHANDS
 from gflow.model.units import is_count
 
 _MAX_GPU_INDEX = 1023
@@ -53,6 +53,8 @@ def parse_reference(text: str) -> Reference:
 
 def split_list(text: str) -> list[str]:
     """Line ends separate as commas do, since `gbatch --parsable` prints one id on each line."""
+    if text.count("@") > MAX_SHORTHANDS:  # each is a search
+        raise TooLarge(f"A list of jobs can have at most {MAX_SHORTHANDS:,} of the form @~N; give their ids")
     return text.strip().replace("\n", ",").split(",")
 
 

@@ -7,10 +7,15 @@ shell, and `plain_words` gives those words back.
 import re
 from collections.abc import Iterable, Mapping
 
+from gflow.model.errors import TooLarge
+from gflow.model.limits import MAX_COMMAND_BYTES, MAX_TEMPLATE_BYTES
+
+_DEEPEST = 100
 _PLACEHOLDER = r"\{([A-Za-z_][A-Za-z0-9_]*)\}"
 _SAFE = r"[A-Za-z0-9_@%+=:,./-]"
 _LITERAL = r"""([\w@%+=:,./-]++)|'([^']*+)'|\\(.)|"((?:[^"\\$`]|\\.)*+)\""""
-_INNER_SHELL = rf"(?s)(?<![^\s;&|(])((?:/[\w/]*/)?(?:ba|da|z)?sh +-[a-z]*c[a-z]* +)((?:{_LITERAL})++)(?![^\s;&|)<>])"
+_SHELL_CALL = r"(?:/[\w/]*/)?(?:ba|da|z)?sh +-[a-z]{0,30}c[a-z]{0,30} +"
+_INNER_SHELL = rf"(?s)(?<![^\s;&|(])({_SHELL_CALL})((?:{_LITERAL})++)(?![^\s;&|)<>])"
 _PIECE = rf"({_SAFE}++)|'([^']*+)'|\\(['!])"
 
 
@@ -32,35 +37,53 @@ def command_of(words: Iterable[str]) -> str:
 
 def plain_words(command: str) -> list[str] | None:
     """The words of `command`, or None if it uses any of the shell's syntax but quoting."""
-    words = [""]
-    begun = False
+    words: list[list[str]] = [[]]
     for match in re.finditer(_PIECE + r"|( +)|(?s:.)", command):
         if match.lastindex is None:
             return None
         if match.lastindex < 4:
-            words[-1] += match[match.lastindex]
-            begun = True
-        elif begun:
-            words.append("")
-            begun = False
-    return (words if begun else words[:-1]) or None
+            words[-1].append(match[match.lastindex])
+        else:
+            words.append([])
+    return ["".join(pieces) for pieces in words if pieces] or None
 
 
 def placeholders(template: str) -> set[str]:
     return set(re.findall(r"(?<!\$)" + _PLACEHOLDER, template))
 
 
+def _check_filled(size: int) -> None:
+    if size > MAX_COMMAND_BYTES:
+        raise TooLarge(
+            f"With its parameters filled in, the job's text has more than {MAX_COMMAND_BYTES >> 20} MiB;"
+            " pass long values in a file"
+        )
+
+
 def fill_text(template: str, values: Mapping[str, str]) -> str:
     """Fills text that no shell will read. Braces that name no parameter stay."""
     if not values:
         return template
-    return re.sub(_PLACEHOLDER, lambda match: values.get(match[1], match[0]), template)
+    return fill_texts([template], values)[0]
+
+
+def fill_texts(templates: Iterable[str], values: Mapping[str, str]) -> list[str]:
+    size = 0
+
+    def value_of(slot: "re.Match[str]") -> str:
+        nonlocal size
+        _check_filled(size := size + len(value := values.get(slot[1], slot[0])))
+        return value
+
+    return [re.sub(_PLACEHOLDER, value_of, template) for template in templates]
 
 
 def fill_command(template: str, values: Mapping[str, str]) -> str:
     """Fills shell text so that each value arrives as that exact text, whatever quoting surrounds it."""
     if not values or "{" not in template:
         return template
+    if len(template) > MAX_TEMPLATE_BYTES:
+        raise TooLarge(f"A command with parameters can have at most {MAX_TEMPLATE_BYTES >> 10} KiB; make it a script")
     return _Filler(template, values).filled()
 
 
@@ -68,12 +91,16 @@ _SINGLE, _DOUBLE, _ANSI, _PAREN, _BACKTICK = "'", '"', "$'", "(", "`"
 _HERE_DOCUMENT = r"<<(-?)[ \t]*(['\"\\]?)([\w.-]+)['\"]?"
 
 
+def _backslashed(value: str) -> str:
+    return value.replace("\\", "\\\\").replace("`", "\\`").replace("$", "\\$")
+
+
 class _Filler:
     """Follows bash's quoting through a command, to know how a value must be escaped where it stands."""
 
     def __init__(self, template: str, values: Mapping[str, str]) -> None:
         self._text, self._values = template, values
-        self._at = 0
+        self._at = self._size = 0
         self._out: list[str] = []
         self._open = [""]
         self._here_documents: list[tuple[str, bool, bool]] = []
@@ -82,11 +109,18 @@ class _Filler:
         while self._at < len(self._text):
             slot = self._ahead(_PLACEHOLDER) if self._text[self._at] == "{" else None
             if slot and slot[1] in self._values:
-                self._out.append(self._escaped(self._values[slot[1]], self._would_merge(slot)))
+                self._out.append(self._counted(self._escaped(self._values[slot[1]], self._would_merge(slot))))
                 self._at = slot.end()
             else:
                 self._step()
+            if len(self._open) > _DEEPEST:
+                raise TooLarge(f"The command nests quotes and brackets more than {_DEEPEST} deep; make it a script")
         return "".join(self._out)
+
+    def _counted(self, text: str) -> str:
+        self._size += len(text)
+        _check_filled(self._size)
+        return text
 
     def _ahead(self, pattern: str) -> "re.Match[str] | None":
         return re.compile(pattern).match(self._text, self._at)
@@ -111,7 +145,7 @@ class _Filler:
         else:
             value = f"'{value}'" if apart and quote(value) == value else quote(value)
         for _ in range(self._open.count(_BACKTICK)):
-            value = re.sub(r"[\\`$]", r"\\\g<0>", value)
+            _check_filled(len(value := _backslashed(value)))
         return value
 
     def _step(self) -> None:
@@ -139,7 +173,8 @@ class _Filler:
             self._open.append(pair if pair == _ANSI else char)
             self._copy(len(self._open[-1]))
         elif char == "#" and (self._at == 0 or self._text[self._at - 1] in " \t\n;&|("):
-            self._copy(len(self._text[self._at :].partition("\n")[0]))
+            end = self._text.find("\n", self._at)
+            self._copy((len(self._text) if end < 0 else end) - self._at)
         elif char in "/bdsz" and _BACKTICK not in self._open and (inner := self._ahead(_INNER_SHELL)):
             self._fill_inner_shell(inner)
         elif self._text.startswith("<<<", self._at):
@@ -160,7 +195,7 @@ class _Filler:
         )
         self._copy(len(inner[1]))
         if not re.fullmatch(_PLACEHOLDER, text):
-            self._out.append(quote(fill_command(text, self._values)))
+            self._out.append(self._counted(quote(fill_command(text, self._values))))
             self._at = inner.end()
 
     def _fill_here_document(self, delimiter: str, literal: bool, indented: bool) -> None:
@@ -172,7 +207,7 @@ class _Filler:
             if slot[1] not in self._values:
                 return slot[0]
             text = self._values[slot[1]]
-            return text if literal else re.sub(r"[\\$`]", r"\\\g<0>", text)
+            return self._counted(text if literal else _backslashed(text))
 
         body = self._text[self._at : end.start()]
         self._out += [re.sub(r"(?<!\$)" + _PLACEHOLDER, value, body), end[0]]

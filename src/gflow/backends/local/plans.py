@@ -9,7 +9,7 @@ from gflow.machine.errands import is_another
 from gflow.model import slurm_names
 from gflow.model.gpus import Machine
 from gflow.model.job import Job
-from gflow.model.shell import fill_command, fill_text, placeholders, plain_words
+from gflow.model.shell import fill_command, fill_text, fill_texts, placeholders, plain_words
 from gflow.model.text import from_bytes
 
 _PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT")
@@ -171,7 +171,7 @@ def plan_for(
         text = None if script_text is None else from_bytes(script_text)
         spare = f"{run_path}.script" if owner is None else f"/tmp/gflow-{job.id}-{os.urandom(8).hex()}.script"
         script = {"path": from_bytes(spec.script or b""), "text": text, "spare_path": spare}
-        words: list[str] | None = [fill_text(from_bytes(argument), job.parameters) for argument in spec.arguments]
+        words: list[str] | None = fill_texts(map(from_bytes, spec.arguments), job.parameters)
     else:
         command, words = shell_text(job), plain_words(from_bytes(job.filled_command or b""))
     warning = spec.warning

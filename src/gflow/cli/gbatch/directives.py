@@ -5,8 +5,9 @@ from argparse import Namespace
 
 from gflow.cli.job_options import DEPENDENCY_OPTIONS
 from gflow.cli.parser import Parser
-from gflow.model.errors import GflowError, Invalid
+from gflow.model.errors import GflowError, Invalid, TooLarge
 
+_MOST_DIRECTIVES, _MOST_BYTES = 1000, 64 << 10
 _DIRECTIVE = r"# GFLOW(?:\s+(.*))?"
 _BEFORE_COMMENT = r"""(?:[^'"#\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\S)#)*+(?=#|$)"""
 _NOT_IN_SCRIPTS = {"-h", "--help", "-V", "--version", "--config", "--commands"}
@@ -17,11 +18,17 @@ _ALTERNATIVES = (DEPENDENCY_OPTIONS, ("name", "name_template"))
 def _read(parser: Parser, text: str, origin: str) -> Namespace:
     import shlex
 
-    found = parser.parse_args([])
+    found, count, size = parser.parse_args([]), 0, 0
     for number, line in enumerate(text.split("\n"), 1):
-        directive = re.fullmatch(_DIRECTIVE, line.rstrip())
+        directive = line.startswith("# GFLOW") and re.fullmatch(_DIRECTIVE, line.rstrip())
         if not directive:
             continue
+        count, size = count + 1, size + len(line)
+        if count > _MOST_DIRECTIVES or size > _MOST_BYTES:
+            raise TooLarge(
+                f"{origin}, line {number}: a script can have at most {_MOST_DIRECTIVES:,} directives, of "
+                f"{_MOST_BYTES >> 10} KiB in all; put long lists of values in a --param-file"
+            )
         try:
             body = re.match(_BEFORE_COMMENT, directive[1] or "")
             if body is None:

@@ -6,8 +6,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from gflow.model.errors import Invalid, TooLarge
-from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
-from gflow.model.parameters import NAME_RULE, excerpt, is_name
+from gflow.model.limits import MAX_FILE_LINES, MAX_JOBS_PER_SUBMISSION
+from gflow.model.parameters import NAME_RULE, check_bulk, excerpt, is_name
 from gflow.model.text import printable
 from gflow.model.textfile import decode_text
 
@@ -15,6 +15,7 @@ MAX_PARAM_FILE_BYTES = 64 << 20
 
 _SEPARATORS = ",;\t"
 _SPACES = " \t\n\v\f\xa0\u2007\u2009\u200b\u202f\u3000\ufeff"
+_MOST_CELLS = 16_384  # a spreadsheet may save all of its columns
 _HEADER_WITHIN_ROWS = 30
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _SEPARATOR_LINE = re.compile(r'(?i) *"?sep=([,;\t|])"?[,;\t ]*(?:\n|\Z)')
@@ -81,12 +82,14 @@ def _parse(text: str, file: str, placeholders: Collection[str]) -> list[dict[str
     if damage := re.search("[\0\ufffd]", text):
         what = "a NUL character" if damage[0] == "\0" else "a damaged character"
         raise _BadLine(text.count("\n", 0, damage.start()) + 1, f"{what}; save the file as CSV in UTF-8")
+    if text.count("\n") > MAX_FILE_LINES:
+        raise TooLarge(f"{file} has more than {MAX_FILE_LINES:,} lines; split it, or remove the empty ones")
     declared = _SEPARATOR_LINE.match(text)
     if declared:
         text = "\n" + text[declared.end() :]
     wanted = {name.lower() for name in placeholders}
     separator, titles = _find_layout(text, declared[1] if declared else _SEPARATORS, wanted)
-    remaining = islice(_split_rows(text, separator), titles, None)
+    remaining = _within_limits(islice(_split_rows(text, separator), titles, None))
     header = next(remaining, None)
     if header is None:
         raise Invalid(f"{file} is empty; write a header of parameter names and one row for each job")
@@ -104,8 +107,20 @@ def _parse(text: str, file: str, placeholders: Collection[str]) -> list[dict[str
     return [{name: row.cells[index] for name, index in columns.items()} for row in rows]
 
 
+def _within_limits(rows: Iterator[_Row]) -> Iterator[_Row]:
+    cells = 0
+    for number, row in enumerate(rows):
+        if len(row.cells) > _MOST_CELLS:
+            raise _BadLine(row.line, f"more than {_MOST_CELLS:,} cells; write one row for each job")
+        check_bulk(values=(cells := cells + (number and len(row.cells))))
+        yield row
+
+
 def _split_rows(text: str, separator: str) -> Iterator[_Row]:
-    """The rows that hold anything. The csv module would not say which cells were quoted, or badly."""
+    """The rows that hold anything. The csv module would not say which cells were quoted, or badly.
+
+    A row is cut off past the most cells. That is no error yet, since the separator may be only a guess.
+    """
     pad = "[" + _SPACES.replace(separator, "").replace("\n", "") + "]*+"
     cell_pattern = re.compile(rf'{pad}"((?:[^"]++|"")*+)"{pad}(?![^{separator}\n])|[^{separator}\n]*')
     nothing = _SPACES + separator
@@ -119,6 +134,9 @@ def _split_rows(text: str, separator: str) -> Iterator[_Row]:
             cells: list[str] = []
             quoted, badly_quoted, end = set(), False, at - 1
             while not cells or text.startswith(separator, end):
+                if len(cells) > _MOST_CELLS:
+                    yield _Row(line, cells, after_gap)
+                    return
                 cell = cell_pattern.match(text, end + 1)
                 assert cell is not None
                 end = cell.end()
@@ -131,7 +149,7 @@ def _split_rows(text: str, separator: str) -> Iterator[_Row]:
             if any(cells):
                 row = _Row(line, cells, after_gap, quoted, badly_quoted)
         elif plain.strip(nothing):
-            row = _Row(line, [part.strip(_SPACES) for part in plain.split(separator)], after_gap)
+            row = _Row(line, [part.strip(_SPACES) for part in plain.split(separator, _MOST_CELLS)], after_gap)
         if row:
             yield row
         after_gap = row is None

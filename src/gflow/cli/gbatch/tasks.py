@@ -8,7 +8,7 @@ from argparse import Namespace
 
 from gflow.cli.gbatch.work import Work
 from gflow.model.errors import Invalid, TooLarge
-from gflow.model.limits import MAX_JOBS_PER_SUBMISSION, MAX_SUBMISSION_BYTES
+from gflow.model.limits import MAX_FILE_LINES, MAX_JOBS_PER_SUBMISSION, MAX_NAME_BYTES, MAX_SUBMISSION_BYTES
 from gflow.model.shell import fill_text, placeholders
 from gflow.model.text import from_bytes, to_wire
 
@@ -29,7 +29,10 @@ class Task:
         if self.parameters:
             task["parameters"] = {name: to_wire(value) for name, value in self.parameters.items()}
             if name_template is not None:
-                task["run_name"] = to_wire(fill_text(name_template, self.parameters))
+                name = fill_text(name_template, self.parameters)
+                if len(name) > MAX_NAME_BYTES:  # the daemon would say so, but only after all of them were made
+                    raise Invalid(f"A job's name can have at most {MAX_NAME_BYTES} bytes; shorten --name-template")
+                task["run_name"] = to_wire(name)
         return task
 
 
@@ -72,8 +75,10 @@ def _listed(path: str) -> list[Task]:
     origin = "Standard input" if path == "-" else path
     if len(data) > MAX_SUBMISSION_BYTES // 2:
         raise TooLarge(f"{origin} is larger than {MAX_SUBMISSION_BYTES >> 21} MiB; split it")
-    commands = []
-    for number, raw in enumerate(from_bytes(normalized(data)).removesuffix("\x1a").split("\n"), 1):
+    text, commands = from_bytes(normalized(data)).removesuffix("\x1a"), []
+    if text.count("\n") > MAX_FILE_LINES:
+        raise TooLarge(f"{origin} has more than {MAX_FILE_LINES:,} lines; split it")
+    for number, raw in enumerate(text.split("\n"), 1):
         line = raw.strip()
         if not line or line.startswith("#"):
             continue

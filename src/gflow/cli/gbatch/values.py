@@ -6,6 +6,7 @@ from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_ID, MAX_JOBS_PER_SUBMISSION
 from gflow.model.parameters import excerpt
 
+_MOST_NAMED = 10 * MAX_JOBS_PER_SUBMISSION
 _ARRAY_ITEM = r"([0-9]+)(?:\s*-\s*([0-9]+)(?:\s*:\s*([0-9]+))?)?"
 
 
@@ -19,6 +20,7 @@ def parse_array(spec: str) -> tuple[list[int], int | None]:
             raise Invalid(f"{where}: after % comes how many jobs may run at once, 1 or more, as in 1-20%4")
         limit = _u32(limit_text.strip(), where)
     indices: set[int] = set()
+    named = 0
     for span in {_array_span(item.strip(), where) for item in items.split(",")}:
         # One past the limit is enough to refuse, however long the span.
         indices.update(span[: MAX_JOBS_PER_SUBMISSION + 1])
@@ -26,6 +28,8 @@ def parse_array(spec: str) -> tuple[list[int], int | None]:
             raise TooLarge(
                 f"{where} has more than {MAX_JOBS_PER_SUBMISSION:,} indices; split it over several submissions"
             )
+        if (named := named + len(span)) > _MOST_NAMED:
+            raise TooLarge(f"{where} has ranges that overlap to more than {_MOST_NAMED:,} indices; name each once")
     return sorted(indices), limit
 
 

@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from gflow.cli.selecting import jobs_named
 from gflow.client.client import Client, run_time, seconds_of
+from gflow.model.errors import TooLarge
 from gflow.model.references import format_ids
 from gflow.model.shell import fill_command, join_words
 from gflow.model.states import SHORT
@@ -37,11 +38,18 @@ def _warning(warning: Json) -> str:
     return f"{'B:' * warning['main_only']}{names.get(warning['signal'], warning['signal'])}@{warning['lead_secs']}"
 
 
+def _filled(command: str, parameters: dict[str, str]) -> str | None:
+    try:
+        return fill_command(command, parameters)
+    except TooLarge:  # which is why it failed, or will
+        return None
+
+
 def _details(job: Json) -> Section:
     command = None if job["script"] else job["command"]
     commands = {"Command": command}
     if command and job["parameters"]:
-        commands = {"Command(template)": command, "Command(actual)": fill_command(command, job["parameters"])}
+        commands = {"Command(template)": command, "Command(actual)": _filled(command, job["parameters"])}
     return {
         "ID": job["id"],
         "State": f"{job['state']} ({SHORT[job['state']]})",

@@ -11,7 +11,7 @@ from gflow.daemon.api import wire
 from gflow.daemon.service import Service
 from gflow.model.errors import GflowError, NotFound
 from gflow.model.job import Job
-from gflow.model.limits import MAX_ID, MAX_REQUEST_BYTES
+from gflow.model.limits import MAX_ID, MAX_JSON_COMMAS, MAX_REQUEST_BYTES
 from gflow.model.units import is_count
 
 _T = TypeVar("_T")
@@ -44,6 +44,9 @@ async def body(request: web.Request, kind: type[_T], max_bytes: int = MAX_REQUES
         text = f"Failed to buffer the request body: it is over the limit of {max_bytes >> 20} MiB"
         raise web.HTTPRequestEntityTooLarge(max_bytes, size, text=text)
     request[BODY_START] = bytes(data[:500])
+    if size > MAX_JSON_COMMAS and data.count(b",") > MAX_JSON_COMMAS:  # a value may take 40 times its text in memory
+        text = f"The request body has more than {MAX_JSON_COMMAS:,} commas; split the submission"
+        raise web.HTTPRequestEntityTooLarge(max_bytes, size, text=text)
     try:
         decoded: _T = _decoder(kind).decode(data)  # type: ignore[arg-type]
     except msgspec.ValidationError as error:

@@ -11,8 +11,11 @@ from gflow.daemon.api.wire import U32, Text, bytes_of, seconds_of
 from gflow.daemon.service import Service
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.job import DEFAULT_PRIORITY, LOCAL, Dependency, SlurmOrigin, Snapshot, Spec, Task, WarningSignal
-from gflow.model.limits import MAX_NAME_BYTES, MAX_SCRIPT_BYTES
+from gflow.model.limits import MAX_COMMAND_BYTES, MAX_ENVIRONMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES
 from gflow.model.notifications import check_wishes
+from gflow.model.parameters import check_bulk
+from gflow.model.shell import fill_command, fill_texts
+from gflow.model.text import from_bytes
 from gflow.scheduler.events import Request
 from gflow.store.database import digest_of
 
@@ -140,10 +143,13 @@ def _environment(variables: dict[str, Text] | list[Text]) -> bytes:
         entries = list(map(bytes_of, variables))
     if any(entry.find(b"=") < 1 or b"\0" in entry for entry in entries):
         raise Invalid("Each variable of the environment must be NAME=value, with no NUL byte")
-    return b"\0".join(entries)
+    if len(environment := b"\0".join(entries)) > MAX_ENVIRONMENT_BYTES:
+        raise TooLarge(f"The environment can have at most {MAX_ENVIRONMENT_BYTES >> 20} MiB; unset its long variables")
+    return environment
 
 
 def parameters_of(parameters: dict[str, Text]) -> dict[str, bytes]:
+    check_bulk(names=len(parameters))
     for name in parameters:
         if not name or "=" in name or "\0" in name:
             raise Invalid(f"Invalid parameter name {name!r}; use letters, digits and _")
@@ -152,6 +158,17 @@ def parameters_of(parameters: dict[str, Text]) -> dict[str, bytes]:
 
 def _optional(text: Text | None, what: str) -> bytes | None:
     return None if text is None else bytes_of(text, what) or None
+
+
+def _command(text: Text | None) -> bytes | None:
+    return None if text is None else bytes_of(text, "command", MAX_COMMAND_BYTES) or None
+
+
+def _arguments(texts: list[Text]) -> tuple[bytes, ...]:
+    arguments = tuple(bytes_of(text, "argument") for text in texts)
+    if sum(map(len, arguments)) + len(arguments) > MAX_COMMAND_BYTES:
+        raise TooLarge(f"The arguments can have at most {MAX_COMMAND_BYTES >> 20} MiB; list them in a file")
+    return arguments
 
 
 def _conda_env(name: str | None) -> str | None:
@@ -168,16 +185,32 @@ def _snapshot(sent: SnapshotRequest | None) -> Snapshot | None:
     return Snapshot(bytes_of(sent.path, "snapshot's path"), bytes_of(sent.source, "path"), sent.commit, sent.dirty)
 
 
-def task_of(task: TaskRequest, job: JobRequest) -> Task:
+def _task_of(task: TaskRequest, job: JobRequest) -> Task:
     name = _optional(job.run_name if task.run_name is None else task.run_name, "name")
     if name is not None and len(name) > MAX_NAME_BYTES:
         raise Invalid(f"A job's name can have at most {MAX_NAME_BYTES} bytes, not {len(name)}; shorten it")
-    command = None if task is job else _optional(task.command, "command")
+    command = None if task is job else _command(task.command)
     if not (command or job.command or job.script or job.script_text):
         raise Invalid("The job has neither a command nor a script; give one")
     parameters = {**job.parameters, **task.parameters} if job.parameters else task.parameters
     index = job.task_id if task.task_id is None else task.task_id
     return Task(name, index, parameters_of(parameters) or None, command)
+
+
+def tasks_of(tasks: list[TaskRequest], job: JobRequest) -> list[Task]:
+    """Each gets a copy of the job's own parameters."""
+    if job.parameters:
+        size = sum(len(name) + len(bytes_of(value)) for name, value in job.parameters.items())
+        check_bulk(values=len(tasks) * len(job.parameters), size=len(tasks) * size)
+    return [_task_of(task, job) for task in tasks]
+
+
+def _check_it_can_be_filled(spec: Spec, task: Task) -> None:
+    """For the first task alone, as filling takes time. A later one that is too large fails at its launch."""
+    if task.parameters:
+        values = {name: from_bytes(value) for name, value in task.parameters.items()}
+        fill_command(from_bytes(task.command or spec.command or b""), values)
+        fill_texts(map(from_bytes, (*spec.arguments, spec.output or b"", spec.error_output or b"")), values)
 
 
 def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, blobs: Blobs) -> Request:
@@ -193,10 +226,10 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         uid=uid,
         user=job.submitted_by,
         project=(job.project or "").strip() or None,
-        command=_optional(job.command, "command"),
+        command=_command(job.command),
         script=_optional(job.script, "script's path"),
         script_text=None if script_text is None else blobs.keep(script_text),
-        arguments=tuple(bytes_of(argument, "argument") for argument in job.arguments),
+        arguments=_arguments(job.arguments),
         directory=bytes_of(job.run_dir, "directory"),
         environment=None if environment is None else blobs.keep(environment),
         parent=service.parent_of(environment or b""),
@@ -236,6 +269,8 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         notify_emails=job.notifications.emails,
         notify_events=job.notifications.events,
     )
+    for task in tasks[:1]:
+        _check_it_can_be_filled(spec, task)
     begin_at = None if job.scheduled_at is None else seconds_of(job.scheduled_at)
     return Request(spec, tasks, begin_at, job.hold, job.redone_from, job.retried_from, job.singleton)
 
@@ -254,7 +289,7 @@ def changes_of(patch: Patch, resolve: Resolver) -> dict[str, Any]:
     for name, value in given_fields(patch).items():
         match name:
             case "command":
-                command = _optional(value, "command")
+                command = _command(value)
                 if command is None:
                     raise Invalid("The command cannot be empty")
                 changes |= {"command": command, "script": None, "script_text": None, "arguments": ()}

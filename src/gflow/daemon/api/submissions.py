@@ -19,11 +19,12 @@ from gflow.daemon.api.request_forms import (
     TaskRequest,
     changes_of,
     request_of,
-    task_of,
+    tasks_of,
 )
 from gflow.daemon.api.scripts import read_script
 from gflow.daemon.service import Service
 from gflow.machine import errands
+from gflow.model.counts import check_job_count
 from gflow.model.errors import Conflict, Invalid, TooLarge
 from gflow.model.limits import MAX_JOBS_PER_BATCH, MAX_SUBMISSION_BYTES
 from gflow.model.states import ENDED, State
@@ -85,7 +86,8 @@ async def _submit(request: web.Request, jobs: list[tuple[JobRequest, list[TaskRe
         job.submitted_by = identity.counted_name(request, job.submitted_by)
         if job.terminal is not None and by.uid != os.geteuid() and not errands.is_another(by.uid):
             raise Invalid("This daemon runs jobs as its own account, which cannot have your terminal; use gbatch")
-    requests = [request_of(job, [task_of(task, job) for task in tasks], by.uid, service, blobs) for job, tasks in jobs]
+    check_job_count(sum(len(tasks) for _, tasks in jobs))
+    requests = [request_of(job, tasks_of(tasks, job), by.uid, service, blobs) for job, tasks in jobs]
     requests = await _with_script_texts(requests, by.uid, blobs)
     if any(job.gpus for job, _ in jobs):
         await service.watcher.freshen()

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gflow.model.errors import Invalid
-from gflow.model.limits import MAX_DURATION_SECS, MAX_ID, MAX_MEMORY_MB, MAX_UNIX_TIME
+from gflow.model.errors import Invalid, TooLarge
+from gflow.model.limits import MAX_DURATION_SECS, MAX_ID, MAX_MEMORY_MB, MAX_UNIX_TIME, MAX_VALUE_BYTES
 
 U32 = Annotated[int, Meta(ge=0, le=MAX_ID)]
 Priority = Annotated[int, Meta(ge=0, le=255)]
@@ -83,9 +83,12 @@ def duration_of(seconds: float) -> Duration:
     return Duration(*_split(seconds))
 
 
-def bytes_of(text: Text, what: str | None = None) -> bytes:
+def bytes_of(text: Text, what: str | None = None, most: int = MAX_VALUE_BYTES) -> bytes:
     """With `what`, the value goes to the system, which cannot take a NUL in it."""
     data = text.encode() if isinstance(text, str) else text.base64
     if what is not None and b"\0" in data:
         raise Invalid(f"The {what} holds a NUL byte, which no program can be given; remove it")
+    if what is not None and len(data) > most:
+        limit = f"{most >> 20} MiB" if most >> 20 else f"{most >> 10} KiB"
+        raise TooLarge(f"The {what} can have at most {limit}; keep long text in a file")
     return data
