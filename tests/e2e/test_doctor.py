@@ -49,7 +49,9 @@ def serving(port, body):
 def test_a_sound_set_up_and_what_only_deserves_a_warning(lab, driver):
     lab.start(gpus=None)
     found = doctor(lab, 0)
-    assert list(found) == ["config", "daemon", "driver", "disk", "file system", "data directory"]
+    assert list(found)[:6] == ["config", "daemon", "driver", "disk", "file system", "data directory"]
+    assert list(found)[6:] == ["owners", "memory", "cpus", "gpus"]
+    assert found["gpus"].startswith("off: only CUDA_VISIBLE_DEVICES")
     assert found["config"].startswith(f"ok: {lab.config_file}")
     assert found["daemon"].startswith("ok:")
     assert f"PID {lab.pid}," in found["daemon"]

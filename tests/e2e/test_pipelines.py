@@ -153,9 +153,12 @@ def test_a_warning_reaches_the_program_that_handles_it(queue):
 def test_show(queue):
     queue.run("gbatch", "--wait", "-g1", "-t5", "-m1G", "-n", "run", "-P", "vision", "exit 3", code=3)
     shown = re.sub(r"\d\d/\d\d-[\d:]{8}|(?<=waited )[\d:]+|(?<=runtime )[\d:]+", "T", queue.out("gjob", "show", "@"))
+    shown, _, usage = shown.partition("\nUsage:\n")
+    assert re.fullmatch(r"  CPUTime=00:00:00\n  PeakMemory=\d+M\n", usage)
     assert shown == (
         f"Job Details:\n  ID=1\n  State=Failed (F)\n  Reason={queue.job(1)['detail']}\n  ExitCode=3\n  Name=run\n"
-        "  Priority=10\n  SubmittedBy=u1\n  Project=vision\n  Command=exit 3\n\n"
+        f"  Priority=10\n  SubmittedBy=u1\n  Owner={queue.get('/whoami')['user']}\n"
+        "  Project=vision\n  Command=exit 3\n\n"
         "Resources:\n  GPUs=1\n  GPUSharing=exclusive\n  GPUIDs=0\n  MemoryLimit=1G\n\n"
         f"Execution:\n  WorkingDir={queue.work}\n  TmuxSession=gjob-1-run\n\n"
         "Timing:\n  TimeLimit=00:05:00\n  Submitted=T (waited T)\n  Started=T\n  Finished=T (runtime T)\n"

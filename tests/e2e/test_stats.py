@@ -67,6 +67,7 @@ def test_figures_in_gflows_order_with_a_concurrent_peak_and_preempted_time(histo
         "avg_runtime_secs": 9.5 * HOUR / 4, "total_gpu_hours": 19.5, "jobs_with_gpus": 6, "avg_gpus_per_job": 15 / 7,
         "peak_gpu_usage": 3, "success_rate": 100 / 3,
         "top_jobs": [{"id": i, "name": name, "runtime_secs": h * HOUR, "gpus": gpus} for i, name, h, gpus in top],
+        "measured_gpu_hours": 0, "used_gpu_hours": 0,
     }  # fmt: skip
     assert list(history.get("/stats").items()) == list(expected.items())
     for flags in (["-a"], ["-u", "all"], ["-a", "-u", "u2"]):
@@ -125,11 +126,11 @@ def test_by_user_and_by_project(history):
     assert [line.split() for line in history.out("gstats", "--by", "project").splitlines()] == [
         line.split()
         for line in (
-            "PROJECT JOBS RUNNING QUEUED SUCCESS AVG_WAIT AVG_RUNTIME GPU_HOURS SHARE PEAK_GPUS",
-            "p       3    0       0      66.7%   01:50:00 02:50:00    12.5      64%   3",
-            "=q      1    0       0      0.0%    05:00:00 -           6.0       31%   2",
-            "-       3    0       0      0.0%    03:00:00 01:00:00    1.0       5%    1",
-            "(total) 7    0       0      33.3%   02:42:00 02:22:30    19.5      100%  3",
+            "PROJECT JOBS RUNNING QUEUED SUCCESS AVG_WAIT AVG_RUNTIME GPU_HOURS SHARE PEAK_GPUS USED_HOURS GPU_LOAD",
+            "p       3    0       0      66.7%   01:50:00 02:50:00    12.5      64%   3         -          -",
+            "=q      1    0       0      0.0%    05:00:00 -           6.0       31%   2         -          -",
+            "-       3    0       0      0.0%    03:00:00 01:00:00    1.0       5%    1         -          -",
+            "(total) 7    0       0      33.3%   02:42:00 02:22:30    19.5      100%  3         -          -",
         )
     ]
     rows = history.out("gstats", "--by", "project", "-u", "u1", "-o", "csv").splitlines()

@@ -1,5 +1,6 @@
 import pytest
 
+from gflow.model.access import Actor
 from gflow.model.errors import Forbidden
 from gflow.model.quotas import Limits, Quotas
 from gflow.scheduler.events import AllowGpus, Cancel, Launch, Terminate, Update
@@ -167,17 +168,18 @@ def test_estimates_follow_limits_dependencies_and_begin_times():
 def test_extending_into_the_held_jobs_start_or_a_reservation_needs_an_administrator():
     core = with_a_held_job()
     filler = core.submit(gpus=1, time_limit=600)
-    assert core.do(Update([filler], {"time_limit": HOUR})).refused == {}
+    owner = Actor(0, "u1")
+    assert core.do(Update([filler], {"time_limit": HOUR}, by=owner)).refused == {}
     for limit in (3 * HOUR, None):
-        refusal = core.do(Update([filler], {"time_limit": limit})).refused[filler]
+        refusal = core.do(Update([filler], {"time_limit": limit}, by=owner)).refused[filler]
         assert (type(refusal), "delays job 2" in str(refusal)) == (Forbidden, True)
     assert "delays job 2" in core.do(Update([filler], {"time_limit": 3 * HOUR})).warnings[0]
 
     core = Core(gpus=1)
     core.reserve("other", 2 * HOUR, HOUR, count=1)
     core.submit(gpus=1, time_limit=600)
-    assert core.do(Update([1], {"time_limit": HOUR})).refused == {}
-    assert "runs into reservation 1" in str(core.do(Update([1], {"time_limit": 2 * HOUR})).refused[1])
+    assert core.do(Update([1], {"time_limit": HOUR}, by=owner)).refused == {}
+    assert "runs into reservation 1" in str(core.do(Update([1], {"time_limit": 2 * HOUR}, by=owner)).refused[1])
 
 
 def test_preempted_job_returns_under_its_id_with_its_budget_and_dependents():

@@ -128,7 +128,8 @@ def _csv_rows(stats: Json) -> list[Sequence[str]]:
 
     if "by" in stats:
         return [[stats["by"], *_CSV_DECIMALS], *([group["name"] or "", *cells(group)] for group in stats["groups"])]
-    return [("metric", "value"), *zip(_CSV_DECIMALS, cells(stats), strict=True)]
+    rows = list(zip(_CSV_DECIMALS, cells(stats), strict=True))
+    return [("metric", "value"), *(rows if stats.get("measured_gpu_hours") else rows[:-2])]  # else just gflow's
 
 
 def _filters(options: Namespace, caller: str) -> dict[str, object]:

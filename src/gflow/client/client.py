@@ -68,12 +68,16 @@ class Client:
 
     def submit(self, job: Json, tasks: list[Json] | None, environment: dict[bytes, bytes]) -> Json:
         """The environment holds secrets, so it goes only to a daemon that this account trusts."""
-        with self.transport.connect() as connection:
-            trusted = self.transport.is_trusted(connection)
-            job = {**job, "submitted_by": self.user}
+        trusted = False
+
+        def body_for(connection: Connection) -> Json:
+            nonlocal trusted
+            trusted, sent = self.transport.is_trusted(connection), {**job, "submitted_by": self.user}
             if trusted:
-                job["environment"] = [to_wire(from_bytes(b"=".join(pair))) for pair in environment.items() if pair[0]]
-            reply: Json = self.transport.call_on(connection, "POST", "/submissions", {"job": job, "tasks": tasks})
+                sent["environment"] = [to_wire(from_bytes(b"=".join(pair))) for pair in environment.items() if pair[0]]
+            return {"job": sent, "tasks": tasks}
+
+        reply: Json = self.transport.call_with("POST", "/submissions", body_for)
         if not trusted and not self.transport.is_local:
             reply["warnings"].append("the connection is not encrypted, so the job does not get your environment")
         elif not trusted:
@@ -112,7 +116,7 @@ class Client:
         while True:
             try:
                 silence = _time_until(deadline, _FIRST_REPORT_SECS)
-                with self._stream("/jobs/wait", silence, ids=ids, user=self.user) as connection:
+                with self._stream("/jobs/wait", silence, not patient, ids=ids, user=self.user) as connection:
                     pending = b""
                     for chunk in self._chunks(connection):
                         *lines, pending = (pending + chunk).split(b"\n")
@@ -136,7 +140,9 @@ class Client:
         while True:
             try:
                 path = f"/jobs/{job_id}/log/raw"
-                with self._stream(path, first=first, last=last, offset=offset, follow=follow) as connection:
+                with self._stream(
+                    path, None, not follow, first=first, last=last, offset=offset, follow=follow
+                ) as connection:
                     offset, last = int(connection.headers["x-log-offset"]), None
                     for chunk in self._chunks(connection):
                         offset += len(chunk)
@@ -148,8 +154,8 @@ class Client:
                     raise
             time.sleep(_RECONNECT_EVERY_SECS)
 
-    def _stream(self, path: str, silence: float | None = None, /, **query: object) -> Connection:
-        connection = self.transport.connect()
+    def _stream(self, path: str, silence: float | None, is_only_try: bool, /, **query: object) -> Connection:
+        connection = self.transport.connect_patiently() if is_only_try else self.transport.connect()
         try:
             connection.socket.settimeout(silence)
             self.transport.begin(connection, "GET", target(path, query))

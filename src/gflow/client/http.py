@@ -38,9 +38,9 @@ class Connection:
         self._reader.close()
         self.socket.close()
 
-    def request(self, method: str, path: str, body: bytes | None = None) -> None:
+    def request(self, method: str, path: str, body: bytes | None = None, key: str | None = None) -> None:
         """Sends a request and reads the reply's status and headers."""
-        head = f"{method} {path} HTTP/1.1\r\n{self._head}"
+        head = f"{method} {path} HTTP/1.1\r\n{self._head}" + (f"Idempotency-Key: {key}\r\n" if key else "")
         if body is not None:
             head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
         try:

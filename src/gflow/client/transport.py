@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import socket
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 
 from gflow import sockets
 from gflow.client.http import Connection, target
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PATIENCE_SECS = 120
+_LOOK_EVERY_SECS = 0.05
+_ATTEMPTS = 8
+_KEYED = ("/jobs", "/submissions", "/groups", "/reservations")
 _ERRORS: dict[int, type[errors.GflowError]] = {
     kind.status: kind for kind in (errors.Forbidden, errors.NotFound, errors.Conflict, errors.Unavailable)
 } | {401: errors.Forbidden}
@@ -30,6 +34,8 @@ class NoDaemon(errors.Unavailable):
 
 class ConnectionLost(errors.Unavailable):
     """The request may or may not have been carried out."""
+
+    may_have_changed = timed_out = False
 
 
 def _parse_url(url: str) -> tuple[bool, str, int]:
@@ -47,7 +53,7 @@ def _parse_url(url: str) -> tuple[bool, str, int]:
 class Transport:
     def __init__(self, config: Config) -> None:
         self.config, self.host, self.port = config, config.host, config.port
-        self.token = config.token
+        self.token, self.wait_secs = config.token, config.wait_secs
         self._uses_tls = False
         if url := config.text("client", "url"):
             self._uses_tls, self.host, self.port = _parse_url(url)
@@ -69,10 +75,14 @@ class Transport:
         token = None if self.is_local else self.token
         return Connection(self._secured(connected) if self._uses_tls else connected, self.address, token)
 
+    def _socket_paths(self) -> list[str]:
+        places = (StateDir().root, paths.runtime_dir(), paths.SYSTEM_RUNTIME_DIR) if self.is_local else ()
+        return [paths.socket_in(place, self.port) for place in places]
+
     def _connect_unix(self) -> socket.socket | None:
-        for directory in (StateDir().root, paths.runtime_dir(), paths.SYSTEM_RUNTIME_DIR) if self.is_local else ():
+        for path in self._socket_paths():
             try:
-                return sockets.connect_unix(paths.socket_in(directory, self.port))
+                return sockets.connect_unix(path)
             except OSError:
                 continue
         return None
@@ -88,22 +98,63 @@ class Transport:
             cause = getattr(error, "verify_message", None) or getattr(error, "reason", None) or error.strerror
             raise errors.Invalid(f"No TLS with {self.address}: {cause}; check client.url and client.ca_file") from None
 
-    def call(self, method: str, path: str, body: object = None, query: Mapping[str, object] = {}) -> Any:
-        with self.connect() as connection:
-            return self.call_on(connection, method, target(path, query), body)
+    def connect_patiently(self, expected: bool = False) -> Connection:
+        """Waits a little for a daemon that is `expected` back, or that went without being stopped."""
+        deadline = time.monotonic() + self.wait_secs
+        while True:
+            try:
+                return self.connect()
+            except NoDaemon:
+                if time.monotonic() >= deadline or not (expected or self._has_left_its_socket()):
+                    raise
+            time.sleep(_LOOK_EVERY_SECS)
 
-    def call_on(self, connection: Connection, method: str, path: str, body: object = None) -> Any:
+    def _has_left_its_socket(self) -> bool:
+        booted = time.time() - time.monotonic()
+        for path in self._socket_paths():
+            try:
+                return os.stat(path).st_mtime > booted
+            except OSError:
+                continue
+        return False
+
+    def call(self, method: str, path: str, body: object = None, query: Mapping[str, object] = {}) -> Any:
+        return self.call_with(method, target(path, query), lambda connection: body)
+
+    def call_with(self, method: str, path: str, body_for: Callable[[Connection], object]) -> Any:
+        """After a lost reply it asks again, wherever that cannot do anything twice."""
+        # The time comes first so that the daemon's index of keys grows at one end.
+        key = f"{time.time_ns():x}{os.urandom(8).hex()}" if method != "GET" and path.startswith(_KEYED) else None
+        lost: ConnectionLost | None = None
+        for _ in range(_ATTEMPTS):
+            try:
+                with self.connect_patiently(expected=lost is not None) as connection:
+                    return self.call_on(connection, method, path, body_for(connection), key)
+            except NoDaemon as error:
+                raise lost or error from None
+            except ConnectionLost as error:
+                if error.timed_out or not self.wait_secs or (key is None and method != "GET"):
+                    raise
+                lost = error if lost is None or error.may_have_changed else lost
+        assert lost is not None
+        raise lost
+
+    def call_on(
+        self, connection: Connection, method: str, path: str, body: object = None, key: str | None = None
+    ) -> Any:
         try:
-            self.begin(connection, method, path, body)
+            self.begin(connection, method, path, body, key)
             return json.loads(connection.body() or b"null")
         except OSError as error:
             raise self.lost(error, changes=method != "GET") from None
         except ValueError:
             raise errors.Unavailable(f"What answers at {self.address} is not gflowd; check daemon.port") from None
 
-    def begin(self, connection: Connection, method: str, path: str, body: object = None) -> None:
+    def begin(
+        self, connection: Connection, method: str, path: str, body: object = None, key: str | None = None
+    ) -> None:
         """Leaves the connection at the start of a successful reply's body."""
-        connection.request(method, path, None if body is None else json.dumps(body).encode())
+        connection.request(method, path, None if body is None else json.dumps(body).encode(), key)
         if connection.status < 300:
             return
         text = connection.body().decode(errors="replace").strip()
@@ -120,7 +171,9 @@ class Transport:
 
     def lost(self, error: OSError, changes: bool = False) -> ConnectionLost:
         advice = "look with gqueue whether the request took effect" if changes else "see gflowd status"
-        return ConnectionLost(f"No answer from gflowd at {self.address} ({error.strerror or error}); {advice}")
+        lost = ConnectionLost(f"No answer from gflowd at {self.address} ({error.strerror or error}); {advice}")
+        lost.may_have_changed, lost.timed_out = changes, isinstance(error, TimeoutError)
+        return lost
 
     def is_trusted(self, connection: Connection) -> bool:
         """Whether the daemon is run by this account, by root, or by one that the configuration names."""

@@ -4,7 +4,7 @@ import os
 import stat
 from contextlib import suppress
 
-from gflow.config.paths import StateDir, serves_everyone
+from gflow.config.paths import StateDir, runtime_dir, serves_everyone
 
 _PASSABLE = 0o711
 
@@ -23,6 +23,17 @@ def prepare(state: StateDir) -> None:
         os.chmod(directory, _PASSABLE)
     for path in (state.daemon_log, state.daemon_output):
         os.chmod(path, 0o600)
+
+
+def remove_sockets(state: StateDir) -> None:
+    """Needs the daemon to be gone. While they lie there, commands wait for it to come back."""
+    for name in os.listdir(state.root):
+        if name.startswith("gflowd-") and name.endswith(".sock"):
+            os.unlink(os.path.join(state.root, name))
+            with suppress(OSError):
+                if serves_everyone():
+                    os.unlink(os.path.join(runtime_dir(), name))
+                    os.rmdir(runtime_dir())
 
 
 def open_private(path: str, flags: int) -> int:

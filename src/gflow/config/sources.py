@@ -11,6 +11,7 @@ from gflow.model.units import is_count
 
 DEFAULT_HOST = "localhost"
 DEFAULT_PORT = 59000
+DEFAULT_WAIT_SECS = 5
 NO_TOKENS = (
     "daemon.host {host!r} is not loopback, and callers from other machines need a token;"
     " run gctl token create while it is localhost, or use an SSH tunnel"
@@ -100,6 +101,13 @@ class Config:
         if value is not None and not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):
             raise Invalid(f"{source}: client.token must be the one line that gctl token create printed")
         return value.strip() if value else None
+
+    @property
+    def wait_secs(self) -> int:
+        source, value = self.find("client", "wait_secs") or ("", DEFAULT_WAIT_SECS)
+        if not is_count(str(value)):
+            raise Invalid(f"{source}: client.wait_secs must be a whole number of seconds, not {value!r}")
+        return int(str(value))
 
     @property
     def port(self) -> int:

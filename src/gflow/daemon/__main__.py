@@ -164,8 +164,9 @@ def _run(options: Namespace) -> None:
         if anew:
             open_files.set_limit(open_files.INHERITED)
             process_options.become_anew(anew, [held, *(listener.fileno() for listener in bound)])
-    finally:
-        listeners.remove_sockets(state, checked.endpoints.port)
+    except GflowError:  # it will not come back by itself
+        premises.remove_sockets(state)
+        raise
 
 
 def main() -> int:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from gflow.backends.interface import Backend
 from gflow.daemon import persistence
+from gflow.daemon.receipts import Receipts, Repeated, Ticket
 from gflow.model.errors import GflowError, Unavailable
 from gflow.model.gpus import Machine
 from gflow.model.job import Ending, Job
@@ -34,6 +35,7 @@ class _Entry(NamedTuple):
     reply: "asyncio.Future[Outcome] | None"
     """None for what the machine reports, which cannot be refused and must not be dropped."""
     on_stored: Callable[[Outcome], None] | None = None
+    ticket: Ticket | None = None
 
 
 Applied = list[tuple[Event, Outcome]]
@@ -55,6 +57,7 @@ class Engine:
         """Each is told of every step, once it is committed."""
         self.recorders: list[Callable[[Applied, float], None]] = []
         """Each may write to the store what must share the commit of these events. It may be rolled back."""
+        self.receipts = Receipts(store)
         self.store_fault: str | None = None
         self._loop = asyncio.get_running_loop()
         self._entries: list[_Entry] = []
@@ -75,10 +78,11 @@ class Engine:
         event: Event | Callable[[], Event],
         blobs: Mapping[bytes, bytes] = {},
         on_stored: Callable[[Outcome], None] | None = None,
+        ticket: Ticket | None = None,
     ) -> "asyncio.Future[Outcome]":
         """The outcome, once it is stored. A function is called at the event's turn, to make it from the state then."""
         reply: asyncio.Future[Outcome] = self._loop.create_future()
-        self._enqueue(_Entry(event, blobs, reply, on_stored))
+        self._enqueue(_Entry(event, blobs, reply, on_stored, ticket))
         return reply
 
     def post(self, event: Event) -> None:
@@ -141,12 +145,16 @@ class Engine:
 
     def _handle(self, entry: _Entry, now: float) -> tuple[Event, Outcome] | GflowError:
         try:
+            if entry.ticket is not None and (earlier := self.receipts.recall(entry.ticket, self.books)):
+                return Repeated(), earlier
             event = entry.event if isinstance(entry.event, Event) else entry.event()
             outcome = self.scheduler.handle(event, now)
         except GflowError as refusal:
             return refusal
         self.store.save_blobs(entry.blobs)
         persistence.save(self.store, outcome)
+        if entry.ticket is not None and (outcome.done or outcome.reservation):
+            self.receipts.keep(entry.ticket, outcome, now)
         return event, outcome
 
     def _go_back(self, entries: list[_Entry], error: Exception) -> None:

@@ -1,7 +1,6 @@
 """The sockets that the daemon answers on."""
 
 import errno
-import glob
 import os
 import socket
 import ssl
@@ -9,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 from gflow import sockets
-from gflow.config import paths
+from gflow.config import paths, premises
 from gflow.config.paths import StateDir
 from gflow.model.errors import Invalid, Unavailable
 
@@ -92,20 +91,14 @@ def open_listeners(state: StateDir, endpoints: Endpoints) -> list[socket.socket]
     listeners = _listen_tcp(plain, endpoints.port)
     if endpoints.tls_port:
         listeners += _listen_tcp(named, endpoints.tls_port)
-    remove_sockets(state, endpoints.port)
+    premises.remove_sockets(state)
     listeners.append(sockets.listen_unix(state.socket(endpoints.port), BACKLOG, 0o600))
     if paths.serves_everyone():
         with suppress(OSError):  # without it, everyone comes over TCP
             os.makedirs(paths.runtime_dir(), exist_ok=True)
             os.chmod(paths.runtime_dir(), 0o755)
-            listeners.append(sockets.listen_unix(paths.socket_in(paths.runtime_dir(), endpoints.port), BACKLOG, 0o666))
+            public = paths.socket_in(paths.runtime_dir(), endpoints.port)
+            with suppress(FileNotFoundError):  # the port is ours, so it is a dead one
+                os.unlink(public)
+            listeners.append(sockets.listen_unix(public, BACKLOG, 0o666))
     return listeners
-
-
-def remove_sockets(state: StateDir, port: int) -> None:
-    for path in glob.glob(os.path.join(glob.escape(state.root), "gflowd-*.sock")):
-        os.unlink(path)
-    if paths.serves_everyone():
-        with suppress(OSError):
-            os.unlink(paths.socket_in(paths.runtime_dir(), port))
-            os.rmdir(paths.runtime_dir())

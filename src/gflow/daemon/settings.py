@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, structs
 
 from gflow.backends.slurm.settings import Cluster
 from gflow.config.paths import serves_everyone
-from gflow.config.sources import DEFAULT_HOST, DEFAULT_PORT, Config
+from gflow.config.sources import DEFAULT_HOST, DEFAULT_PORT, DEFAULT_WAIT_SECS, Config
 from gflow.daemon.admission import Admission
 from gflow.daemon.listeners import Endpoints
 from gflow.daemon.notifications import settings as notification_settings
@@ -112,6 +112,7 @@ class Client(Struct, frozen=True):
     url: str | None = None
     token: str | None = None
     ca_file: str | None = None
+    wait_secs: _Seconds = DEFAULT_WAIT_SECS
 
 
 class Settings(Struct, frozen=True):

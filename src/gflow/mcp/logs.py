@@ -56,7 +56,7 @@ def read_window(client: Client, job_id: int, from_start: bool = False) -> Window
         return None
     offset = 0 if from_start else max(0, file["size"] - _WINDOW_BYTES)
     data, transport = bytearray(), client.transport
-    with transport.connect() as connection:
+    with transport.connect_patiently() as connection:
         try:
             transport.begin(connection, "GET", target(f"/jobs/{job_id}/log/raw", {"offset": offset}))
             for chunk in connection.chunks():

@@ -93,12 +93,17 @@ def parse_indices(text: str) -> list[int]:
     return sorted(indices)
 
 
-def format_ids(ids: Iterable[int]) -> str:
-    """The shortest list form: `1-3,7`."""
+def runs_of(ids: Iterable[int]) -> list[list[int]]:
+    """The first and last of each stretch without a gap."""
     runs: list[list[int]] = []
     for number in sorted(set(ids)):
         if runs and runs[-1][1] == number - 1:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return runs
+
+
+def format_ids(ids: Iterable[int]) -> str:
+    """The shortest list form: `1-3,7`."""
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs_of(ids))

@@ -243,6 +243,8 @@ class Outcome(Struct):
 
     done: list[Job] = field(default_factory=list)
     """The jobs that the event made, or those of its ids that it acted on."""
+    cascaded: int = 0
+    """How many of those, at the end, a redo made only because they depend on the others."""
     refused: dict[int, GflowError] = field(default_factory=dict)
     reservation: Reservation | None = None
     token: Token | None = None

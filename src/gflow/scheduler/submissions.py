@@ -215,4 +215,4 @@ def redo(books: Books, event: Redo, now: float) -> None:
     admission.check_no_cycle_through_sweeps(books, jobs)
     admission.check_queue_quotas(books, ((job.spec, 1) for job in jobs))
     books.add(jobs, now, replacing=[source if source.replaced_by is None else None for source in sources])
-    books.out.done = jobs
+    books.out.done, books.out.cascaded = jobs, len(dependents)

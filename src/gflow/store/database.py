@@ -107,6 +107,16 @@ class Store:
             "INSERT OR REPLACE INTO settings VALUES (?, ?)", (key, msgspec.json.encode(value).decode())
         )
 
+    def save_receipt(self, key: str, at: float, body: bytes) -> None:
+        self.write().execute("INSERT INTO receipts VALUES (?, ?, ?)", (key, at, body))
+
+    def forget_receipts(self, before: float) -> None:
+        self.write().execute("DELETE FROM receipts WHERE at < ?", (before,))
+
+    def receipt(self, key: str) -> bytes | None:
+        row = self.connection.execute("SELECT body FROM receipts WHERE key = ?", (key,)).fetchone()
+        return None if row is None else bytes(row[0])
+
     def commit(self) -> bool:
         """Returns whether there was anything to commit."""
         if wrote := self.connection.in_transaction:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def _call_patiently(client: Client, path: str, body: Json) -> Json:
-    with client.transport.connect() as connection:
+    with client.transport.connect_patiently() as connection:
         connection.socket.settimeout(None)
         reply: Json = client.transport.call_on(connection, "POST", path, body)
     return reply

@@ -15,12 +15,19 @@ from gflow.cli.gflowd.units import NAME, Installed
 from gflow.client import daemon_control
 from gflow.client.client import Client
 from gflow.client.transport import ConnectionLost, NoDaemon
-from gflow.config import lock
+from gflow.config import lock, premises
 from gflow.config.paths import StateDir
 from gflow.config.sources import NO_TOKENS
 from gflow.model.errors import Conflict, Invalid, NotFound, Unavailable
 from gflow.model.text import printable
 from gflow.model.units import format_span
+
+
+def _client(options: Namespace) -> Client:
+    """These commands ask how things stand, so they do not wait for a daemon to come back."""
+    client = program.client_for(options)
+    client.transport.wait_secs = 0
+    return client
 
 
 def foreground(options: Namespace) -> int:
@@ -46,7 +53,7 @@ def _start(options: Namespace, unit: Installed | None) -> int:
         manager.until_answering(unit.config)
         print("gflowd started (systemd user service).")
         return 0
-    pid = daemon_control.start(program.client_for(options), daemon_arguments(options))
+    pid = daemon_control.start(_client(options), daemon_arguments(options))
     print("gflowd is already running." if pid is None else f"gflowd started (direct mode, PID {pid}).")
     if pid is None and given_overrides(options):
         program.warn(["its options are unchanged; gflowd restart applies new ones"])
@@ -56,8 +63,11 @@ def _start(options: Namespace, unit: Installed | None) -> int:
 def stop(options: Namespace) -> int:
     if lock.holder(StateDir()) is None:
         with suppress(Invalid):  # a broken configuration must not keep anyone from stopping
-            daemon_control.check_not_roots(program.client_for(options))
-    return _stop(systemd.hosting_unit())
+            daemon_control.check_not_roots(_client(options))
+    _stop(systemd.hosting_unit())
+    if lock.holder(state := StateDir()) is None:
+        premises.remove_sockets(state)
+    return 0
 
 
 def _stop(unit: Installed | None) -> int:
@@ -81,19 +91,19 @@ def restart(options: Namespace) -> int:
         _check_unit(options, unit)
     else:
         daemon_control.check_configuration(daemon_arguments(options))
-    _check_has_tokens(program.client_for(options))
+    _check_has_tokens(_client(options))
     return _stop(unit) or _start(options, unit)
 
 
 def reload(options: Namespace) -> int:
-    client = program.client_for(options)
+    client = _client(options)
     program.warn(daemon_control.reload(client, given_overrides(options)))
     print("gflowd reloaded successfully.")
     return 0
 
 
 def status(options: Namespace) -> int:
-    client = program.client_for(options)
+    client = _client(options)
     try:
         status = client.call("GET", "/status")
     except (NoDaemon, ConnectionLost):

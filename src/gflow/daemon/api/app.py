@@ -30,7 +30,7 @@ from gflow.daemon.api import (
     waiting,
 )
 from gflow.daemon.api.description import DESCRIPTIONS
-from gflow.daemon.api.exchange import BODY_START, SERVICE, error_reply
+from gflow.daemon.api.exchange import BODY, SERVICE, error_reply
 from gflow.daemon.service import Service
 from gflow.model.errors import Forbidden, GflowError
 from gflow.store import damage
@@ -53,7 +53,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             return await handler(request)
         finally:  # also if the caller hangs up, which does not undo anything
-            identity.audit(request, request.get(BODY_START, b"").decode(errors="replace"))
+            identity.audit(request, request.get(BODY, b"")[:500].decode(errors="replace"))
     except GflowError as error:
         return error_reply(error)
     except ConnectionResetError:  # the caller left in the middle of a stream

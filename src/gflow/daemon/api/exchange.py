@@ -17,7 +17,7 @@ from gflow.model.units import is_count
 _T = TypeVar("_T")
 
 SERVICE = web.AppKey("service", Service)
-BODY_START = web.RequestKey("start of the body", bytes)
+BODY = web.RequestKey("body", bytearray)
 encode = msgspec.json.Encoder().encode
 
 
@@ -43,10 +43,10 @@ async def body(request: web.Request, kind: type[_T], max_bytes: int = MAX_REQUES
     if (size := max(request.content_length or 0, len(data))) > max_bytes:
         text = f"Failed to buffer the request body: it is over the limit of {max_bytes >> 20} MiB"
         raise web.HTTPRequestEntityTooLarge(max_bytes, size, text=text)
-    request[BODY_START] = bytes(data[:500])
     if size > MAX_JSON_COMMAS and data.count(b",") > MAX_JSON_COMMAS:  # a value may take 40 times its text in memory
         text = f"The request body has more than {MAX_JSON_COMMAS:,} commas; split the submission"
         raise web.HTTPRequestEntityTooLarge(max_bytes, size, text=text)
+    request[BODY] = data
     try:
         decoded: _T = _decoder(kind).decode(data)  # type: ignore[arg-type]
     except msgspec.ValidationError as error:

@@ -6,6 +6,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from gflow.daemon.api import wire
+from gflow.daemon.api.applying import apply
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, path_id, query, reply
 from gflow.model.errors import Conflict, Invalid, NotFound
@@ -60,7 +61,7 @@ def _form(reservation: Reservation, now: float) -> ReservationForm:
 
 async def _apply(request: web.Request, event: Event) -> Outcome:
     try:
-        return await request.app[SERVICE].engine.apply(event)
+        return await apply(request, event)
     except (Invalid, NotFound, Conflict) as error:
         raise web.HTTPBadRequest(text=str(error)) from None
 

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType, structs
 
 from gflow.daemon import selection
 from gflow.daemon.api import identity
-from gflow.daemon.api.applying import apply
+from gflow.daemon.api.applying import apply, earlier_outcome
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, reply
 from gflow.daemon.api.request_forms import (
@@ -133,7 +133,8 @@ async def submit_tasks(request: web.Request) -> web.Response:
     if submission.tasks is not None and job.max_concurrent is not None and job.group_id is None:
         job.group_id = uuid.uuid4()
     outcome = await _submit(request, [(job, [job] if submission.tasks is None else submission.tasks)])
-    return reply(Submitted(_named(outcome), job.group_id, outcome.warnings), 201)
+    group = outcome.done[0].spec.group if outcome.done else None
+    return reply(Submitted(_named(outcome), None if group is None else uuid.UUID(group), outcome.warnings), 201)
 
 
 def _to_redo(service: Service, redo: RedoRequest) -> list[int]:
@@ -149,8 +150,15 @@ def _to_redo(service: Service, redo: RedoRequest) -> list[int]:
 @routes.post("/jobs/redo")
 @described("Submit jobs again", body=RedoRequest, reply=Redone, status=201, checks_rights=True)
 async def redo_jobs(request: web.Request) -> web.Response:
-    service, by = request.app[SERVICE], identity.caller(request)
     redo = await body(request, RedoRequest)
+    outcome = earlier_outcome(request) or await _redo(request, redo)
+    named = len(outcome.done) - outcome.cascaded
+    jobs = [RedoneJob(job.id, job.name, job.redone_from, at >= named) for at, job in enumerate(outcome.done)]
+    return reply(Redone(jobs, outcome.warnings), 201)
+
+
+async def _redo(request: web.Request, redo: RedoRequest) -> Outcome:
+    service, by = request.app[SERVICE], identity.caller(request)
     redo.user = identity.counted_name(request, redo.user)
     redo.ids = selection.pinned(service.store, redo.ids, redo.user)
     changes = changes_of(redo.changes, service.resolver(redo.user))
@@ -159,13 +167,7 @@ async def redo_jobs(request: web.Request) -> web.Response:
     for owner, path in {(job.spec.uid, job.spec.script) for job in sources if job.spec.script is not None}:
         if (text := await read_script(path, owner)) is not None:
             scripts[owner, path] = blobs.keep(text)
-    named: set[int] = set()
-
-    def event() -> Redo:
-        named.update(ids := _to_redo(service, redo))
-        return Redo(ids, by, redo.user, changes, redo.cascade, scripts)
-
     await service.watcher.freshen()
-    outcome = await apply(request, event, blobs)
-    jobs = [RedoneJob(job.id, job.name, job.redone_from, job.redone_from not in named) for job in outcome.done]
-    return reply(Redone(jobs, outcome.warnings), 201)
+    return await apply(
+        request, lambda: Redo(_to_redo(service, redo), by, redo.user, changes, redo.cascade, scripts), blobs
+    )

@@ -16,8 +16,7 @@ from gflow.store.gflow_state.ownership import Hold
 _RANGES_SHOWN = 30
 _HOLDS = {
     Hold.AS_ROOT: "they would run as root; look at each with gjob show, then start it with gjob release",
-    Hold.OTHER_ACCOUNT: "they belong to other accounts, and this daemon runs jobs only as root; to run one as root,"
-    " gcancel it and gjob redo it, or else import with a daemon of the account that ran gflow",
+    Hold.OTHER_ACCOUNT: "gflow did not check who submitted them; each owner can start theirs with gjob release",
     Hold.UNRUNNABLE: "they have no command, or text that no program can be given; mend each with gjob update",
 }
 
