@@ -1,4 +1,4 @@
-"""The queues under test, each on a scratch machine of its own with one stand-in GPU."""
+"""The queues under test, each on a scratch machine of its own with stand-in GPUs, or as many slots."""
 
 import http.client
 import json
@@ -18,19 +18,21 @@ from unittest import SkipTest
 
 from tests.support.lab import BIN, Lab, until
 from tests.support.nvml import Nvml
+from tests.support.slurm import SYSTEM_PATH, Slurm, system_program
 from tests.support.stock import VERSION, stock_bin
 
-_TIMEOUT_SECS = 120
+_TIMEOUT_SECS = 300
+_PUEUE = Path(__file__).parents[1] / ".tools" / "pueue" / "bin"
 Kind = TypeVar("Kind", bound="Queue")
 
 
 class Queue:
     name: str
     submit: tuple[str, ...]
-    """The command that queues a job for the one GPU, or the one slot."""
+    """The command that queues a job for one GPU or slot, with that number as its last word."""
 
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
+    def __init__(self, lab: Lab, slots: int, stack: ExitStack) -> None:
+        self.lab, self.slots, self._stack = lab, slots, stack
 
     @classmethod
     def why_missing(cls) -> str | None:
@@ -53,6 +55,11 @@ class Queue:
                 raise RuntimeError(f"{' '.join(command)} failed: {errors.read().decode(errors='replace')}")
         return elapsed
 
+    @property
+    def submit_wide(self) -> tuple[str, ...]:
+        """The command that queues a job for all the slots."""
+        return (*self.submit[:-1], str(self.slots))
+
     def submit_many(self, count: int, *command: str) -> None:
         for _ in range(count):
             self.time(*self.submit, *command)
@@ -61,7 +68,7 @@ class Queue:
         """Runs a job that keeps all later ones waiting until `vacate`."""
         os.mkfifo(self.lab.work / "gate")
         (self.lab.work / "occupy.sh").write_text(": > occupied; read -r < gate\n")
-        self.time(*self.submit, "bash", "occupy.sh")
+        self.time(*self.submit_wide, "bash", "occupy.sh")
         until((self.lab.work / "occupied").exists, f"the first job of {self.name} to start")
 
     def vacate(self) -> None:
@@ -140,14 +147,14 @@ class Gflow(HttpQueue):
     def nudge(self) -> None:
         with self.connect() as connection:
             if self._parked is None:
-                self._parked = post(connection, "/jobs", self.job(gpus=2, priority=0))["id"]
+                self._parked = post(connection, "/jobs", self.job(gpus=self.slots + 1, priority=0))["id"]
             for verb in ("hold", "release"):
                 post(connection, f"/jobs/{self._parked}/{verb}")
 
 
 class TaskSpooler(Queue):
     name = "task-spooler"
-    submit = (shutil.which("tsp") or "tsp",)
+    submit = (shutil.which("tsp") or "tsp", "-N", "1")
 
     @classmethod
     def why_missing(cls) -> str | None:
@@ -155,7 +162,58 @@ class TaskSpooler(Queue):
 
     def start(self) -> None:
         self.lab.env |= {"TS_SOCKET": str(self.lab.root / "tsp.sock"), "TMPDIR": str(self.lab.root)}
-        self.time(*self.submit, "-S", "1")
+        self.time(self.submit[0], "-S", str(self.slots))
+
+
+class Pueue(Queue):
+    name = "pueue"
+    submit = (str(_PUEUE / "pueue"), "add", "--")
+
+    @classmethod
+    @cache
+    def why_missing(cls) -> str | None:
+        conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
+        if conda and not (_PUEUE / "pueue").exists():
+            install = [conda, "create", "-y", "-p", _PUEUE.parent, "-c", "conda-forge", "pueue"]
+            subprocess.run(install, capture_output=True)
+        return None if (_PUEUE / "pueue").exists() else "it could not be installed from conda-forge"
+
+    def start(self) -> None:
+        Path(self.lab.env["XDG_RUNTIME_DIR"]).mkdir(exist_ok=True)
+        self.lab.spawn(_PUEUE / "pueued", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        until(lambda: self.lab.run(self.submit[0], "parallel", self.slots, code=None).returncode == 0, "pueued")
+
+    def occupy(self) -> None:
+        self.time(self.submit[0], "pause")
+
+    def vacate(self) -> None:
+        self.time(self.submit[0], "start")
+
+
+class RealSlurm(Queue):
+    name = "Slurm"
+
+    @classmethod
+    def why_missing(cls) -> str | None:
+        missing = [name for name in ("munged", "slurmctld", "slurmd") if not shutil.which(name, path=SYSTEM_PATH)]
+        return f"{missing[0]} is not installed" if missing else None
+
+    def start(self) -> None:
+        """It has two nodes of four GPUs, so for one slot a job takes a whole node, and the other is drained."""
+        self._slurm = self._stack.enter_context(Slurm())
+        self.lab.env |= self._slurm.env
+        self.submit = (system_program("sbatch"), "-o/dev/null", f"--gres=gpu:{4 if self.slots == 1 else 1}", "--wrap")
+        if self.slots == 1:
+            self._slurm.run("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=bench")
+
+    def submit_many(self, count: int, *command: str) -> None:
+        self.time(self.submit[0], f"--array=1-{count}", *self.submit[1:], shlex.join(command))
+
+    def occupy(self) -> None:
+        self._slurm.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+
+    def vacate(self) -> None:
+        self._slurm.run("scontrol", "update", "PartitionName=gpu", "State=UP")
 
 
 def present(*kinds: type[Kind]) -> list[type[Kind]]:
@@ -167,14 +225,14 @@ def present(*kinds: type[Kind]) -> list[type[Kind]]:
 
 
 @contextmanager
-def busy(kind: type[Kind]) -> Iterator[Kind]:
-    """A running queue whose GPU is occupied by job 1. No process or file of it is left afterwards."""
+def busy(kind: type[Kind], slots: int = 1) -> Iterator[Kind]:
+    """A running queue whose GPUs are occupied by job 1. No process or file of it is left afterwards."""
     with ExitStack() as stack:
         lab = Lab(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         stack.callback(lab.close)
         lab.env = {name: value for name, value in lab.env.items() if not _would_interfere(name)}
-        lab.env |= Nvml(lab.root / "nvml", gpus=1).env
-        queue = kind(lab)
+        lab.env |= Nvml(lab.root / "nvml", gpus=slots).env
+        queue = kind(lab, slots, stack)
         queue.start()
         queue.occupy()
         yield queue

@@ -1,10 +1,19 @@
-"""Local sockets: paths of any length, and the account at the other end. Standard library only."""
+"""Local sockets: paths of any length, and the account at the other end. Standard library only.
 
+`socket` is a tenth of a command's start-up time, so what every command needs makes do with `_socket` beneath it.
+"""
+
+from __future__ import annotations
+
+import _socket
 import os
-import socket
 import struct
 import sys
 from collections.abc import Callable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
 
 _MAX_PATH_BYTES = 100
 
@@ -28,6 +37,8 @@ def at_path(operation: Callable[[str], None], path: str) -> None:
 
 
 def connect_unix(path: str) -> socket.socket:
+    import socket
+
     connection = socket.socket(socket.AF_UNIX)
     try:
         at_path(connection.connect, path)
@@ -38,6 +49,8 @@ def connect_unix(path: str) -> socket.socket:
 
 
 def listen_unix(path: str, backlog: int, mode: int | None = None) -> socket.socket:
+    import socket
+
     listener = socket.socket(socket.AF_UNIX)
     try:
         at_path(listener.bind, path)
@@ -61,6 +74,8 @@ def is_this_machine(host: str) -> bool:
     """Loopback, every interface, or an address of one."""
     if is_loopback(host):
         return True
+    import socket
+
     try:
         family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as trial:
@@ -70,29 +85,32 @@ def is_this_machine(host: str) -> bool:
     return True
 
 
-def peer_uid(connection: socket.socket) -> int | None:
+def peer_uid(connection: _socket.socket) -> int | None:
     """The kernel's word on who holds the other end, or None if it has none."""
     try:
-        if connection.family != socket.AF_UNIX:
+        if connection.family != _socket.AF_UNIX:
             return _tcp_peer_uid(connection)
         if sys.platform == "linux":
-            return int(struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1])
+            return int(struct.unpack("iII", connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))[1])
         return int(struct.unpack_from("II", connection.getsockopt(0, 1, 76))[1])  # LOCAL_PEERCRED: struct xucred
     except (OSError, struct.error):
         return None
 
 
-def _tcp_peer_uid(connection: socket.socket) -> int | None:
+def _tcp_peer_uid(connection: _socket.socket) -> int | None:
     own, peer = connection.getsockname(), connection.getpeername()
     if sys.platform != "linux" or not is_loopback(peer[0]):
         return None
     ports = struct.pack("!HH", peer[1], own[1])
-    addresses = b"".join(socket.inet_pton(connection.family, end[0]).ljust(16, b"\0") for end in (peer, own))
-    query = struct.pack("=BBxxI", connection.family, socket.IPPROTO_TCP, _ANY)
+    addresses = b"".join(_socket.inet_pton(connection.family, end[0]).ljust(16, b"\0") for end in (peer, own))
+    query = struct.pack("=BBxxI", connection.family, _socket.IPPROTO_TCP, _ANY)
     query += ports + addresses + struct.pack("=III", 0, _ANY, _ANY)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+    kernel = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG)
+    try:
         kernel.send(struct.pack("=IHHII", 16 + len(query), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 1, 0) + query)
         reply = kernel.recv(4096)
+    finally:
+        kernel.close()
     if struct.unpack_from("=H", reply, 4)[0] != _SOCK_DIAG_BY_FAMILY:
         return None
     uid, inode = struct.unpack_from("=II", reply, 80)

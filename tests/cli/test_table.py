@@ -26,3 +26,7 @@ def test_csv_cells_cannot_become_formulas_or_rows():
         ["e\n", "'＝g", "'\t=h", "'-1+1", "f"],
     ]
     assert text.endswith(",f\n")
+
+
+def test_text_cannot_reorder_or_break_its_line():
+    assert table.render([["a\u202eb\u2028"]]) == " a\\u202eb\\u2028 \n"

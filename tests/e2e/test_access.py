@@ -133,3 +133,10 @@ def test_environment_is_in_no_reply_or_log_and_in_no_file_that_others_can_read(q
 def test_daemon_does_not_listen_beyond_loopback(lab):
     lab.configure('[daemon]\nhost = "0.0.0.0"')
     assert "is not loopback" in lab.refused("gflowd", "start")
+
+
+def test_link_from_another_site_opens_the_page_and_nothing_else(queue):
+    link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
+    framed = link | {"Sec-Fetch-Dest": "iframe"}
+    asked = (("/ui/jobs/1", link), ("/jobs", link), ("/ui", framed))
+    assert [queue.http("GET", path, None, headers)[0] for path, headers in asked] == [200, 403, 403]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import sys
 from argparse import Namespace
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 def run(parser: Parser, words: Sequence[str] | None, body: Callable[[list[str]], int]) -> int:
     """Returns the exit code: 0, 1 for a bad value or a refusal, 2 for a usage error."""
     words = list(sys.argv[1:] if words is None else words)
+    # A command makes many objects and little garbage, and need not look for any as it exits.
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         code = 0 if parser.answer_built_in(words) else body(words)

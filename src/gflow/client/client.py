@@ -87,9 +87,16 @@ class Client:
             )
         return reply
 
-    def jobs(self, **filters: object) -> list[Json]:
+    def jobs(self, brief: object = False, **filters: object) -> list[Json]:
         """`id` takes any list of references; `state`, `user` and `name` take comma lists."""
-        found: list[Json] = self.call("GET", "/jobs", query={**filters, "caller": self.user})
+        try:
+            found: list[Json] = self.call(
+                "GET", f"/jobs{'/brief' if brief else ''}", query=filters | {"caller": self.user}
+            )
+        except Invalid:
+            if not brief:
+                raise
+            return self.jobs(**filters)  # an older daemon takes the word for an id
         return found
 
     def job(self, reference: str) -> Json:

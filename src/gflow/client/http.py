@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-import socket
+import _socket
+import io
 from collections.abc import Iterator, Mapping
 
 from gflow.model.text import to_bytes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 _UNRESERVED = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~,")
 _MAX_LINE = 1 << 16
@@ -21,13 +26,24 @@ def target(path: str, query: Mapping[str, object]) -> str:
     return f"{path}?{'&'.join(pairs)}" if pairs else path
 
 
+class _Incoming(io.RawIOBase):
+    def __init__(self, connected: _socket.socket) -> None:
+        self._socket = connected
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        return self._socket.recv_into(buffer)
+
+
 class Connection:
     """Its methods raise `OSError` when the connection breaks or the peer does not speak HTTP."""
 
-    def __init__(self, connected: socket.socket, host: str, token: str | None = None) -> None:
+    def __init__(self, connected: _socket.socket, host: str, token: str | None = None) -> None:
         self.socket = connected
         self._head = f"Host: {host}\r\n" + (f"Authorization: Bearer {token}\r\n" if token else "")
-        self._reader = connected.makefile("rb")
+        self._reader = io.BufferedReader(_Incoming(connected), 1 << 16)
         self.status = 0
         self.headers: dict[str, str] = {}
 

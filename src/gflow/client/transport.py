@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import _socket
 import json
 import os
-import socket
 import time
 from collections.abc import Callable, Mapping
 
@@ -63,31 +63,38 @@ class Transport:
         self.address = f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def connect(self) -> Connection:
-        try:
-            connected = self._connect_unix() or socket.create_connection((self.host, self.port), _PATIENCE_SECS)
-        except (OSError, UnicodeError):
-            raise NoDaemon(
-                f"Could not connect to gflowd server. Is the server running? Nothing answers at {self.address};"
-                " start it with gflowd start"
-            ) from None
+        connected = self._connect_unix() or self._connect_tcp()
         connected.settimeout(_PATIENCE_SECS)
         # Any account can listen on a local port that is free, and the kernel names local callers without a token.
-        token = None if self.is_local else self.token
-        return Connection(self._secured(connected) if self._uses_tls else connected, self.address, token)
+        return Connection(connected, self.address, None if self.is_local else self.token)
 
     def _socket_paths(self) -> list[str]:
         places = (StateDir().root, paths.runtime_dir(), paths.SYSTEM_RUNTIME_DIR) if self.is_local else ()
         return [paths.socket_in(place, self.port) for place in places]
 
-    def _connect_unix(self) -> socket.socket | None:
+    def _connect_unix(self) -> _socket.socket | None:
         for path in self._socket_paths():
+            connection = _socket.socket(_socket.AF_UNIX)
             try:
-                return sockets.connect_unix(path)
+                sockets.at_path(connection.connect, path)
             except OSError:
-                continue
+                connection.close()
+            else:
+                return connection
         return None
 
-    def _secured(self, connected: socket.socket) -> socket.socket:
+    def _connect_tcp(self) -> _socket.socket:
+        import socket
+
+        try:
+            connected = socket.create_connection((self.host, self.port), _PATIENCE_SECS)
+        except (OSError, UnicodeError):
+            raise NoDaemon(
+                f"Could not connect to gflowd server. Is the server running? Nothing answers at {self.address};"
+                " start it with gflowd start"
+            ) from None
+        if not self._uses_tls:
+            return connected
         import ssl
 
         try:
@@ -179,7 +186,7 @@ class Transport:
         """Whether the daemon is run by this account, by root, or by one that the configuration names."""
         if self._uses_tls:  # it has shown a certificate for the name that the user chose
             return True
-        if connection.socket.family != socket.AF_UNIX:
+        if connection.socket.family != _socket.AF_UNIX:
             try:  # until the daemon has accepted the connection, the kernel names nobody
                 connection.request("GET", "/")
                 connection.body()

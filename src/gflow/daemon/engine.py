@@ -8,7 +8,7 @@ import asyncio
 import logging
 import sqlite3
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gflow.backends.interface import Backend
@@ -72,6 +72,12 @@ class Engine:
 
     def job(self, job_id: int) -> Job | None:
         return self.books.job(job_id)
+
+    def jobs(self, ids: Sequence[int]) -> list[Job]:
+        """Those that exist, in the order given."""
+        live = self.books.jobs
+        ended = self.store.jobs([job_id for job_id in ids if job_id not in live])
+        return [job for job_id in ids if (job := live.get(job_id) or ended.get(job_id))]
 
     def apply(
         self,

@@ -6,7 +6,7 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple
 
-from gflow.model.job import Job
+from gflow.model.job import Job, Spec
 from gflow.model.references import format_ids
 from gflow.model.states import State
 from gflow.model.units import format_memory, format_span, plural
@@ -45,6 +45,7 @@ class Explainer:
     def __init__(self, books: Books, now: float) -> None:
         self._books, self.now = books, now
         self._known: dict[tuple[Shape, Size], Wait] = {}
+        self._last: tuple[Spec, Shape, Size, Wait] | None = None
 
     @cached_property
     def plan(self) -> Plan:
@@ -84,10 +85,12 @@ class Explainer:
         if job.id in plan.claims:
             leaving = [tenant.job.id for tenant in self._books.tenants.values() if tenant.job.stop]
             return Wait("preemption", f"it starts as soon as {_jobs(leaving or (v.id for v in plan.victims))} stopped")
-        shape, size = demand = demand_of(job.spec, self._books.policy)
-        if demand not in self._known:
-            self._known[demand] = self._for_lack(plan.lack(shape, size), shape, size)
-        wait = self._known[demand]
+        if self._last is None or self._last[0] is not job.spec:  # a sweep's tasks come in a row
+            shape, size = demand = demand_of(job.spec, self._books.policy)
+            if demand not in self._known:
+                self._known[demand] = self._for_lack(plan.lack(shape, size), shape, size)
+            self._last = job.spec, shape, size, self._known[demand]
+        _, shape, size, wait = self._last
         if plan.hold is not None and plan.hold.job is job:
             if wait.rule in ("hold", "starting"):
                 wait = self._for_gpus(shape, size)

@@ -152,6 +152,9 @@ class Store:
     def job(self, job_id: int) -> Job | None:
         return next(iter(self._jobs("id = ?", job_id)), None)
 
+    def jobs(self, ids: Sequence[int]) -> dict[int, Job]:
+        return {job.id: job for job in self._jobs(f"id {rows.AMONG}", str(list(ids)))} if ids else {}
+
     def sweep_failures(self, sweep: int) -> Sequence[int]:
         query = f"SELECT id FROM jobs WHERE sweep = ? AND state IN ({_UNSUCCESSFUL}) AND replaced_by IS NULL"
         return sorted(job_id for (job_id,) in self.connection.execute(query, (sweep,)))

@@ -59,23 +59,18 @@ CREATE INDEX jobs_by_name ON jobs (name_suffix) WHERE name_suffix IS NOT NULL;
 CREATE INDEX jobs_by_failed_dependency ON jobs (failed_dependency) WHERE failed_dependency IS NOT NULL;
 """
 
-_RUN_DETAILS = """
+_SERVER = """
 ALTER TABLE jobs ADD COLUMN cpu_ids TEXT;
 ALTER TABLE jobs ADD COLUMN measured TEXT;
 ALTER TABLE jobs ADD COLUMN remote TEXT;
+CREATE TABLE digests (block INTEGER PRIMARY KEY, body BLOB NOT NULL);
 CREATE TABLE receipts (key TEXT PRIMARY KEY, at REAL NOT NULL, body BLOB NOT NULL) WITHOUT ROWID;
 CREATE TABLE outbox (endpoint TEXT, number INTEGER, letter BLOB NOT NULL, PRIMARY KEY (endpoint, number)) WITHOUT ROWID;
-"""
-
-_GPU_USE = """
+CREATE INDEX jobs_by_end ON jobs (finished_at) WHERE finished_at IS NOT NULL;
 CREATE INDEX jobs_by_gpu_use ON jobs (coalesce(finished_at, 1e18)) WHERE gpu_ids <> '' OR preempted_runs IS NOT NULL;
 """
 
-_ENDS = """
-CREATE INDEX jobs_by_end ON jobs (finished_at) WHERE finished_at IS NOT NULL;
-"""
-
-MIGRATIONS = (_JOBS, _RUN_DETAILS, _GPU_USE, _ENDS)
+MIGRATIONS = (_JOBS, _SERVER)
 
 
 def check_is_ours(connection: sqlite3.Connection, path: str) -> int:

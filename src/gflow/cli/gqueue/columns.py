@@ -30,7 +30,7 @@ def _remote(job: Json, key: str) -> str | None:
 
 
 def _place(job: Json) -> str:
-    if cluster := _remote(job, "cluster"):
+    if job.get("remote") and (cluster := _remote(job, "cluster")):
         where = ":".join(filter(None, [cluster, _remote(job, "id")]))
         words = (_remote(job, "reason") if job["state"] != State.HOLD else None) or shown_reason(job)
         return f"{where} ({words})" if words else where
@@ -79,3 +79,5 @@ CELLS: dict[str, Callable[[Json], str]] = {
     "WARNINGS": lambda job: "; ".join(job.get("warnings") or ()) or "-",
 }
 DEFAULT = ("JOBID", "NAME", "ST", "TIME", "NODES", "NODELIST(REASON)")
+BRIEF = frozenset({*DEFAULT, "USER", "PRIORITY"})
+"""Those that the daemon's brief form of a job has enough for."""

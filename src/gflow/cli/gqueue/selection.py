@@ -7,6 +7,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable
 
+from gflow.cli.gqueue.columns import BRIEF
 from gflow.client.client import Client, seconds_of
 from gflow.model.references import format_ids, parse_references, split_list
 from gflow.model.states import ENDED, LIVE, State
@@ -61,6 +62,7 @@ def _filters(client: Client, options: Namespace) -> dict[str, object]:
         "name": options.names and ",".join(options.names),
         "project": options.project or None,
         "created_after": since,
+        "brief": (options.output == "table" and not options.tree and BRIEF.issuperset(options.format)) or None,
     }
 
 

@@ -76,11 +76,20 @@ class _Layout:
             for label, job in entries
             if job or "JOBID" in self._fields
         ]
+        return self._drawn(rows)
+
+    def _drawn(self, rows: list[Sequence[str]]) -> str:
         rows, gap = (rows, _GAP) if self._width is None else self._fitted(rows, self._width)
         return table.render(rows, gap, paint=self._paint if table.use_colour() else None)
 
     def plain(self, jobs: Iterable[Json]) -> str:
-        return self.labelled((None, job) for job in jobs)
+        jobs = list(jobs)
+        return self._drawn([self._fields, *zip(*(self._column(field, jobs) for field in self._fields), strict=True)])
+
+    def _column(self, field: str, jobs: list[Json]) -> Iterable[str]:
+        if field in CELLS and not (field == "NAME" and self._marked):
+            return map(CELLS[field], jobs)
+        return (self._cell(field, job, None) for job in jobs)
 
     def by_state(self, jobs: Iterable[Json]) -> str:
         groups: dict[str, list[Json]] = {state: [] for state in (State.RUNNING, *WAITING, *ENDED)}

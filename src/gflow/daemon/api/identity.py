@@ -59,7 +59,9 @@ def _check_origin(request: web.Request) -> None:
     if not sockets.is_loopback(name) and name != request.app[SERVICE].settings.daemon.host:
         raise _refuse(f"the Host {host!a} is not this machine; use localhost, or give a token")
     origin = f"{request.scheme}://{host}"
-    if headers.get("Origin", origin) != origin or headers.get("Sec-Fetch-Site") == "cross-site":
+    # A link from a chat or a mail may open the page, which does nothing by being opened.
+    is_link = request.method == "GET" and headers.get("Sec-Fetch-Dest") == "document" and request.path[:3] == "/ui"
+    if headers.get("Origin", origin) != origin or (headers.get("Sec-Fetch-Site") == "cross-site" and not is_link):
         raise _refuse("the request comes from another site")
     if any(name in headers for name in _PROXY_HEADERS):
         raise _refuse("the request comes through a proxy, so its sender is unknown; give a token (gctl token create)")

@@ -121,6 +121,24 @@ class JobForm(Struct, kw_only=True, gc=False):
     slurm: wire.Slurm | UnsetType = UNSET
 
 
+class BriefForm(Struct, gc=False):
+    """What a listing needs, at a tenth of the cost."""
+
+    id: int
+    run_name: str
+    state: State
+    gpus: int
+    priority: int
+    submitted_by: str
+    gpu_ids: tuple[int, ...] | None
+    started_at: wire.Time | None
+    finished_at: wire.Time | None
+    reason: Reason
+    alive: bool | UnsetType = UNSET
+    warnings: list[str] | UnsetType = UNSET
+    remote: RemoteForm | UnsetType = UNSET
+
+
 def _text(data: bytes | None) -> str | None:
     return None if data is None else readable(data)
 
@@ -148,11 +166,35 @@ def ended_reason(job: Job) -> Reason:
     return None if job.error is None else {"SystemError": job.error}
 
 
+def _waiting_reason(job: Job, rule: str) -> Reason:
+    return _REASONS.get(rule, "WaitingForGpu" if job.spec.gpus else "WaitingForMemory")
+
+
+def _remote(job: Job) -> RemoteForm | None:
+    return None if job.remote is None else RemoteForm(job.remote.cluster, job.remote.id, job.remote.reason)
+
+
+def brief_form(job: Job, explainer: Explainer) -> BriefForm:
+    spec = job.spec
+    form = BriefForm(job.id, job.name, job.state, spec.gpus, spec.priority, spec.user, job.gpu_ids, None, None, None)
+    if job.state in WAITING:
+        form.reason = _waiting_reason(job, explainer.wait(job).rule)
+    else:
+        form.started_at, form.finished_at = _time(job.started_at), _time(job.finished_at)
+        if job.state is State.RUNNING:
+            form.alive, form.warnings = True, narrative.warnings(job)
+        else:
+            form.reason = ended_reason(job)
+    if job.remote is not None:
+        form.remote = _remote(job) or UNSET
+    return form
+
+
 def _standing(job: Job, explainer: Explainer) -> tuple[Reason, str | None, str | None]:
     """gflow's reason, the rule that the job waits for, and the detail."""
     if job.state in WAITING:
         wait = explainer.wait(job)
-        return _REASONS.get(wait.rule, "WaitingForGpu" if job.spec.gpus else "WaitingForMemory"), wait.rule, wait.cause
+        return _waiting_reason(job, wait.rule), wait.rule, wait.cause
     if job.state is State.RUNNING:
         return None, None, narrative.stopping(job)
     return ended_reason(job), None, narrative.ending(job)
@@ -230,6 +272,6 @@ def job_form(job: Job, explainer: Explainer) -> JobForm:
         error_output=_text(spec.error_output),
         cluster=spec.cluster,
         nodes=spec.nodes,
-        remote=None if job.remote is None else RemoteForm(job.remote.cluster, job.remote.id, job.remote.reason),
+        remote=_remote(job),
         slurm=UNSET if spec.slurm is None else wire.Slurm(spec.slurm.requeue, dict(spec.slurm.labels)),
     )

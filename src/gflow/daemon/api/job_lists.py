@@ -1,15 +1,18 @@
 """Sending any number of jobs in constant memory, while the scheduler goes on."""
 
 import time
+from collections.abc import Callable
 
 from aiohttp import web
 
 from gflow.daemon.api.exchange import SERVICE, encode, stream
 from gflow.daemon.api.job_forms import job_form
 from gflow.daemon.pacing import paced
+from gflow.model.job import Job
+from gflow.scheduler.explain import Explainer
 from gflow.store import search
 
-_PAGE = 100
+_PAGE = 250
 _CHUNK_BYTES = 128 << 10
 
 
@@ -19,6 +22,7 @@ async def send_jobs(
     offset: int = 0,
     limit: int | None = None,
     around: tuple[bytes, bytes] = (b"", b""),
+    form: Callable[[Job, Explainer], object] = job_form,
 ) -> web.StreamResponse:
     """A JSON array between the two parts of `around`. Each job is as it was when its page was read."""
     service = request.app[SERVICE]
@@ -28,7 +32,7 @@ async def send_jobs(
         ids, offset = page[offset:][:limit], max(0, offset - len(page))
         if ids:
             explainer = engine.scheduler.explainer(time.time())
-            pending += comma + encode([job_form(job, explainer) for job in map(engine.job, ids) if job])[1:-1]
+            pending += comma + encode([form(job, explainer) for job in engine.jobs(ids)])[1:-1]
             comma = b","
         if limit is not None and not (limit := limit - len(ids)):
             break

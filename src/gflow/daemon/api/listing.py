@@ -1,6 +1,7 @@
 """Routes that read jobs."""
 
 import time
+from collections.abc import Callable
 from uuid import UUID
 
 from aiohttp import web
@@ -10,10 +11,12 @@ from gflow.daemon import narrative, selection
 from gflow.daemon.api import identity, wire
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, path_id, path_job, query, reply
-from gflow.daemon.api.job_forms import JobForm, job_form
+from gflow.daemon.api.job_forms import BriefForm, JobForm, brief_form, job_form
 from gflow.daemon.api.job_lists import send_jobs
 from gflow.model.errors import Invalid
+from gflow.model.job import Job
 from gflow.model.states import WAITING, State, parse_states
+from gflow.scheduler.explain import Explainer
 from gflow.store import search
 
 routes = web.RouteTableDef()
@@ -80,6 +83,16 @@ def _states(text: str | None) -> list[State]:
 @routes.get("/jobs")
 @described("List jobs", query=_ListQuery, reply=list[JobForm])
 async def list_jobs(request: web.Request) -> web.StreamResponse:
+    return await _list(request, job_form)
+
+
+@routes.get("/jobs/brief")
+@described("List jobs, with a few fields of each", query=_ListQuery, reply=list[BriefForm])
+async def list_briefly(request: web.Request) -> web.StreamResponse:
+    return await _list(request, brief_form)
+
+
+async def _list(request: web.Request, form: Callable[[Job, Explainer], object]) -> web.StreamResponse:
     service, wanted = request.app[SERVICE], query(request, _ListQuery)
     wanted.caller = identity.counted_name(request, wanted.caller)
     filters = search.Query(
@@ -94,7 +107,7 @@ async def list_jobs(request: web.Request) -> web.StreamResponse:
         descending=wanted.order.lower() == "desc",
         cursor=wanted.cursor,
     )
-    return await send_jobs(request, filters, wanted.offset, wanted.limit)
+    return await send_jobs(request, filters, wanted.offset, wanted.limit, form=form)
 
 
 @routes.get("/jobs/resolve-dependency")
