@@ -14,6 +14,8 @@ SECTIONS = {
     "http": "bench.http_submission",
     "command": "bench.submit_command",
     "executor": "bench.executor",
+    "depth": "bench.depth",
+    "rest": "bench.rest",
     "scale": "bench.scale",
     "importing": "bench.importing",
     "dashboard": "bench.dashboard",

@@ -1,14 +1,11 @@
 """The dashboard with a long queue and a long history."""
 
-import sqlite3
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from statistics import median
 
 from playwright.sync_api import Browser
 
 from bench.figures import duration, print_table, ratio, verdict
+from bench.load import add_history, others_wait
 from bench.queues import Ours, busy
 from tests.support.browser import chromium
 
@@ -34,16 +31,6 @@ _UNTIL_PAINTED = """selector => new Promise(resolve => {
         () => setTimeout(() => resolve(performance.now() / 1000)));
     look() || new MutationObserver(look).observe(document, {childList: true, subtree: true});
 })"""
-_HISTORY = """
-WITH RECURSIVE counter(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM counter WHERE n < :count),
-    starts AS (SELECT n, :now - 60 * (:count + 1 - n) AS at FROM counter)
-INSERT INTO jobs (
-    id, sweep, submitted_at, attempt, spec, state, dependencies_met, backend, run, gpu_ids, started_at, finished_at,
-    exit_code, gpus, user, name, name_suffix
-)
-SELECT n + 1, n + 1, at, 1, 1, iif(n % 7, 'Finished', 'Failed'), 0, 'local', 1, '0', at, at + n * 7919 % 5999 / 100.0,
-    n % 7 = 0, 1, 'u' || (n % 10), CAST('train' AS BLOB), 'train' FROM starts
-"""
 
 
 def _opening_secs(browser: Browser, queue: Ours, path: str, selector: str) -> float:
@@ -56,34 +43,16 @@ def _opening_secs(browser: Browser, queue: Ours, path: str, selector: str) -> fl
     return median(samples)
 
 
-def _add_history(queue: Ours, count: int) -> None:
-    """A one-GPU job for each minute up to now, written straight into the database."""
-    queue.time("gflowd", "stop")
-    with closing(sqlite3.connect(queue.lab.state / "gflow.db")) as database, database:
-        database.execute(_HISTORY, {"count": count, "now": time.time() - 60})
-    queue.start()
-
-
-def _timed(queue: Ours, path: str) -> float:
-    began = time.perf_counter()
-    queue.lab.get(path)
-    return time.perf_counter() - began
-
-
 def _route_row(queue: Ours, what: str, path: str) -> tuple[str, str, str]:
-    with ThreadPoolExecutor(1) as pool:
-        samples, waits = pool.submit(lambda: [_timed(queue, path) for _ in range(3)]), []
-        while not (waits and samples.done()):
-            waits.append(_timed(queue, "/health"))
-            time.sleep(0.02)
-    return what, duration(median(samples.result())), duration(max(waits))
+    samples, wait = others_wait(queue, lambda: [queue.time_get(path) for _ in range(3)])
+    return what, duration(median(samples)), duration(wait)
 
 
 def run(quick: bool) -> None:
     queued, ended = (5000, 20_000) if quick else (100_000, 1_000_000)
     with chromium() as browser, busy(Ours) as queue:
         empty = [_opening_secs(browser, queue, *view) for view in _VIEWS.values()]
-        _add_history(queue, ended)
+        add_history(queue, ended)
         queue.time(*queue.submit, "--time", "1h", "--param", "a=1:100", "--param", f"b=1:{queued // 100}", "true")
         queue.expect(last := 1 + ended + queued, "Queued")
         full = [_opening_secs(browser, queue, *view) for view in _VIEWS.values()]

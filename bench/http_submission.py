@@ -1,25 +1,21 @@
-"""One submission to POST /jobs over a kept-alive connection, of a job that must wait."""
+"""Submissions to POST /jobs over kept-alive connections, of jobs that must wait."""
 
+import asyncio
+import json
 import time
+from contextlib import ExitStack
 from statistics import median
+
+import uvloop
 
 from bench.figures import duration, percentile, print_table, ratio, verdict
 from bench.queues import Gflow, HttpQueue, Ours, busy, post, present
 
-_TARGET_SECS = 0.002
-_TARGET_GROWTH = 1.5
-_BATCH = 1000
+_TARGET_RATE, _CLIENTS = 2000, 16
 _ROUND = 20
 
 
-def _fill(queue: HttpQueue, count: int) -> None:
-    with queue.connect() as connection:
-        for _ in range(count // _BATCH):
-            post(connection, "/jobs/batch", [queue.job()] * _BATCH)
-    queue.expect(count + 1, "Queued")
-
-
-def _round(queue: HttpQueue) -> list[float]:
+def submissions(queue: HttpQueue) -> list[float]:
     """Leaves the queue as long as it was."""
     samples, ids, job = [], [], queue.job()
     with queue.connect() as connection:
@@ -33,45 +29,58 @@ def _round(queue: HttpQueue) -> list[float]:
     return samples[1:]  # the first pays for the connection
 
 
-def _measure(kind: type[HttpQueue], depth: int, rounds: int) -> tuple[list[float], list[float]]:
-    """Two daemons take turns, so that both meet the same noise."""
-    when_empty: list[float] = []
-    when_full: list[float] = []
-    with busy(kind) as empty, busy(kind) as full:
-        _fill(full, depth)
-        for _ in range(rounds):
-            when_empty += _round(empty)
-            when_full += _round(full)
-        full.expect(2, "Queued")
-    return when_empty, when_full
+def _flood(port: int, job: dict[str, object], count: int) -> float:
+    """Jobs a second from clients that each wait for their reply. They are bare sockets, to leave the daemon a core."""
+    body = json.dumps(job).encode()
+    request = (
+        b"POST /jobs HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
+    )
+    request %= (len(body), body)
+
+    async def client() -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        for _ in range(count // _CLIENTS):
+            writer.write(request)
+            head = (await reader.readuntil(b"\r\n\r\n")).lower()
+            if not head.startswith(b"http/1.1 201"):
+                raise RuntimeError(f"a submission was refused: {head!r}")
+            await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+        writer.close()
+
+    async def all_clients() -> float:
+        began = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(_CLIENTS)))
+        return count / (time.perf_counter() - began)
+
+    return uvloop.run(all_clients())
 
 
 def run(quick: bool) -> None:
-    depth, many, few = (5000, 10, 3) if quick else (100_000, 100, 10)
-    results = {kind: _measure(kind, depth, few if kind is Gflow else many) for kind in present(Ours, Gflow)}
-    ours = [median(samples) for samples in results[Ours]]
-    targets = [
-        verdict(f"at most {duration(_TARGET_SECS)}", ours[0] <= _TARGET_SECS),
-        "" if quick else verdict(f"at most {_TARGET_GROWTH}x empty", ours[1] <= _TARGET_GROWTH * ours[0]),
-    ]
+    samples: dict[type[HttpQueue], list[float]] = {kind: [] for kind in present(Ours, Gflow)}
+    with ExitStack() as stack:
+        queues = {kind: stack.enter_context(busy(kind)) for kind in samples}
+        for _ in range(5 if quick else 25):  # in turns, so that both meet the same noise
+            for kind, queue in queues.items():
+                samples[kind] += submissions(queue)
+        counts = {Ours: 1600 if quick else 8000, Gflow: 320 if quick else 1600}
+        rates = {kind: _flood(queue.lab.port, queue.job(), counts[kind]) for kind, queue in queues.items()}
+    ours = median(samples[Ours])
+    targets = {kind: verdict("ours is faster", ours < median(each)) for kind, each in samples.items()}
+    targets[Ours] = verdict(f"{_TARGET_RATE:,} a second", rates[Ours] >= _TARGET_RATE)
     print_table(
-        ["Queue", "Waiting", "Samples", "Median", "p99", "Median / empty", "Median / ours", "Target"],
-        [
+        ["Queue", "Median", "p99", "Ours / theirs", f"A second from {_CLIENTS} clients", "Target"],
+        (
             [
                 kind.name,
-                f"{waiting:,}",
-                len(samples),
-                duration(median(samples)),
-                duration(percentile(samples, 99)),
-                ratio(median(samples), median(both[0])),
-                ratio(median(samples), base),
-                target if kind is Ours else "",
+                *(duration(figure) for figure in (median(each), percentile(each, 99))),
+                ratio(ours, median(each)),
+                f"{rates[kind]:,.0f}",
+                targets[kind],
             ]
-            for kind, both in results.items()
-            for waiting, samples, base, target in zip((0, depth), both, ours, targets, strict=True)
-        ],
+            for kind, each in samples.items()
+        ),
     )
     print(
-        f"\nJobs are sent {_ROUND} at a time and then cancelled. The times include the client, Python's http.client."
+        f"\nSingle jobs are sent {_ROUND} at a time and then cancelled; their times include the client, http.client."
         " pygflow syncs each job to disk before it replies; gflow saves every 30 s."
     )

@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 from unittest import SkipTest
 
+import psutil
+
 from tests.support.lab import BIN, Lab, until
 from tests.support.nvml import Nvml
 from tests.support.slurm import SYSTEM_PATH, Slurm, system_program
@@ -33,6 +35,8 @@ class Queue:
 
     def __init__(self, lab: Lab, slots: int, stack: ExitStack) -> None:
         self.lab, self.slots, self._stack = lab, slots, stack
+        self.nvml = Nvml(lab.root / "nvml", gpus=slots)
+        lab.env |= self.nvml.env
 
     @classmethod
     def why_missing(cls) -> str | None:
@@ -69,7 +73,10 @@ class Queue:
         os.mkfifo(self.lab.work / "gate")
         (self.lab.work / "occupy.sh").write_text(": > occupied; read -r < gate\n")
         self.time(*self.submit_wide, "bash", "occupy.sh")
-        until((self.lab.work / "occupied").exists, f"the first job of {self.name} to start")
+        self.until_occupied()
+
+    def until_occupied(self) -> None:
+        until((self.lab.work / "occupied").exists, f"the gatekeeper of {self.name} to start")
 
     def vacate(self) -> None:
         (self.lab.work / "gate").write_text("\n")
@@ -89,6 +96,23 @@ class HttpQueue(Queue):
         connection = http.client.HTTPConnection("127.0.0.1", self.lab.port, timeout=_TIMEOUT_SECS)
         connection.connect()
         return closing(connection)
+
+    def time_get(self, path: str) -> float:
+        with self.connect() as connection:
+            began = time.perf_counter()
+            connection.request("GET", path)
+            response = connection.getresponse()
+            response.read()
+        if response.status != http.client.OK:
+            raise RuntimeError(f"GET {path} gave {response.status}")
+        return time.perf_counter() - began
+
+    def fill(self, count: int) -> None:
+        """With jobs that must wait, in thousands."""
+        with self.connect() as connection:
+            for _ in range(count // 1000):
+                last = post(connection, "/jobs/batch", [self.job()] * 1000)[-1]["id"]
+        self.expect(last, "Queued")
 
     def expect(self, job_id: int, state: str) -> None:
         if (found := self.lab.job(job_id)["state"]) != state:
@@ -111,6 +135,13 @@ class Ours(HttpQueue):
 
     def start(self) -> None:
         self.time(str(BIN / "gflowd"), "start")
+
+    def fill(self, count: int) -> None:
+        for done in range(0, count, 100_000):
+            self.submit_many(min(count - done, 100_000), "true")
+
+    def memory_mb(self) -> int:
+        return psutil.Process(self.lab.pid).memory_info().rss >> 20
 
 
 class Gflow(HttpQueue):
@@ -137,7 +168,11 @@ class Gflow(HttpQueue):
         )
         # In the foreground, since `gflowd start` would use the account's systemd unit if there is one.
         self._daemon = self.lab.spawn("gflowd", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        until(self._answers, f"{self.name} to answer")
+        until(self._answers, f"{self.name} to answer", _TIMEOUT_SECS)
+
+    def stop(self) -> None:
+        self._daemon.kill()
+        self._daemon.wait()
 
     def _answers(self) -> bool:
         with suppress(ConnectionError):
@@ -231,7 +266,6 @@ def busy(kind: type[Kind], slots: int = 1) -> Iterator[Kind]:
         lab = Lab(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         stack.callback(lab.close)
         lab.env = {name: value for name, value in lab.env.items() if not _would_interfere(name)}
-        lab.env |= Nvml(lab.root / "nvml", gpus=slots).env
         queue = kind(lab, slots, stack)
         queue.start()
         queue.occupy()

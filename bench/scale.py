@@ -1,20 +1,16 @@
-"""Very long queues, for pygflow alone."""
+"""Very large submissions, and how cost grows with the queue."""
 
+import time
 from collections.abc import Iterator
 from statistics import median
 
-import psutil
-
 from bench.figures import duration, print_table, verdict
+from bench.http_submission import submissions
 from bench.queues import Ours, busy, post
 
 _SUBMIT_TARGET_SECS = 5
 _CANCEL_TARGET_SECS = 1
-_REPEATS = 5
-
-
-def _memory(queue: Ours) -> str:
-    return f"{psutil.Process(queue.lab.pid).memory_info().rss >> 20} MiB"
+_REPEATS = 3
 
 
 def _submit(queue: Ours, count: int, *arguments: str) -> float:
@@ -53,17 +49,29 @@ def _rows(quick: bool) -> Iterator[tuple[str, str, str]]:
         spread = f"median of {_REPEATS} from {duration(min(times))} to {duration(max(times))}"
         yield timed(f"{what} of {count:,} jobs, {spread}", median(times), _SUBMIT_TARGET_SECS)
     with busy(Ours) as queue:
-        yield "Daemon's RSS, nothing queued", _memory(queue), ""
-        _submit(queue, count, *sweeps["`gbatch --array`"])
-        yield f"Daemon's RSS with {count:,} queued", _memory(queue), ""
-        secs = queue.time("gflowd", "restart")
-        queue.expect(count + 1, "Queued")
-        yield "`gflowd restart` with them queued", duration(secs), ""
-        yield "Daemon's RSS after the restart", _memory(queue), ""
-    with busy(Ours) as queue:
         secs = _cancel_chain(queue, length)
         yield timed(f"`gcancel` of the head of a chain of {length:,} dependents", secs, _CANCEL_TARGET_SECS)
 
 
+def _growth(count: int) -> list[str]:
+    with busy(Ours) as queue:
+        empty_mb, began = queue.memory_mb(), time.perf_counter()
+        queue.fill(count)
+        submit_secs, restart_secs = time.perf_counter() - began, queue.time("gflowd", "restart")
+        queue.expect(count + 1, "Queued")
+        each = f"{submit_secs / count * 1e6:.0f} µs", f"{restart_secs / count * 1e6:.0f} µs"
+        memory = f"{queue.memory_mb()} MiB ({(queue.memory_mb() - empty_mb << 20) / count:.0f} B)"
+        return [
+            f"{count:,}",
+            f"{duration(submit_secs)} ({each[0]})",
+            f"{duration(restart_secs)} ({each[1]})",
+            memory,
+            duration(median(submissions(queue) + submissions(queue))),
+        ]
+
+
 def run(quick: bool) -> None:
     print_table(["Measure", "Result", "Target"], list(_rows(quick)))
+    print()
+    header = ["Queued", "Submitting them (each)", "Restart (each)", "Memory (each)", "One more over HTTP"]
+    print_table(header, [_growth(count) for count in ((1000, 10_000) if quick else (10_000, 100_000, 1_000_000))])

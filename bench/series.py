@@ -14,21 +14,25 @@ _ROUNDS = 3
 _COUNTS = {Ours: (300, 800), TaskSpooler: (300, 800), Pueue: (20, 160), RealSlurm: (10, 120), Gflow: (6, 24)}
 
 
-def _starts(kind: type[Queue], slots: int, count: int) -> list[float]:
+def stamped(queue: Queue, count: int, *options: str) -> list[float]:
     """By the clock that each job reads as it starts. All are queued before the first may."""
-    with busy(kind, slots) as queue:
-        starts = queue.lab.work / "starts"
-        starts.touch()
-        (queue.lab.work / "stamp.sh").write_text('echo "${EPOCHREALTIME/,/.}" >> starts\n')
-        queue.submit_many(count, "bash", "stamp.sh")
-        queue.vacate()
-        deadline = time.monotonic() + _PATIENCE_SECS
-        while len(stamps := starts.read_text().split()) < count:
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"{queue.name} started {len(stamps)} of {count} jobs in {_PATIENCE_SECS} s")
-            queue.nudge()
-            time.sleep(_LOOK_SECS)
+    starts = queue.lab.work / "starts"
+    starts.write_text("")
+    (queue.lab.work / "stamp.sh").write_text('echo "${EPOCHREALTIME/,/.}" >> starts\n')
+    queue.submit_many(count, *options, "bash", "stamp.sh")
+    queue.vacate()
+    deadline = time.monotonic() + _PATIENCE_SECS
+    while len(stamps := starts.read_text().split()) < count:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{queue.name} started {len(stamps)} of {count} jobs in {_PATIENCE_SECS} s")
+        queue.nudge()
+        time.sleep(_LOOK_SECS)
     return sorted(map(float, stamps))
+
+
+def _starts(kind: type[Queue], slots: int, count: int) -> list[float]:
+    with busy(kind, slots) as queue:
+        return stamped(queue, count)
 
 
 def _rounds(kinds: list[type[Queue]], slots: int, quick: bool) -> dict[type[Queue], list[list[float]]]:
@@ -85,7 +89,7 @@ def run(quick: bool) -> None:
     print()
     _side_by_side(kinds, quick)
     print(
-        "\nThe GPUs are a stand-in NVML that answers at once; task-spooler and pueue have slots. Slurm has no accounting"
-        " and no scheduling delay. gflow is shown at its best: it polls the GPUs each second (its default is 10 s),"
-        f" and gets an event every {_LOOK_SECS} s, without which it can stall beside an idle GPU."
+        "\nThe GPUs are a stand-in NVML that answers at once; task-spooler and pueue have slots. Slurm has no"
+        " accounting and no scheduling delay. gflow is shown at its best: it polls the GPUs each second (its default"
+        f" is 10 s), and gets an event every {_LOOK_SECS} s, without which it can stall beside an idle GPU."
     )

@@ -1,4 +1,4 @@
-"""The wall time of the submit command, beside that of the bare interpreter."""
+"""The wall time of commands, beside that of the bare interpreter."""
 
 import sys
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from functools import partial
 from statistics import median
 
 from bench.figures import duration, percentile, print_table, ratio, verdict
-from bench.queues import Gflow, Ours, Queue, TaskSpooler, busy, present
+from bench.queues import Gflow, Ours, Pueue, Queue, RealSlurm, TaskSpooler, busy, present
 
-_TARGET_RATIO = 4
+_TARGET_RATIO = 3
 _WARM_UP = 3  # also compiles the byte code
 _BARE = "`python -c pass`"
 
@@ -22,14 +22,20 @@ def run(quick: bool) -> None:
     with ExitStack() as stack:
         plain, configured = (stack.enter_context(busy(Ours)) for _ in range(2))
         configured.lab.configure(f"[daemon]\nport = {configured.lab.port}\n")
-        ours = {"pygflow, no config file": plain, "pygflow, config file": configured}
-        peers = {kind.name: stack.enter_context(busy(kind)) for kind in present(Gflow, TaskSpooler)}
+        ours = {
+            "`gbatch`": partial(_submit, plain),
+            "`gbatch`, with a config file": partial(_submit, configured),
+            "`gjob show`": partial(plain.time, "gjob", "show", "1"),
+            "`gqueue -j`": partial(plain.time, "gqueue", "-j", "1"),
+        }
+        peers = [stack.enter_context(busy(kind)) for kind in present(Gflow, RealSlurm, Pueue, TaskSpooler)]
         commands: dict[str, Callable[[], float]] = {
             _BARE: partial(plain.time, sys.executable, "-c", "pass"),
-            **{name: partial(_submit, queue) for name, queue in (ours | peers).items()},
+            **ours,
+            **{f"Submitting to {queue.name}": partial(_submit, queue) for queue in peers},
         }
         rounds = [
-            {name: command() for name, command in commands.items()} for _ in range(_WARM_UP + (15 if quick else 100))
+            {name: command() for name, command in commands.items()} for _ in range(_WARM_UP + (15 if quick else 60))
         ][_WARM_UP:]
     samples = {name: [times[name] for times in rounds] for name in commands}
     bare = median(samples[_BARE])

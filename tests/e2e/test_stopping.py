@@ -1,5 +1,6 @@
 """A job that has ended is gone."""
 
+import os
 import sys
 
 import pytest
@@ -102,3 +103,20 @@ def test_job_cancelled_while_its_environment_is_activated_never_runs(queue):
     assert queue.ended(job)["state"] == "Cancelled"
     assert not is_alive(pid)
     assert not (queue.work / "ran").exists()
+
+
+def test_shepherd_that_takes_another_run_passes_nothing_on(queue):
+    os.umask(umask := os.umask(0))
+    gate = queue.blocker("-g2")
+    first = queue.submit("-g2", "python -c \"kept = b'x' * (200 << 20)\"; echo $PPID", umask=0o067)
+    look = "echo $PPID $(umask) $(ls /proc/$$/fd); ls /proc/$PPID/fd | wc -l"
+    later = [queue.http("POST", "/jobs", {"command": look, "gpus": 2})[1]["id"] for _ in range(20)]
+    queue.unblock(gate)
+    seen = [queue.output(job).splitlines() for job in later]
+    shepherds = {int(lines[0].split()[0]) for lines in seen}
+    assert len(shepherds) < len(later)
+    assert {lines[0].partition(" ")[2] for lines in seen} == {f"{umask:04o} 0 1 2 3"}
+    assert max(int(lines[1]) for lines in seen) < 15
+    assert queue.job(first)["usage"]["peak_memory_mb"] >= 200
+    assert max(queue.job(job)["usage"]["peak_memory_mb"] for job in later) < 100
+    until(lambda: not any(map(is_alive, shepherds)), "idle shepherds to go")

@@ -122,7 +122,7 @@ class Engine:
         self._perform([effect for _, outcome in applied for effect in outcome.effects])
         for entry, result in zip(entries, results, strict=True):
             if isinstance(entry.event, Exited):
-                self._loop.call_later(0.002, self.backend.forget, entry.event.job, entry.event.run)
+                self._loop.call_later(0.005, self.backend.forget, entry.event.job, entry.event.run)
             if entry.on_stored is not None and not isinstance(result, GflowError):
                 entry.on_stored(result[1])
             if entry.reply is not None and not entry.reply.done():

@@ -49,12 +49,15 @@ class Account:
     @contextmanager
     def acting(self) -> Iterator[None]:
         """With its rights alone, yet beyond the reach of its signals. For a process of one thread."""
+        groups, gids = os.getgroups(), os.getresgid()
         self.take_groups()
         os.seteuid(self.uid)
         try:
             yield
         finally:
             os.seteuid(0)
+            os.setresgid(*gids)
+            os.setgroups(groups)
 
 
 @lru_cache(maxsize=1024)

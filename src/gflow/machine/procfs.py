@@ -69,9 +69,9 @@ class Trees:
         return found
 
 
-def cpu_secs(supervisor: int, pids: list[int]) -> float:
-    """Of these and of all that they and their supervisor have reaped."""
-    return sum(map(int, stat(supervisor)[13:15] + [ticks for pid in pids for ticks in stat(pid)[11:15]])) / _TICKS
+def cpu_secs(pids: list[int]) -> float:
+    """Of these and of all that they have reaped."""
+    return sum(int(ticks) for pid in pids for ticks in stat(pid)[11:15]) / _TICKS
 
 
 def resident_mb(pids: list[int]) -> int:

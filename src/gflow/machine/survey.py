@@ -26,7 +26,7 @@ class Survey:
             job, pids = supervisors[supervisor], trees.beneath(supervisor)
             if pids:
                 memory_mb = self._memory_mb(supervisor, pids, peaks_mb.get(job, 0))
-                uses[job] = HostUse(procfs.cpu_secs(supervisor, pids), memory_mb)
+                uses[job] = HostUse(procfs.cpu_secs(pids), memory_mb)
         return uses
 
     def _memory_mb(self, supervisor: int, pids: list[int], peak_mb: int) -> int | None:

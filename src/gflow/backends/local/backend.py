@@ -164,7 +164,7 @@ class LocalBackend:
         task.add_done_callback(self._tasks.discard)
 
     async def _begin(self, run: _Run, plan: Plan) -> None:
-        connection = None
+        connection, unsent = None, encode(plan)
         try:
             if not os.access(self._state.runs, os.F_OK):  # somebody has tidied up
                 self._state.create()
@@ -173,6 +173,7 @@ class LocalBackend:
                 connection = sockets.connect_unix(f"{run.path}.sock")
                 if plan["owner"] is not None and plan["terminal"] == "own":  # only now, so that ours is the first
                     os.chown(f"{run.path}.sock", plan["owner"], -1)
+                unsent = unsent[connection.send(unsent, socket.MSG_DONTWAIT) :]  # so that the shepherd need not wait
                 await self._nursery.hand_over(listener)
         except OSError as error:
             log.error("Cannot launch job %d, which goes back to the queue: %s", run.job_id, error)
@@ -180,7 +181,7 @@ class LocalBackend:
             if self._sessions and plan["terminal"] == "own":
                 where = {"socket": f"{run.path}.sock", "log": plan["log"] or "", "directory": plan["directory"]}
                 self._spawn(self._sessions.open(run.name, where, run.tmux_home))  # type: ignore[arg-type]
-            if ending := await self._listen(run, connection, encode(plan)):
+            if ending := await self._listen(run, connection, unsent):
                 self._report(run, ending)
                 return
         await self._mind(run, pause_secs=_RETRY_SECS)

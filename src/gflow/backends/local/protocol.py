@@ -81,7 +81,7 @@ class Lines:
     def receive(self) -> list[Message] | None:
         """One read's worth of whole messages, or None at the end."""
         try:
-            data = self.connection.recv(1 << 18)
+            data = self.connection.recv(1 << 16)
         except BlockingIOError:
             return []
         except OSError:

@@ -5,7 +5,7 @@ Under root it has the owner's rights alone while it opens paths and starts the j
 """
 
 import os
-import resource
+import resource  # noqa: F401  (wait4 would import it late)
 import select
 import signal
 import socket
@@ -30,14 +30,19 @@ _MOST_GUESTS, _GUEST_MESSAGE_BYTES = 32, 1 << 20
 _ABANDONED = {"abandoned": True, "error": "its terminal went away"}
 
 
-def main(listener: socket.socket, parents: cgroups.Parents) -> None:
-    descendants.adopt_orphans()
-    daemon = Lines(listener.accept()[0])
-    messages: list[Message] | None = []
-    while messages == []:
-        messages = daemon.receive()
-    if messages is not None:  # else the daemon died before it had sent the whole plan
-        Shepherd(listener, daemon, messages[0], parents).run(messages[1:])  # type: ignore[arg-type]
+def mind(listener: socket.socket, parents: cgroups.Parents, wake_up: int) -> bool:
+    """Returns whether this process is fit for another run, once its bare descriptors are closed.
+
+    `wake_up` becomes readable at every signal.
+    """
+    with listener.accept()[0] as connection:
+        daemon = Lines(connection)
+        messages: list[Message] | None = []
+        while messages == []:
+            messages = daemon.receive()
+        if messages is None:  # the daemon died before it had sent the whole plan
+            return False
+        return Shepherd(listener, daemon, messages[0], parents, wake_up).run(messages[1:])  # type: ignore[arg-type]
 
 
 class _Stopped(Exception):
@@ -45,8 +50,10 @@ class _Stopped(Exception):
 
 
 class Shepherd:
-    def __init__(self, listener: socket.socket, daemon: Lines, plan: Plan, parents: cgroups.Parents) -> None:
-        self._listener, self._plan = listener, plan
+    def __init__(
+        self, listener: socket.socket, daemon: Lines, plan: Plan, parents: cgroups.Parents, wake_up: int
+    ) -> None:
+        self._listener, self._plan, self._wake_up = listener, plan, wake_up
         self._record = os.open(plan["record"], os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self._claim = {"shepherd": os.getpid(), "port": plan["environment"].get("GFLOW_MASTER_PORT")}
         self._write(self._claim)
@@ -70,12 +77,9 @@ class Shepherd:
         self._warned = False
         self._term_at = self._kill_at = inf
         self._is_stopping = False
-        self._wake_up, alarm = os.pipe()
-        os.set_blocking(alarm, False)
-        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        self._cpu_secs, self._largest = 0.0, 0
 
-    def run(self, early: list[Message]) -> None:
+    def run(self, early: list[Message]) -> bool:
         for message in early:
             self._obey(message, self._peers[0])
         try:
@@ -91,6 +95,10 @@ class Shepherd:
         while self._reap():
             self._wait(self._keep_time(time.monotonic()))
         self._finish()
+        for peer in self._peers:
+            peer.connection.close()
+        plan = self._plan
+        return bool(self._main) and plan["terminal"] == "none" and not plan["conda_env"] and not plan["login"]
 
     def _start(self) -> None:
         plan, confinement = self._plan, self._confinement
@@ -148,11 +156,13 @@ class Shepherd:
         """Collects the children that have exited, and says whether any process is left."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, used = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return not descendants.are_gone(self._main)
             if pid == 0:
                 return True
+            self._cpu_secs += used.ru_utime + used.ru_stime
+            self._largest = max(self._largest, used.ru_maxrss)
             if pid == self._main and not self._main_exited:
                 self._main_exited = True
                 code = os.waitstatus_to_exitcode(status)
@@ -303,10 +313,9 @@ class Shepherd:
         """The kernel keeps the peak of the largest process. That of all together is for the daemon to see."""
         if not self._main:
             return {}
-        used = resource.getrusage(resource.RUSAGE_CHILDREN)
-        largest_mb = used.ru_maxrss >> (10 if sys.platform == "linux" else 20)
+        largest_mb = self._largest >> (10 if sys.platform == "linux" else 20)
         peak_mb = self._confinement.peak_mb or largest_mb
-        return {"cpu_secs": round(used.ru_utime + used.ru_stime, 3), "peak_memory_mb": peak_mb}
+        return {"cpu_secs": round(self._cpu_secs, 3), "peak_memory_mb": peak_mb}
 
     def _tell_whoever_comes(self, message: Message) -> None:
         """The disk is full, so the ending stays here until a daemon has stored it and removed the record."""
