@@ -47,8 +47,8 @@ def _flatness(empty: Ours, full: Ours) -> Iterator[list[str]]:
         ]
 
 
-def _long_request(queue: HttpQueue, *command: str) -> tuple[float, float]:
-    samples, wait = others_wait(queue, lambda: [queue.time(*command) for _ in range(3)])
+def _long_request(queue: HttpQueue, *command: str, repeats: int = 3) -> tuple[float, float]:
+    samples, wait = others_wait(queue, lambda: [queue.time(*command) for _ in range(repeats)])
     return median(samples), wait
 
 
@@ -81,10 +81,12 @@ def run(quick: bool) -> None:
         empty.time("gctl", "prune", "--older-than", "0s")
         empty.time("gflowd", "restart")
         add_history(full, ended)
+        first = _long_request(full, "gstats", "-a", repeats=1)
+        statistics = _long_request(full, "gstats", "-a")
         full.fill(queued)
         memory_mb = full.memory_mb()
         restart_secs = median(full.time("gflowd", "restart") for _ in range(3))
-        ours = [_long_request(full, "gqueue"), _long_request(full, "gstats", "-a")]
+        ours = [_long_request(full, "gqueue"), statistics]
         memory_mb = max(memory_mb, full.memory_mb())
         header = ["Measure", "Empty", f"{queued:,} queued, {ended:,} ended", "Ratio", "Target"]
         print_table(header, list(_flatness(empty, full)))
@@ -102,4 +104,5 @@ def run(quick: bool) -> None:
         rows.append([what, duration(secs), *beside])
         waits = verdict("under 100 ms", wait < _WAIT_SECS)
         rows.append(["Others wait meanwhile, at most", duration(wait), duration(other[1]) if other else "", waits])
+    rows.append(["The first `gstats` of a history that has no digests yet", duration(first[0]), "", ""])
     print_table(["Measure", Ours.name, Gflow.name, "Target"], rows)

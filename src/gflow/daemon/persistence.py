@@ -3,6 +3,7 @@
 from gflow.model.rules import Controls, Turns
 from gflow.scheduler.books import Saved
 from gflow.scheduler.events import Outcome
+from gflow.store import digests
 from gflow.store.database import Store
 
 
@@ -13,6 +14,8 @@ def load(store: Store) -> Saved:
 
 def save(store: Store, outcome: Outcome) -> None:
     store.save_jobs(outcome.jobs.values(), outcome.respecified)
+    if outcome.revived:
+        digests.forget(store, outcome.revived)
     store.save_usage(outcome.usage)
     if outcome.controls is not None:
         store.save_setting("controls", outcome.controls)

@@ -21,6 +21,7 @@ from gflow.daemon.log_file import open_log
 from gflow.daemon.notifications.notifier import Notifier
 from gflow.daemon.observing import observe
 from gflow.daemon.settings import Checked
+from gflow.daemon.usage import keep_digests
 from gflow.machine import host
 from gflow.machine.watcher import Watcher
 from gflow.model.job import LOCAL, REMOTE, Dependency, Ending
@@ -87,7 +88,8 @@ class Service:
         self._tasks.add(asyncio.create_task(self.watcher.run()))
         self._tasks.add(asyncio.create_task(observe(self.engine, self.settings.daemon.gpu_poll_interval_secs)))
         if self.engine.store_fault is None:
-            return (await configured).warnings
+            self._tasks.add(asyncio.create_task(keep_digests(self.store)))
+        return (await configured).warnings
         configured.exception()
         self.engine.post(configure)
         return [f"nothing changes for now, because {self.engine.store_fault}"]

@@ -1,81 +1,28 @@
-"""Counts and usage statistics over the whole history, gathered a page at a time."""
+"""Counts and usage statistics over the whole history.
 
-import heapq
+Blocks of ended jobs are summed once, in the background, so a question costs the number of blocks and not that of jobs.
+Only the peak cannot be added up: the blocks give a lower bound, which is the answer if it is every GPU that was used.
+"""
+
+import asyncio
 import time
-from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterator
+from math import inf
 from typing import NamedTuple
 
+import msgspec
+from msgspec import Struct
+
 from gflow.daemon.pacing import paced
+from gflow.daemon.tally import Peaks, Tally
+from gflow.model.limits import MAX_ID
 from gflow.model.states import State
-from gflow.store import rows, search, statistics
+from gflow.store import digests, search, statistics
 from gflow.store.database import Store
 
 _PAGE = 500
-_TOP_JOBS = 5
-_RAN_TO_THE_END = (State.FINISHED, State.FAILED, State.TIMEOUT)
-
-
-class Tally:
-    """Sums over some jobs."""
-
-    def __init__(self) -> None:
-        self.states: Counter[str] = Counter()
-        self.started = self.ran = self.with_gpus = self.gpus = self.peak_gpus = 0
-        self.wait_secs = self.run_secs = self.gpu_secs = self.measured_gpu_secs = self.used_gpu_secs = 0.0
-        self.longest: list[tuple[float, int, int]] = []
-        """A heap of (seconds, negated id, GPUs), so that of equals the older job stays."""
-        self._busy_until: dict[str, float] = {}
-
-    def count(self, job: statistics.Facts, earlier: float, now: float) -> float | None:
-        """Returns when its latest run ended, if it has one."""
-        job_id, _, state, gpus, submitted, started, finished, _, _, measured = job
-        self.states[state] += 1
-        if gpus:
-            self.with_gpus += 1
-            self.gpus += gpus
-        seconds, end = earlier, None
-        if started is not None:
-            end = max(started, now if state == State.RUNNING else finished or started)
-            seconds += end - started
-            self.started += 1
-            self.wait_secs += max(0.0, started - submitted - earlier)
-            if state in _RAN_TO_THE_END:
-                self.ran += 1
-                self.run_secs += seconds
-        elif not earlier:
-            return None
-        self.gpu_secs += gpus * seconds
-        if measured and "watched" in measured:
-            measures = rows.decode_measured(measured)
-            self.measured_gpu_secs += measures.watched_gpu_secs
-            self.used_gpu_secs += measures.busy_gpu_secs
-        if len(self.longest) < _TOP_JOBS:
-            heapq.heappush(self.longest, (seconds, -job_id, gpus))
-        elif seconds > self.longest[0][0]:
-            heapq.heapreplace(self.longest, (seconds, -job_id, gpus))
-        return end
-
-    def occupy(self, gpus: list[str], start: float, end: float) -> None:
-        """Runs must come in the order of their starts."""
-        busy = self._busy_until
-        for gpu in gpus:
-            if busy.get(gpu, -1) < end:
-                busy[gpu] = end
-        if len(busy) > self.peak_gpus:
-            self._busy_until = {gpu: until for gpu, until in busy.items() if until > start or gpu in gpus}
-            self.peak_gpus = max(self.peak_gpus, len(self._busy_until))
-
-    def absorb(self, part: "Tally") -> None:
-        self.states += part.states
-        for name in ("started", "ran", "with_gpus", "gpus", "wait_secs", "run_secs", "gpu_secs"):
-            setattr(self, name, getattr(self, name) + getattr(part, name))
-        self.measured_gpu_secs += part.measured_gpu_secs
-        self.used_gpu_secs += part.used_gpu_secs
-        self.peak_gpus = max(self.peak_gpus, part.peak_gpus)
-        self.longest = sorted(self.longest + part.longest)[-_TOP_JOBS:]
+_DIGEST_AFTER_SECS, _DIGEST_EVERY_SECS = 30, 3600
 
 
 class Usage(NamedTuple):
@@ -83,53 +30,124 @@ class Usage(NamedTuple):
     groups: dict[str | None, Tally]
 
 
-class _Runs:
-    """When GPUs were in use, packed as numbers: a million tuples would take 150 MB."""
+class _Digest(Struct, array_like=True):
+    first_submitted: float
+    last_submitted: float
+    peak_gpus: int
+    user_peaks: dict[str, int]
+    project_peaks: list[tuple[str | None, int]]
+    parts: list[tuple[str, str | None, Tally]]
+    """By user and project."""
 
-    def __init__(self) -> None:
-        self._kinds: dict[tuple[Tally, str], int] = {}
-        self._pages: list[array[float]] = []
 
-    def add(self, runs: Iterable[tuple[float, float, Tally, str]]) -> None:
-        kinds = self._kinds
-        page = sorted((start, end, kinds.setdefault((tally, gpus), len(kinds))) for start, end, tally, gpus in runs)
-        if page:
-            self._pages.append(array("d", chain.from_iterable(page)))
+_decode = msgspec.msgpack.Decoder(_Digest).decode
 
-    def in_order(self) -> Iterator[list[tuple[float, float, Tally, list[str]]]]:
-        kinds = [(tally, gpus.split(",")) for tally, gpus in self._kinds]
-        runs = heapq.merge(*(zip(*[iter(page)] * 3, strict=True) for page in self._pages))
-        while page := [(start, end, *kinds[int(kind)]) for start, end, kind in islice(runs, _PAGE)]:
-            yield page
+
+def _digest(store: Store, block: int) -> None:
+    ids = digests.settled_ids(store, block)
+    if ids is None:
+        return
+    facts, total = statistics.facts(store, ids), Tally()
+    parts: defaultdict[tuple[str, str | None], Tally] = defaultdict(Tally)
+    users: defaultdict[str, Tally] = defaultdict(Tally)
+    projects: defaultdict[str | None, Tally] = defaultdict(Tally)
+    peaks: Peaks[tuple[str, str | None]] = Peaks()
+    peaks.add((job[1:3], run) for job in facts for run in parts[job[1:3]].count(job, now=0))
+    for _ in peaks.raise_in(lambda key: (parts[key], users[key[0]], projects[key[1]], total)):
+        pass
+    digest = _Digest(
+        min((job[5] for job in facts), default=inf),
+        max((job[5] for job in facts), default=-inf),
+        total.peak_gpus,
+        {user: tally.peak_gpus for user, tally in users.items()},
+        [(project, tally.peak_gpus) for project, tally in projects.items()],
+        [(*key, tally) for key, tally in parts.items()],
+    )
+    digests.save(store, block, msgspec.msgpack.encode(digest))
+
+
+async def keep_digests(store: Store) -> None:
+    await asyncio.sleep(_DIGEST_AFTER_SECS)
+    while True:
+        for block in digests.missing(store):
+            began = time.monotonic()
+            if digests.stored(store, block) is None:
+                _digest(store, block)
+            await asyncio.sleep(4 * (time.monotonic() - began))  # nobody waits for this
+        await asyncio.sleep(_DIGEST_EVERY_SECS)
+
+
+class _Survey:
+    def __init__(self, store: Store, query: search.Query, by: statistics.By | None, now: float) -> None:
+        self._store, self._query, self._by, self._now = store, query, by, now
+        self.usage = Usage(Tally(), defaultdict(Tally))
+        self.used_digests = False
+        self._peaks: Peaks[str | None] = Peaks()
+
+    def steps(self, with_digests: bool) -> Iterator[None]:
+        """Others may run at each step."""
+        first, (total, groups) = 1, self.usage
+        for block in range(self._store.next_id // digests.BLOCK) if with_digests else ():
+            if self._take_digest(block):
+                yield from self._scan(first, block * digests.BLOCK)
+                first = (block + 1) * digests.BLOCK
+            yield
+        yield from self._scan(first, MAX_ID + 1)
+        yield from self._peaks.raise_in(lambda key: (groups[key], total) if len(groups) > 1 else (groups[key],))
+        for tally in groups.values():
+            total.absorb(tally)
+            yield
+
+    def _key(self, user: str, project: str | None) -> str | None:
+        return None if self._by is None else user if self._by == "user" else project
+
+    def _take_digest(self, block: int) -> bool:
+        users, since = self._query.users, self._query.created_after
+        if not users and since is None and digests.stored(self._store, block) is None:
+            _digest(self._store, block)  # which costs little more than reading it
+        if (body := digests.stored(self._store, block)) is None:
+            return False
+        digest, (total, groups) = _decode(body), self.usage
+        if since is not None and digest.first_submitted < since:
+            return digest.last_submitted < since
+        self.used_digests, of_projects = True, dict(digest.project_peaks)
+        for user, project, part in digest.parts:
+            if user in users or not users:
+                whole = digest.user_peaks.get(user, 0) if users else digest.peak_gpus
+                if self._by != "project":
+                    part.peak_gpus = digest.user_peaks.get(user, 0) if self._by else whole
+                elif not users:
+                    part.peak_gpus = of_projects.get(project, 0)
+                groups[self._key(user, project)].absorb(part)
+                total.peak_gpus = max(total.peak_gpus, whole)
+        return True
+
+    def _scan(self, first: int, end: int) -> Iterator[None]:
+        query, groups = msgspec.structs.replace(self._query, cursor=first - 1, below=end), self.usage.groups
+        for ids in search.pages(self._store, query, _PAGE) if first < end else ():
+            jobs = ((self._key(job[1], job[2]), job) for job in statistics.facts(self._store, ids))
+            self._peaks.add((key, run) for key, job in jobs for run in groups[key].count(job, self._now))
+            yield
+
+
+async def _run(survey: _Survey, with_digests: bool) -> Usage:
+    async for _ in paced(survey.steps(with_digests)):
+        pass
+    return survey.usage
 
 
 async def survey(store: Store, user: str | None, since: float | None, by: statistics.By | None) -> Usage:
     """Running jobs count up to the moment of asking."""
-    now, runs = time.time(), _Runs()
-    groups: defaultdict[str | None, Tally] = defaultdict(Tally)
-    wanted = search.Query(users=[] if user is None else [user], created_after=since)
-    async for ids in paced(search.pages(store, wanted, _PAGE)):
-        on_gpus = []
-        for job in statistics.facts(store, ids, by):
-            tally, start, gpu_ids = groups[job[1]], job[5], job[8]
-            earlier = 0.0
-            for run in rows.decode_runs(job[7]) if job[7] else ():
-                earlier += run.end - run.start
-                if run.gpus:
-                    on_gpus.append((run.start, run.end, tally, ",".join(map(str, run.gpus))))
-            end = tally.count(job, earlier, now)
-            if gpu_ids and start is not None and end is not None:
-                on_gpus.append((start, end, tally, gpu_ids))
-        runs.add(on_gpus)
-    total = Tally()
-    async for page in paced(runs.in_order()):
-        for start, end, tally, gpus in page:
-            tally.occupy(gpus, start, end)
-            if len(groups) > 1:
-                total.occupy(gpus, start, end)
-    async for tally in paced(groups.values()):
-        total.absorb(tally)
-    return Usage(total, dict(groups))
+    query, now = search.Query(users=[] if user is None else [user], created_after=since), time.time()
+    quick = _Survey(store, query, by, now)
+    total, groups = await _run(quick, with_digests=True)
+    unsure = [name for name, tally in groups.items() if tally.could_peak_higher]
+    if quick.used_digests and (total.could_peak_higher or (unsure and by == "project")):
+        return await _run(_Survey(store, query, by, now), with_digests=False)
+    if quick.used_digests and unsure:
+        theirs = msgspec.structs.replace(query, users=[name for name in unsure if name is not None])
+        groups |= (await _run(_Survey(store, theirs, by, now), with_digests=False)).groups
+    return Usage(total, groups)
 
 
 async def states_by_user(store: Store) -> dict[str, Counter[State]]:

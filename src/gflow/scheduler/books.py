@@ -185,6 +185,7 @@ class Books:
             self._note_run(job, job.finished_at or now, requeued=True)
         job.finished_at = job.exit_code = job.signal = job.failed_dependency = None
         self.jobs[job.id] = job
+        self.out.revived.append(job.id)
         self.gates.revived(job)
         self._queue_again(job, now)
 

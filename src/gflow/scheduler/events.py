@@ -237,6 +237,8 @@ class Outcome(Struct):
     jobs: dict[int, Job] = field(default_factory=dict)
     respecified: set[int] = field(default_factory=set)
     """Those of `jobs` whose spec was replaced."""
+    revived: list[int] = field(default_factory=list)
+    """Those of `jobs` that had ended."""
     usage: dict[str, Usage] = field(default_factory=dict)
     controls: Controls | None = None
     turns: Turns | None = None

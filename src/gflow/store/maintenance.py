@@ -11,6 +11,7 @@ import msgspec
 from gflow.model.job import Spec
 from gflow.model.rules import Controls
 from gflow.model.states import LIVE, State
+from gflow.store import digests as block_digests
 from gflow.store.database import IN_MEMORY, Store
 from gflow.store.rows import AMONG, decode_spec
 
@@ -137,6 +138,7 @@ def blobs_after(store: Store, after: bytes, limit: int) -> list[bytes]:
 def delete_jobs(store: Store, ids: Collection[int]) -> None:
     with _deleting(store) as connection:
         store.spend_ids(store.next_id - 1)
+        block_digests.forget(store, ids)
         connection.execute(f"DELETE FROM jobs WHERE id {AMONG}", (json.dumps(list(ids)),))
 
 

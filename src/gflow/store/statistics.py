@@ -12,15 +12,15 @@ from gflow.store.database import Store
 from gflow.store.rows import AMONG
 
 By = Literal["user", "project"]
-Facts = tuple[int, str | None, str, int, float, float | None, float | None, str | None, str | None, str | None]
-"""Id, user or project, state, GPUs asked for, the three times, preempted runs, GPU ids, and a GPU job's measures."""
+Facts = tuple[int, str, str | None, str, int, float, float | None, float | None, str | None, str | None, str | None]
+"""Id, user, project, state, GPUs asked for, the three times, preempted runs, GPU ids, and a GPU job's measures."""
 
 _ENTRIES_AT_ONCE = 20_000
 
 
-def facts(store: Store, ids: Sequence[int], by: By | None) -> list[Facts]:
+def facts(store: Store, ids: Sequence[int]) -> list[Facts]:
     select = (
-        f"SELECT id, {by or 'NULL'}, state, gpus, submitted_at, started_at, finished_at, preempted_runs, gpu_ids,"
+        "SELECT id, user, project, state, gpus, submitted_at, started_at, finished_at, preempted_runs, gpu_ids,"
         f" CASE WHEN gpus THEN measured END FROM jobs WHERE id {AMONG}"
     )
     return store.connection.execute(select, (json.dumps(ids),)).fetchall()

@@ -1,5 +1,6 @@
 """The route for usage statistics."""
 
+from collections import Counter
 from typing import Any
 
 from aiohttp import web
@@ -11,6 +12,7 @@ from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, query, reply
 from gflow.daemon.engine import Engine
 from gflow.daemon.pacing import paced
+from gflow.daemon.tally import Tally
 from gflow.model.states import ENDED, State
 from gflow.store.statistics import By
 
@@ -64,8 +66,8 @@ class Stats(_Figures):
     groups: list[GroupStats] | UnsetType = UNSET
 
 
-def _figures(engine: Engine, tally: usage.Tally) -> dict[str, Any]:
-    states, total = tally.states, tally.states.total()
+def _figures(engine: Engine, tally: Tally) -> dict[str, Any]:
+    states, total = Counter(tally.states), sum(tally.states.values())
     ended = sum(states[state] for state in ENDED)
     return {
         "total_jobs": total,
