@@ -15,7 +15,7 @@ import traceback
 
 from gflow.backends.local import descendants, shepherd
 from gflow.backends.local.protocol import encode
-from gflow.machine import cgroups
+from gflow.machine import cgroups, open_files
 
 _KEEP_IDLE_SECS = 0.5
 _MOST_IDLE = 16
@@ -116,10 +116,15 @@ class _Launcher:
 
 def main() -> None:
     daemon = socket.socket(fileno=int(sys.argv[-1]))
+    if sys.argv[-3].isdigit():  # a daemon from before an upgrade sends none
+        open_files.set_limit(int(sys.argv[-3]))
     parents = _cgroup_parents(in_scope=sys.argv[-2] == "scope")
-    daemon.sendall(encode({controller: version for controller, (version, _) in parents.of.items()}))
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _ignore)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the shepherds
     gc.freeze()
-    _Launcher(daemon, parents).run()
+    try:
+        daemon.sendall(encode({controller: version for controller, (version, _) in parents.of.items()}))
+        _Launcher(daemon, parents).run()
+    except ConnectionError:  # the daemon died before it had read the greeting, so it has handed nothing over
+        pass
