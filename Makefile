@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test lint bench install pins clean
+.PHONY: demo test lint bench chaos install pins clean
 
 demo: install
 	@$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ lint: install
 
 bench: install
 	$(BIN)/python -m bench
+
+chaos: install
+	$(BIN)/python -m chaos
 
 install: .venv/installed
 

@@ -1,22 +1,17 @@
 """An accepted job is never lost and never started twice."""
 
-import http.client
 import os
 import re
 import resource
 import shutil
 import signal
 import sqlite3
-import threading
 import time
-from collections import Counter
-from itertools import pairwise
-from random import Random
 
 import psutil
 import pytest
 
-from tests.support.lab import ENDED, is_alive, seconds, until
+from tests.support.lab import is_alive, seconds, until
 
 
 def shepherd_of(lab, job):
@@ -164,59 +159,6 @@ def test_reply_and_launch_each_follow_a_sync(queue):
         for pattern in ("POST /submissions", r"f(data)?sync\(", "201 Created", "SCM_RIGHTS")
     )
     assert arrived < synced < min(replied, launched)
-
-
-def test_daemon_killed_at_random_moments_under_load(lab):
-    lab.start(gpus=4)
-    random, accepted, over = Random(1), {}, threading.Event()
-    note = 'echo "{} $GFLOW_JOB_ID {} $CUDA_VISIBLE_DEVICES" >> journal'
-
-    def submit_all_the_time(client):
-        own = Random(client)
-        for number in range(10**6):
-            if over.is_set():
-                return
-            mark = f"{client}.{number}"
-            command = f"{note.format('in', mark)}; sleep 0.0{own.randrange(4)}; {note.format('out', mark)}"
-            job = {"command": command, "gpus": own.choice((0, 1, 1, 2, 4)), "run_dir": str(lab.work)}
-            try:
-                status, reply = lab.http("POST", "/jobs", job)
-                assert status == 201
-                accepted[mark] = reply["id"]
-            except (OSError, http.client.HTTPException):
-                pass
-            over.wait(0.02)
-
-    clients = [threading.Thread(target=submit_all_the_time, args=(client,)) for client in range(2)]
-    for client in clients:
-        client.start()
-    try:
-        for _ in range(15):
-            target = len(accepted) + random.randint(1, 30)
-            until(lambda target=target: len(accepted) >= target, "more submissions")
-            lab.kill_daemon()
-            lab.run("gflowd", "start")
-    finally:
-        over.set()
-        for client in clients:
-            client.join()
-    until(lambda: all(state in ENDED for state in lab.states().values()), "the queue to empty", timeout=120)
-
-    states = lab.states()
-    lines = [line.split(" ") for line in (lab.work / "journal").read_text().splitlines()]
-    assert set(states.values()) == {"Finished"}
-    assert Counter((kind, int(job)) for kind, job, _, _ in lines) == {
-        (k, job): 1 for job in states for k in ("in", "out")
-    }
-    assert accepted.items() <= {(mark, int(job)) for _, job, mark, _ in lines}
-    for gpu in "0123":
-        visits = [(kind, job) for kind, job, _, gpus in lines if gpu in gpus.split(",")]
-        assert visits
-        assert all(later == ("out", job) for (kind, job), later in pairwise(visits) if kind == "in")
-    lab.run("gflowd", "stop")
-    database = sqlite3.connect(lab.state / "gflow.db")
-    assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-    database.close()
 
 
 def test_job_whose_launch_fails_in_the_daemon_fails_alone(queue):

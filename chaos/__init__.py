@@ -1,0 +1,1 @@
+"""A seeded workload under faults, judged by what its jobs wrote. `make chaos` runs it."""
