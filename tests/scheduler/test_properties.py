@@ -224,6 +224,9 @@ def test_lane_finds_what_a_scan_finds(seed):
     random = Random(seed)
     lane = Lane(Shape("a", None, None, None, 1, False, False, False, 0, 0, None), Size(100, 100, 100))
     sizes = {}
+    for key in range(0, 10**6, 4000):  # as a sweep comes
+        sizes[key] = sizes[key - 4000] if key % 160_000 else Size(*(random.randrange(100) for _ in range(3)))
+        lane.add(key, key, sizes[key])
     for step in range(4000):
         if sizes and random.random() < (0.3 if step < 2500 else 0.9):
             lane.remove(key := random.choice(list(sizes)))

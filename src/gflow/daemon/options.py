@@ -1,14 +1,17 @@
-"""The options of the daemon's process, which are for `gflowd` and the daemon itself alone."""
+"""The options of the daemon's process, and its reports: what passes between it and `gflowd`."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NoReturn
 
 from gflow.config.sources import Config
 from gflow.daemon import settings
 from gflow.interpreter import module_command
+from gflow.model.text import printable
 
 _SETTINGS = ("gpu_allocation_strategy", "gpu_poll_interval_secs")
 
@@ -48,3 +51,15 @@ def become_anew(options: argparse.Namespace, descriptors: list[int]) -> NoReturn
         os.set_inheritable(descriptor, True)
         arguments.append(f"--inherit={descriptor}")
     os.execv(sys.executable, module_command("gflow.daemon", *arguments, *["--detached"] * options.detached))
+
+
+def report(options: argparse.Namespace, **news: object) -> None:
+    """Tells whoever started the daemon. Anything but progress is the last word."""
+    if options.report_fd is not None:
+        with suppress(OSError):
+            os.write(options.report_fd, json.dumps(news).encode() + b"\n")
+        if "progress" not in news:
+            os.close(options.report_fd)
+            options.report_fd = None
+    elif "error" in news:
+        print(f"Error: {printable(str(news['error']))}", file=sys.stderr)

@@ -58,11 +58,13 @@ def _lower(floor: Size, size: Size) -> Size:
 
 
 class Lane:
-    __slots__ = ("_root", "floor", "head", "shape")
+    __slots__ = ("_root", "_tail", "floor", "head", "shape")
 
     def __init__(self, shape: Shape, size: Size) -> None:
         self.shape = shape
         self._root = _Node(True, [], [], [])
+        self._tail: list[_Node] = []
+        """The path to the last leaf, while the latest change was an addition there."""
         self.floor = size
         self.head = 0
         """The lowest key."""
@@ -74,6 +76,12 @@ class Lane:
         return _walk(self._root)
 
     def add(self, key: int, job: Job, size: Size) -> None:
+        leaf = self._tail[-1] if self._tail else None
+        if leaf and size is leaf.sizes[-1] and key > leaf.keys[-1] and leaf.count < _FANOUT:  # a sweep's next task
+            for node in self._tail:
+                node.count += 1
+            leaf.insert(_FANOUT, key, job, size)
+            return
         self.floor = _lower(self.floor, size)
         if key < self.head or not self._root.count:
             self.head = key
@@ -86,6 +94,8 @@ class Lane:
             node = node.items[at]
         node.count += 1
         node.insert(bisect_left(node.keys, key), key, job, size)
+        is_last = len(node.keys) <= _FANOUT and all(at == len(above.keys) - 1 for above, at in path)
+        self._tail = [*(above for above, _ in path), node] if is_last else []
         while len(node.keys) > _FANOUT:
             if not path:
                 self._root = _Node(False, [0], [node], [self.floor])
@@ -97,7 +107,7 @@ class Lane:
             node = parent
 
     def remove(self, key: int) -> None:
-        node = self._root
+        node, self._tail = self._root, []
         while True:
             node.count -= 1
             node.shrunk = True

@@ -7,8 +7,10 @@ import logging
 import os
 import socket
 import time
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
@@ -33,10 +35,11 @@ class _Caller(NamedTuple):
 
 _CALLER = web.RequestKey("caller", _Caller)
 _KNOWN = web.AppKey("known accounts", dict[int, tuple[float, Actor]])
+_PEERS: web.AppKey[WeakKeyDictionary[object, tuple[int, str]]] = web.AppKey("peers, by the task of their connection")
 
 
 def set_up(app: web.Application) -> None:
-    app[_KNOWN] = {}
+    app[_KNOWN], app[_PEERS] = {}, WeakKeyDictionary()
 
 
 def digest_of(token: str) -> str:
@@ -48,15 +51,20 @@ def _refuse(reason: str) -> web.HTTPForbidden:
     return web.HTTPForbidden(text=f"Refused: {reason}")
 
 
+@lru_cache(maxsize=16)
+def _is_ours(host: str, configured: str) -> bool:
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return False
+    return sockets.is_loopback(name) or name == configured
+
+
 def _check_origin(request: web.Request) -> None:
     """A browser lends its user's uid to every page, and a proxy lends its own to every caller."""
     headers = request.headers
     host = headers.get("Host")
-    try:
-        name = "localhost" if host is None else urlsplit(f"//{host}").hostname or ""
-    except ValueError:
-        name = ""
-    if not sockets.is_loopback(name) and name != request.app[SERVICE].settings.daemon.host:
+    if host is not None and not _is_ours(host, request.app[SERVICE].settings.daemon.host):
         raise _refuse(f"the Host {host!a} is not this machine; use localhost, or give a token")
     origin = f"{request.scheme}://{host}"
     # A link from a chat or a mail may open the page, which does nothing by being opened.
@@ -69,6 +77,11 @@ def _check_origin(request: web.Request) -> None:
 
 def _by_kernel(request: web.Request) -> tuple[int, str]:
     _check_origin(request)
+    peers = request.app[_PEERS]
+    return peers.get(request.task) or peers.setdefault(request.task, _peer(request))
+
+
+def _peer(request: web.Request) -> tuple[int, str]:
     wrapped, uid = request.get_extra_info("socket"), None
     if wrapped is not None and wrapped.fileno() >= 0:
         connection = socket.socket(fileno=wrapped.fileno())
