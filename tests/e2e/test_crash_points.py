@@ -1,0 +1,90 @@
+"""A crash at each step between commit, launch, exit and record. strace kills on the way into a system call."""
+
+import http.client
+import shutil
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from tests.support.lab import is_alive, until
+
+pytestmark = pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
+
+_SYNC, _UNLINK = "/^f(data)?sync$", "/^unlink(at)?$"
+DAEMON_STEPS = {
+    "in the middle of the commit": ("pwrite64", 3),
+    "before the sync": (_SYNC, 1),
+    "before the run has a socket": ("bind", 1),
+    "before the socket listens": ("listen", 1),
+    "before the plan is sent": ("sendto", 2),
+    "before the launcher has it": ("sendmsg", 1),
+    "before the reply": ("write", 2),
+    "before the ending is stored": ("write", 3),
+    "before the ending is synced": (_SYNC, 2),
+    "before the run's files go": (_UNLINK, 1),
+    "with only the record left": (_UNLINK, 2),
+}
+# The call, how often the job may have run, and whether its result is known.
+LAUNCH_STEPS = {
+    "the launcher, before it forks": ("/^(clone|fork)$", 1, {1}, True),
+    "before the plan is read": ("recvfrom", 1, {1}, True),
+    "with an empty record": ("write", 1, {1}, True),
+    "after the claim": ("sendto", 1, {0}, False),
+    "just after the start": ("chdir", 2, {0, 1}, False),
+    "after the exit": ("wait4", 2, {1}, False),
+    "after the record, before the daemon hears": ("sendto", 2, {1}, True),
+}
+
+
+@contextmanager
+def killed_at(lab, pid, call, number, *options):
+    """Ends when the process has been killed there."""
+    trace = lab.root / "trace"
+    injection = ["-e", f"trace={call}", "-e", f"inject={call}:signal=KILL:when={number}"]
+    strace = lab.spawn("strace", "-p", pid, *injection, "-o", trace, *options)
+    if "attached" not in strace.stderr.readline():
+        pytest.skip("strace may not attach to a process here")
+    yield
+    until(lambda: "killed by SIGKILL" in trace.read_text(), f"call {number} of {call}")
+    strace.terminate()
+    strace.communicate()
+
+
+def submit(lab, key):
+    job = {"command": 'echo "$GFLOW_JOB_ID" >> ran; exit 5', "run_dir": str(lab.work), "gpus": 2}
+    return lab.http("POST", "/jobs", job, {"Idempotency-Key": key})[1]["id"]
+
+
+def runs_of(lab, job_id):
+    (lab.work / "ran").touch()
+    return (lab.work / "ran").read_text().split().count(str(job_id))
+
+
+def until_tidy(lab):
+    until(lambda: not any((lab.state / "runs").iterdir()), "the run's files to go")
+
+
+def test_daemon_killed_at_each_step_runs_the_job_once_and_keeps_its_result(queue):
+    for job_id, (step, where) in enumerate(DAEMON_STEPS.items(), 1):
+        pid = queue.pid
+        with killed_at(queue, pid, *where), suppress(OSError, http.client.HTTPException):
+            submit(queue, step)
+        until(lambda pid=pid: not is_alive(pid), "the daemon to die")
+        queue.run("gflowd", "start")
+        assert submit(queue, step) == job_id, step
+        assert (queue.ended(job_id)["exit_code"], runs_of(queue, job_id)) == (5, 1), step
+        until_tidy(queue)
+    assert len(queue.states()) == len(DAEMON_STEPS)
+
+
+def test_launcher_or_shepherd_killed_at_each_step_never_runs_the_job_twice(queue):
+    for step, (call, number, runs, is_known) in LAUNCH_STEPS.items():
+        launcher = next(child for child in psutil.Process(queue.pid).children() if "launcher" in str(child.cmdline()))
+        until(lambda launcher=launcher: not launcher.children(), "idle shepherds to go")
+        with killed_at(queue, launcher.pid, call, number, "--follow-forks", "--detach-on=execve"):
+            job_id = submit(queue, step)
+        job = queue.ended(job_id)
+        assert runs_of(queue, job_id) in runs, step
+        assert job["exit_code"] == 5 if is_known else job["detail"] == "the process that supervised it was killed", step
+        until_tidy(queue)
