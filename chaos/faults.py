@@ -1,6 +1,7 @@
 """What is done to the queue while it works."""
 
 import asyncio
+import signal
 from contextlib import suppress
 from random import Random
 
@@ -24,13 +25,23 @@ class Faults:
     async def kill_daemon(self, within_secs: float) -> None:
         """At some moment of the time given, and starts the next one."""
         await asyncio.sleep(within_secs * self._random.random() ** 2)
+        self._replace_if_exited()
         daemon = self._stage.daemon
-        if daemon.poll() is not None:
-            self._seen.mishaps.append(f"the daemon exited by itself, with {daemon.returncode}")
         daemon.kill()
         await asyncio.to_thread(daemon.wait)
         self._seen.tally["daemon kills"] += 1
         self._stage.start_daemon()
+
+    async def watch_daemon(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._replace_if_exited()
+
+    def _replace_if_exited(self) -> None:
+        if (code := self._stage.daemon.poll()) not in (None, -signal.SIGKILL):
+            said = (self._stage.directory / "daemon.out").read_text()[-300:]
+            self._seen.mishaps.append(f"the daemon exited by itself, with {code}: {said}")
+            self._stage.start_daemon()
 
     async def harass(self) -> None:
         """The lesser faults, in turn, until it is cancelled."""

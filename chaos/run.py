@@ -39,9 +39,10 @@ class Run:
     async def go(self, progress: Callable[[str], None] = lambda text: None) -> Evidence:
         stage, seen = self._stage, self.seen
         stage.start_daemon()
+        watches = self._watch_backlog, self._watch_journal, self._faults.watch_daemon
         try:
             async with asyncio.TaskGroup() as group:
-                watching = [group.create_task(self._watch_backlog()), group.create_task(self._watch_journal())]
+                watching = [group.create_task(watch()) for watch in watches]
                 await self._storm(progress)
                 while await self._count_live():  # noqa: ASYNC110
                     await asyncio.sleep(_LOOK_EVERY_SECS)

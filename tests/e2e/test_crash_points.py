@@ -2,6 +2,7 @@
 
 import http.client
 import shutil
+import sys
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -76,6 +77,15 @@ def test_daemon_killed_at_each_step_runs_the_job_once_and_keeps_its_result(queue
         assert (queue.ended(job_id)["exit_code"], runs_of(queue, job_id)) == (5, 1), step
         until_tidy(queue)
     assert len(queue.states()) == len(DAEMON_STEPS)
+
+
+def test_launcher_that_is_killed_as_it_starts_does_not_keep_the_daemon_from_starting(lab):
+    python = lab.root / "python"
+    python.write_text(f'#!/bin/sh\nmkdir {lab.root}/once 2>/dev/null && kill -9 $$\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    start = f"import sys, gflow.backends.local.nursery as n; sys.executable = '{python}'; n.Nursery('/dev/null').open()"
+    lab.run("python", "-c", start)
+    assert (lab.root / "once").exists()
 
 
 def test_launcher_or_shepherd_killed_at_each_step_never_runs_the_job_twice(queue):

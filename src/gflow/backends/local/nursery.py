@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from gflow.backends.local.protocol import RUN_VARIABLE
 from gflow.interpreter import bare_command
@@ -18,6 +18,10 @@ _FULL_WAIT_SECS = 0.005
 _START_PATIENCE_SECS = 30
 # A scope outlives the daemon's unit, and goes with its last shepherd.
 _SCOPE = ["systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes", "--description=gflow jobs"]
+
+
+class _NoGreeting(OSError):
+    pass
 
 
 class Nursery:
@@ -41,6 +45,8 @@ class Nursery:
             except OSError as error:  # such as where the account has no systemd of its own
                 log.warning("No systemd scope for jobs (%s), so their memory is watched instead of capped", error)
                 self._may_use_scope = False
+        with suppress(_NoGreeting):  # one that is killed as it starts must not take the daemon along
+            return self._start([], "here")
         return self._start([], "here")
 
     def _start(self, wrapper: list[str], where: str) -> socket.socket:
@@ -63,7 +69,7 @@ class Nursery:
             ours.settimeout(_START_PATIENCE_SECS)
             greeting = ours.recv(4096)
             if not greeting:
-                raise OSError("the launcher did not start")
+                raise _NoGreeting("the launcher did not start")
             on_failure.pop_all()
         self.cgroup_versions = json.loads(greeting)
         ours.setblocking(False)
