@@ -13,6 +13,7 @@ SECTIONS = {
     "series": "bench.series",
     "http": "bench.http_submission",
     "command": "bench.submit_command",
+    "look-alikes": "bench.look_alikes",
     "executor": "bench.executor",
     "depth": "bench.depth",
     "rest": "bench.rest",

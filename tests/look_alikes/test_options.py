@@ -108,11 +108,21 @@ def test_resources(text, tasks, cpus, gpus, model, memory):
         ("--gres=gpu:1 -G 2", "different numbers"), ("-G a100:1,h100:1", "second model"), ("-G x", "--gpus"),
         ("-G 1 -n 2 --gpus-per-task=1", "--gpus-per-task"), ("--mem=1G --mem-per-cpu=1G", "exclude each other"),
         ("-c 1 --cpus-per-gpu=1", "exclude each other"), ("--mem=lots", "--mem"),
+        ("--gpu-bind=map_gpu:1,0", "--gpu-bind"),
     ],
 )  # fmt: skip
 def test_resources_that_are_refused_by_name(text, named):
     with pytest.raises(Invalid, match=re.escape(named)):
         Resources(options_of(text))
+
+
+def test_gpu_bindings():
+    def seen(text):
+        return [Resources(options_of(f"-n4 -G4 {text}")).gpus_of(rank, [4, 5, 6, 7]) for rank in range(4)]
+
+    assert seen("") == seen("--gpus-per-task=1 --gpu-bind=verbose,none") == [[4, 5, 6, 7]] * 4
+    assert seen("--gpu-bind=single:2") == [[4], [4], [5], [5]]
+    assert seen("--gpu-bind=per_task:2") == [[4, 5], [6, 7], [4, 5], [6, 7]]
 
 
 def test_time_limits_round_up_to_a_minute():

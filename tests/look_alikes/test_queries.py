@@ -33,6 +33,7 @@ def test_an_array_through_its_life(node):
     ]
 
     node.run("scancel", f"{array}_[3-4]", f"{array}_77", 999999)
+    node.run("scancel", f"{array}_[10-50000]")
     for job_id in (array, array + 1):
         node.unblock(job_id)
         node.ended(job_id)
@@ -101,7 +102,7 @@ def test_filters_of_squeue_and_scancel(node):
     def left(*options):
         return sorted(int(word) - first for word in node.lines("squeue", "-ho%i", *options))
 
-    assert left() == [0, 1, 2, 3]
+    assert (left(), left("-w", HOST)) == ([0, 1, 2, 3], [])
     assert (left("-n", "a.b"), left("-p", "gpu"), left("-u", "u2"), left("--me")) == ([0, 2], [0], [2], [0, 1, 3])
     assert left("--job", f"{first},{first + 3},999999") == left(f"-j{first},{first + 3}") == [0, 3]
     assert node.out("squeue", "-hO", "jobid:|,name:.5,state", "-j", first) == f"{first}|  a.b{'PENDING':20}\n"

@@ -108,6 +108,7 @@ def test_site_settings_are_accepted_and_the_whole_node_can_be_taken(node):
         (("--wrap=true", "a.sh"), "", "not permitted with --wrap"),
         (("--wrap=true", "-N2"), "", "--nodes=2 cannot be honoured"),
         (("--wrap=true", "-G3"), "", "this machine has 2"),
+        (("--wrap=true", "--mem=1T"), "", "lower --mem\n"),
         (("--wrap=true", "-i", "data"), "", "--input cannot be honoured"),
         (("--wrap=true", "-d", "afterok:999999"), "", "job 999999 does not exist"),
         (("--wrap=true", "-d", "afterok:1,afterok:2?afterok:3"), "", "join all of its parts"),

@@ -19,10 +19,12 @@ END
 def test_ranks_get_their_share(node):
     show = "sh -c 'echo $SLURM_STEP_ID $SLURM_PROCID/$SLURM_NTASKS gpu=$CUDA_VISIBLE_DEVICES omp=$OMP_NUM_THREADS'"
     script = f"srun {show} | sort; srun -n1 -c4 -G2 {show}; srun -n4 -c1 --ntasks-per-gpu=2 -G2 {show} | sort"
+    script += f"; srun --gpu-bind=none {show} | sort"
     assert node.result("-n2", "-c2", "--gpus-per-task=1", script=script).splitlines() == [
         "0 0/2 gpu=0 omp=2", "0 1/2 gpu=1 omp=2",
         "1 0/1 gpu=0,1 omp=4",
         "2 0/4 gpu=0 omp=1", "2 1/4 gpu=0 omp=1", "2 2/4 gpu=1 omp=1", "2 3/4 gpu=1 omp=1",
+        "3 0/2 gpu=0,1 omp=2", "3 1/2 gpu=0,1 omp=2",
     ]  # fmt: skip
 
 
@@ -94,6 +96,27 @@ def test_steps_side_by_side_get_different_gpus_and_take_turns(node):
     assert node.printed(job_id).count("has ") == 3
 
 
+def test_exact_steps_take_turns_at_the_cpus(node):
+    task = "sh -c 'mkdir busy && sleep 0.1 && rmdir busy && echo alone'"
+    output = node.result("-c2", script=f"for step in 1 2 3; do srun -n1 -c2 --exact {task} & done; wait")
+    assert output.count("alone") == 3
+
+
+def test_under_a_root_daemon_steps_run_as_their_owner_and_are_signalled(server):
+    server.start()
+    directory = server.root / "look-alikes"
+    server.run("gflow", "slurm", "install", directory, umask=0o022)
+    mine = {"user": "owner", "env": {"PATH": f"{directory}:{server.env['PATH']}"}}
+    script = f"#!/bin/sh\n{LISTENER}\nsrun -n1 id -un\nsrun -n1 printenv SLURM_STEP_ID\nsrun python listener.py"
+    assert server.out("sbatch", "--parsable", "-n2", input=script, **mine) == "1\n"
+    output = server.home("owner") / "slurm-1.out"
+    until(lambda: output.exists() and output.read_text().count("ready") == 2)
+    assert "only its owner" in server.refused(directory / "scancel", 1, user="other")
+    server.run("scancel", "-s", "USR1", 1, **mine)
+    until(lambda: output.read_text().count("task SIGUSR1") == 2)
+    assert output.read_text().startswith("owner\n1\n")
+
+
 def test_signals_reach_the_tasks_or_the_batch_shell_and_each_only_once(node):
     script = f"""{LISTENER}
 trap 'echo shell USR1' USR1
@@ -104,7 +127,6 @@ while :; do wait; done
     job_id = node.sbatch("-n2", "-t", "10", "--signal=USR1@120", script=script)
     node.until_printed(job_id, "ready", times=2)
     steps = [
-        (("scontrol", "update", f"JobId={job_id}", "TimeLimit=2:01"), None, 0),
         (("gjob", "update", job_id, "--time", "121s"), "task SIGUSR1", 2),
         (("scancel", job_id, "--signal", "SIGUSR1"), "task SIGUSR1", 4),
         (("scancel", "-b", "-s", "USR2", job_id), "task SIGUSR2", 2),
@@ -112,7 +134,7 @@ while :; do wait; done
     ]
     for command, text, times in steps:
         node.run(*command)
-        node.until_printed(job_id, text or "", times)
+        node.until_printed(job_id, text, times)
     node.until_printed(job_id, "shell USR1")
     node.run("scancel", job_id)
     assert node.ended(job_id)["state"] == "Cancelled"

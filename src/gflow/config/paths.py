@@ -69,6 +69,7 @@ class StateDir:
         self.daemon_log = os.path.join(self.logs, "daemon.log")
         self.daemon_output = os.path.join(self.logs, "daemon.out.log")
         self.runs = os.path.join(self.root, "runs")
+        self.steps = os.path.join(self.root, "steps")
         self.snapshots = os.path.join(self.root, "snapshots")
 
     def socket(self, port: int) -> str:

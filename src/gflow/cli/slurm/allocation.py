@@ -99,7 +99,7 @@ class Allocation:
 
     def _open_ledger(self) -> int:
         """It is named for the run and its session. The first step of a run removes those whose sessions are over."""
-        directory = os.path.join(StateDir().root, "steps")
+        directory = StateDir().steps
         os.makedirs(os.path.dirname(directory), mode=0o700, exist_ok=True)
         os.makedirs(directory, mode=0o700, exist_ok=True)
         names, run = os.listdir(directory), self._run.replace("/", "_")

@@ -25,7 +25,8 @@ def run(name: str) -> int:
         code: int = import_module(f"gflow.cli.slurm.{name}").main(sys.argv[1:])
         sys.stdout.flush()
     except GflowError as error:
-        say(f"error: {error}")
+        # The daemon's advice names gbatch's options.
+        say(f"error: {error}".replace("lower --memory", "lower --mem").replace("Give --project", "Give --account"))
         return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -14,18 +14,19 @@ RESOURCES = """
 """
 _OF_BOTH = f"""
     {RESOURCES} J,job-name= o,output= e,error= i,input= open-mode= D,chdir= export= d,dependency= b,begin= H,hold
-    signal= exclusive? nice? p,partition= A,account= comment= mail-type= mail-user= Q,quiet
+    gpu-bind= signal= exclusive? nice? p,partition= A,account= comment= mail-type= mail-user= Q,quiet
 """
 # They choose among nodes or within a site's accounts, or place tasks that the kernel places well enough.
 HARMLESS = """
     q,qos= wckey= C,constraint= prefer= w,nodelist= x,exclude= F,nodefile= M,clusters,cluster= cluster-constraint=
-    reservation= L,licenses= mcs-label= cpu-bind,cpu_bind= mem-bind= gpu-bind= gres-flags= hint= m,distribution=
+    reservation= mcs-label= cpu-bind,cpu_bind= mem-bind= gres-flags= hint= m,distribution=
     threads-per-core= ntasks-per-core= ntasks-per-socket= sockets-per-node= cores-per-socket= B,extra-node-info=
     S,core-spec= thread-spec= cpu-freq= gpu-freq= contiguous spread-job switches= use-min-nodes network= tmp= time-min=
     O,overcommit s,oversubscribe k,no-kill? profile= acctg-freq= propagate? delay-boot= v,verbose
 """
 _IMPOSSIBLE = """
     bb= bbf= container= container-image= deadline= gid= uid= gpus-per-socket= priority= reboot tres-per-task= test-only
+    tres-bind= L,licenses=
 """
 
 SBATCH = Grammar(
@@ -37,7 +38,7 @@ SBATCH = Grammar(
 SRUN = Grammar(
     "srun [OPTIONS] COMMAND [ARGS...]",
     f"{_OF_BOTH} l,label K,kill-on-bad-exit? W,wait= pty overlap exact jobid= mpi=",
-    f"{HARMLESS} u,unbuffered E,preserve-env X,disable-status r,relative= T,threads= cpu-type= whole quit-on-interrupt",
+    f"{HARMLESS} u,unbuffered E,preserve-env X,disable-status r,relative= T,threads= whole quit-on-interrupt",
     f"{_IMPOSSIBLE} I,immediate? multi-prog prolog= epilog= task-prolog= task-epilog= bcast? x11? het-group=",
 )
 

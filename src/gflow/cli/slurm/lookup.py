@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from gflow.cli.slurm import site
@@ -52,7 +53,10 @@ def _fetched(client: Client, ids: Sequence[str], **filters: object) -> Iterator[
 def references(client: Client, words: Sequence[str]) -> dict[str, str]:
     """The daemon's reference for each word that names something."""
     found = {}
-    for job in _fetched(client, words):
+    arrays = Counter(word.partition("_")[0] for word in words if "_" in word)
+    whole = {array for array, tasks in arrays.items() if tasks > _IDS_IN_A_QUERY}
+    singly = [word for word in words if word.partition("_")[0] not in whole]
+    for job in _fetched(client, [*singly, *(f"sweep:{array}" for array in whole)]):
         is_array = job["task_id"] is not None
         found[str(job["id"])] = f"{'sweep:' * (is_array and job['sweep'] == job['id'])}{job['id']}"
         if is_array and job["replaced_by"] is None:
@@ -72,27 +76,32 @@ def named(client: Client, words: Sequence[str], **filters: object) -> list[Recor
 
 
 class Filter:
-    """By the options `user`, `me`, `name`, `partition`, `account` and `qos`."""
+    """By the options `user`, `me`, `name`, `partition`, `account`, `qos` and `nodelist`."""
 
     def __init__(self, client: Client, given: Given) -> None:
         self._client = client
         self.users = [*map(_user_name, listed(given, "user")), *(client.user for name, _ in given if name == "me")]
-        self._names, self._partitions = listed(given, "name"), listed(given, "partition")
-        self._accounts, self._qos = listed(given, "account"), listed(given, "qos")
+        self._wanted = {name: listed(given, name) for name in ("name", "partition", "account", "qos", "nodelist")}
 
     def __bool__(self) -> bool:
-        return any((self.users, self._names, self._partitions, self._accounts, self._qos))
+        return any((self.users, *self._wanted.values()))
 
     def passes(self, record: Record) -> bool:
-        pairs = ((self.users, record.user), (self._names, record.name), (self._accounts, record.account))
-        return all(not wanted or own in wanted for wanted, own in (*pairs, (self._qos, record.label("qos")))) and (
-            not self._partitions or not set(self._partitions).isdisjoint(record.partition.split(","))
+        own = {
+            "name": [record.name],
+            "partition": record.partition.split(","),
+            "account": [record.account],
+            "qos": [record.label("qos")],
+            "nodelist": [record.node],
+        }
+        return (not self.users or record.user in self.users) and all(
+            any(value in wanted for value in own[name]) for name, wanted in self._wanted.items() if wanted
         )
 
     def recent(self, ended_after: float | None) -> list[Record]:
         """The live jobs, and with a time those that have ended since."""
         # The daemon's index has only the letters and digits of a name.
-        names = self._names if all(re.search(r"[^\W_]", name) for name in self._names) else []
+        names = self._wanted["name"] if all(re.search(r"[^\W_]", name) for name in self._wanted["name"]) else []
         narrowed = {"user": ",".join(self.users) or None, "name": ",".join(names) or None}
         jobs = self._client.jobs(state=LIVE_STATES, **narrowed)
         if ended_after is not None:  # second, so that a job which ends between the two is in both, not in neither

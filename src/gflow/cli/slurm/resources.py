@@ -25,6 +25,16 @@ class Resources:
         self.cpus_per_task = self._count("cpus-per-task")
         self.cpus = self._cpus()
         self.memory_mb = self._memory()
+        self._gpu_binding = self._binding()
+
+    def gpus_of(self, rank: int, gpus: list[int]) -> list[int]:
+        """Those of a step's GPUs that one of its tasks sees."""
+        kind, number = self._gpu_binding
+        if not gpus or kind == "none":
+            return gpus
+        if kind == "single":
+            return [gpus[rank // number % len(gpus)]]
+        return [gpus[(rank * number + at) % len(gpus)] for at in range(min(number, len(gpus)))]
 
     @property
     def counted_cpus(self) -> int:
@@ -80,6 +90,17 @@ class Resources:
         if total is None and self.tasks_per_gpu and self.tasks:
             return -(-self.tasks // self.tasks_per_gpu)
         return total
+
+    def _binding(self) -> tuple[str, int]:
+        text = self._options.get("gpu-bind", "")
+        kind, _, number = text.removeprefix("verbose").lstrip(",").partition(":")
+        if kind in ("single", "per_task"):
+            return kind, count(number, "gpu-bind")
+        if kind not in ("", "none", "closest"):
+            raise Invalid(f"--gpu-bind={text} cannot be honoured by gflow; use none, single:N or per_task:N")
+        if not kind and self.gpus_per_task:
+            return "per_task", self.gpus_per_task
+        return ("single", self.tasks_per_gpu) if not kind and self.tasks_per_gpu else ("none", 0)
 
     def _cpus(self) -> int | None:
         per_gpu = self._count("cpus-per-gpu")

@@ -20,8 +20,9 @@ from gflow.model.units import parse_seconds
 _GRAMMAR = Grammar(
     "sacct [OPTIONS]",
     """j,jobs= o,format,fields= b,brief l,long e,helpformat P,parsable2 p,parsable delimiter= n,noheader X,allocations
-    u,user,uid= a,allusers name= r,partition= A,account,accounts= q,qos= s,state= S,starttime= E,endtime= array""",
-    "M,clusters,cluster= L,allclusters N,nodelist= local federation noconvert c,completion v,verbose",
+    u,user,uid= a,allusers name= r,partition= A,account,accounts= q,qos= N,nodelist= s,state= S,starttime= E,endtime=
+    array""",
+    "M,clusters,cluster= L,allclusters local federation noconvert c,completion v,verbose",
     "D,duplicates T,truncate json? yaml? B,batch-script units= g,gid,group= W,wckeys=",
 )
 _DEFAULT_FORMAT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"

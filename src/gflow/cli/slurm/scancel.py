@@ -11,9 +11,9 @@ from gflow.model.states import State
 
 _GRAMMAR = Grammar(
     "scancel [OPTIONS] [JOB[_TASK]...]",
-    "s,signal= b,batch f,full u,user= me n,name,jobname= p,partition= A,account= q,qos= t,state= Q,quiet",
+    "s,signal= b,batch f,full u,user= me n,name,jobname= p,partition= A,account= q,qos= w,nodelist= t,state= Q,quiet",
     "M,clusters,cluster= ctld H,hurry v,verbose",
-    "i,interactive w,nodelist= R,reservation= wckey= sibling= cron",
+    "i,interactive R,reservation= wckey= sibling= cron",
 )
 _KILL = 9
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from gflow.cli.slurm import lookup, site
-from gflow.cli.slurm.arguments import Grammar, listed, no_words
+from gflow.cli.slurm.arguments import Grammar, listed
 from gflow.cli.slurm.layout import Table, clock, date, size
 from gflow.cli.slurm.records import SHORT_STATES, UNFINISHED, Record, bundled, states_named
 from gflow.model.errors import Invalid, NotFound
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 _GRAMMAR = Grammar(
     "squeue [OPTIONS]",
     """h,noheader o,format= O,Format= l,long start S,sort= t,states= j,jobs? u,user,users= me n,name= p,partition=
-    A,account= q,qos= r,array only-job-state""",
-    "a,all M,clusters,cluster= w,nodelist= local federation noconvert hide v,verbose",
+    A,account= q,qos= w,nodelist= r,array only-job-state""",
+    "a,all M,clusters,cluster= local federation noconvert hide v,verbose",
     "s,steps? i,iterate= json? yaml? R,reservation= L,licenses= P,priority",
 )
 _FORMATS = {
@@ -101,8 +101,7 @@ def _sort(jobs: list[Record], keys: list[str]) -> None:
 def main(words: list[str]) -> int:
     given, others = _GRAMMAR.parse(words)
     options, client = dict(given), site.connect()
-    ids = [value for name, value in given if name == "jobs"] + others[:1]
-    no_words(others[1:])
+    ids = [value for name, value in given if name == "jobs"] + others
     layout = options.get("format") or next((_FORMATS[name] for name in _FORMATS if name in options), _DEFAULT_FORMAT)
     table = Table(options.get("Format") or layout, _FIELDS, by_name=bool(options.get("Format")))
     states = states_named(listed(given, "states")) or ({"PENDING"} if "start" in options else set(UNFINISHED))

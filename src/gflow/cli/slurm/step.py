@@ -22,6 +22,7 @@ _FLAG_VARIABLES = {"SLURM_LABELIO": "label", "SLURM_KILL_BAD_EXIT": "kill-on-bad
 def _with_inherited(options: Options, environment: Variables) -> Options:
     inherited = {
         "open-mode": environment.get("SLURM_OPEN_MODE"),
+        "gpu-bind": environment.get("SLURM_GPU_BIND"),
         "export": environment.get("SRUN_EXPORT_ENV") or environment.get("SLURM_EXPORT_ENV"),
         **{name: "1" for variable, name in _FLAG_VARIABLES.items() if environment.get(variable, "0") != "0"},
     }
@@ -76,11 +77,7 @@ class _Step:
         return variables.exported(self.options.get("export", ""), job, _KEPT_FOR_TASKS) | own
 
     def environment_of(self, rank: int) -> Variables:
-        allocation, resources, positions = self._allocation, self._resources, self._positions
-        if resources.gpus_per_task:
-            positions = positions[rank * resources.gpus_per_task :][: resources.gpus_per_task]
-        elif resources.tasks_per_gpu and positions:
-            positions = [positions[rank // resources.tasks_per_gpu % len(positions)]]
+        allocation, positions = self._allocation, self._resources.gpus_of(rank, self._positions)
         own = dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), str(rank))
         if allocation.gpus:
             # A script that has set CUDA_VISIBLE_DEVICES itself has said which they are.

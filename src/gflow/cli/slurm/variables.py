@@ -22,6 +22,7 @@ _OF_A_JOB = (
 _ALWAYS_EXPORTED = ("SLURM_", "GFLOW_DAEMON__HOST", "GFLOW_DAEMON__PORT")
 _ECHOED = (
     "ntasks-per-node", "ntasks-per-gpu", "cpus-per-task", "cpus-per-gpu", "gpus", "gpus-per-node", "gpus-per-task",
+    "gpu-bind",
 )  # fmt: skip
 _SIZES = {"mem": "SLURM_MEM_PER_NODE", "mem-per-cpu": "SLURM_MEM_PER_CPU", "mem-per-gpu": "SLURM_MEM_PER_GPU"}
 
