@@ -27,7 +27,7 @@ def test_script_is_copied_and_options_come_from_three_sources(node):
     assert [job[key] for key in ("state", "name", "gpus", "cpus", "memory_limit_mb", "project", "priority")] == [
         "Finished", "line", 1, 2, 1024, "vision", 8,
     ]  # fmt: skip
-    assert seconds(job["time_limit"]) == 180
+    assert (seconds(job["time_limit"]), job["script"], job["command"]) == (180, None, f"{script} -n '{{x}} y'")
     logs = node.work / "sub" / "logs" / str(job_id)
     assert (logs / "line-u1.out").read_text() == f"-n|{{x}} y|{node.work}/sub\n"
     assert (logs / "err").read_text() == "complaint\n"
@@ -173,3 +173,5 @@ def test_gbatch_reads_resource_lines_and_sets_no_variable(node):
     own = node.job(node.submit("--hold", input=f"{lines}# GFLOW --time 1\ntrue\n"))
     assert (own["gpus"], own["name"], seconds(own["time_limit"])) == (0, None, 60)
     assert "--nodes=2 cannot be honoured" in node.refused("gbatch", input="#!/bin/sh\n#SBATCH -N 2\ntrue\n")
+    elsewhere = node.run("gbatch", "--dry-run", "--cluster", "big", input="#!/bin/sh\n#SBATCH -N 2\ntrue\n")
+    assert "does not apply the #SBATCH lines" in elsewhere.stderr

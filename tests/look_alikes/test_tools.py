@@ -162,7 +162,7 @@ def test_dask_scales_up_computes_and_scales_down(node, new_jobs):
 def snakemake(node, rules, code):
     (node.work / "Snakefile").write_text(dedent(rules))
     # Each poll that finds no job completed adds 10 s to the gap, so a shorter one makes it slower.
-    polling = ("--slurm-init-seconds-before-status-checks=4",)
+    polling = ("--slurm-init-seconds-before-status-checks=7",)
     command = ("snakemake", "--executor", "slurm", "--jobs", "2", "--scheduler", "greedy", "--latency-wait=1", *polling)
     return node.run(*command, code=code).stderr
 

@@ -24,13 +24,13 @@ def apply(options: Namespace, text: str, origin: str) -> None:
         except Invalid as error:  # gflow ran such scripts, so they still run
             warnings.append(f"{origin}, line {number} is skipped: {str(error).partition(';')[0]}")
     found = merged(given)
-    if options.cluster is not None and found.get("nodes", "1").partition("-")[0] != "1":
-        program.warn(["the #SBATCH lines are for several nodes and are not read; give gbatch's own options"])
-        return
     try:
         resources, limit = Resources(found), time_limit(found.get("time", "0"))
     except Invalid as error:
-        raise Invalid(f"{origin}, in its #SBATCH lines: {error}") from None
+        if options.cluster is None:
+            raise Invalid(f"{origin}, in its #SBATCH lines: {error}") from None
+        program.warn([f"gbatch does not apply the #SBATCH lines of {origin}, which no single node could meet"])
+        return
     skipped = [name for name in found if name not in _QUIETLY]
     if (resources.tasks or 1) > 1:
         skipped.append("ntasks")

@@ -207,7 +207,8 @@ def job_form(job: Job, explainer: Explainer) -> JobForm:
     warning = spec.warning
     return JobForm(
         id=job.id,
-        script=_text(spec.script) or ("<stdin>" if spec.script_text else None),
+        # A job from sbatch has its script's path, or what --wrap gave, as its command.
+        script=_text(spec.script) or ("<stdin>" if spec.script_text and not (spec.slurm and job.command) else None),
         command=_text(job.command),
         gpus=spec.gpus,
         conda_env=spec.conda_env,
