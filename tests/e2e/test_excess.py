@@ -10,6 +10,7 @@ from tests.support.lab import Lab
 
 MIB = 1 << 20
 MEMORY_MIB, CPU_SECS = 1024, 10
+CAPS = "prlimit", f"--data={MEMORY_MIB * MIB}", f"--cpu={CPU_SECS}"
 MANY = [{}] * MAX_JOBS_PER_SUBMISSION
 WIDE_HEADER = ",".join(f"p{number}" for number in range(200)) + "\n"
 NESTED = '`"' * 40 + "{a}"
@@ -77,11 +78,15 @@ def test_command_refuses(capped, case):
     arguments, content, message = COMMANDS[case]
     path = capped.work / "input"
     path.write_text(content() if content else "")
-    caps = "prlimit", f"--data={MEMORY_MIB * MIB}", f"--cpu={CPU_SECS}"
     try:
-        assert message in capped.refused(*caps, "gbatch", *arguments.split(" "))
+        assert message in capped.refused(*CAPS, "gbatch", *arguments.split(" "))
     finally:
         path.unlink()
+
+
+def test_import_refuses_an_endless_file(capped):
+    refusal = capped.run(*CAPS, "gflowd", "import", "--dry-run", "/dev/zero", code=1)
+    assert "is a device" in refusal.stderr
 
 
 def submission(tasks=None, **job):
@@ -108,6 +113,11 @@ REQUESTS = {
     "nested quoting": (lambda: submission(command=NESTED, parameters={"a": "$"}), "filled in"),
     "deep quoting": (lambda: submission(command="(" * 100_000 + "{a}" * 50_000, parameters={"a": ""}), "100 deep"),
     "dependencies": (lambda: submission(dependencies=["1-5000"] * 100_000), "10,000 dependencies"),
+    "parameter's name": (lambda: submission(parameters={"a" * 201: ""}), "200 characters"),
+    "addresses": (lambda: submission(notifications={"emails": ["u1@localhost"] * 21}), "20 addresses"),
+    "events": (lambda: submission(notifications={"events": ["*"] * 101}), "100 events"),
+    "user": (lambda: submission(submitted_by="x" * 257), "256"),
+    "reservation's user": (lambda: ("/reservations", {"user": "x" * 257}), "256"),
     "shorthands": (lambda: ("/jobs/hold", {"ids": ",".join(["@~4000"] * 200_000), "user": "u1"}), "1,000"),
 }
 

@@ -13,6 +13,7 @@ JOB_EVENTS = (
 )  # fmt: skip
 EVENTS = (*JOB_EVENTS, "reservation_created", "reservation_cancelled", "gpu_available", "scheduler_online")
 MAX_ADDRESSES = 20
+_MOST_EVENTS = 100
 
 
 def is_address(text: str) -> bool:
@@ -24,6 +25,8 @@ def is_address(text: str) -> bool:
 def check_wishes(addresses: Collection[str], events: Collection[str]) -> None:
     if len(addresses) > MAX_ADDRESSES:
         raise Invalid(f"A job can have at most {MAX_ADDRESSES} addresses for mail; use a mailing list")
+    if len(events) > _MOST_EVENTS:
+        raise Invalid(f"A job can list at most {_MOST_EVENTS} events; name each once")
     for address in addresses:
         if not is_address(address):
             raise Invalid(f"Invalid mail address {address[:100]!r}; give one address, such as name@example.org")

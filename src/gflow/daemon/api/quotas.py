@@ -3,6 +3,7 @@
 from aiohttp import web
 from msgspec import Struct, structs
 
+from gflow.daemon.api import wire
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, query, reply
 from gflow.model.errors import NotFound
@@ -16,7 +17,7 @@ _NAMED = (Scope.USER, Scope.PROJECT)
 
 class QuotaSubject(Struct):
     scope: Scope
-    name: str | None = None
+    name: wire.Name | None = None
 
     @property
     def key(self) -> tuple[Scope, str]:

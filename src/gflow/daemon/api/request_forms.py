@@ -26,7 +26,7 @@ RetryOn = list[Literal["failure", "timeout"]]
 class SnapshotRequest(Struct):
     path: Text
     source: Text
-    commit: str | None = None
+    commit: wire.Name | None = None
     dirty: bool = False
 
 
@@ -151,6 +151,8 @@ def _environment(variables: dict[str, Text] | list[Text]) -> bytes:
 def parameters_of(parameters: dict[str, Text]) -> dict[str, bytes]:
     check_bulk(names=len(parameters))
     for name in parameters:
+        if len(name) > MAX_NAME_BYTES:
+            raise Invalid(f"A parameter's name can have at most {MAX_NAME_BYTES} characters; shorten it")
         if not name or "=" in name or "\0" in name:
             raise Invalid(f"Invalid parameter name {name!r}; use letters, digits and _")
     return {name: bytes_of(value, "value of a parameter") for name, value in parameters.items()}

@@ -17,7 +17,7 @@ routes = web.RouteTableDef()
 
 
 class ReservationRequest(Struct):
-    user: str
+    user: wire.Name
     start_time: wire.TimeIn
     duration_secs: wire.Seconds
     gpu_count: wire.U32 | None = None

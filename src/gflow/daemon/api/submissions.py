@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from gflow.daemon import selection
-from gflow.daemon.api import identity
+from gflow.daemon.api import identity, wire
 from gflow.daemon.api.applying import apply, earlier_outcome
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, reply
@@ -35,7 +35,7 @@ routes = web.RouteTableDef()
 
 class RedoRequest(Struct):
     ids: str
-    user: str = "unknown"
+    user: wire.Name = "unknown"
     failed_only: bool = False
     cascade: bool = False
     changes: Patch = Patch()

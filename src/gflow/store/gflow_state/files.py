@@ -1,6 +1,7 @@
 """Which of the files in gflow's data directory hold its latest state."""
 
 import os
+import stat
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -115,6 +116,8 @@ def _found(path: str, state: OldState) -> Found:
 def _decoded(path: str, others: str, decode: Callable[[bytes], _Decoded]) -> _Decoded:
     try:
         with open(path, "rb") as file:
+            if stat.S_ISCHR(os.fstat(file.fileno()).st_mode):  # which may have no end
+                raise Unreadable("is a device, not a file")
             return decode(file.read())
     except OSError as error:
         cause, remedy = f"cannot be read ({error.strerror})", "make it readable"
