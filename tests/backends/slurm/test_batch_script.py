@@ -1,6 +1,7 @@
 """job.sh by itself, in what Slurm cannot be made to do quickly or on cue."""
 
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -15,12 +16,12 @@ from tests.support.lab import until
 def start(tmp_path):
     started = []
 
-    def start(command, **plan):
+    def start(command, env=(), **plan):
         for name in ("record", "signals"):
             (tmp_path / name).touch()
         plan = {"_run": tmp_path, "_directory": tmp_path, "_words": ["bash", "-c", command]} | plan
         script = shell.assign(**plan) + "find_real() { false; }\n" + shell.source("job.sh")
-        env = {"PATH": os.environ["PATH"], "SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1"}
+        env = {"PATH": os.environ["PATH"], "SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1"} | dict(env)
         started.append(subprocess.Popen(["bash", "-c", script], env=env, start_new_session=True))
         return started[-1]
 
@@ -80,6 +81,16 @@ def test_the_warning_goes_to_those_that_listen_for_it(start, tmp_path):
     until(lambda: log(tmp_path))
     job.send_signal(signal.SIGWINCH)
     assert (job.wait(), log(tmp_path)) == (0, "0\n1\n2\n")
+
+
+def test_a_conda_environment_is_activated(start, tmp_path):
+    if not any(map(shutil.which, ("conda", "mamba", "micromamba"))):
+        pytest.skip("no conda, mamba or micromamba is installed")
+    prefix = tmp_path / "env"
+    (prefix / "conda-meta").mkdir(parents=True)
+    (prefix / "conda-meta" / "history").touch()
+    start('echo "$CONDA_PREFIX"', {"HOME": str(tmp_path)}, _conda=prefix).wait()
+    assert log(tmp_path) == f"{prefix}\n"
 
 
 def test_any_bytes_survive_quoting():

@@ -76,7 +76,8 @@ def test_each_ending_is_told_truly(lab):
     watches_memory = "JobAcctGatherType=jobacct_gather/linux\nJobAcctGatherParams=OverMemoryKill\n"
     with Slurm(f"{watches_memory}JobAcctGatherFrequency=task=1") as slurm:
         lab.start(cluster_table(lab, slurm, setup='[ "$GFLOW_JOB_NAME" != "gjob-$GFLOW_JOB_ID-unready" ]'))
-        # It takes a node for itself, and Slurm looks at time limits only every 30 s.
+        # These come first, since Slurm looks at time limits only every 30 s.
+        warned = send(lab, "--time", "5:00", "--signal", "USR1@290", "trap 'echo warned; exit' USR1; sleep 600 & wait")
         late = send(lab, "--time", "1:00:00", "--memory", 100, "sleep 600")
         lab.until_state(late, "Running")
         doomed = send(lab, "--cpus", 8, "sleep 600")
@@ -120,6 +121,7 @@ def test_each_ending_is_told_truly(lab):
 
         until(lambda: lab.job(late)["state"] in ENDED, "Slurm to enforce the limit", timeout=90)
         assert (lab.job(late)["state"], lab.job(late)["signal"], lab.log(late)) == ("Timeout", 15, "")
+        assert lab.output(warned) == "warned\n"
 
 
 def test_signals_requeue_and_cancel_reach_the_job(lab, slurm):

@@ -75,8 +75,10 @@ def test_endings_are_known_after_slurm_has_forgotten_them(lab):
         wait = "until [ -e go ]; do sleep 0.05; done"
         good, bad = send(lab, f"{wait}; echo fine"), send(lab, f"{wait}; exit 7")
         cancelled, never = send(lab, "sleep 600"), send(lab, "--nodes", 2, "--cpus", 16, "true")
+        dropped = send(lab, wait)
         after = lab.submit("-d", good, "echo after")
         lab.until_state(cancelled, "Running")
+        slurm_id(lab, dropped)
         ids = [slurm_id(lab, job_id) for job_id in (cancelled, never)]
         lab.kill_daemon()
         slurm.run("scancel", *ids)
@@ -85,6 +87,8 @@ def test_endings_are_known_after_slurm_has_forgotten_them(lab):
         lab.start("")  # meanwhile the cluster is missing from the configuration
         assert lab.job(cancelled)["state"] == "Running"
         assert "no longer configured" in lab.out("gjob", "why", never)
+        lab.run("gcancel", dropped)
+        assert "may go on there" in lab.until_state(dropped, "Cancelled")["detail"]
         lab.run("gflowd", "stop")
         until(lambda: not slurm.states(), "Slurm to forget", timeout=90)
         lab.start(table)

@@ -140,7 +140,7 @@ retime() { # RUN ID LIMIT
 send_signal() { # RUN ID SIGNAL AUDIENCE
   local answer
   if [[ $4 == tasks ]]; then
-    answer=$(slurm scancel --signal="$3" "$2" 2>&1)
+    answer=$(slurm scancel --signal="$(kill -l "$3")" "$2" 2>&1) # Slurm knows few by name
   else # Slurm's own would reach our batch script, or all but the command
     echo "$3 $4" >>"$runs/$1/signals" && answer=$(slurm scancel --batch --signal=URG "$2" 2>&1)
   fi || say "$1" complaint "$answer"

@@ -21,6 +21,7 @@ _LEFT_BEHIND = (
     "SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "CUDA_VISIBLE_DEVICES", "GFLOW_GPU_IDS", "GFLOW_REAL_SLURM", "GFLOW_SLURM",
 )  # fmt: skip
 _LONGEST_LEAD_SECS = 65535
+_SIGWINCH = 28  # job.sh turns it into the wanted signal; sbatch does not know it by name
 
 
 def time_limit(spec: Spec) -> str:
@@ -49,7 +50,7 @@ def _resources(spec: Spec) -> list[str]:
     if spec.warning is not None:
         lead, limit = spec.warning.lead_secs, spec.time_limit
         lead = lead if limit is None or lead < limit else int(limit / 2)
-        options += [f"--signal=B:WINCH@{min(lead, _LONGEST_LEAD_SECS)}"]  # job.sh turns it into the wanted one
+        options += [f"--signal=B:{_SIGWINCH}@{min(lead, _LONGEST_LEAD_SECS)}"]
     return options
 
 
