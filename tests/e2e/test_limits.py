@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from gflow.backends.local.memory_watch import MemoryWatch
 from gflow.backends.local.protocol import read_record
-from gflow.machine import cgroups
+from gflow.machine import cgroups, procfs
 from tests.support.lab import until
 from tests.support.nvml import Nvml
 from tests.support.server import Server
@@ -61,6 +63,13 @@ def test_job_over_its_memory_fails_with_the_limit_and_the_peak_but_shared_pages_
     until(lambda: limited.job(sharing)["usage"]["cpu_secs"] > seen, "another look")
     limited.write("owner", "enough", "")
     assert 60 <= limited.until_state(sharing, "Finished")["usage"]["peak_memory_mb"] < 150
+
+
+@needs("memory")
+def test_running_out_of_memory_is_the_cause_also_when_a_worker_outlives_the_main_process(queue):
+    jobs = [queue.submit("--memory", "50M", f"sleep 600 & {main}") for main in (f"exec {GROW}", f"{GROW}; true")]
+    for job in jobs:
+        assert queue.until_state(job, "Failed")["detail"].startswith("out of memory: its limit was 50M")
 
 
 def test_memory_is_only_counted_when_enforcement_is_off(lab):
@@ -148,3 +157,74 @@ def test_job_can_open_only_its_own_gpus_which_are_then_renumbered(nodes, version
     else:
         assert seen == ["[1,2] [1,2] 0 2\n", "[] [] 0 2\n"]
         assert not means["in_force"]
+
+
+SYSTEMD_RUN = """#!/bin/sh -e
+while case "$1" in --*) true;; *) false;; esac; do echo "$1" >> "$0.options"; shift; done
+mkdir "$SCOPE"
+echo $$ > "$SCOPE/cgroup.procs"
+exec "$@"
+"""
+
+
+@contextmanager
+def under_systemd(systemd_run):
+    """A server with only the real cgroup v2 tree and a stand-in for `systemd-run`, and where its scope would be."""
+    own = cgroups.own_groups().get("")
+    if own is None or "memory" in Path(own, "cgroup.subtree_control").read_text():
+        pytest.skip("needs a cgroup v2 group that hands no memory down")
+    v1 = subprocess.run(["findmnt", "-lnt", "cgroup", "-o", "TARGET"], capture_output=True, text=True)
+    server, nvml = gpu_server(3, v1.stdout.split())
+    scope = Path(own, f"{server.root.name}.scope")
+    try:
+        server.run("mkdir", "-p", "/run/systemd/system")
+        server.write("root", "systemd-run", systemd_run, 0o755)
+        server.env |= nvml.env | {"PATH": f"{server.home('root')}:{server.env['PATH']}", "SCOPE": str(scope)}
+        yield server.start(gpus=None), scope
+    finally:
+        try:
+            server.close()
+        finally:
+            until(lambda: cgroups.remove([scope]) or not scope.exists(), "the scope to go")
+
+
+@needs("devices")
+def test_under_systemd_jobs_live_in_a_delegated_scope_that_outlasts_the_daemon():
+    with under_systemd(SYSTEMD_RUN) as (server, scope):
+        options = (server.home("root") / "systemd-run.options").read_text().split("\n")
+        assert {"--scope", "--property=Delegate=yes", "--property=TasksMax=infinity"} <= set(options)
+        assert "--user" not in options
+        job = server.submit("--gpus", "1", "echo $$; until [ -e go ]; do sleep 0.02; done", user="owner")
+        main = int(server.until_logged(job, "\n"))
+        record = read_record(server.state / "runs" / f"{job}.1.record")
+        (group,) = map(Path, record["cgroups"])
+        assert (group.parent, main in cgroups.members([group])) == (scope, True)
+        assert record["shepherd"] in cgroups.members([scope / "supervisors"])
+        assert cgroups.members([scope]) == set()  # or the kernel would let it limit no memory
+        assert server.pid not in cgroups.members([scope / "supervisors"])
+
+        server.run("gflowd", "stop")
+        server.write("owner", "go", "")
+        until(lambda: not cgroups.members([scope / "supervisors"]), "the scope to empty")
+        assert not group.exists()
+        cgroups.remove([scope])  # as systemd does
+        assert server.start(gpus=None).until_state(job, "Finished")
+
+
+@needs("devices")
+def test_where_no_scope_can_be_had_jobs_run_and_memory_is_watched():
+    with under_systemd("#!/bin/sh\necho 'Failed to connect to bus' >&2; exit 1") as (server, _):
+        assert "No systemd scope for jobs" in (server.state / "logs" / "daemon.log").read_text()
+        assert "by watching" in server.get("/info")["enforcement"]["memory"]["how"]
+        job = server.submit("--memory", "50M", GROW, user="owner")
+        assert server.until_state(job, "Failed")["detail"].startswith("out of memory")
+
+
+@pytest.mark.parametrize(("counts", "excess"), [([190, 95], None), ([190, 150], 150)])
+def test_watching_kills_only_on_a_second_count(monkeypatch, counts, excess):
+    """The first is too high if workers exit during it."""
+    monkeypatch.setattr(procfs.Trees, "beneath", lambda self, root: [1, 2])
+    monkeypatch.setattr(procfs, "resident_mb", lambda pids: 800)
+    monkeypatch.setattr(procfs, "proportional_mb", lambda pids, left=iter(counts): next(left))  # noqa: B008
+    watch = MemoryWatch(100)
+    assert watch.excess_mb(watch.due) == excess

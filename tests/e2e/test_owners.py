@@ -43,7 +43,8 @@ def test_job_runs_as_its_submitter_with_no_set_up(shared):
     assert "only its owner or an administrator" in shared.refused("gjob", "log", job, user="other")
     assert shared.get("/status")["state_dir"] == "/var/lib/gflow"
     assert shared.out("ls", "/run/gflow", user="owner") == f"gflowd-{shared.port}.sock\n"
-    assert "only root can" in shared.refused("gflowd", "stop", user="owner")
+    for command in ("stop", "restart"):
+        assert "only root can" in shared.refused("gflowd", command, user="owner")
 
 
 def test_nothing_in_the_state_directory_can_be_read_by_another_account(shared):

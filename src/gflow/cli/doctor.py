@@ -92,7 +92,7 @@ def _judge_status(status: Json, address: str) -> Iterator[tuple[str, str]]:
 
 
 def _check_daemon(config_file: str | None) -> tuple[list[tuple[str, str]], Json | None]:
-    """Also returns its view of the GPUs, if it gave one."""
+    """Also returns its view of the GPUs, if it gave one, with `roots_state` if it is root's on this machine."""
     try:
         client = Client(Config(config_file if config_file and os.path.exists(config_file) else None))
     except GflowError:
@@ -101,6 +101,8 @@ def _check_daemon(config_file: str | None) -> tuple[list[tuple[str, str]], Json 
         status, address = _get(client, "/status"), client.transport.address
         found = list(_judge_status(status, address))
         info = _get(client, "/info") if "incarnation" in status else None
+        if info is not None and _is_roots(status) and client.transport.is_local:
+            info["roots_state"] = status["state_dir"]
         return found or [("ok", f"{status['version']}, PID {status['pid']}, at {address}")], info
     except GflowError as error:
         return [_unanswered(client, error)], None
@@ -119,8 +121,9 @@ def _judge_gpus(info: Json) -> _Finding:
     return "driver", "ok", f"{plural(len(gpus), 'GPU')} ({models})"
 
 
-def _diagnose(config_file: str | None, read_gpus: bool) -> Iterator[_Finding]:
-    flags = ["--read-gpus"] * read_gpus + ([f"--config={config_file}"] if config_file else [])
+def _diagnose(config_file: str | None, info: Json | None) -> Iterator[_Finding]:
+    flags = ["--read-gpus"] * (info is None) + ([f"--config={config_file}"] if config_file else [])
+    flags += [f"--roots-state={info['roots_state']}"] if info and "roots_state" in info else []
     command, failure = module_command("gflow.daemon.diagnosis", *flags), None
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CHECKS_SECS)
@@ -144,7 +147,7 @@ def main(words: Sequence[str] | None = None) -> int:
         config_file = getattr(parser.parse_args(words), "config", None)
         of_daemon, info = _check_daemon(config_file)
         findings = [("daemon", verdict, text) for verdict, text in of_daemon]
-        findings += [*_diagnose(config_file, read_gpus=info is None), *([_judge_gpus(info)] if info else [])]
+        findings += [*_diagnose(config_file, info), *([_judge_gpus(info)] if info else [])]
         for name, means in (info or {}).get("enforcement", {}).items():
             findings.append((name, "ok" if means["in_force"] else "off", means["how"]))
         for name, verdict, text in sorted(findings, key=lambda finding: _ORDER.index(finding[0])):

@@ -4,6 +4,7 @@ import os
 import sys
 
 SYSTEM_CONFIG_DIR = "/etc/gflow"
+SYSTEM_CONFIG_FILE = f"{SYSTEM_CONFIG_DIR}/gflow.toml"
 SYSTEM_RUNTIME_DIR = "/run/gflow"
 SYSTEM_UNIT_DIR = "/etc/systemd/system"
 UNIT_NAME = "gflowd.service"

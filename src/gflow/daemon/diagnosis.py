@@ -12,8 +12,15 @@ from contextlib import suppress
 import psutil
 
 from gflow.config import lock
-from gflow.config.paths import SYSTEM_STATE_DIR, StateDir, serves_everyone, user_state_dir
-from gflow.config.sources import Config
+from gflow.config.paths import (
+    SYSTEM_CONFIG_DIR,
+    SYSTEM_CONFIG_FILE,
+    SYSTEM_STATE_DIR,
+    StateDir,
+    serves_everyone,
+    user_state_dir,
+)
+from gflow.config.sources import DEFAULT_PORT, Config
 from gflow.daemon import settings
 from gflow.machine import host
 from gflow.machine.watcher import Watcher
@@ -104,6 +111,21 @@ def _check_old_state(state: StateDir) -> Iterator[tuple[str, str]]:
         yield "warning", f"gflow wrote {later[0]} after this queue began; gflowd import --dry-run shows what it holds"
 
 
+def _check_is_public(config: Config) -> Iterator[Finding]:
+    """Whether other accounts' commands will find root's daemon."""
+    if not serves_everyone() or StateDir().root != SYSTEM_STATE_DIR:
+        return
+    for path, needed, mode in ((SYSTEM_CONFIG_DIR, stat.S_IXOTH, 755), (SYSTEM_CONFIG_FILE, stat.S_IROTH, 644)):
+        if os.path.exists(path) and not os.stat(path).st_mode & needed:
+            remedy = f"run chmod {mode} on it, and keep passwords in secrets.toml"
+            yield "config", "problem", f"other accounts' commands cannot read {path}; {remedy}"
+    public = dict(config.layers).get(SYSTEM_CONFIG_FILE, {}).get("daemon")
+    port = public.get("port", DEFAULT_PORT) if isinstance(public, dict) else DEFAULT_PORT
+    if str(port) != str(config.port):
+        remedy = f"set daemon.port in {SYSTEM_CONFIG_FILE}"
+        yield "config", "warning", f"other accounts' commands look at port {port}, not {config.port}; {remedy}"
+
+
 async def _read_gpus(chosen: settings.Settings) -> dict[str, object]:
     """In the form of the daemon's /info."""
     daemon, bare = chosen.daemon, host.offered(None, None)
@@ -116,7 +138,9 @@ async def _read_gpus(chosen: settings.Settings) -> dict[str, object]:
     return {"gpus": gpus, "gpu_fault": watcher.machine.fault}
 
 
-def _findings(config_file: str | None, read_gpus: bool) -> Iterator[Finding | dict[str, object]]:
+def _findings(
+    config_file: str | None, read_gpus: bool, roots_state: str | None
+) -> Iterator[Finding | dict[str, object]]:
     chosen = settings.Settings()
     try:
         config = Config(config_file, with_secrets=True)
@@ -127,20 +151,21 @@ def _findings(config_file: str | None, read_gpus: bool) -> Iterator[Finding | di
         chosen, warnings = checked.settings, checked.warnings
         if config_file is not None and not os.path.exists(config_file):
             warnings = [f"{config_file} does not exist; check --config", *warnings]
-        yield from (("config", "warning", warning) for warning in warnings)
-        if not warnings:
+        found = [*(("config", "warning", warning) for warning in warnings), *_check_is_public(config)]
+        yield from found
+        if not found:
             yield "config", "ok", ", ".join(source for source, _ in config.layers) or "the defaults"
     if read_gpus:
         yield asyncio.run(_read_gpus(chosen))
     if chosen.executor.type == "tmux":
         missing = "executor.type is tmux, but tmux is not on PATH; install it, or set executor.type to process"
         yield ("tmux", "ok", path) if (path := shutil.which("tmux")) else ("tmux", "problem", missing)
-    state = StateDir()
+    state = StateDir(roots_state)
     try:
         space = os.statvfs(place := _nearest(state.root))
         yield check_disk(place, space.f_bavail * space.f_frsize, has_inodes=bool(space.f_favail or not space.f_files))
         yield check_file_system(place, ((mount.mountpoint, mount.fstype) for mount in psutil.disk_partitions(True)))
-        for verdict, text in list(_check_directory(state)) or [("ok", state.root)]:
+        for verdict, text in list(() if roots_state else _check_directory(state)) or [("ok", state.root)]:
             yield "data directory", verdict, text
     except OSError as error:
         yield "data directory", "problem", f"cannot examine {state.root}: {error.strerror}; mend that, or {_ELSEWHERE}"
@@ -150,8 +175,9 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--config")
     parser.add_argument("--read-gpus", action="store_true")
+    parser.add_argument("--roots-state", help="of the daemon that serves this account, which then needs none")
     options = parser.parse_args()
-    for finding in _findings(options.config, options.read_gpus):
+    for finding in _findings(options.config, options.read_gpus, options.roots_state):
         print(json.dumps(finding), flush=True)
 
 

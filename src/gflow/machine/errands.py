@@ -4,11 +4,13 @@ A thread would not do: it shares the daemon's open files, which paths such as /p
 """
 
 import array  # noqa: F401  (socket imports it late, when the account may not be able to read it)
+import errno
 import json
 import os
 import socket
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import IO, Any
 
@@ -16,6 +18,8 @@ from gflow.config.paths import serves_everyone
 from gflow.interpreter import bare_command
 from gflow.machine.accounts import Account
 from gflow.model import errors
+
+_OPEN_PATIENCE_SECS, _KILL_PATIENCE_SECS = 10, 1
 
 
 def is_another(uid: int) -> bool:
@@ -29,10 +33,10 @@ def call_as(uid: int, function: Callable[..., Any], *arguments: Any, stdin: IO[b
 
 
 def open_as(uid: int, path: bytes) -> int:
-    """A descriptor for reading. Blocks, and raises `OSError`."""
+    """A descriptor for reading. Raises `OSError`, also if another account's mount would hold a thread for good."""
     if not is_another(uid):
         return _open(os.fsdecode(path))
-    return _call(uid, _open, (os.fsdecode(path),), None)[1][0]
+    return _call(uid, _open, (os.fsdecode(path),), None, _OPEN_PATIENCE_SECS)[1][0]
 
 
 def _open(path: str) -> int:
@@ -40,7 +44,11 @@ def _open(path: str) -> int:
 
 
 def _call(
-    uid: int, function: Callable[..., Any], arguments: tuple[Any, ...], stdin: IO[bytes] | None
+    uid: int,
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    stdin: IO[bytes] | None,
+    patience_secs: float | None = None,
 ) -> tuple[Any, list[int]]:
     ours, theirs = socket.socketpair()
     with ours:
@@ -49,12 +57,17 @@ def _call(
             child = subprocess.Popen(
                 command, stdin=stdin or subprocess.DEVNULL, stdout=theirs.fileno(), cwd="/", env={}
             )
+        ours.settimeout(patience_secs)
         try:
             ours.sendall(json.dumps([uid, function.__module__, function.__name__, arguments]).encode() + b"\n")
             data, descriptors, _, _ = socket.recv_fds(ours, 1, 1, socket.MSG_CMSG_CLOEXEC)
             data += b"".join(iter(lambda: ours.recv(1 << 16), b""))
+        except TimeoutError:
+            child.kill()
+            raise OSError(errno.ETIMEDOUT, "its file system does not answer") from None
         finally:
-            child.wait()
+            with suppress(subprocess.TimeoutExpired):  # one that is stuck in the kernel is reaped later
+                child.wait(None if patience_secs is None else _KILL_PATIENCE_SECS)
     match json.loads(data) if data.endswith(b"}") else None:
         case {"result": result}:
             return result, descriptors

@@ -30,7 +30,7 @@ def check_vouches_for(books: Books, job: Job, by: Actor) -> None:
     if job.spec.imported and books.policy.daemon_uid == 0 and by.uid not in (0, job.spec.uid):
         raise Forbidden(
             f"Job {job.id} was imported from gflow, which did not check who submitted it;"
-            f" only {job.spec.user} or root can start it"
+            f" only {f'{job.spec.user} or ' if job.spec.uid else ''}root can start it"
         )
 
 

@@ -33,9 +33,14 @@ class Capture:
             preexec_fn=self._enter,  # noqa: PLW1509  (a shepherd has one thread)
         )
         while True:
+            had_exited = process.poll() is not None
             try:
                 output, complaint = process.communicate(timeout=_LOOK_UP_EVERY_SECS)
-            except subprocess.TimeoutExpired:
+            except subprocess.TimeoutExpired as late:
+                if had_exited:  # and left something in the background, such as an agent, that keeps its streams
+                    return subprocess.CompletedProcess(
+                        command, process.returncode, late.stdout or b"", late.stderr or b""
+                    )
                 if time.monotonic() > deadline:
                     raise
                 self._meanwhile()

@@ -19,11 +19,15 @@ class MemoryWatch:
         """What the job holds, if it is time to look and that is too much."""
         if now < self.due:
             return None
-        pids = procfs.Trees().beneath(os.getpid())
-        used = procfs.resident_mb(pids)
-        if used > self._limit_mb and len(pids) > 1:
-            used = procfs.proportional_mb(pids)
+        used = self._used_mb()
+        if used > self._limit_mb:  # workers that exit during a count pass their shares on, which are then counted again
+            used = min(used, self._used_mb())
         is_closing_in = 4 * (used - self._last_mb) > self._limit_mb - used
         self._last_mb, self._pause = used, _SOONEST_SECS if is_closing_in else min(2 * self._pause, _LATEST_SECS)
         self.due = now + max(self._pause, (time.monotonic() - now) / _SHARE_OF_TIME)
         return used if used > self._limit_mb else None
+
+    def _used_mb(self) -> int:
+        pids = procfs.Trees().beneath(os.getpid())
+        at_most = procfs.resident_mb(pids)
+        return procfs.proportional_mb(pids) if at_most > self._limit_mb and len(pids) > 1 else at_most

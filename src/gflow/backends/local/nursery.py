@@ -16,8 +16,12 @@ log = logging.getLogger(__name__)
 
 _FULL_WAIT_SECS = 0.005
 _START_PATIENCE_SECS = 30
-# A scope outlives the daemon's unit, and goes with its last shepherd.
-_SCOPE = ["systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes", "--description=gflow jobs"]
+# A scope outlives the daemon's unit, and goes with its last shepherd. It has none of the unit's settings, so that
+# DefaultTasksMax would count the threads of everybody's jobs together.
+_SCOPE = [
+    *("systemd-run", "--scope", "--quiet", "--collect", "--description=gflow jobs"),
+    *("--property=Delegate=yes", "--property=TasksMax=infinity"),
+]
 
 
 class _NoGreeting(OSError):

@@ -103,7 +103,8 @@ class Program:
     def _script_words(self, script: Script) -> list[str]:
         path = script["path"]
         try:
-            with open(path, "rb") as file:
+            # Without O_NONBLOCK, a FIFO in its place would keep the shepherd from ever answering.
+            with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
                 on_disk: bytes | None = (
                     file.read() if script["text"] is None else file.read(4 * len(script["text"]) + 1)
                 )

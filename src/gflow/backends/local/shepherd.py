@@ -191,7 +191,9 @@ class Shepherd:
             if now >= deadline:
                 self._stop(timed_out=True)
         if complaint := self._confinement.out_of_memory(now):
-            self._stop(error=complaint)
+            if not self._is_stopping:  # even if the main process has gone: the kernel may have chosen it
+                self._ending["error"] = complaint
+            self._stop()
             self._kill_at = now  # with a grace it could grow until it harms others
         if self._kill_at == inf and now >= self._term_at:
             descendants.send(descendants.find(self._main), signal.SIGTERM, signal.SIGCONT)

@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import subprocess
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from gflow.backends.local.viewer import View
@@ -26,13 +27,14 @@ class Home(NamedTuple):
 
 class Sessions:
     def __init__(self) -> None:
-        self._one_at_a_time = asyncio.Lock()
+        self._turns: defaultdict[Home | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """One call at a time to each server, so that one which hangs delays only its owner's sessions."""
 
     async def open(self, name: str, view: View, home: Home | None) -> None:
         # As hex, because tmux reads `#` and `;` in its arguments.
         viewer = [*bare_command("gflow.backends.local.viewer"), json.dumps(view).encode().hex()]
         window = ("-n", name, "--", *viewer)
-        async with self._one_at_a_time:
+        async with self._turns[home]:
             # The session exists if the job ran before, or if an older queue used the name.
             for command in (("new-session", "-d", "-s", name), ("new-window", "-t", f"={name}:")) * 2:
                 complaint = await asyncio.to_thread(_tmux, home, *command, *window)
@@ -41,7 +43,7 @@ class Sessions:
         log.warning("No tmux session for %s: %s", name, printable(complaint or ""))
 
     async def close(self, name: str, home: Home | None) -> None:
-        async with self._one_at_a_time:
+        async with self._turns[home]:
             await asyncio.to_thread(_tmux, home, "kill-session", "-t", f"={name}")
 
 

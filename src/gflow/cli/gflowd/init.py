@@ -37,7 +37,7 @@ _KEYS = (
     _Key("daemon.port", "Port", str(DEFAULT_PORT), "Each daemon on a machine needs its own.", option="port"),
     _Key("daemon.gpus", "GPUs", "all", "The GPUs that jobs may use, by index.", "0,1", "gpus"),
     _Key("daemon.gpu_allocation_strategy", "GPU allocation strategy", "sequential",
-         "Which free GPUs a job gets: sequential or random.", None, "gpu_allocation_strategy", True),
+         "Which free GPUs a job gets: sequential, random or topology.", None, "gpu_allocation_strategy", True),
     _Key("daemon.gpu_poll_interval_secs", "GPU poll interval", "10",
          "Seconds between readings of the GPUs.", None, "gpu_poll_interval_secs", True),
     _Key("executor.type", "Executor", "process",
@@ -49,8 +49,15 @@ _KEYS = (
 )  # fmt: skip
 
 
+def _default_file() -> str:
+    """Root's daemon serves everyone, whose commands must find it. A file that root already has would override that."""
+    own = paths.user_config_file()
+    is_personal = os.path.lexists(own) or os.path.isabs(os.environ.get("XDG_CONFIG_HOME", ""))
+    return paths.SYSTEM_CONFIG_FILE if paths.serves_everyone() and not is_personal else own
+
+
 def run(options: Namespace) -> int:
-    path = os.path.abspath(getattr(options, "config", None) or paths.user_config_file())
+    path = os.path.abspath(getattr(options, "config", None) or _default_file())
     if os.path.exists(path) and not os.path.isfile(path):
         raise Invalid(f"{path} is not a regular file; give --config the name of a file to write")
     if os.path.exists(path) and not options.force:
@@ -65,6 +72,8 @@ def run(options: Namespace) -> int:
                 values = _ask(key, values)
         if _answer(f"\nWrite {printable(path)}?", "yes").lower() not in ("y", "yes"):
             raise Conflict("Nothing was written; run gflowd init again to start over")
+    if path == paths.SYSTEM_CONFIG_FILE:
+        os.umask(0o022)
     write_whole(path, _text(values), 0o666)
     flag = f" --config {printable(path)}" if hasattr(options, "config") else ""
     print(f"Configuration saved to: {printable(path)}\n\nConfiguration Summary:")

@@ -60,10 +60,14 @@ def _start(options: Namespace, unit: Installed | None) -> int:
     return 0
 
 
-def stop(options: Namespace) -> int:
+def _check_may_stop(options: Namespace) -> None:
     if lock.holder(StateDir()) is None:
         with suppress(Invalid):  # a broken configuration must not keep anyone from stopping
             daemon_control.check_not_roots(_client(options))
+
+
+def stop(options: Namespace) -> int:
+    _check_may_stop(options)
     _stop(systemd.hosting_unit())
     if lock.holder(state := StateDir()) is None:
         premises.remove_sockets(state)
@@ -87,6 +91,7 @@ def _check_has_tokens(client: Client) -> None:
 
 
 def restart(options: Namespace) -> int:
+    _check_may_stop(options)
     if (unit := systemd.hosting_unit()) is not None:
         _check_unit(options, unit)
     else:

@@ -7,6 +7,7 @@ import logging
 import os
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -25,6 +26,8 @@ log.setLevel(logging.INFO)  # however quiet the daemon was told to be
 
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For")
 _ACCOUNTS_KEEP_SECS = 5
+# Apart from the threads that read users' files, which one mount that hangs can all take up.
+_LOOK_UPS = ThreadPoolExecutor(8, "accounts")
 
 
 class _Caller(NamedTuple):
@@ -113,7 +116,8 @@ async def _actor(request: web.Request, uid: int) -> Actor:
         return admission.actor(uid)
     if uid not in known or known[uid][0] < time.monotonic():
         try:
-            known[uid] = time.monotonic() + _ACCOUNTS_KEEP_SECS, await asyncio.to_thread(admission.actor, uid)
+            looking_up = asyncio.get_running_loop().run_in_executor(_LOOK_UPS, admission.actor, uid)
+            known[uid] = time.monotonic() + _ACCOUNTS_KEEP_SECS, await looking_up
         except Forbidden as refusal:
             raise _refuse(str(refusal)) from None
     return known[uid][1]
