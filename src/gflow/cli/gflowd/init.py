@@ -9,11 +9,12 @@ import tempfile
 from argparse import Namespace
 from typing import NamedTuple
 
+from gflow import sockets
 from gflow.cli import program
 from gflow.cli.gflowd.files import write_whole
 from gflow.client import daemon_control
 from gflow.config import paths
-from gflow.config.sources import DEFAULT_HOST, DEFAULT_PORT
+from gflow.config.sources import DEFAULT_HOST, DEFAULT_PORT, NO_TOKENS
 from gflow.model.errors import Conflict, Invalid
 from gflow.model.references import parse_indices
 from gflow.model.text import printable
@@ -134,3 +135,6 @@ def _check(values: dict[_Key, str]) -> None:
             daemon_control.check_configuration([], environment | {"XDG_CONFIG_HOME": scratch})
         except Invalid as error:
             raise Invalid(str(error).removeprefix(f"{draft}: ")) from None
+    host = next(value for key, value in values.items() if key.key == "daemon.host")
+    if not sockets.is_loopback(host):  # a new queue has no token, and could not start to make one
+        raise Invalid(NO_TOKENS.format(host=host))
