@@ -20,6 +20,7 @@ def test_roots_first_configuration_is_everyones_and_doctor_says_when_it_is_not(s
     report = server.out("gflow", "doctor", user="owner")
     assert "free at /var/lib/gflow\n" in report
     assert str(server.home("owner")) not in report
+    assert "can name it in access.users" in server.out("gflow", "doctor", user="robot", code=1)
 
     server.config_file.chmod(0o600)
     report = server.out("gflow", "doctor", env={"GFLOW_DAEMON__PORT": str(server.port)}, code=1)

@@ -66,7 +66,7 @@ def _unanswered(client: Client, error: GflowError | None) -> tuple[str, str]:
     if isinstance(error, NoDaemon):
         return "warning", f"nothing runs at {address}; run gflowd start"
     if isinstance(error, Forbidden) and str(error).startswith("Refused:"):
-        return "problem", f"another account's daemon has {address}; {_OTHER_PORT}"
+        return "problem", f"another account's daemon has {address}, and says:{str(error).removeprefix('Refused:')}"
     return "problem", f"another program has {address}; stop it, or {_OTHER_PORT}"
 
 
