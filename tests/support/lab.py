@@ -223,7 +223,8 @@ class Lab:
         found = {}
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get(_MARK) == self._mark:
+                variables = process.environ()  # a tmux that root's daemon starts for an account has no mark
+                if variables.get(_MARK) == self._mark or variables.get("TMUX_TMPDIR") == str(self._tmux_dir):
                     found |= {member.pid: member for member in (process, *process.children(recursive=True))}
         return [process for process in found.values() if is_alive(process.pid)]
 
