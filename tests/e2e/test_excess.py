@@ -133,3 +133,11 @@ def test_daemon_refuses(capped, case):
 @pytest.mark.parametrize("word", ["1-4294967295", "sweep:1"])
 def test_selection_costs_what_it_selects_however_often_it_says_so(capped, word):
     assert len(capped.get(f"/jobs?limit=1&id={','.join([word] * 70_000)}")) == 1
+
+
+def test_later_task_that_is_too_long_once_filled_in_fails_alone(queue):
+    tasks = [{"parameters": {"a": value}} for value in ("x", "x" * 100_000)]
+    queue.http("POST", *submission(tasks, command="true " + "{a}" * 50, hold=False))
+    queue.output(1)
+    assert queue.ended(2)["state"] == "Failed"
+    assert "more than 4 MiB" in queue.out("gjob", "show", 2)

@@ -30,7 +30,7 @@ def pids_of(lab, job):
 def cramped():
     """A server whose state directory is on a disk of 2 MiB."""
     server = Server([("mount", "-t", "tmpfs", "-o", "size=2m,mode=755", "none", "/var/lib")])
-    server.state = server.inside("/var/lib/gflow")
+    server.state = server.from_outside("/var/lib/gflow")
     yield server
     server.close()
 
@@ -136,6 +136,7 @@ def test_damaged_or_newer_database_is_refused_and_left_as_it_is(queue):
     _overwritten("jobs_by_project")(database)  # which no start reads
     queue.run("gflowd", "start")
     assert "gflowd restore" in queue.refused("gqueue", "-a", "-P", "vision")
+    assert "gflowd restore" in queue.refused("gbatch", "-P", "vision", "true")
     assert queue.states() == {1: "Finished", 2: "Hold"}
 
 

@@ -96,3 +96,12 @@ def test_reservations_that_do_not_meet_each_other_are_not_added_up():
     core.reserve("a", 0, HOUR, count=2)
     core.reserve("b", HOUR, HOUR, count=2)
     assert core.reserve("c", 0, 2 * HOUR, count=2) == 3
+
+
+def test_number_of_reservations_is_limited_and_a_cancelled_one_makes_room():
+    core = Core(gpus=2)
+    first, *_ = [core.reserve("owner", hour * HOUR, HOUR, count=1) for hour in range(1000)]
+    with pytest.raises(Invalid, match="At most 1,000 reservations"):
+        core.reserve("owner", 0, HOUR, count=1)
+    core.do(CancelReservation(first))
+    assert core.reserve("owner", 0, HOUR, count=1) == 1001

@@ -94,7 +94,7 @@ class Server(Lab):
     def home(self, user):
         return self.root / "home" / user
 
-    def inside(self, path):
+    def from_outside(self, path):
         """A path of the namespace, as it is reached from here."""
         return Path(f"/proc/{self._keeper.pid}/root{path}")
 

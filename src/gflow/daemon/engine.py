@@ -21,6 +21,7 @@ from gflow.model.rules import Policy
 from gflow.scheduler.books import Books
 from gflow.scheduler.core import Scheduler
 from gflow.scheduler.events import Effect, Event, Exited, Launch, Outcome, Retime, Schedule, Signal, Terminate
+from gflow.store import damage
 from gflow.store.database import Store
 
 log = logging.getLogger(__name__)
@@ -165,8 +166,13 @@ class Engine:
 
     def _go_back(self, entries: list[_Entry], error: Exception) -> None:
         """Returns to what is stored. Callers are refused, and the machine's reports are kept for another try."""
-        is_storage = isinstance(error, sqlite3.OperationalError)
-        cause = f"the database cannot be written ({error})" if is_storage else f"internal error ({error!r})"
+        is_storage = True
+        if isinstance(error, sqlite3.OperationalError):
+            cause, remedy = f"the database cannot be written ({error})", "free some disk space and try again"
+        elif damage.is_damage(error):
+            cause, remedy = f"the database is damaged ({error})", damage.REMEDY
+        else:
+            cause, remedy, is_storage = f"internal error ({error!r})", "see the daemon's log", False
         if cause != self.store_fault:
             log.error("Nothing changes for now: %s", cause, exc_info=not is_storage)
         self.store_fault = cause
@@ -174,7 +180,6 @@ class Engine:
             if entry.reply is None:
                 self._unstored.append(entry)
             elif not entry.reply.done():
-                remedy = "free some disk space and try again" if is_storage else "see the daemon's log"
                 entry.reply.set_exception(Unavailable(f"Nothing was changed, because {cause}; {remedy}"))
         began = time.monotonic()
         try:
@@ -213,6 +218,8 @@ class Engine:
         environment, script, blob = job.spec.environment, job.spec.script_text, self.store.blob
         try:
             self.backend.launch(job, environment and blob(environment), script and blob(script))
+        except GflowError as refusal:
+            self.post(Exited(job.id, job.run, Ending(at=time.time(), error=str(refusal))))
         except Exception as error:  # or it would be Running for ever, and the other effects would be dropped
             log.exception("Job %d cannot be launched", job.id)
             self.post(Exited(job.id, job.run, Ending(at=time.time(), error=f"it could not be launched ({error!r})")))

@@ -87,9 +87,9 @@ class Service:
         self.engine.step()
         self._tasks.add(asyncio.create_task(self.watcher.run()))
         self._tasks.add(asyncio.create_task(observe(self.engine, self.settings.daemon.gpu_poll_interval_secs)))
+        self._tasks.add(asyncio.create_task(keep_digests(self.store)))
         if self.engine.store_fault is None:
-            self._tasks.add(asyncio.create_task(keep_digests(self.store)))
-        return (await configured).warnings
+            return (await configured).warnings
         configured.exception()
         self.engine.post(configure)
         return [f"nothing changes for now, because {self.engine.store_fault}"]

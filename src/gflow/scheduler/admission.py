@@ -7,10 +7,11 @@ from typing import Any
 
 from msgspec import structs
 
+from gflow.model.counts import check_dependency_count
 from gflow.model.errors import Invalid
 from gflow.model.gpus import is_model
 from gflow.model.job import ANYWHERE, After, Dependency, Job, Spec
-from gflow.model.limits import MAX_DEPENDENCIES, MAX_PROJECT_BYTES
+from gflow.model.limits import MAX_PROJECT_BYTES
 from gflow.model.units import format_duration, format_memory, plural
 from gflow.scheduler.books import Books
 from gflow.scheduler.demand import host_memory_mb, suitable_gpus
@@ -53,8 +54,7 @@ def last_attempt(books: Books, job: Job) -> Job:
 
 
 def _resolved(books: Books, dependencies: tuple[Dependency, ...]) -> tuple[Dependency, ...]:
-    if len(dependencies) > MAX_DEPENDENCIES:
-        raise Invalid(f"A job can have at most {MAX_DEPENDENCIES:,} dependencies; depend on sweep:ID instead")
+    check_dependency_count(len(dependencies))
     resolved: dict[Dependency, None] = {}
     for dependency in dependencies:
         if dependency.after is After.SAME_TASK:

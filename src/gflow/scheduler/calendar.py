@@ -1,7 +1,7 @@
 """Reservations: which may be made, and what they keep from other people's jobs."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gflow.model.errors import Invalid
@@ -36,6 +36,16 @@ def _active(reservations: Iterable[Reservation], at: float) -> list[Reservation]
     return [reservation for reservation in reservations if reservation.start <= at < reservation.end]
 
 
+def _at_each_start(reservations: Iterable[Reservation], earliest: float) -> Iterator[tuple[float, list[Reservation]]]:
+    """Each moment at which one begins, with those that are active then."""
+    beginning = defaultdict(list)
+    for reservation in reservations:
+        beginning[max(earliest, reservation.start)].append(reservation)
+    active: list[Reservation] = []
+    for at in sorted(beginning):
+        yield at, (active := _active(active + beginning[at], at))
+
+
 def unused_counts(
     reservations: Sequence[Reservation], gpus: Iterable[int], tenants: Iterable[Tenant], at: float, now: float
 ) -> tuple[set[int], Counter[str]]:
@@ -54,8 +64,8 @@ def fence(user: str, ahead: Sequence[Reservation], gpus: list[int], tenants: lis
     barred = {index for r in ahead if r.user != user for index in r.indices}
     own = {index for r in _active(ahead, now) if r.user == user for index in r.indices}
     allowances = []
-    for at in sorted({max(now, reservation.start) for reservation in ahead}):
-        free, owed = unused_counts(ahead, gpus, tenants, at, now)
+    for at, active in _at_each_start(ahead, now):
+        free, owed = unused_counts(active, gpus, tenants, at, now)
         mine = owed.pop(user, 0)
         if owed:
             allowances.append((free, max(mine, len(free) - owed.total())))
@@ -65,8 +75,7 @@ def fence(user: str, ahead: Sequence[Reservation], gpus: list[int], tenants: lis
 def check_fits(new: Reservation, existing: Sequence[Reservation], total: int) -> None:
     """Refuses a reservation that, at any moment of its window, does not fit beside the others."""
     overlapping = [r for r in existing if r.cancelled_at is None and r.start < new.end and new.start < r.end]
-    for at in sorted({max(new.start, reservation.start) for reservation in overlapping}):
-        active = _active(overlapping, at)
+    for _, active in _at_each_start(overlapping, new.start):
         indices = {index for reservation in active for index in reservation.indices}
         counted = sum(reservation.count for reservation in active)
         others = "; see reservation " + ", ".join(str(reservation.id) for reservation in active)

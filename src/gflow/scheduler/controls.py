@@ -4,6 +4,7 @@ from msgspec import structs
 
 from gflow.model.errors import Conflict, Invalid, NotFound
 from gflow.model.gpus import Machine
+from gflow.model.limits import MAX_RESERVATIONS
 from gflow.model.quotas import NO_LIMITS, Scope
 from gflow.model.reservations import Reservation
 from gflow.scheduler import calendar, events
@@ -124,6 +125,8 @@ def reserve(books: Books, event: events.Reserve, now: float) -> None:
         indices=tuple(sorted(event.indices or ())),
     )
     current = [reservation for reservation in books.controls.reservations if reservation.end > now]
+    if sum(reservation.cancelled_at is None for reservation in current) >= MAX_RESERVATIONS:
+        raise Invalid(f"At most {MAX_RESERVATIONS:,} reservations can be in force or ahead; join or cancel some")
     calendar.check_fits(new, current, total)
     books.set_controls(
         reservations=tuple(sorted([*current, new], key=lambda reservation: (reservation.start, reservation.id))),

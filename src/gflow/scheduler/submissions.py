@@ -6,20 +6,13 @@ from typing import Any
 from msgspec import structs
 
 from gflow.model.access import Actor
-from gflow.model.errors import Conflict, Invalid, NotFound, TooLarge
+from gflow.model.counts import check_job_count
+from gflow.model.errors import Conflict, Invalid, NotFound
 from gflow.model.job import After, Dependency, Job, Spec
-from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
 from gflow.model.states import State
 from gflow.scheduler import admission, rights
 from gflow.scheduler.books import Books
 from gflow.scheduler.events import Redo, Request, Submit
-
-
-def _check_count(count: int) -> None:
-    if not count:
-        raise Invalid("Batch must contain at least one job")
-    if count > MAX_JOBS_PER_SUBMISSION:
-        raise TooLarge(f"A submission holds at most {MAX_JOBS_PER_SUBMISSION:,} jobs, not {count:,}; split it")
 
 
 def _spelled_out(books: Books, request: Request) -> Iterator[Request]:
@@ -45,7 +38,7 @@ def _spelled_out(books: Books, request: Request) -> Iterator[Request]:
 
 
 def submit(books: Books, event: Submit, now: float) -> None:
-    _check_count(sum(len(request.tasks) for request in event.requests))
+    check_job_count(sum(len(request.tasks) for request in event.requests))
     requests = [part for request in event.requests for part in _spelled_out(books, request)]
     specs = [admission.admitted(books, rights.entitled(books, request, event.by)) for request in requests]
     admission.check_queue_quotas(books, zip(specs, (len(request.tasks) for request in requests), strict=True))
@@ -182,7 +175,7 @@ def _successor(books: Books, job_id: int, new_ids: dict[int, int]) -> int:
 def redo(books: Books, event: Redo, now: float) -> None:
     named, dependents = redo_sources(books, event.ids, event.cascade, event.by)
     sources = named + dependents
-    _check_count(len(sources))
+    check_job_count(len(sources))
     new_ids = {source.id: books.next_id + position for position, source in enumerate(sources)}
     for job in named:
         rights.check_may_change(job, event.by, event.changes)

@@ -10,6 +10,8 @@ import msgspec
 
 from gflow.model.errors import Unavailable
 
+REMEDY = "restore a backup with gflowd restore"
+
 
 def is_damage(error: BaseException) -> bool:
     """SQLite's subclasses are for other things, such as a full disk. MessagePack is decoded only from stored rows."""
@@ -17,7 +19,7 @@ def is_damage(error: BaseException) -> bool:
 
 
 def refusal(path: str, cause: object) -> Unavailable:
-    return Unavailable(f"The database {path} is damaged ({cause}); restore a backup with gflowd restore")
+    return Unavailable(f"The database {path} is damaged ({cause}); {REMEDY}")
 
 
 @contextmanager

@@ -10,11 +10,10 @@ from typing import TypeVar
 
 import msgspec
 
-from gflow.model.errors import Unavailable
 from gflow.model.job import Job, Spec
 from gflow.model.rules import Usage
 from gflow.model.states import LIVE, State
-from gflow.store import rows, schema
+from gflow.store import damage, rows, schema
 
 IN_MEMORY = ":memory:"
 
@@ -51,15 +50,9 @@ def _open(path: str) -> sqlite3.Connection:
 
 class Store:
     def __init__(self, path: str) -> None:
-        try:
+        with damage.explained(path):
             self.connection = _open(path)
             self._last_id = self._highest_id()
-        except sqlite3.OperationalError as error:
-            raise Unavailable(f"Cannot open the database {path}: {error}") from None
-        except sqlite3.DatabaseError as error:
-            raise Unavailable(
-                f"The database {path} is damaged ({error}); restore a backup with gflowd restore"
-            ) from None
         self._spec = lru_cache(maxsize=512)(self._read_spec)
 
     def close(self) -> None:

@@ -38,7 +38,8 @@ def _read(parser: Parser, text: str, origin: str) -> Namespace:
                 raise Invalid(
                     f"{stray[0]!r} is not an option; quote a value that has spaces, or put # before a comment"
                 )
-            if barred := _NOT_IN_SCRIPTS.intersection(word.partition("=")[0] for word in words):
+            names = (word.partition("=")[0] if word.startswith("--") else word[:2] for word in words)
+            if barred := _NOT_IN_SCRIPTS.intersection(names):
                 raise Invalid(f"{barred.pop()} belongs on the command line")
             parser.parse_args(words, found)
             if sum(getattr(found, name) is not None for name in DEPENDENCY_OPTIONS) > 1:

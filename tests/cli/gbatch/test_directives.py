@@ -1,0 +1,12 @@
+import pytest
+
+from gflow.cli.gbatch import directives
+from gflow.cli.gbatch.options import make_parser
+from gflow.model.errors import Invalid
+
+
+@pytest.mark.parametrize("line", ["-h", "-hnow", "-Vg1", "--version", "--config=x"])
+def test_no_directive_ends_the_command_as_if_it_had_succeeded(line):
+    parser = make_parser()
+    with pytest.raises(Invalid, match=r"line 2: .* belongs on the command line"):
+        directives.apply(parser, parser.parse_args([]), f"#!/bin/sh\n# GFLOW {line}\ntrue", "job.sh")
