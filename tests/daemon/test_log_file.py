@@ -1,8 +1,12 @@
+import asyncio
 import os
+import threading
 
 import pytest
 
+from gflow.daemon import log_file
 from gflow.daemon.log_file import LogFile
+from gflow.model.errors import Unavailable
 
 
 @pytest.mark.parametrize(
@@ -18,3 +22,24 @@ def test_last_lines_are_those_that_a_split_gives(tmp_path, content, lines):
 def test_what_is_no_plain_file_is_no_log(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     assert [LogFile.open(bytes(tmp_path / name)) for name in ("fifo", ".", "missing")] == [None] * 3
+
+
+def test_reads_that_hang_are_given_up_and_hold_few_threads_and_no_other_owner(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_file, "_PATIENCE_SECS", 0.5)
+    (tmp_path / "log").write_bytes(b"text")
+    answered, entered = threading.Event(), []
+
+    def hang():
+        entered.append(True)
+        answered.wait()
+
+    async def read_both():
+        dead, sound = (LogFile(b"", os.open(tmp_path / "log", os.O_RDONLY), owner) for owner in (-1, -2))
+        with dead, sound:
+            results = await asyncio.gather(*(dead.do(hang) for _ in range(50)), return_exceptions=True)
+            assert ({type(result) for result in results}, len(entered)) == ({Unavailable}, 8)
+            assert await sound.do(sound.read, 0) == b"text"
+            answered.set()
+            assert await dead.do(dead.size) == 4
+
+    asyncio.run(read_both())

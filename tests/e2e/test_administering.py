@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+from gflow.backends.local.protocol import read_record
 from gflow.machine import errands
 from tests.store.old_states import job, save, split
 from tests.support.lab import until
@@ -84,3 +85,18 @@ def test_file_that_never_opens_is_given_up_on(monkeypatch):
     with pytest.raises(OSError, match="does not answer"):
         errands.open_as(65534, b"")
     assert psutil.Process().children() == before
+
+
+def test_job_that_is_stuck_in_its_start_can_be_cancelled(queue):
+    """A stopped shepherd is as deaf as one that waits for a dead mount."""
+    tool = queue.work / "conda"
+    tool.write_text("#!/bin/sh\ntouch activating\nexec sleep 600\n")
+    tool.chmod(0o755)
+    stuck = queue.submit("--gpus", "2", "--grace", "0", "--conda-env", "study", "true", env={"CONDA_EXE": str(tool)})
+    until((queue.work / "activating").exists, "the activation")
+    os.kill(read_record(queue.state / "runs" / f"{stuck}.1.record")["shepherd"], signal.SIGSTOP)
+    following = queue.submit("--gpus", "2", "echo next")
+    queue.run("gcancel", stuck)
+    assert queue.output(following) == "next\n"
+    assert queue.job(stuck)["state"] == "Cancelled"
+    assert not [process for process in queue.processes() if process.name() == "sleep"]

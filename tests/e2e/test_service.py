@@ -191,3 +191,15 @@ def test_a_system_unit_is_installed_through_the_system_manager(lab, systemd, mon
     assert gflowd.main(["service", "uninstall", "--system"]) == 0
     assert systemd.calls() == ["daemon-reload", "enable", "restart", "disable --now", "daemon-reload"]
     assert os.listdir(lab.work) == []
+
+
+def test_secrets_stay_out_of_the_unit(lab):
+    variables = {
+        "GFLOW_NOTIFICATIONS__WEBHOOKS": "s3cret",
+        "GFLOW_CLIENT__TOKEN": "s3cret",
+        "GFLOW_RESOURCES__GPUS": "3",
+    }
+    result = lab.run("gflowd", "service", "install", "--print", env=variables)
+    assert "GFLOW_RESOURCES__GPUS=3" in result.stdout
+    assert "s3cret" not in result.stdout + result.stderr
+    assert result.stderr.count("set it in secrets.toml") == 2

@@ -12,7 +12,7 @@ from gflow.store import schema
 from gflow.store.database import Store
 
 FORMATS = Path(__file__).with_name("formats")
-VERSIONS = sorted(int(dump.stem) for dump in FORMATS.glob("*.sql"))
+VERSIONS = range(1, len(schema.MIGRATIONS) + 1)
 
 
 def create(path, version):
@@ -34,11 +34,12 @@ def test_database_is_served_as_it_was_and_its_held_job_runs(lab, version):
     lab.state.mkdir(parents=True)
     create(lab.state / "gflow.db", version)
     lab.start()
-    for route, expected in json.loads((FORMATS / f"{version}.json").read_text()).items():
+    answers = json.loads((FORMATS / f"{version}.json").read_text())
+    for route, expected in answers.items():
         assert as_far_as(lab.get(route), expected) == expected
     lab.run("gjob", "release", 9)
     assert (lab.output(9), lab.job(9)["gpu_ids"]) == ("variable \udcff \udcff\n", [1])
-    assert lab.submit("true") == 11
+    assert lab.submit("true") == len(answers["/jobs"]) + 1
 
 
 @pytest.mark.parametrize("version", VERSIONS)

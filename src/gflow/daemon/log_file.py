@@ -1,33 +1,66 @@
 """Reading parts of a log that may be gigabytes long."""
 
 import asyncio
+import errno
 import os
 import stat
-from typing import TYPE_CHECKING, Self
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from io import FileIO
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from gflow.machine.errands import open_as
+from gflow.machine.threads import in_own_thread
+from gflow.model.errors import Unavailable
 from gflow.model.job import Job
 
 if TYPE_CHECKING:
     from gflow.daemon.service import Service
 
+T = TypeVar("T")
+
 _CHUNK = 1 << 18
+_PATIENCE_SECS = 15
+_NO_ANSWER = "The log's file system does not answer"
+_threads_of: dict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(8))
+
+
+async def _patiently(owner: int | None, work: Callable[[], T]) -> T:
+    """A dead mount holds a few threads for each owner at most, and never the loop."""
+    try:
+        async with asyncio.timeout(_PATIENCE_SECS):
+            await _threads_of[owner].acquire()
+            result = in_own_thread(work)
+            result.add_done_callback(lambda _: _threads_of[owner].release())
+            return await asyncio.shield(result)
+    except TimeoutError:
+        raise Unavailable(_NO_ANSWER) from None
 
 
 class LogFile:
-    def __init__(self, path: bytes, descriptor: int) -> None:
-        self.path, self._descriptor = path, descriptor
+    """Its plain methods block, so the daemon calls them through `do`."""
+
+    def __init__(self, path: bytes, descriptor: int, owner: int | None) -> None:
+        self.path, self._file, self._owner = path, FileIO(descriptor), owner
+
+    @property
+    def _descriptor(self) -> int:
+        return self._file.fileno()
 
     @classmethod
     def open(cls, path: bytes, owner: int | None = None, is_ours: bool = False) -> Self | None:
-        """Blocks. Only a file that the daemon made, and no link in its place, is opened with the daemon's rights."""
+        """Only a file that the daemon made, and no link in its place, is opened with the daemon's rights."""
         try:
             is_trusted = owner is None or (is_ours and not os.path.islink(path))
             descriptor = open_as(os.geteuid() if is_trusted or owner is None else owner, path)
-        except OSError:
+        except OSError as error:
+            if error.errno == errno.ETIMEDOUT:
+                raise Unavailable(_NO_ANSWER) from None
             return None
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
-            return cls(path, descriptor)
+            return cls(path, descriptor, owner)
         os.close(descriptor)
         return None
 
@@ -35,7 +68,10 @@ class LogFile:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        os.close(self._descriptor)
+        threading.Thread(target=self._file.close, daemon=True).start()  # closing, too, may wait for the server
+
+    async def do(self, method: Callable[..., T], *arguments: object) -> T:
+        return await _patiently(self._owner, lambda: method(*arguments))
 
     def hand_to(self, owner: int) -> None:
         """For a log from before its owner could open it. One with a second name is still gflow's too."""
@@ -78,11 +114,11 @@ class LogFile:
 
 
 async def open_log(service: "Service", job: Job | None) -> LogFile | None:
-    """In a thread, since it may be on a server that does not answer. A file of that name is no log before the start."""
+    """A file of that name is no log before the start."""
     if job is not None:
         await service.clusters.refresh_log(job)
     path = service.engine.backend.log_path(job) if job is not None and job.run else None
     if job is None or path is None:
         return None
     is_ours = job.spec.output is None and os.path.dirname(path) == os.fsencode(service.state.logs)
-    return await asyncio.to_thread(LogFile.open, path, job.spec.uid, is_ours)
+    return await _patiently(job.spec.uid, partial(LogFile.open, path, job.spec.uid, is_ours))

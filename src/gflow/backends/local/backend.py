@@ -5,8 +5,8 @@ import json
 import logging
 import os
 import re
+import signal
 import socket
-import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
@@ -24,6 +24,7 @@ from gflow.config import premises
 from gflow.config.paths import StateDir
 from gflow.machine import host
 from gflow.machine.errands import is_another
+from gflow.machine.threads import in_own_thread
 from gflow.model.gpus import Machine
 from gflow.model.job import Audience, Ending, Job, Stop
 from gflow.model.text import printable, to_bytes
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECS = 1.0
 _REQUEUE_NOTICE_SECS = 1.0  # a job that asks for its own requeue must hear the answer first
+_STUCK_SECS = 3.0
 _REBOOTED = "the machine was restarted while it ran"
 _SHEPHERD_KILLED = "the process that supervised it was killed"
 
@@ -119,6 +121,7 @@ class LocalBackend:
     def terminate(self, job: Job) -> None:
         if run := self._runs.get(job.id):
             run.order({"op": "stop", "after": _REQUEUE_NOTICE_SECS if job.stop is Stop.REQUEUE else 0})
+            asyncio.get_running_loop().call_later(run.grace + _STUCK_SECS, _end_if_stuck, run)
 
     def signal(self, job: Job, number: int, audience: Audience) -> None:
         if run := self._runs.get(job.id):
@@ -233,6 +236,16 @@ class LocalBackend:
             self._spawn(self._sessions.close(run.name, run.tmux_home))
 
 
+def _end_if_stuck(run: _Run) -> None:
+    """A shepherd that waits for a dead mount hears no order, and only KILL interrupts that wait."""
+    is_connected = run.writer is not None  # so the pid is still its own
+    record = read_record(f"{run.path}.record") if is_connected else {}
+    if "shepherd" in record and record.keys().isdisjoint(("main", "ending")):
+        log.warning("Job %d is stuck in its start, perhaps on a file system that does not answer", run.job_id)
+        with suppress(OSError):
+            os.kill(record["shepherd"], signal.SIGKILL)
+
+
 def _ending_of(record: Message) -> Ending:
     fields = record["ending"]
     if fields.get("error"):
@@ -241,21 +254,9 @@ def _ending_of(record: Message) -> Ending:
 
 
 async def _end_orphans(run: _Run, record: Message) -> bool:
-    """In a thread that does not keep the daemon from exiting; the next daemon would take it up again."""
-    loop = asyncio.get_running_loop()
-    result: asyncio.Queue[bool | OSError] = asyncio.Queue()
-
-    def work() -> None:
-        try:
-            found: bool | OSError = orphans.end(run.mark, record, run.grace)
-        except OSError as error:
-            found = error
-        with suppress(RuntimeError):
-            loop.call_soon_threadsafe(result.put_nowait, found)
-
     while True:
-        threading.Thread(target=work, daemon=True).start()
-        if isinstance(found := await result.get(), bool):
-            return found
-        log.error("Cannot yet end the processes of job %d: %s", run.job_id, found)
+        try:
+            return await in_own_thread(lambda: orphans.end(run.mark, record, run.grace))
+        except OSError as error:
+            log.error("Cannot yet end the processes of job %d: %s", run.job_id, error)
         await asyncio.sleep(_RETRY_SECS)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import pwd
+import re
 from argparse import Namespace
 
+from gflow.cli import program
 from gflow.cli.gflowd import units
 from gflow.cli.gflowd.files import write_whole
 from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
@@ -17,6 +19,7 @@ from gflow.model.errors import Conflict, Forbidden, Invalid, Unavailable
 from gflow.model.text import printable
 
 _CARRIED = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "PATH", "LD_LIBRARY_PATH", "GFLOW_TIMEZONE")
+_MAY_BE_SECRET = "GFLOW_(NOTIFICATIONS__(?!ENABLED$)|.*__(TOKEN|PASSWORD)$)"
 _LINGERING = "/var/lib/systemd/linger"
 
 
@@ -102,11 +105,10 @@ def _manager(options: Namespace) -> Manager:
 
 def _variables() -> dict[str, str]:
     """Those that decide which directories, settings, driver and programs the daemon finds."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name in _CARRIED or (name.startswith("GFLOW_") and "__" in name and not name.startswith("GFLOW_PARAM_"))
-    }
+    names = [name for name in os.environ if name in _CARRIED or re.match("GFLOW_(?!PARAM_).*__", name)]
+    secret = [name for name in names if re.match(_MAY_BE_SECRET, name.upper())]
+    program.warn([f"{name} is left out, since others can read a unit; set it in secrets.toml" for name in secret])
+    return {name: os.environ[name] for name in names if name not in secret}
 
 
 def _lingers() -> bool:

@@ -1,6 +1,5 @@
-"""Routes that read a job's log. Files are touched in threads, since one may be on a server that does not answer."""
+"""Routes that read a job's log."""
 
-import asyncio
 from typing import Annotated
 
 from aiohttp import web
@@ -77,7 +76,7 @@ async def log_content(request: web.Request) -> web.Response:
         return reply(None, 404)
     lines, max_bytes = min(max(wanted.tail, 1), 20000), min(max(wanted.max_bytes, 1), 4 << 20)
     with log:
-        size, truncated, content = await asyncio.to_thread(log.excerpt, lines, max_bytes)
+        size, truncated, content = await log.do(log.excerpt, lines, max_bytes)
     return reply(LogContent(job_id, readable(log.path), size, truncated, readable(content)))
 
 
@@ -101,13 +100,13 @@ async def log_bytes(request: web.Request) -> web.StreamResponse:
         cause = "it wrote to the terminal of a grun" if job.spec.terminal else cause
         raise NotFound(f"Log for job {job.id} is not available: {cause}")
     with log:
-        start = wanted.offset if wanted.last is None else await asyncio.to_thread(log.start_of_last, wanted.last)
+        start = wanted.offset if wanted.last is None else await log.do(log.start_of_last, wanted.last)
         response = await stream(request, "application/octet-stream", {"x-log-offset": str(start)})
         at, lines_left = start, wanted.first
-        end = None if wanted.follow else log.size()
+        end = None if wanted.follow else await log.do(log.size)
         while lines_left != 0 and (end is None or at < end):
             was_live = may_grow()
-            data = await asyncio.to_thread(log.read, at, lines_left)
+            data = await log.do(log.read, at, lines_left)
             if data:
                 await response.write(data)
                 at += len(data)

@@ -182,13 +182,13 @@ class Notifier:
 
     async def _log_tail(self, job_id: int) -> str | None:
         def read(file: LogFile) -> bytes:
-            with file:
-                return file.read(max(0, file.size() - _TAIL_READ_BYTES))
+            return file.read(max(0, file.size() - _TAIL_READ_BYTES))
 
         job = self._engine.job(job_id)
         with suppress(OSError, GflowError):  # the mail is worth more than its log, which may be on a dead server
             async with asyncio.timeout(_TAIL_SECS):
                 if file := job and await self._open_log(job):
-                    lines = plain_lines(await asyncio.to_thread(read, file))
+                    with file:
+                        lines = plain_lines(await file.do(read, file))
                     return end_of("\n".join(lines[-_TAIL_LINES:]), _TAIL_BYTES)
         return None
