@@ -6,7 +6,7 @@ import sys
 import time
 
 from gflow.cli.program import complain
-from gflow.client.client import Client
+from gflow.client.client import Client, exit_status
 from gflow.model.units import format_duration
 
 TYPE_CHECKING = False
@@ -19,7 +19,7 @@ _AWAY_NOTICE_SECS = 5
 
 def exit_code_of(ending: Json) -> int:
     """As a shell would report a job that did not succeed. Never 0."""
-    return int(ending.get("exit_code") or (128 + ending["signal"] if ending.get("signal") else 1))
+    return exit_status(ending) or 1
 
 
 def _line(report: Json, elapsed: float) -> str:

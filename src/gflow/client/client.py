@@ -57,6 +57,12 @@ def run_time(job: Json, now: float) -> float | None:
     return (now if job["finished_at"] is None else seconds_of(job["finished_at"])) - seconds_of(job["started_at"])
 
 
+def exit_status(job: Json) -> int | None:
+    """As a shell reports it."""
+    status: int | None = 128 + job["signal"] if job.get("signal") else job.get("exit_code")
+    return status
+
+
 def _time_until(deadline: float | None, at_least: float) -> float | None:
     return None if deadline is None else min(max(deadline - time.monotonic(), at_least), 86400)
 

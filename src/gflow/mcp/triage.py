@@ -2,7 +2,7 @@
 
 import time
 
-from gflow.client.client import Client, run_time, seconds_of
+from gflow.client.client import Client, exit_status, run_time, seconds_of
 from gflow.client.reasons import shown_reason
 from gflow.mcp.causes import cause_of
 from gflow.mcp.logs import EndOfLog, read_window, shortened
@@ -64,7 +64,7 @@ def triage_job(client: Client, wanted: EndOfLog) -> Triage:
         gpu_ids=job["gpu_ids"],
         runtime_secs=run_time(job, now),
         wait_secs=max(0.0, (seconds_of(waited_until) if waited_until else now) - seconds_of(job["submitted_at"])),
-        exit_status=128 + job["signal"] if job["signal"] else job["exit_code"],
+        exit_status=exit_status(job),
         exit_status_note=note,
         cause=cause.name if cause else None,
         evidence=cause.evidence if cause else None,

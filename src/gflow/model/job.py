@@ -131,6 +131,9 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     notify_emails: tuple[str, ...] = ()
     notify_events: tuple[str, ...] = ()
 
+    def grace_or(self, default: int) -> int:
+        return default if self.grace_secs is None else self.grace_secs
+
 
 class Task(Struct, frozen=True, gc=False):
     """What sets one job of a submission apart from the others."""

@@ -60,10 +60,6 @@ class Tenant(NamedTuple):
     """When its processes are gone at the latest."""
 
 
-def grace_of(spec: Spec, policy: Policy) -> int:
-    return policy.grace_secs if spec.grace_secs is None else spec.grace_secs
-
-
 def demand_of(spec: Spec, policy: Policy) -> tuple[Shape, Size]:
     group = None if spec.max_concurrent is None else spec.group
     shape = Shape(
@@ -75,7 +71,7 @@ def demand_of(spec: Spec, policy: Policy) -> tuple[Shape, Size]:
         spec.shared and spec.gpus > 0,
         spec.preemptible,
         spec.time_limit is None,
-        grace_of(spec, policy),
+        spec.grace_or(policy.grace_secs),
         spec.cpus,
         spec.gpu_model,
     )

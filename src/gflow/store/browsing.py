@@ -6,7 +6,6 @@ Each is a generator that reads a bounded stretch of an index at a time, with no 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from gflow.model.job import PastRun
@@ -35,8 +34,6 @@ _NAME = "lower('gjob-' || id || coalesce('-' || name_suffix, '') || ' ' || coale
 # These two are spelled as in the index jobs_by_gpu_use.
 _LAST_USE = "coalesce(finished_at, 1e18)"
 _USED_A_GPU = "(gpu_ids <> '' OR preempted_runs IS NOT NULL)"
-
-_decode_parameters = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -176,6 +173,6 @@ def task_outcomes(store: Store, sweep: int) -> Iterator[list[TaskOutcome]]:
         for source, values in _stretches(store, Filter(sweep=sweep), state, _ROWS_AT_ONCE):
             found = store.connection.execute(f"SELECT id, finished_at - started_at, parameters {source}", values)
             yield [
-                TaskOutcome(job_id, state, seconds, _decode_parameters(parameters) if parameters else {})
+                TaskOutcome(job_id, state, seconds, rows.decode_parameters(parameters) if parameters else {})
                 for job_id, seconds, parameters in found
             ]

@@ -37,7 +37,7 @@ _PLAIN_TASK = Task()
 decode_runs = msgspec.json.Decoder(tuple[PastRun, ...]).decode
 decode_measured = msgspec.json.Decoder(Measured).decode
 _decode_remote = msgspec.json.Decoder(Remote).decode
-_decode_parameters = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+decode_parameters = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 
 
 def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
@@ -86,7 +86,7 @@ def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
     return Job(
         id=job_id,
         spec=spec,
-        task=_PLAIN_TASK if plain else Task(name, index, parameters and _decode_parameters(parameters), command),
+        task=_PLAIN_TASK if plain else Task(name, index, parameters and decode_parameters(parameters), command),
         sweep=sweep,
         submitted_at=submitted_at,
         state=_STATES[state],

@@ -158,7 +158,7 @@ class LocalBackend:
 
     def _new_run(self, job: Job) -> _Run:
         name = f"{job.id}.{job.run}"
-        grace = plans.grace_of(job, self._options)
+        grace = job.spec.grace_or(self._options.grace_secs)
         return _Run(job, os.path.join(self._state.runs, name), f"{self._instance}.{name}", grace)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

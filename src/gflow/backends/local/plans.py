@@ -150,10 +150,6 @@ def limits_for(job: Job, machine: Machine, mark: str, options: Options) -> Limit
     }
 
 
-def grace_of(job: Job, options: Options) -> int:
-    return options.grace_secs if job.spec.grace_secs is None else job.spec.grace_secs
-
-
 def plan_for(
     job: Job,
     environment: dict[str, str],
@@ -190,7 +186,7 @@ def plan_for(
         "terminal": "lent" if spec.terminal is not None else "own" if options.tmux else "none",
         "lender": None if spec.terminal is None else from_bytes(spec.terminal),
         "limit": spec.time_limit,
-        "grace": grace_of(job, options),
+        "grace": job.spec.grace_or(options.grace_secs),
         "warning": None if warning is None else (warning.signal, warning.lead_secs, warning.main_only),
         "warns_tasks": spec.slurm is not None,
         "error_log": None if spec.error_output is None else _output_path(job, from_bytes(spec.error_output)),

@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections import Counter
 
 from gflow.cli import table
-from gflow.client.client import Client, run_time
+from gflow.client.client import Client, exit_status, run_time
 from gflow.model.errors import Invalid
 from gflow.model.references import parse_reference
 from gflow.model.units import format_duration
@@ -49,9 +49,8 @@ def _rows(tasks: list[Json], for_people: bool) -> list[list[str]]:
         trailing.append("command")
 
     def cell(task: Json, key: str) -> str:
-        if key == "exit_code" and task["signal"]:
-            return str(128 + task["signal"])
-        return ("-" if for_people else "") if task[key] is None else str(task[key])
+        value = exit_status(task) if key == "exit_code" else task[key]
+        return ("-" if for_people else "") if value is None else str(value)
 
     own = str.upper if for_people else str
     # A parameter may be called `id` or `time`, and a spreadsheet needs its columns apart.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from gflow.client.client import run_time, seconds_of
+from gflow.client.client import exit_status, run_time, seconds_of
 from gflow.client.reasons import shown_reason
 from gflow.model.states import SHORT, WAITING, State
 from gflow.model.units import format_duration, format_memory
@@ -45,9 +45,7 @@ def _start(job: Json) -> str:
 
 
 def _exit(job: Json) -> str:
-    if job.get("signal"):
-        return str(128 + job["signal"])  # as a shell, and gjob wait, report it
-    return "-" if job.get("exit_code") is None else str(job["exit_code"])
+    return "-" if (status := exit_status(job)) is None else str(status)
 
 
 def _usage(key: str, form: Callable[[int], str]) -> Callable[[Json], str]:

@@ -18,7 +18,7 @@ _FINEST = 1 / 300
 
 class Bar(Struct, kw_only=True, omit_defaults=True, gc=False):
     kind: str
-    """The job's state, or Preempted, Expected or Many."""
+    """The job's state, or Preempted, Requeued, Expected or Many."""
     start: float
     end: float | None
     """For a job that runs or is expected, when its limit is reached; null if it has none."""
@@ -60,7 +60,7 @@ def _bars(engine: Engine, use: browsing.GpuUse) -> Iterator[tuple[tuple[int, ...
         return Bar(kind=kind, start=start, end=end, job=use.job, name=use.name_suffix, user=use.user)
 
     for run in use.preempted_runs:
-        yield run.gpus, bar("Preempted", run.start, run.end)
+        yield run.gpus, bar("Requeued" if run.requeued else "Preempted", run.start, run.end)
     if use.started_at is not None:
         end = use.finished_at
         if (live := engine.books.jobs.get(use.job)) and live.spec.time_limit is not None:
