@@ -57,6 +57,8 @@ COMMANDS = {
     "endless script": ("/dev/zero", None, "4 MiB"),
     "directives": ("input", lambda: script(*["--notify-email u1@localhost"] * 100_000), "1,000"),
     "long directive": ("input", lambda: script("--name " + "x" * 4_000_000), "64 KiB"),
+    "Slurm's directives": ("input", lambda: "#SBATCH -G1\n" * 250_000 + "true", "1,000 #SBATCH"),
+    "Slurm's long directive": ("input", lambda: f"#SBATCH -J '{'x' * 4_000_000}'\ntrue", "64 KiB"),
     "endless parameter file": ("--param-file /dev/zero true", None, "64 MiB"),
     "rows": ("--param-file input true", lambda: "a\n" + "1\n" * 100_001, "100,000 rows"),
     "blank rows": ("--param-file input true", lambda: "\n" * (60 * MIB), "2,000,000 lines"),
@@ -82,6 +84,21 @@ def test_command_refuses(capped, case):
         assert message in capped.refused(*CAPS, "gbatch", *arguments.split(" "))
     finally:
         path.unlink()
+
+
+LOOK_ALIKES = {
+    "ranges of hosts": ("scontrol show hostnames " + "[1-65536]" * 1000, "65,536 hosts"),
+    "long host": ("scontrol show hostnames " + "x" * 100_000 + "[1-65536]", "255 characters"),
+    "open brackets": ("scontrol show hostnames " + "[" * 100_000, "do not match"),
+    "tasks": ("scancel " + ",".join(f"{n}_[1-100000]" for n in range(1, 1001)), "200,000 jobs"),
+}
+
+
+@pytest.mark.parametrize("case", LOOK_ALIKES)
+def test_look_alike_refuses(capped, case):
+    command, message = LOOK_ALIKES[case]
+    capped.run("gflow", "slurm", "install", "bin")
+    assert message in capped.refused(*CAPS, *f"bin/{command}".split(" "))
 
 
 def test_import_refuses_an_endless_file(capped):

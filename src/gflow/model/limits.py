@@ -11,6 +11,7 @@ MAX_PARAMETER_VALUES = 4_000_000  # of all the jobs of a submission
 MAX_JSON_COMMAS = 5_000_000
 MAX_FILE_LINES = 2_000_000  # a spreadsheet may save all of its 1,048,576 rows
 MAX_SHORTHANDS = 1000
+MAX_DIRECTIVES, MAX_DIRECTIVE_BYTES = 1000, 64 << 10  # of one script
 MAX_VALUE_BYTES = 128 << 10  # what Linux takes as one argument or variable
 MAX_TEMPLATE_BYTES = 256 << 10
 MAX_COMMAND_BYTES = 4 << 20

@@ -6,8 +6,8 @@ from argparse import Namespace
 from gflow.cli.job_options import DEPENDENCY_OPTIONS
 from gflow.cli.parser import Parser
 from gflow.model.errors import GflowError, Invalid, TooLarge
+from gflow.model.limits import MAX_DIRECTIVE_BYTES, MAX_DIRECTIVES
 
-_MOST_DIRECTIVES, _MOST_BYTES = 1000, 64 << 10
 _DIRECTIVE = r"# GFLOW(?:\s+(.*))?"
 _BEFORE_COMMENT = r"""(?:[^'"#\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\S)#)*+(?=#|$)"""
 _NOT_IN_SCRIPTS = {"-h", "--help", "-V", "--version", "--config", "--commands"}
@@ -24,10 +24,10 @@ def _read(parser: Parser, text: str, origin: str) -> Namespace:
         if not directive:
             continue
         count, size = count + 1, size + len(line)
-        if count > _MOST_DIRECTIVES or size > _MOST_BYTES:
+        if count > MAX_DIRECTIVES or size > MAX_DIRECTIVE_BYTES:
             raise TooLarge(
-                f"{origin}, line {number}: a script can have at most {_MOST_DIRECTIVES:,} directives, of "
-                f"{_MOST_BYTES >> 10} KiB in all; put long lists of values in a --param-file"
+                f"{origin}, line {number}: a script can have at most {MAX_DIRECTIVES:,} directives, of "
+                f"{MAX_DIRECTIVE_BYTES >> 10} KiB in all; put long lists of values in a --param-file"
             )
         try:
             body = re.match(_BEFORE_COMMENT, directive[1] or "")

@@ -1,5 +1,6 @@
 """Command lines as getopt_long reads them. Neither argparse nor `getopt` has its optional values."""
 
+import re
 import sys
 from collections.abc import Sequence
 
@@ -116,6 +117,11 @@ def _next_word(left: list[str], option: str) -> str:
 def listed(given: Given, name: str) -> list[str]:
     """The items of a comma list, of which repeats add up."""
     return [item.strip() for each, value in given if each == name for item in value.split(",") if item.strip()]
+
+
+def bracketed_items(text: str) -> list[str]:
+    """Of a list such as `a[1,2],b`, whose commas in brackets separate nothing."""
+    return re.findall(r"(?:\[[^][]*\]|[^,\s])+", text)
 
 
 def count(text: str, option: str, lowest: int = 1, highest: int = MAX_ID) -> int:

@@ -1,11 +1,13 @@
 """Slurm's short form for lists of hosts."""
 
 import re
-from itertools import islice, product
+from itertools import product
+from math import prod
 
+from gflow.cli.slurm.arguments import bracketed_items
 from gflow.model.errors import Invalid, TooLarge
 
-_MOST_HOSTS = 65_536
+_MOST_HOSTS, _LONGEST_NAME = 65_536, 255
 
 
 def _numbers(ranges: str, whole: str) -> list[str]:
@@ -21,12 +23,16 @@ def _numbers(ranges: str, whole: str) -> list[str]:
 
 def expand(text: str) -> list[str]:
     hosts: list[str] = []
-    for word in re.findall(r"(?:\[[^]]*\]|[^,\s])+", text):
-        parts = re.split(r"\[([^]]*)\]", word)
+    for word in bracketed_items(text):
+        parts = re.split(r"\[([^][]*)\]", word)
         if any("[" in part or "]" in part for part in parts):
             raise Invalid(f"Invalid hostlist {text!r}; its brackets do not match")
-        choices = [_numbers(part, text) if at % 2 else [part] for at, part in enumerate(parts)]
-        hosts += map("".join, islice(product(*choices), _MOST_HOSTS + 1))
-        if len(hosts) > _MOST_HOSTS:
-            raise TooLarge(f"A hostlist can have at most {_MOST_HOSTS:,} hosts")
+        choices: list[list[str]] = []
+        for at, part in enumerate(parts):
+            choices.append(_numbers(part, text) if at % 2 else [part])
+            if len(hosts) + prod(map(len, choices)) > _MOST_HOSTS:
+                raise TooLarge(f"A hostlist can have at most {_MOST_HOSTS:,} hosts")
+            if sum(len(choice[0]) for choice in choices) > _LONGEST_NAME:
+                raise TooLarge(f"A host's name can have at most {_LONGEST_NAME} characters")
+        hosts += map("".join, product(*choices))
     return hosts

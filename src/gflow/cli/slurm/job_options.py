@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 
 from gflow.cli.slurm.arguments import Given, Grammar
-from gflow.model.errors import Invalid
+from gflow.model.errors import Invalid, TooLarge
+from gflow.model.limits import MAX_DIRECTIVE_BYTES, MAX_DIRECTIVES
 
 Options = dict[str, str]
 
@@ -69,8 +70,14 @@ def from_variables(prefix: str) -> Given:
 
 def directive_lines(script: str) -> Iterator[tuple[int, str]]:
     """Each one's number and what follows `#SBATCH`, up to the first line that is neither blank nor a comment."""
+    count = size = 0
     for number, line in enumerate(script.split("\n"), 1):
         if line.startswith("#SBATCH"):
+            count, size = count + 1, size + len(line)
+            if count > MAX_DIRECTIVES or size > MAX_DIRECTIVE_BYTES:
+                raise TooLarge(
+                    f"A script can have at most {MAX_DIRECTIVES:,} #SBATCH lines, of {MAX_DIRECTIVE_BYTES >> 10} KiB in all"
+                )
             yield number, line.removeprefix("#SBATCH")
         elif line.strip() and not line.lstrip().startswith("#"):
             return

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from gflow.cli.slurm import site
-from gflow.cli.slurm.arguments import Given, listed
+from gflow.cli.slurm.arguments import Given, bracketed_items, listed
 from gflow.cli.slurm.records import Record
 from gflow.client.client import Client
-from gflow.model.errors import Invalid, NotFound
+from gflow.model.errors import Invalid, NotFound, TooLarge
 from gflow.model.limits import MAX_ID
 from gflow.model.states import LIVE
 from gflow.model.units import is_count
@@ -19,14 +19,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gflow.client.client import Json
 
-_IDS_IN_A_QUERY = 300
+_IDS_IN_A_QUERY, _MOST_IDS = 300, 200_000
 LIVE_STATES = ",".join(LIVE)
 
 
 def id_words(texts: Collection[str]) -> list[str]:
     """`7` and `7_2` for each job in lists such as `5,7_[1-2%4]`."""
     words = []
-    for word in (word for text in texts for word in re.findall(r"(?:\[[^]]*\]|[^,\s])+", text)):
+    for word in (word for text in texts for word in bracketed_items(text)):
         match = re.fullmatch(r"([0-9]{1,10})(?:_(?:([0-9]{1,10})|\[(.+)\]|\*))?", word)
         if not match or max(int(match[1]), int(match[2] or 0)) > MAX_ID:
             raise Invalid(f"Invalid job id {word!r}; use 7, 7_2 or 7_[1-3]")
@@ -36,6 +36,8 @@ def id_words(texts: Collection[str]) -> list[str]:
             words += [f"{int(match[1])}_{index}" for index in parse_array(match[3])[0]]
         else:
             words.append("_".join(str(int(number)) for number in match.group(1, 2) if number))
+        if len(words) > _MOST_IDS:
+            raise TooLarge(f"At most {_MOST_IDS:,} jobs can be named at once; name an array by its id alone")
     return list(dict.fromkeys(words))
 
 
