@@ -76,7 +76,8 @@ def directive_lines(script: str) -> Iterator[tuple[int, str]]:
             count, size = count + 1, size + len(line)
             if count > MAX_DIRECTIVES or size > MAX_DIRECTIVE_BYTES:
                 raise TooLarge(
-                    f"A script can have at most {MAX_DIRECTIVES:,} #SBATCH lines, of {MAX_DIRECTIVE_BYTES >> 10} KiB in all"
+                    f"A script can have at most {MAX_DIRECTIVES:,} #SBATCH lines, "
+                    f"of {MAX_DIRECTIVE_BYTES >> 10} KiB in all"
                 )
             yield number, line.removeprefix("#SBATCH")
         elif line.strip() and not line.lstrip().startswith("#"):
