@@ -221,3 +221,11 @@ def test_jobs_of_other_accounts_outlive_the_daemon(server):
     assert (is_alive(pid), os.stat(f"/proc/{pid}").st_uid) == (True, UIDS["owner"])
     server.run("gcancel", job, user="owner")
     assert (server.ended(job)["state"], is_alive(pid)) == ("Cancelled", False)
+
+
+def test_root_starts_its_daemon_again_after_a_crash_but_a_user_starts_no_second_one(server):
+    port = {"GFLOW_DAEMON__PORT": str(server.port)}
+    assert server.submit("true", env=port) == 1
+    server.kill_daemon()
+    assert "Could not connect" in server.refused("gbatch", "true", user="owner", env=port)
+    assert server.submit("true", env=port) == 2

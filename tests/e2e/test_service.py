@@ -42,7 +42,7 @@ if verb in ("start", "restart") and "--user" in sys.argv:
     unit = pathlib.Path(os.environ["XDG_CONFIG_HOME"], "systemd/user/gflowd.service").read_text()
     def values(key):
         return [shlex.split(line.partition("=")[2]) for line in unit.splitlines() if line.startswith(key + "=")]
-    env = {{name: os.environ[name] for name in ("HOME", "LAB_MARK")}}
+    env = {{name: os.environ[name] for name in ("HOME", "XDG_RUNTIME_DIR", "LAB_MARK")}}
     env |= dict(value[0].split("=", 1) for value in values("Environment"))
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     pid_file.write_text(str(subprocess.Popen(values("ExecStart")[0], env=env, cwd="/", **quiet).pid))

@@ -85,6 +85,7 @@ VARYING = (
     (r"(?<![\d/-])202\d-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.\d]*", "NOW"),
     (r"\d\d/\d\d-\d\d:\d\d:\d\d", "NOW"),
     (r"00:00:\d\d", "00:00:SS"),
+    (r"(?m)^(measured|used)_gpu_hours,.*\n", ""),
     (r"(?m)^(avg_wait_secs|avg_runtime_secs|total_gpu_hours|peak_gpu_usage),.*", r"\1"),
 )
 

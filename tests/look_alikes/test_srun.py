@@ -30,7 +30,8 @@ def test_ranks_get_their_share(node):
 
 def test_the_job_is_found_from_its_id_alone_and_without_the_daemon(own_node):
     node = own_node.start()
-    script = f'{WAIT}\nenv -i SLURM_JOB_ID=$SLURM_JOB_ID "$(command -v srun)" /usr/bin/env > found; touch done'
+    kept = "SLURM_JOB_ID=$SLURM_JOB_ID XDG_DATA_HOME=$XDG_DATA_HOME"  # the latter keeps its files in the lab
+    script = f'{WAIT}\nenv -i {kept} "$(command -v srun)" /usr/bin/env > found; touch done'
     job_id = node.sbatch("-n2", "-G2", "-J", "mine", script=f"echo up; {script}")
     node.until_printed(job_id, "up")
     node.kill_daemon()

@@ -151,7 +151,9 @@ def start_if_nobody_set_one_up(client: Client) -> bool:
     """For the first submission on a machine. Any sign of a deliberate set-up means that it is not ours to start."""
     state = StateDir()
     units = (paths.unit_file(), paths.unit_file(system=True))
-    signs = (paths.SYSTEM_CONFIG_DIR, paths.SYSTEM_RUNTIME_DIR, state.stopped_mark, *units)
+    signs = {paths.SYSTEM_CONFIG_DIR, paths.SYSTEM_RUNTIME_DIR, state.stopped_mark, *units}
+    if paths.serves_everyone():  # root's own daemon left it, as in a container that has been restarted
+        signs.discard(paths.runtime_dir())
     if client.config.has_file or any(map(os.path.exists, signs)) or not client.transport.is_local:
         return False
     if (pid := start(client)) is not None:
