@@ -18,7 +18,7 @@ def main(words: Sequence[str] | None = None) -> int:
     def body(words: list[str]) -> int:
         client = program.client_for(parser.parse_args(words))
         if not (find_spec("mcp") and find_spec("mcp_types")):  # the second came with version 2 of the SDK
-            raise Unavailable("The MCP server needs version 2 of the MCP SDK; run pip install 'pygflow[mcp]'")
+            raise Unavailable("The MCP server needs version 2 of the MCP SDK; run pip install 'mcp>=2'")
         from gflow.mcp.server import serve
 
         serve(client)

@@ -15,7 +15,7 @@ def _send(order: dict[str, str]) -> tuple[bool, str, bool]:
     try:
         import apprise
     except ImportError:
-        return False, "Apprise is not installed; run pip install 'pygflow[apprise]'", True
+        return False, "Apprise is not installed; run pip install apprise", True
     service = apprise.Apprise.instantiate(order["url"], asset=apprise.AppriseAsset(app_id="gflow"))
     if service is None:
         return False, "Apprise does not understand the url", True

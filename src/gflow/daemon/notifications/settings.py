@@ -142,5 +142,5 @@ def check(config: Config) -> list[str]:
             near = "".join(f"; did you mean {known}?" for known in get_close_matches(event, EVENTS, n=1))
             warnings.append(f"notifications, {name}: there is no event {event!r}{near}")
     if settings.enabled and settings.apprise and not find_spec("apprise"):
-        warnings.append("notifications.apprise will send nothing until you run pip install 'pygflow[apprise]'")
+        warnings.append("notifications.apprise will send nothing until you run pip install apprise")
     return warnings
