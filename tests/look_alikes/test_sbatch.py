@@ -175,3 +175,7 @@ def test_gbatch_reads_resource_lines_and_sets_no_variable(node):
     assert "--nodes=2 cannot be honoured" in node.refused("gbatch", input="#!/bin/sh\n#SBATCH -N 2\ntrue\n")
     elsewhere = node.run("gbatch", "--dry-run", "--cluster", "big", input="#!/bin/sh\n#SBATCH -N 2\ntrue\n")
     assert "does not apply the #SBATCH lines" in elsewhere.stderr
+
+
+def test_script_with_only_carriage_returns_is_not_taken_for_one_line(node):
+    assert "old Mac line breaks" in node.refused("sbatch", input="#!/bin/sh\r#SBATCH --gpus=1\rtrue\r")

@@ -37,6 +37,8 @@ def _read_script(path: str | None) -> str:
         raise Invalid("The script contains a NUL byte; save it as plain text, or run it with --wrap")
     if b"\r\n" in data:
         raise Invalid(r"Batch script contains DOS line breaks (\r\n); save it with Unix line breaks (\n)")
+    if b"\r" in data.partition(b"\n")[0]:  # the whole script would be its #! line
+        raise Invalid(r"Batch script has old Mac line breaks (\r); save it with Unix line breaks (\n)")
     return from_bytes(data)
 
 
