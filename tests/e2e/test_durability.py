@@ -7,6 +7,7 @@ import shutil
 import signal
 import sqlite3
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -79,10 +80,10 @@ def test_after_a_reboot_lost_jobs_fail_with_that_reason_even_without_a_claim_on_
     held = queue.submit("--hold", "true")
     shepherd_of(queue, lost), shepherd_of(queue, unsynced)
     everything = queue.processes()
-    for process in everything:
-        process.suspend()
-    for process in everything:
-        process.kill()
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in everything:
+            with suppress(psutil.NoSuchProcess):  # the jobs' short sleeps come and go
+                process.send_signal(number)
     until(lambda: not queue.processes(), "the machine to be down")
     (queue.state / "runs" / f"{unsynced}.1.record").unlink()
     with sqlite3.connect(queue.state / "gflow.db") as database:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.store.old_states import SAMPLES
 from tests.support.lab import is_alive, until
 from tests.support.server import GIDS, UIDS, Server
 from tests.support.stock import stock_bin
@@ -229,3 +230,10 @@ def test_root_starts_its_daemon_again_after_a_crash_but_a_user_starts_no_second_
     server.kill_daemon()
     assert "Could not connect" in server.refused("gbatch", "true", user="owner", env=port)
     assert server.submit("true", env=port) == 2
+
+
+def test_doctor_tells_of_gflows_state_in_roots_home(server):
+    shutil.copytree(SAMPLES / "0.4.18", server.home("root") / ".local/share/gflow")
+    assert "is not imported yet" in server.out(
+        "gflow", "doctor", code=None, env={"GFLOW_DAEMON__PORT": str(server.port)}
+    )

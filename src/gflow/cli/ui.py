@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from gflow.cli import program
 from gflow.cli.parser import Parser, integer
+from gflow.model.errors import Invalid
 
 
 def _account() -> str:
@@ -37,6 +38,8 @@ def main(words: Sequence[str] | None = None) -> int:
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)
         client = program.client_for(options)
+        if client.transport.token and not client.transport.is_local:
+            raise Invalid("A browser cannot send your token; run gflow ui on the server, which prints an SSH tunnel")
         client.call("GET", "/status")
         address, port = client.transport.address, options.local_port or client.transport.port
         tunnel = shlex.join(["ssh", "-N", "-L", f"{port}:{address}", *_ssh_destination()])

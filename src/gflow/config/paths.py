@@ -76,6 +76,11 @@ class StateDir:
     def socket(self, port: int) -> str:
         return socket_in(self.root, port)
 
+    @property
+    def places_of_gflow(self) -> list[str]:
+        """Where gflow's saved state may be. It kept root's in root's home too."""
+        return list(dict.fromkeys((self.root, user_state_dir())))
+
     def create(self) -> None:
         for directory in (self.root, self.logs, self.runs):
             os.makedirs(directory, mode=0o700, exist_ok=True)

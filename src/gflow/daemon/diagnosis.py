@@ -104,7 +104,8 @@ def _last_host(state: StateDir) -> object:
 
 
 def _check_old_state(state: StateDir) -> Iterator[tuple[str, str]]:
-    found = [path for name in gflow_state.FILES if os.path.isfile(path := os.path.join(state.root, name))]
+    paths = (os.path.join(place, name) for place in state.places_of_gflow for name in gflow_state.FILES)
+    found = list(filter(os.path.isfile, paths))
     if found and not os.path.exists(state.database):
         yield "warning", f"gflow's {found[0]} is not imported yet; stop gflow's daemon, and gflowd start imports it"
     elif later := [path for path in found if os.path.getmtime(path) > os.path.getmtime(state.database)]:

@@ -107,5 +107,7 @@ def test_files_and_the_command_that_points_to_them(queue):
     ]
     text = queue.out("gflow", "ui", "--local-port", 8080, env={"SSH_CONNECTION": "192.0.2.1 5000 192.0.2.9 2222"})
     assert text.endswith(f"localhost:8080/ui\n  ssh -N -L 8080:localhost:{port} -p 2222 {account}@192.0.2.9\n")
+    remote = {"GFLOW_CLIENT__URL": f"https://localhost:{port}", "GFLOW_CLIENT__TOKEN": "gflow_x"}
+    assert "run gflow ui on the server" in queue.refused("gflow", "ui", env=remote)
     queue.run("gflowd", "stop")
     assert "gflowd start" in queue.refused("gflow", "ui")

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable
 
-from gflow.config.paths import StateDir, user_state_dir
+from gflow.config.paths import StateDir
 from gflow.daemon.settings import Checked
 from gflow.store import gflow_state
 
 
 def import_at_first_start(state: StateDir, checked: Checked, tell: Callable[[str], None]) -> None:
     """Called with the lock held, before the database is opened."""
-    for directory in dict.fromkeys((state.root, user_state_dir())):  # gflow kept root's state in its home too
+    for directory in state.places_of_gflow:
         signs = (os.path.join(directory, name) for name in gflow_state.FILES)
         if not os.path.exists(state.database) and any(map(os.path.lexists, signs)):
             from gflow.daemon.importing import takeover
