@@ -53,7 +53,7 @@ class LogFile:
     def open(cls, path: bytes, owner: int | None = None, is_ours: bool = False) -> Self | None:
         """Only a file that the daemon made, and no link in its place, is opened with the daemon's rights."""
         try:
-            is_trusted = owner is None or (is_ours and not os.path.islink(path))
+            is_trusted = is_ours and not os.path.islink(path)
             descriptor = open_as(os.geteuid() if is_trusted or owner is None else owner, path)
         except OSError as error:
             if error.errno == errno.ETIMEDOUT:

@@ -103,9 +103,11 @@ class _Survey:
 
     def _take_digest(self, block: int) -> bool:
         users, since = self._query.users, self._query.created_after
-        if not users and since is None and digests.stored(self._store, block) is None:
+        body = digests.stored(self._store, block)
+        if body is None and not users and since is None:
             _digest(self._store, block)  # which costs little more than reading it
-        if (body := digests.stored(self._store, block)) is None:
+            body = digests.stored(self._store, block)
+        if body is None:
             return False
         digest, (total, groups) = _decode(body), self.usage
         if since is not None and digest.first_submitted < since:

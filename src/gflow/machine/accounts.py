@@ -3,9 +3,10 @@
 import grp
 import os
 import pwd
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 _NO_SHELLS = ("nologin", "false", "true", "sync", "halt", "shutdown")
 
@@ -29,6 +30,15 @@ class Account:
         """What a login begins with."""
         path = "/usr/local/bin:/usr/bin:/bin"
         return {"HOME": self.home, "USER": self.name, "LOGNAME": self.name, "SHELL": self.shell, "PATH": path}
+
+    def for_child(self, more_variables: Mapping[str, str]) -> dict[str, Any]:
+        """The arguments with which `subprocess` starts a program as this account."""
+        return {
+            "user": self.uid,
+            "group": self.gid,
+            "extra_groups": self.gids,
+            "env": {**self.variables, **more_variables},
+        }
 
     def is_in(self, group: str) -> bool:
         try:

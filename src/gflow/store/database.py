@@ -18,7 +18,6 @@ from gflow.store import damage, rows, schema
 IN_MEMORY = ":memory:"
 
 _T = TypeVar("_T")
-_LIVE = ", ".join(f"'{state}'" for state in LIVE)
 _UNSUCCESSFUL = f"'{State.FAILED}', '{State.CANCELLED}', '{State.TIMEOUT}'"
 
 
@@ -167,7 +166,7 @@ class Store:
         return dict(self.connection.execute(query, (sweep,)).fetchall())
 
     def live_namesakes(self, user: str, name: bytes | None) -> Sequence[int]:
-        query = f"SELECT id FROM jobs INDEXED BY jobs_by_user WHERE user = ? AND state IN ({_LIVE}) AND name IS ?"
+        query = f"SELECT id FROM jobs INDEXED BY jobs_by_user WHERE user = ? AND {rows.state_in(LIVE)} AND name IS ?"
         return sorted(job_id for (job_id,) in self.connection.execute(query, (user, name)))
 
     def _jobs(self, condition: str, value: int | str) -> list[Job]:

@@ -13,11 +13,11 @@ from gflow.model.rules import Controls
 from gflow.model.states import LIVE, State
 from gflow.store import digests as block_digests
 from gflow.store.database import IN_MEMORY, Store
-from gflow.store.rows import AMONG, decode_spec
+from gflow.store.rows import AMONG, decode_spec, state_in
 
 LOST = "it was running when the backup was made, and its result is lost"
 
-_LIVE = ", ".join(f"'{state}'" for state in LIVE)
+_PLACED = f"state = '{State.RUNNING}' OR (state = '{State.QUEUED}' AND remote IS NOT NULL)"
 
 
 class Disarmed(msgspec.Struct, frozen=True):
@@ -61,22 +61,15 @@ def keep_only_secrets_of(copy: sqlite3.Connection, uid: int) -> None:
 def disarm(copy: sqlite3.Connection, now: float) -> Disarmed:
     """A copy cannot know what happens after it: its running jobs fail, its queued ones are held, and it drains."""
 
-    def ids(state: State, condition: str = "1") -> list[int]:
-        return [row[0] for row in copy.execute(f"SELECT id FROM jobs WHERE state = ? AND {condition}", (str(state),))]
+    def ids(condition: str) -> tuple[int, ...]:
+        return tuple(sorted(row[0] for row in copy.execute(f"SELECT id FROM jobs WHERE {condition}")))
 
-    placed = sorted(ids(State.RUNNING) + ids(State.QUEUED, "remote IS NOT NULL"))
-    done = Disarmed(now, tuple(placed), tuple(sorted(ids(State.QUEUED, "remote IS NULL"))))
+    done = Disarmed(now, ids(_PLACED), ids(f"state = '{State.QUEUED}' AND remote IS NULL"))
     row = copy.execute("SELECT value FROM settings WHERE key = 'controls'").fetchone()
     controls = msgspec.structs.replace(msgspec.json.decode(row[0] if row else "{}", type=Controls), draining=True)
     copy.execute("BEGIN")
-    copy.execute(
-        "UPDATE jobs SET state = ?, finished_at = max(?, started_at), stop = NULL, error = ? WHERE state = ?",
-        (str(State.FAILED), now, LOST, str(State.RUNNING)),
-    )
-    copy.execute(
-        "UPDATE jobs SET state = ?, finished_at = ?, stop = NULL, error = ? WHERE state = ? AND remote IS NOT NULL",
-        (str(State.FAILED), now, LOST, str(State.QUEUED)),
-    )
+    lose = "UPDATE jobs SET state = ?1, finished_at = max(?2, coalesce(started_at, ?2)), stop = NULL, error = ?3"
+    copy.execute(f"{lose} WHERE {_PLACED}", (str(State.FAILED), now, LOST))
     copy.execute("UPDATE jobs SET state = ? WHERE state = ?", (str(State.HOLD), str(State.QUEUED)))
     copy.execute("DELETE FROM settings WHERE key = 'turns'")
     copy.execute("DELETE FROM outbox")  # by the time of a restore, these are long delivered or stale
@@ -92,7 +85,7 @@ def count_jobs(connection: sqlite3.Connection) -> int:
 
 def sweeps_after(store: Store, after: int, cutoff: float, limit: int) -> list[tuple[int, bool]]:
     """Enough to hold `limit` jobs, each with whether all its jobs ended before the cutoff."""
-    is_old = f"min(state NOT IN ({_LIVE}) AND coalesce(finished_at, submitted_at) <= ?)"
+    is_old = f"min(NOT {state_in(LIVE)} AND coalesce(finished_at, submitted_at) <= ?)"
     query = f"SELECT sweep, {is_old}, count(*) FROM jobs WHERE sweep > ? GROUP BY sweep ORDER BY sweep"
     found = []
     with closing(store.connection.execute(query, (cutoff, after))) as cursor:

@@ -1,5 +1,6 @@
 """A job as a row, and back."""
 
+from collections.abc import Iterable
 from sys import intern
 from typing import Any
 
@@ -38,6 +39,10 @@ decode_runs = msgspec.json.Decoder(tuple[PastRun, ...]).decode
 decode_measured = msgspec.json.Decoder(Measured).decode
 _decode_remote = msgspec.json.Decoder(Remote).decode
 decode_parameters = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+
+
+def state_in(states: Iterable[State]) -> str:
+    return f"state IN ({', '.join(repr(str(state)) for state in states)})"
 
 
 def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gflow.model.states import ENDED, LIVE, State
 from gflow.store.database import Store
-from gflow.store.rows import AMONG
+from gflow.store.rows import AMONG, state_in
 
 _HAS_RUN = (State.RUNNING, State.FINISHED, State.FAILED, State.TIMEOUT)
 
@@ -29,22 +29,18 @@ def _among(store: Store, sweeps: Collection[int], condition: str) -> set[int]:
     return {sweep for (sweep,) in store.connection.execute(query, (json.dumps(list(sweeps)),))}
 
 
-def _state_in(states: Collection[State]) -> str:
-    return f"state IN ({', '.join(repr(str(state)) for state in states)})"
-
-
 def with_several_jobs(store: Store, sweeps: Collection[int]) -> set[int]:
     # Two live ones settle it from the index, without a walk past every attempt that was retried.
-    busy = _among(store, sweeps, f"{_state_in(LIVE)} LIMIT 1 OFFSET 1")
+    busy = _among(store, sweeps, f"{state_in(LIVE)} LIMIT 1 OFFSET 1")
     return busy | _among(store, set(sweeps) - busy, "replaced_by IS NULL LIMIT 1 OFFSET 1")
 
 
 def with_live_jobs(store: Store, sweeps: Collection[int]) -> set[int]:
-    return _among(store, sweeps, f"{_state_in(LIVE)} LIMIT 1")
+    return _among(store, sweeps, f"{state_in(LIVE)} LIMIT 1")
 
 
 def others_have_run(store: Store, sweep: int, ids: Collection[int]) -> bool:
-    query = f"SELECT 1 FROM jobs WHERE sweep = ? AND {_state_in(_HAS_RUN)} AND id NOT {AMONG} LIMIT 1"
+    query = f"SELECT 1 FROM jobs WHERE sweep = ? AND {state_in(_HAS_RUN)} AND id NOT {AMONG} LIMIT 1"
     return store.connection.execute(query, (sweep, json.dumps(list(ids)))).fetchone() is not None
 
 
@@ -56,14 +52,14 @@ def tallies(store: Store, sweep: int) -> list[Tally]:
     query = (
         f"SELECT state, count(*), {some_run('IS NOT 1')}, {some_run('IS 1')}, min(id), min(submitted_at),"
         " max(coalesce(finished_at, submitted_at)), spec"
-        f" FROM jobs WHERE sweep = ? AND {_state_in(ENDED)} AND replaced_by IS NULL GROUP BY spec, state"
+        f" FROM jobs WHERE sweep = ? AND {state_in(ENDED)} AND replaced_by IS NULL GROUP BY spec, state"
     )
     return [Tally(State(state), *rest) for state, *rest in store.connection.execute(query, (sweep,))]
 
 
 def first_failures(store: Store, sweep: int, specs: Collection[int], limit: int) -> list[int]:
     query = (
-        f"SELECT id FROM jobs INDEXED BY jobs_by_sweep WHERE sweep = ? AND {_state_in((State.FAILED, State.TIMEOUT))}"
+        f"SELECT id FROM jobs INDEXED BY jobs_by_sweep WHERE sweep = ? AND {state_in((State.FAILED, State.TIMEOUT))}"
         f" AND replaced_by IS NULL AND spec {AMONG} ORDER BY id LIMIT ?"
     )
     return [job_id for (job_id,) in store.connection.execute(query, (sweep, json.dumps(list(specs)), limit))]

@@ -52,9 +52,7 @@ def _tmux(home: Home | None, *arguments: str) -> str | None:
     identity: dict[str, Any] = {}
     try:
         if home is not None:
-            account = Account(home.uid)
-            variables = account.variables | {"LANG": "C.UTF-8", "TMUX_TMPDIR": home.directory or "/tmp"}
-            identity = {"user": account.uid, "group": account.gid, "extra_groups": account.gids, "env": variables}
+            identity = Account(home.uid).for_child({"LANG": "C.UTF-8", "TMUX_TMPDIR": home.directory or "/tmp"})
         result = subprocess.run(
             [shutil.which("tmux") or "tmux", *arguments],
             stdin=subprocess.DEVNULL,

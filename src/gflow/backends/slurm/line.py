@@ -135,10 +135,8 @@ class Line:
         """Blocks. The control socket's path is relative, so it is short wherever the state directory is."""
         identity: dict[str, Any] = {}
         if is_another(self._uid):
-            account = Account(self._uid)
             to_find_slurm = {name: os.environ[name] for name in ("PATH", "SLURM_CONF") if name in os.environ}
-            variables = account.variables | to_find_slurm
-            identity = {"user": account.uid, "group": account.gid, "extra_groups": account.gids, "env": variables}
+            identity = Account(self._uid).for_child(to_find_slurm)
         if command[0] == "ssh":
             for directory in (os.path.dirname(self._sockets), self._sockets):
                 os.makedirs(directory, 0o700, exist_ok=True)

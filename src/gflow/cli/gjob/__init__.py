@@ -16,6 +16,14 @@ from gflow.model.units import parse_duration, parse_memory
 _IDS = "such as 7, 1-3,5, @ or sweep:12"
 
 
+def _add_placement(parser: Parser) -> None:
+    add = parser.add_argument
+    add("-g", "--gpus", type=gpu_request, metavar="N", help="as 2 or a100:2; any:2 drops the model")
+    add("--cpus", type=integer(), metavar="N")
+    add("--cluster", type=plain_text, metavar="NAME", help="or auto, or local")
+    add("-p", "--priority", type=integer(0, 255), metavar="N")
+
+
 def _add_update_options(parser: Parser) -> None:
     add = parser.add_argument
 
@@ -26,10 +34,7 @@ def _add_update_options(parser: Parser) -> None:
 
     add("-c", "--command", metavar="TEXT", help="shell text")
     add("-s", "--script", metavar="PATH", help="a script, as it is now")
-    add("-g", "--gpus", type=gpu_request, metavar="N", help="as 2 or a100:2; any:2 drops the model")
-    add("--cpus", type=integer(), metavar="N")
-    add("--cluster", type=plain_text, metavar="NAME", help="or auto, or local")
-    add("-p", "--priority", type=integer(0, 255), metavar="N")
+    _add_placement(parser)
     add("--param", action="append", metavar="NAME=VALUE", help="set one parameter and keep the others")
     clearable("-e", "--conda-env", clear="conda-env", type=plain_text, metavar="ENV")
     clearable(
@@ -51,10 +56,7 @@ def _add_update_options(parser: Parser) -> None:
 
 def _add_redo_options(parser: Parser) -> None:
     add = parser.add_argument
-    add("-g", "--gpus", type=gpu_request, metavar="N", help="as 2 or a100:2; any:2 drops the model")
-    add("--cpus", type=integer(), metavar="N")
-    add("--cluster", type=plain_text, metavar="NAME", help="or auto, or local")
-    add("-p", "--priority", type=integer(0, 255), metavar="N")
+    _add_placement(parser)
     add("-d", "--depends-on", type=dependency_list, metavar="ID")
     add("-t", "--time", dest="time_limit", type=parse_duration, metavar="T")
     add("-m", "--memory", dest="memory_limit", type=parse_memory, metavar="SIZE")

@@ -117,7 +117,7 @@ async def job_page(request: web.Request) -> web.Response:
     else:
         raise Invalid("The order of the queue is only for jobs that have not ended, and cannot be reversed")
     explainer = engine.scheduler.explainer(time.time())
-    jobs = [job_form(job, explainer) for job in map(engine.job, head.ids[wanted.offset :]) if job]
+    jobs = [job_form(job, explainer) for job in engine.jobs(head.ids[wanted.offset :])]
     return reply(JobPage(head.total, head.total_is_exact, jobs))
 
 
