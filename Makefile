@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test lint bench chaos install pins clean
+.PHONY: demo test lint bench test-pythons vm-test chaos install pins clean
 
 demo: install
 	@$(BIN)/python examples/demo.py
@@ -19,6 +19,13 @@ lint: install
 
 bench: install
 	$(BIN)/python -m bench
+
+# The unit tests and the demo, from the wheel, on the system's Python and on conda-forge's newest.
+test-pythons: install
+	tests/other_pythons.sh
+
+vm-test: install
+	$(BIN)/pytest -o timeout=3600 -v -rP vm
 
 chaos: install
 	$(BIN)/python -m chaos

@@ -10,7 +10,7 @@ import psutil
 from chaos.evidence import Evidence
 from chaos.stage import Stage
 from chaos.workload import GPUS
-from gflow.backends.local.protocol import read_record
+from gflow.backends.local.record import read_record
 from tests.support.lab import until
 from tests.support.nvml import GPU_IS_LOST, HANG, STALL
 

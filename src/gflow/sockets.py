@@ -1,4 +1,4 @@
-"""Local sockets: paths of any length, and the account at the other end. Standard library only.
+"""Sockets: Unix paths of any length, the account at the other end, and TLS for clients. Standard library only.
 
 `socket` is a tenth of a command's start-up time, so what every command needs makes do with `_socket` beneath it.
 """
@@ -14,6 +14,7 @@ from collections.abc import Callable
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import socket
+    import ssl
 
 _MAX_PATH_BYTES = 100
 
@@ -61,6 +62,16 @@ def listen_unix(path: str, backlog: int, mode: int | None = None) -> socket.sock
         listener.close()
         raise
     return listener
+
+
+def client_tls_context(ca_file: str | None) -> ssl.SSLContext:
+    import ssl
+
+    context = ssl.create_default_context(cafile=ca_file)
+    if ca_file is not None:
+        # From Python 3.13 the default refuses a CA that states no key usage, as from a plain `openssl req -x509`.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 def is_loopback(host: str) -> bool:

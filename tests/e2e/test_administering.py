@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from gflow.backends.local.protocol import read_record
+from gflow.backends.local.record import read_record
 from gflow.machine import errands
 from tests.store.old_states import job, save, split
 from tests.support.lab import until

@@ -50,7 +50,8 @@ def test_a_sound_set_up_and_what_only_deserves_a_warning(lab, driver):
     lab.start(gpus=None)
     found = doctor(lab, 0)
     assert list(found)[:6] == ["config", "daemon", "driver", "disk", "file system", "data directory"]
-    assert list(found)[6:] == ["owners", "memory", "cpus", "gpus"]
+    assert list(found)[6:] == ["owners", "memory", "cpus", "gpus", "job"]
+    assert (found["job"], lab.states()) == ("ok: a trivial job ran, as job 1\n", {1: "Finished"})
     assert found["gpus"].startswith("off: only CUDA_VISIBLE_DEVICES")
     assert found["config"].startswith(f"ok: {lab.config_file}")
     assert found["daemon"].startswith("ok:")
@@ -66,6 +67,8 @@ def test_a_sound_set_up_and_what_only_deserves_a_warning(lab, driver):
     assert "did you mean daemon.port?" in found["config"]
     assert found["daemon"] == "warning: it is draining, so no job starts; run gctl resume\n"
     assert found["driver"].startswith("ok:")
+    assert found["job"] == "warning: not checked, since a trivial job has to wait: the queue is draining\n"
+    assert lab.job(2)["state"] == "Cancelled"
     assert "chmod 700" in found["data directory"]
     assert f"it runs on port {lab.port}" in doctor(lab, 1, env={"GFLOW_DAEMON__PORT": str(free_port())})["daemon"]
 
@@ -74,11 +77,21 @@ def test_without_a_daemon_the_driver_is_read_with_a_deadline_and_nothing_is_writ
     lab.configure("daemon.gpu_deadline_secs = 1\nexecutor.type = 'tmux'")
     driver.driver(init=nvml.HANG)
     found = doctor(lab, 1, env={"PATH": str(BIN)})
-    assert "run gflowd start" in found["daemon"]
+    assert "start it with gflowd start" in found["daemon"]
+    assert found["job"] == "ok: a trivial job ran, outside the queue\n"
     assert found["driver"].startswith("problem: NVML did not answer within 1 s")
     assert found["tmux"].startswith("problem:")
     assert not lab.state.exists()
     until(lambda: not lab.processes(), "the reader to be gone")
+
+
+def test_a_job_that_cannot_start_is_a_problem(queue):
+    (queue.root / "bash").write_text("#!/no/such/interpreter")
+    (queue.root / "bash").chmod(0o755)
+    broken = {"PATH": f"{queue.root}:{queue.env['PATH']}"}
+    assert "its interpreter was not found" in doctor(queue, 1, env=broken)["job"]
+    queue.run("gflowd", "stop")
+    assert "its interpreter was not found" in doctor(queue, 1, env=broken)["job"]
 
 
 def test_a_bad_config_does_not_hide_the_other_checks(lab, driver):

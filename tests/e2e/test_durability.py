@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import sqlite3
+import sys
 import time
 from contextlib import suppress
 
@@ -77,8 +78,8 @@ def test_cancel_that_was_acknowledged_reaches_the_job_after_a_crash(queue):
 
 def test_after_a_reboot_lost_jobs_fail_with_that_reason_even_without_a_claim_on_disk(queue):
     lost, unsynced = blocked(queue, "--max-retries", "1"), blocked(queue)
-    held = queue.submit("--hold", "true")
-    shepherd_of(queue, lost), shepherd_of(queue, unsynced)
+    held, requeued = queue.submit("--hold", "true"), blocked(queue, "--requeue")
+    shepherd_of(queue, lost), shepherd_of(queue, unsynced), shepherd_of(queue, requeued)
     everything = queue.processes()
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in everything:
@@ -92,7 +93,8 @@ def test_after_a_reboot_lost_jobs_fail_with_that_reason_even_without_a_claim_on_
     queue.run("gflowd", "start")
     for job in map(queue.job, (lost, unsynced)):
         assert (job["state"], job["reason"]) == ("Failed", {"SystemError": "the machine was restarted while it ran"})
-    assert (queue.job(held)["state"], queue.job(4)["retried_from"]) == ("Hold", lost)
+    assert (queue.job(held)["state"], queue.job(5)["retried_from"]) == ("Hold", lost)
+    assert queue.until_state(requeued, "Running")["restarts"] == 1
 
 
 def test_killed_shepherd_fails_its_job_and_its_processes_end_before_the_gpus_move_on(queue):
@@ -173,3 +175,51 @@ def test_job_whose_launch_fails_in_the_daemon_fails_alone(queue):
     queue.output(sound)
     assert "could not be launched" in queue.ended(broken)["detail"]
     (queue.state / "logs" / "daemon.log").unlink()  # it rightly holds the traceback
+
+
+@pytest.mark.parametrize("ends", ["while the daemon is away", "afterwards", "with its shepherd"])
+def test_job_whose_files_in_runs_were_removed_does_not_run_again(queue, ends):
+    job = blocked(queue, then="echo ran >> count; exit 7")
+    shepherd = shepherd_of(queue, job)
+    queue.run("gflowd", "stop")
+    shutil.rmtree(queue.state / "runs")
+    if ends == "with its shepherd":
+        os.kill(shepherd, signal.SIGKILL)
+    if ends != "afterwards":
+        queue.unblock(job)
+        until(lambda: not queue.processes(), "the job to end")
+    queue.run("gflowd", "start")
+    queue.unblock(job)
+    ended = queue.until_state(job, "Failed")
+    assert ended["detail"].startswith(
+        "its record in runs/ is missing" if "shepherd" in ends else "it exited with code 7"
+    )
+    assert (queue.work / "count").read_text() == "ran\n"
+
+
+def test_shepherd_that_fails_says_why(lab):
+    """An interpreter that lacks a function stands in for any fault of the shepherd's own."""
+    python = lab.root / "python"
+    python.write_text(
+        f"#!{sys.executable}\nimport os, sys\nwords = sys.argv[1:]\n"
+        "words = [word.replace('import sys;', 'import os, sys; del os.wait4;') for word in words]\n"
+        "os.execv(sys.executable, [sys.executable, *words])"
+    )
+    python.chmod(0o755)
+    lab.spawn("python", "-c", f"import sys, gflow.daemon.__main__ as d; sys.executable = '{python}'; d.main()")
+    until((lab.state / f"gflowd-{lab.port}.sock").exists, "the daemon to listen")
+    detail = lab.ended(lab.submit("sleep", "600"))["detail"]
+    assert detail == "the process that supervised it failed (AttributeError: module 'os' has no attribute 'wait4')"
+    (lab.state / "logs" / "daemon.out.log").unlink()  # it rightly holds the traceback
+
+
+def test_log_is_synced_before_the_ending_is_told(queue):
+    if not shutil.which("strace"):
+        pytest.skip("strace is not installed")
+    job, trace = blocked(queue), queue.root / "trace"
+    strace = queue.spawn("strace", "-p", shepherd_of(queue, job), "-y", "-e", "trace=fsync,sendto", "-o", trace)
+    if "attached" not in strace.stderr.readline():
+        pytest.skip("strace may not attach to a process here")
+    queue.unblock(job)
+    strace.communicate()
+    assert re.search(rf"(?s)fsync\(\d+<\S+/{job}.log>.*sendto.*ending", trace.read_text())

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gflow.backends.local.memory_watch import MemoryWatch
-from gflow.backends.local.protocol import read_record
+from gflow.backends.local.record import read_record
 from gflow.machine import cgroups, procfs
 from tests.support.lab import until
 from tests.support.nvml import Nvml

@@ -13,7 +13,7 @@ from gflow.cli.gflowd import units
 
 SYSTEMCTL = """\
 #!{python}
-import os, pathlib, shlex, subprocess, sys, time
+import os, pathlib, shlex, socket, subprocess, sys, time
 import psutil
 
 here = pathlib.Path(__file__).parent
@@ -31,7 +31,7 @@ def main_process():
 
 if verb == "is-active":
     sys.exit(0 if main_process() else 3)
-if verb != "show-environment":
+if verb not in ("show-environment", "reset-failed", "show"):
     with open(here / "calls", "a") as calls:
         print(*sys.argv[1:], file=calls)
 if verb in ("stop", "restart", "disable") and (process := main_process()):
@@ -45,7 +45,11 @@ if verb in ("start", "restart") and "--user" in sys.argv:
     env = {{name: os.environ[name] for name in ("HOME", "XDG_RUNTIME_DIR", "LAB_MARK")}}
     env |= dict(value[0].split("=", 1) for value in values("Environment"))
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    pid_file.write_text(str(subprocess.Popen(values("ExecStart")[0], env=env, cwd="/", **quiet).pid))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        env["NOTIFY_SOCKET"] = f"@manager-{{os.getpid()}}"
+        manager.bind(env["NOTIFY_SOCKET"].replace("@", "\\0"))
+        pid_file.write_text(str(subprocess.Popen(values("ExecStart")[0], env=env, cwd="/", **quiet).pid))
+        sys.exit(manager.recv(4096) != b"READY=1")
 """
 STOCK_UNIT = """\
 [Unit]
@@ -66,6 +70,8 @@ class Systemd:
         self.directory.mkdir()
         (self.directory / "systemctl").write_text(SYSTEMCTL.format(python=sys.executable))
         (self.directory / "systemctl").chmod(0o755)
+        (self.directory / "loginctl").write_text('#!/bin/sh\necho "$@" >> "$(dirname "$0")/calls"')
+        (self.directory / "loginctl").chmod(0o755)
         lab.env["PATH"] = f"{self.directory}:{lab.env['PATH']}"
         self.unit = lab.root / "config/systemd/user/gflowd.service"
         self.unit.parent.mkdir(parents=True)
@@ -112,7 +118,13 @@ def test_systemd_reads_the_unit_as_it_is_meant(lab, system):
     config = f'"--config={odd}/c.toml"'.replace("$", "$$")  # undone only when the command is run
     assert start.endswith(f"-m gflow.cli.gflowd {config} --gpus=0,1")
     assert reload.endswith(f"reload {config}")
-    for setting in ("KillMode: process", "OOMPolicy: continue", "Restart: on-failure", "LimitNOFILE: 65536"):
+    for setting in (
+        "KillMode: process",
+        "OOMPolicy: continue",
+        "Restart: on-failure",
+        "LimitNOFILESoft: 65536",
+        "Type: notify",
+    ):
         assert setting in parsed
     assert {"TasksMax=infinity", "RestartSec=2"} <= set(text.splitlines())
     assert (f"User={account}\n" in text, "Delegate" in text) == (system, False)
@@ -185,11 +197,14 @@ def test_a_system_unit_is_installed_through_the_system_manager(lab, systemd, mon
     for name, value in lab.env.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("gflow.config.paths.SYSTEM_UNIT_DIR", str(lab.work))
+    monkeypatch.setattr("gflow.config.paths.SYSTEM_RUNTIME_DIR", str(lab.work / "run"))
+    (lab.work / "run").mkdir()
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     assert gflowd.main(["service", "install", "--system", "--user", other]) == 0
     assert {f"User={other}", "WantedBy=multi-user.target"} <= set((lab.work / units.NAME).read_text().splitlines())
     assert gflowd.main(["service", "uninstall", "--system"]) == 0
-    assert systemd.calls() == ["daemon-reload", "enable", "restart", "disable --now", "daemon-reload"]
+    installing = ["daemon-reload", "enable", "restart", f"enable-linger {other}"]
+    assert systemd.calls() == [*installing, "disable --now", "daemon-reload"]
     assert os.listdir(lab.work) == []
 
 

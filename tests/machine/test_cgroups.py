@@ -20,11 +20,13 @@ def test_limits_are_written_to_one_group_and_a_kill_is_read_back(tmp_path):
         "cgroup.procs": "0",
     }
     (made / "memory.events").write_text("low 0\nhigh 0\nmax 12\noom 1\noom_kill 0\n")
-    assert group.killed_at_mb() is None
+    assert group.memory_kill() is None
     (made / "memory.events").write_text("low 0\nhigh 0\nmax 12\noom 1\noom_kill 2\n")
-    assert group.killed_at_mb() == 0
+    assert group.memory_kill() == (True, 0)
     (made / "memory.peak").write_text(f"{64 << 20}\n")
-    assert group.killed_at_mb() == 64
+    assert group.memory_kill() == (True, 64)
+    (made / "memory.events").write_text("low 0\nhigh 0\nmax 12\noom 0\noom_kill 1\n")
+    assert group.memory_kill() == (False, 64)
 
 
 def test_controller_that_is_not_handed_down_is_not_used(tmp_path):

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from gflow.model.job import After, Dependency, SlurmOrigin
-from gflow.scheduler.events import Cancel, Requeue, Submit
+from gflow.scheduler.events import Cancel, Requeue, ShuttingDown, Submit
 from tests.support.core import Core, after
 
 
@@ -74,3 +74,29 @@ def test_singleton_waits_for_every_earlier_job_of_its_user_and_name():
     assert set(core.running) == {ids[0], *others}
     core.exit(ids[0], 1)
     assert core.state(ids[2]) == "Running"
+
+
+def test_interrupted_run_is_no_success_and_is_queued_again_only_if_it_asked():
+    core = Core(gpus=3)
+    plain, asked, preemptible = (core.submit(gpus=1, **how) for how in ({}, {"requeue": True}, {"preemptible": True}))
+    dependent, waiting = core.submit(dependencies=after(plain)), core.submit(gpus=1)
+    core.do(ShuttingDown(), *(core.exit_event(job, 0, interrupted=True) for job in (plain, asked, preemptible)))
+    assert core.state(plain, asked, preemptible, dependent, waiting) == [
+        "Failed",
+        *["Queued"] * 2,
+        "Cancelled",
+        "Queued",
+    ]
+    assert core.wait(waiting).cause == "the machine or the daemon is shutting down"
+    core.restart()
+    core.do()
+    assert core.state(asked, preemptible, waiting) == ["Running"] * 3
+    assert [(core.job(job).restarts, core.job(job).preemptions) for job in (asked, preemptible)] == [(1, 0)] * 2
+
+
+def test_cancelled_job_stays_cancelled_although_a_shutdown_interrupts_it():
+    core = Core()
+    job = core.submit(requeue=True)
+    core.do(Cancel([job]))
+    core.exit(job, interrupted=True)
+    assert core.state(job) == "Cancelled"

@@ -14,16 +14,14 @@ from pathlib import Path
 
 import psutil
 
-from gflow.backends.local.protocol import read_record
+from gflow.backends.local.record import read_record
 from gflow.machine import cgroups
 
 BIN = Path(sys.executable).parent
 ENDED = ("Finished", "Failed", "Cancelled", "Timeout")
 _MARK = "LAB_MARK"
-_NOT_INHERITED = (
-    "GFLOW_", "XDG_", "CONDA", "MAMBA", "TMUX", "CUDA_", "MASTER_", "PET_", "NO_COLOR", "PYTHONDONTWRITE", "DBUS_",
-    "http_proxy", "HTTP_PROXY",
-)  # fmt: skip
+# Nothing else: a variable such as PYTHONUNBUFFERED would hide what a user's shell does not set.
+_INHERITED = ("LD_LIBRARY_PATH", "TMPDIR")
 
 
 def until(condition, what="a condition", timeout=30):
@@ -78,7 +76,9 @@ class Lab:
         self._tmux_dir = Path("/tmp") / f"lab-tmux-{self._mark[:12]}"  # a socket's path must be short
         for directory in (self.work, self.root / "home", self._tmux_dir):
             directory.mkdir(parents=True)
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)} | {
+        self.env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+            "LANG": "C.UTF-8",
+            "TERM": "xterm",
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "HOME": str(self.root / "home"),
             "USER": "u1",

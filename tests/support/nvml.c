@@ -37,7 +37,7 @@ static int initialised;
 
 static int look_up(const char *key, char *answer) {
     const char *path = getenv("NVML_SCENE");
-    FILE *scene = path ? fopen(path, "re") : NULL;
+    FILE *scene = fopen(path ? path : "/etc/nvml-scene", "re"); /* the guest has one for the whole machine */
     if (!scene) return UNKNOWN;
     char line[LINE];
     size_t length = strlen(key);

@@ -10,7 +10,10 @@ OnEnding = Callable[[int, int, Ending], None]
 
 
 class Backend(Protocol):
-    """Every call follows the commit of what it does, and none blocks."""
+    """No call blocks, and all but `prepare` follow the commit of what they do."""
+
+    def prepare(self, job: Job) -> None:
+        """Comes just before the commit that starts a run, which may still fail. It must start nothing."""
 
     def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None: ...
 

@@ -10,6 +10,9 @@ class Router:
     def __init__(self, backends: Mapping[str, Backend]) -> None:
         self._backends = backends
 
+    def prepare(self, job: Job) -> None:
+        self._backends[job.backend].prepare(job)
+
     def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None:
         self._backends[job.backend].launch(job, environment, script_text)
 

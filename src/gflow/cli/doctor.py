@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 
 from gflow import __version__
@@ -12,11 +13,12 @@ from gflow.cli import program
 from gflow.cli.parser import Parser
 from gflow.client.client import Client
 from gflow.client.transport import ConnectionLost, NoDaemon
-from gflow.config import lock
+from gflow.config import lock, units
 from gflow.config.paths import StateDir
 from gflow.config.sources import Config
 from gflow.interpreter import module_command
 from gflow.model.errors import Forbidden, GflowError
+from gflow.model.states import WAITING, State
 from gflow.model.text import printable
 from gflow.model.units import plural
 
@@ -28,6 +30,7 @@ _Finding = tuple[str, str, str]
 _ORDER = (
     "config",
     "daemon",
+    "unit",
     "driver",
     "disk",
     "file system",
@@ -37,8 +40,9 @@ _ORDER = (
     "memory",
     "cpus",
     "gpus",
+    "job",
 )
-_ANSWER_SECS, _CHECKS_SECS = 5, 60
+_ANSWER_SECS, _JOB_SECS, _CHECKS_SECS = 5, 30, 60
 _OTHER_PORT = "set another daemon.port in gflow.toml"
 
 
@@ -64,7 +68,7 @@ def _unanswered(client: Client, error: GflowError | None) -> tuple[str, str]:
     if holder is not None and isinstance(error, NoDaemon | ConnectionLost):
         return "problem", f"PID {holder.pid} does not answer; see {StateDir().daemon_log}, then run gflowd restart"
     if isinstance(error, NoDaemon):
-        return "warning", f"nothing runs at {address}; run gflowd start"
+        return "warning", f"nothing runs at {address}; {client.transport.how_to_start()}"
     if isinstance(error, Forbidden) and str(error).startswith("Refused:"):
         return "problem", f"another account's daemon has {address}, and says:{str(error).removeprefix('Refused:')}"
     return "problem", f"another program has {address}; stop it, or {_OTHER_PORT}"
@@ -91,23 +95,48 @@ def _judge_status(status: Json, address: str) -> Iterator[tuple[str, str]]:
         yield "warning", f"it keeps its state in {status['state_dir']}, not {root}; check XDG_DATA_HOME and daemon.port"
 
 
-def _check_daemon(config_file: str | None) -> tuple[list[tuple[str, str]], Json | None]:
+def _run_a_job(client: Client, info: Json) -> _Finding:
+    """Through the queue, since only that shows whether this account's jobs start under this daemon."""
+    project = (info["known_projects"] or ["doctor"])[0] if info["require_project"] else None
+    request = {"command": "exit 0", "run_name": "doctor", "run_dir": "/", "output": os.devnull, "project": project}
+    try:
+        reply = client.submit(request, None, dict(os.environb))
+        job_id, deadline = str(reply["jobs"][0]["id"]), time.monotonic() + _JOB_SECS
+        if client.job(job_id)["state"] not in WAITING:
+            for _ in client.progress(job_id, deadline=deadline):
+                if time.monotonic() >= deadline:
+                    break
+        job = client.job(job_id)
+        if job["finished_at"] is None:
+            client.act("cancel", job_id)
+    except GflowError as error:
+        return "job", "problem", f"a trivial job could not be run: {error}"
+    if job["state"] == State.FINISHED:
+        verdict = "warning" if reply["warnings"] else "ok"
+        return "job", verdict, "; ".join([f"a trivial job ran, as job {job_id}", *reply["warnings"]])
+    if job["state"] in WAITING:
+        return "job", "warning", f"not checked, since a trivial job has to wait: {job['detail']}"
+    return "job", "problem", f"a trivial job, {job_id}, failed: {job['detail'] or f'it took over {_JOB_SECS} s'}"
+
+
+def _check_daemon(config_file: str | None) -> tuple[list[_Finding], Json | None]:
     """Also returns its view of the GPUs, if it gave one, with `roots_state` if it is root's on this machine."""
     try:
         client = Client(Config(config_file if config_file and os.path.exists(config_file) else None))
     except GflowError:
-        return [("warning", "not checked, because its address is unknown; mend the configuration first")], None
+        return [("daemon", "warning", "not checked, because its address is unknown; mend the configuration")], None
     try:
         status, address = _get(client, "/status"), client.transport.address
         found = list(_judge_status(status, address))
         info = _get(client, "/info") if "incarnation" in status else None
         if info is not None and _is_roots(status) and client.transport.is_local:
             info["roots_state"] = status["state_dir"]
-        return found or [("ok", f"{status['version']}, PID {status['pid']}, at {address}")], info
+        found = found or [("ok", f"{status['version']}, PID {status['pid']}, at {address}")]
+        return [*(("daemon", *each) for each in found), *([_run_a_job(client, info)] if info else [])], info
     except GflowError as error:
-        return [_unanswered(client, error)], None
+        return [("daemon", *_unanswered(client, error))], None
     except KeyError:
-        return [_unanswered(client, None)], None
+        return [("daemon", *_unanswered(client, None))], None
 
 
 def _judge_gpus(info: Json) -> _Finding:
@@ -122,7 +151,7 @@ def _judge_gpus(info: Json) -> _Finding:
 
 
 def _diagnose(config_file: str | None, info: Json | None) -> Iterator[_Finding]:
-    flags = ["--read-gpus"] * (info is None) + ([f"--config={config_file}"] if config_file else [])
+    flags = ["--no-daemon"] * (info is None) + ([f"--config={config_file}"] if config_file else [])
     flags += [f"--roots-state={info['roots_state']}"] if info and "roots_state" in info else []
     command, failure = module_command("gflow.daemon.diagnosis", *flags), None
     try:
@@ -145,8 +174,9 @@ def main(words: Sequence[str] | None = None) -> int:
 
     def body(words: list[str]) -> int:
         config_file = getattr(parser.parse_args(words), "config", None)
-        of_daemon, info = _check_daemon(config_file)
-        findings = [("daemon", verdict, text) for verdict, text in of_daemon]
+        findings, info = _check_daemon(config_file)
+        installed = (units.Installed(), units.Installed(system=True))
+        findings += [("unit", "warning", unit.update_advice) for unit in installed if unit.is_outdated]
         findings += [*_diagnose(config_file, info), *([_judge_gpus(info)] if info else [])]
         for name, means in (info or {}).get("enforcement", {}).items():
             findings.append((name, "ok" if means["in_force"] else "off", means["how"]))

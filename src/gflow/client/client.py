@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from gflow import resource_limits
 from gflow.client.http import Connection, target
 from gflow.client.transport import ConnectionLost, NoDaemon, Transport
 from gflow.config.sources import Config
@@ -81,6 +82,8 @@ class Client:
             trusted, sent = self.transport.is_trusted(connection), {**job, "submitted_by": self.user}
             if trusted:
                 sent["environment"] = [to_wire(from_bytes(b"=".join(pair))) for pair in environment.items() if pair[0]]
+            if self.transport.is_local:  # those of a laptop would say nothing about the server
+                sent["resource_limits"] = resource_limits.soft_limits()
             return {"job": sent, "tasks": tasks}
 
         reply: Json = self.transport.call_with("POST", "/submissions", body_for)

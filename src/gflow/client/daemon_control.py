@@ -39,6 +39,13 @@ def check_configuration(arguments: Sequence[str], environment: Mapping[str, str]
 def start(client: Client, arguments: Sequence[str] = ()) -> int | None:
     """Returns once the daemon answers: its pid, or None if one was running already."""
     state = StateDir()
+    if state.root != paths.first_state_dir() and not os.path.exists(state.database):
+        first = StateDir(paths.first_state_dir())
+        print(
+            f"The queue in {printable(first.root)} belongs to the host {printable(first.other_host or '')}, so this"
+            " host gets one of its own. If the machine was only renamed, see gflowd move-here.",
+            file=sys.stderr,
+        )
     state.create()
     deadline = time.monotonic() + _START_PATIENCE_SECS
     while True:  # whoever has the lock may be starting, serving, or on the way out
@@ -103,7 +110,9 @@ def _spawn(state: StateDir, arguments: Sequence[str]) -> int | None:
 
 def _local_holder(state: StateDir) -> lock.Holder | None:
     holder = lock.holder(state)
-    if holder is not None and holder.host != os.uname().nodename:
+    if holder is None:
+        lock.check_is_this_hosts(state)
+    elif holder.host != os.uname().nodename:
         raise Conflict(
             f"{state.root} is in use by gflowd on {holder.host}; set XDG_DATA_HOME to a directory of this machine"
         )

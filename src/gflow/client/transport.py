@@ -91,19 +91,22 @@ class Transport:
         except (OSError, UnicodeError):
             raise NoDaemon(
                 f"Could not connect to gflowd server. Is the server running? Nothing answers at {self.address};"
-                " start it with gflowd start"
+                f" {self.how_to_start()}"
             ) from None
         if not self._uses_tls:
             return connected
-        import ssl
-
         try:
-            context = ssl.create_default_context(cafile=self.config.text("client", "ca_file"))
+            context = sockets.client_tls_context(self.config.text("client", "ca_file"))
             return context.wrap_socket(connected, server_hostname=self.host)
         except OSError as error:
             connected.close()
             cause = getattr(error, "verify_message", None) or getattr(error, "reason", None) or error.strerror
             raise errors.Invalid(f"No TLS with {self.address}: {cause}; check client.url and client.ca_file") from None
+
+    def how_to_start(self) -> str:
+        from gflow.config.units import SYSTEM_START_ADVICE, system_unit_for
+
+        return SYSTEM_START_ADVICE if self.is_local and system_unit_for(self.port) else "start it with gflowd start"
 
     def connect_patiently(self, expected: bool = False) -> Connection:
         """Waits a little for a daemon that is `expected` back, or that went without being stopped."""

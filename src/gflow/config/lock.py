@@ -4,7 +4,9 @@ import fcntl
 import json
 import os
 import time
+from contextlib import suppress
 
+from gflow.config import hosts
 from gflow.config.paths import StateDir
 from gflow.model.errors import Conflict
 
@@ -20,8 +22,20 @@ class Holder:
         self.pid, self.host, self.port = pid, host, port
 
 
+def check_is_this_hosts(state: StateDir) -> None:
+    if (other := state.other_host) is not None:
+        raise Conflict(
+            f"The queue in {state.root} belongs to the host {other}, where its jobs may be running; set XDG_DATA_HOME"
+            " to a directory of this machine, or run gflowd move-here if the machine was renamed or replaced"
+        )
+
+
 def acquire(state: StateDir, port: int) -> int:
     """Returns the descriptor, which holds the lock for as long as it is open."""
+    if state.other_host is None:
+        with suppress(OSError):  # another host was quicker, or the disk is full
+            hosts.tie(state.root)
+    check_is_this_hosts(state)
     descriptor = os.open(state.lock, os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + _PATIENCE_SECS
     while not _try_lock(descriptor, fcntl.LOCK_EX):

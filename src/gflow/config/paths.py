@@ -3,6 +3,8 @@
 import os
 import sys
 
+from gflow.config import hosts
+
 SYSTEM_CONFIG_DIR = "/etc/gflow"
 SYSTEM_CONFIG_FILE = f"{SYSTEM_CONFIG_DIR}/gflow.toml"
 SYSTEM_RUNTIME_DIR = "/run/gflow"
@@ -51,7 +53,8 @@ def socket_in(directory: str, port: int) -> str:
     return os.path.join(directory, f"gflowd-{port}.sock")
 
 
-def _default_state_dir() -> str:
+def first_state_dir() -> str:
+    """The state directory, unless it is another host's."""
     own = user_state_dir()
     if not serves_everyone() or os.path.isabs(os.environ.get("XDG_DATA_HOME", "")):
         return own
@@ -59,17 +62,27 @@ def _default_state_dir() -> str:
     return own if has_queue == [True, False] else SYSTEM_STATE_DIR  # a queue in root's home stays until it is moved
 
 
+def _default_state_dir() -> str:
+    """In a home that hosts share, the first to run a personal daemon has `gflow`, and each other `gflow-on-HOST`."""
+    first = first_state_dir()
+    if serves_everyone() or not first.startswith(os.path.expanduser("~/")):
+        return first
+    of_this_host = f"{first}-on-{hosts.own_name()}"
+    return of_this_host if os.path.exists(os.path.join(of_this_host, _DATABASE)) or hosts.other_host(first) else first
+
+
 class StateDir:
     def __init__(self, root: str | None = None) -> None:
         self.root = root or _default_state_dir()
         self.database = os.path.join(self.root, _DATABASE)
-        self.lock = os.path.join(self.root, "gflowd.lock")
+        self.lock = os.path.join(self.root, hosts.LOCK_FILE)
         self.parsed_config = os.path.join(self.root, "config.cache")
         self.stopped_mark = os.path.join(self.root, "stopped")
         self.logs = os.path.join(self.root, "logs")
         self.daemon_log = os.path.join(self.logs, "daemon.log")
         self.daemon_output = os.path.join(self.logs, "daemon.out.log")
         self.runs = os.path.join(self.root, "runs")
+        self.lingering = os.path.join(self.root, "lingering")
         self.steps = os.path.join(self.root, "steps")
         self.snapshots = os.path.join(self.root, "snapshots")
 
@@ -79,7 +92,12 @@ class StateDir:
     @property
     def places_of_gflow(self) -> list[str]:
         """Where gflow's saved state may be. It kept root's in root's home too."""
-        return list(dict.fromkeys((self.root, user_state_dir())))
+        return [self.root, user_state_dir()] if self.root == SYSTEM_STATE_DIR else [self.root]
+
+    @property
+    def other_host(self) -> str | None:
+        """The system's directory is never shared, so a new name for the machine does not matter there."""
+        return hosts.other_host(self.root, by_name=self.root != SYSTEM_STATE_DIR)
 
     def create(self) -> None:
         for directory in (self.root, self.logs, self.runs):

@@ -16,7 +16,7 @@ NO_TOKENS = (
     "daemon.host {host!r} is not loopback, and callers from other machines need a token;"
     " run gctl token create while it is localhost, or use an SSH tunnel"
 )
-_DEEP_KEY = r"""(?<![\w\\-])(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}"""
+_DEEP_KEY = r"""(?<![\w\\-])(?:(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*){100}"""
 SECRETS_FILE = "secrets.toml"
 _MAX_FILE_BYTES = 1 << 20
 _FILES_KEPT = 3
@@ -115,6 +115,14 @@ class Config:
         if not is_count(str(value)) or not 0 < int(str(value)) < 65536:
             raise Invalid(f"{source}: daemon.port must be a number from 1 to 65535, not {value!r}")
         return int(str(value))
+
+
+def system_port() -> int:
+    """Where the commands of an account with no configuration of its own look for the daemon."""
+    data = _read_file(paths.SYSTEM_CONFIG_FILE)
+    daemon = _table_of(paths.SYSTEM_CONFIG_FILE, data).get("daemon") if data else None
+    port = str(daemon.get("port", "")) if isinstance(daemon, dict) else ""
+    return int(port) if is_count(port) else DEFAULT_PORT
 
 
 def _read_file(path: str) -> bytes | None:

@@ -11,10 +11,10 @@ from io import TextIOWrapper
 
 from gflow.backends.local.backend import is_inside_a_job
 from gflow.config import lock, premises
-from gflow.config.paths import StateDir
+from gflow.config.paths import StateDir, serves_everyone
 from gflow.daemon import importing, listeners, settings, stock_lock
 from gflow.daemon import options as process_options
-from gflow.machine import open_files
+from gflow.machine import oom, open_files
 from gflow.model.errors import GflowError, Invalid
 from gflow.store import damage
 
@@ -65,6 +65,8 @@ def _run(options: Namespace) -> None:
     held, bound = _take_place(state, checked, options.inherit)
     try:
         os.chdir("/")
+        if serves_everyone():
+            oom.adjust(oom.DAEMON_ADJUSTMENT)
         _set_up_logging(state, options)
 
         def tell(text: str) -> None:

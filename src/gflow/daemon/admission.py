@@ -37,6 +37,8 @@ class Admission(NamedTuple):
             )
         if serves_everyone() and account is None:
             raise Forbidden(f"{name} has no account on this machine, so no job can run as it")
+        if account is not None and account.has_expired:
+            raise Forbidden(f"the account {name} has expired; ask an administrator")
         if account is not None and not account.can_log_in and not is_named:
             raise Forbidden(f"{name} cannot log in; an administrator can name it in access.users")
         return Actor(uid, name, _is_among(uid, account, self.admins))

@@ -6,11 +6,13 @@ import json
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 import psutil
 
+from gflow.backends.local.backend import LocalBackend
+from gflow.backends.local.plans import Options
 from gflow.config import lock
 from gflow.config.paths import (
     SYSTEM_CONFIG_DIR,
@@ -20,11 +22,12 @@ from gflow.config.paths import (
     serves_everyone,
     user_state_dir,
 )
-from gflow.config.sources import DEFAULT_PORT, Config
+from gflow.config.sources import Config, system_port
 from gflow.daemon import settings
 from gflow.machine import host
 from gflow.machine.watcher import Watcher
 from gflow.model.errors import GflowError
+from gflow.model.job import Ending, Job, Spec, Task
 from gflow.store import gflow_state
 
 Finding = tuple[str, str, str]
@@ -88,19 +91,12 @@ def _check_directory(state: StateDir) -> Iterator[tuple[str, str]]:
         yield verdict, f"{root} is open to other accounts (mode {mode:o}), and holds logs; run chmod 700 on it"
     if os.path.exists(state.database) and os.stat(state.database).st_mode & 0o077:
         yield "problem", f"{state.database} is open to other accounts, and holds environments; run chmod 600 on it"
-    holder, here = lock.holder(state), os.uname().nodename
-    if holder is not None and holder.host != here:
+    holder = lock.holder(state)
+    if holder is not None and holder.host != os.uname().nodename:
         yield "problem", f"{root} is in use by gflowd on {holder.host} (PID {holder.pid}); {_ELSEWHERE}"
-    elif holder is None and (last := _last_host(state)) not in (None, here):
-        yield "warning", f"{root} was last used on {last}; if that machine shares it, {_ELSEWHERE}"
+    elif state.other_host is not None:
+        yield "problem", f"{root} belongs to the host {state.other_host}; {_ELSEWHERE}, or run gflowd move-here"
     yield from _check_old_state(state)
-
-
-def _last_host(state: StateDir) -> object:
-    """Locks do not reach across every network file system."""
-    with suppress(OSError, ValueError, LookupError, TypeError), open(state.lock, "rb") as file:
-        return json.load(file)["host"]
-    return None
 
 
 def _check_old_state(state: StateDir) -> Iterator[tuple[str, str]]:
@@ -120,9 +116,7 @@ def _check_is_public(config: Config) -> Iterator[Finding]:
         if os.path.exists(path) and not os.stat(path).st_mode & needed:
             remedy = f"run chmod {mode} on it, and keep passwords in secrets.toml"
             yield "config", "problem", f"other accounts' commands cannot read {path}; {remedy}"
-    public = dict(config.layers).get(SYSTEM_CONFIG_FILE, {}).get("daemon")
-    port = public.get("port", DEFAULT_PORT) if isinstance(public, dict) else DEFAULT_PORT
-    if str(port) != str(config.port):
+    if (port := system_port()) != config.port:
         remedy = f"set daemon.port in {SYSTEM_CONFIG_FILE}"
         yield "config", "warning", f"other accounts' commands look at port {port}, not {config.port}; {remedy}"
 
@@ -139,8 +133,30 @@ async def _read_gpus(chosen: settings.Settings) -> dict[str, object]:
     return {"gpus": gpus, "gpu_fault": watcher.machine.fault}
 
 
+async def _try_a_job(scratch: str) -> Finding:
+    """Where no daemon runs: through a launcher and a shepherd of this interpreter, as a daemon would."""
+    state, endings = StateDir(scratch), asyncio.Queue[Ending]()
+    state.create()
+    options = Options(
+        grace_secs=1, max_grace_secs=1, linger=False, tmux=False, enforce_memory=False, isolate_gpus=False
+    )
+    spec = Spec(uid=os.geteuid(), user="doctor", command=b"exit 0", directory=b"/")
+    job = Job(id=1, spec=spec, task=Task(), sweep=1, submitted_at=0)
+    machine = host.offered(None, None)
+    backend = LocalBackend(state, "doctor", options, lambda: machine, lambda *news: endings.put_nowait(news[2]))
+    try:
+        backend.prepare(job)
+        backend.launch(job, None, None)
+        ending = await endings.get()
+    finally:
+        backend.close()
+    if ending.exit_code == 0 and ending.error is None:
+        return "job", "ok", "a trivial job ran, outside the queue"
+    return "job", "problem", f"a trivial job failed: {ending.error or 'it did not start, or did not exit with 0'}"
+
+
 def _findings(
-    config_file: str | None, read_gpus: bool, roots_state: str | None
+    config_file: str | None, no_daemon: bool, roots_state: str | None
 ) -> Iterator[Finding | dict[str, object]]:
     chosen = settings.Settings()
     try:
@@ -156,8 +172,13 @@ def _findings(
         yield from found
         if not found:
             yield "config", "ok", ", ".join(source for source, _ in config.layers) or "the defaults"
-    if read_gpus:
+    if no_daemon:
         yield asyncio.run(_read_gpus(chosen))
+        try:
+            with tempfile.TemporaryDirectory(prefix="gflow-doctor-") as scratch:
+                yield asyncio.run(_try_a_job(scratch))
+        except OSError as error:
+            yield "job", "problem", f"no job can start: {error}"
     if chosen.executor.type == "tmux":
         missing = "executor.type is tmux, but tmux is not on PATH; install it, or set executor.type to process"
         yield ("tmux", "ok", path) if (path := shutil.which("tmux")) else ("tmux", "problem", missing)
@@ -175,10 +196,10 @@ def _findings(
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--config")
-    parser.add_argument("--read-gpus", action="store_true")
+    parser.add_argument("--no-daemon", action="store_true", help="do here what a daemon would be asked")
     parser.add_argument("--roots-state", help="of the daemon that serves this account, which then needs none")
     options = parser.parse_args()
-    for finding in _findings(options.config, options.read_gpus, options.roots_state):
+    for finding in _findings(options.config, options.no_daemon, options.roots_state):
         print(json.dumps(finding), flush=True)
 
 

@@ -113,6 +113,9 @@ class Engine:
             applied = [*(result for result in results if not isinstance(result, GflowError)), (Schedule(), scheduled)]
             for recorder in self.recorders:
                 recorder(applied, now)
+            for effect in scheduled.effects:
+                if isinstance(effect, Launch):
+                    self.backend.prepare(self.books.jobs[effect.job])
             began = time.perf_counter()
             wrote = self.store.commit()
             commit_secs = time.perf_counter() - began if wrote else None
@@ -186,7 +189,7 @@ class Engine:
             self.store.rollback()
             old = self.books
             self.scheduler = self._load(old.machine)
-            self.books.ignored = old.ignored
+            self.books.ignored, self.books.is_shutting_down = old.ignored, old.is_shutting_down
             for name, outbound in old.outbound.items():
                 self.books.outbound[name].fault = outbound.fault
         except Exception:

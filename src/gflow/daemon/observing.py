@@ -2,10 +2,14 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from gflow.daemon.engine import Engine, Step
+from gflow.machine.accounts import ACCOUNT_EXPIRED, expired_among
+from gflow.machine.errands import is_another
 from gflow.machine.survey import Survey
-from gflow.scheduler.events import Observed
+from gflow.machine.threads import in_own_thread
+from gflow.scheduler.events import AccountsExpired, Observed
 
 log = logging.getLogger(__name__)
 
@@ -32,3 +36,13 @@ async def observe(engine: Engine, every_secs: float) -> None:
         if engine.store_fault is None:  # or they would pile up until the disk has room
             live = engine.books.jobs
             engine.post(Observed({i: use for i, use in uses.items() if i in live and live[i].run == runs.get(i)}))
+
+
+async def watch_accounts(engine: Engine, every_secs: float) -> None:
+    """Cancels the jobs of an account that expires while one of them runs. Any other finds out as it starts."""
+    while True:
+        await asyncio.sleep(every_secs)
+        placed = (*(tenant.job for tenant in engine.books.tenants.values()), *engine.books.sent.values())
+        owners = {job.spec.uid for job in placed if job.stop is None and is_another(job.spec.uid)}
+        if owners and (expired := await in_own_thread(partial(expired_among, owners))) and engine.store_fault is None:
+            engine.post(AccountsExpired(expired, ACCOUNT_EXPIRED))

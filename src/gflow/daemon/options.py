@@ -11,6 +11,7 @@ from typing import NoReturn
 from gflow.config.sources import Config
 from gflow.daemon import settings
 from gflow.interpreter import module_command
+from gflow.machine import systemd
 from gflow.model.text import printable
 
 _SETTINGS = ("gpu_allocation_strategy", "gpu_poll_interval_secs")
@@ -55,6 +56,10 @@ def become_anew(options: argparse.Namespace, descriptors: list[int]) -> NoReturn
 
 def report(options: argparse.Namespace, **news: object) -> None:
     """Tells whoever started the daemon. Anything but progress is the last word."""
+    if "pid" in news:
+        systemd.notify("READY=1")
+    elif "error" in news:
+        systemd.notify(f"STATUS={printable(str(news['error']))}")
     if options.report_fd is not None:
         with suppress(OSError):
             os.write(options.report_fd, json.dumps(news).encode() + b"\n")

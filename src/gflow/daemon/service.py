@@ -19,13 +19,14 @@ from gflow.daemon import selection
 from gflow.daemon.engine import Applied, Engine, Step
 from gflow.daemon.log_file import open_log
 from gflow.daemon.notifications.notifier import Notifier
-from gflow.daemon.observing import observe
+from gflow.daemon.observing import observe, watch_accounts
 from gflow.daemon.settings import Checked
 from gflow.daemon.usage import keep_digests
 from gflow.machine import host
+from gflow.machine.logins import LogoutRisk
 from gflow.machine.watcher import Watcher
 from gflow.model.job import LOCAL, REMOTE, Dependency, Ending
-from gflow.scheduler.events import ClusterSeen, Configure, Exited, MachineSeen, RemoteSeen
+from gflow.scheduler.events import ClusterSeen, Configure, Exited, MachineSeen, RemoteSeen, ShuttingDown
 from gflow.store.database import Store
 
 log = logging.getLogger(__name__)
@@ -48,8 +49,13 @@ class Service:
             checked.machine, self.settings.resources.gpus, daemon.gpu_poll_interval_secs, daemon.gpu_deadline_secs
         )
         grace, uses_tmux = checked.policy.grace_secs, self.settings.executor.type == "tmux"
-        options = Options(grace, uses_tmux, limits.enforce_memory, limits.isolate_gpus)
-        self.local = LocalBackend(state, self._instance, options, lambda: self.watcher.machine, self._run_ended)
+        options = Options(
+            grace, checked.policy.max_grace_secs, daemon.linger, uses_tmux, limits.enforce_memory, limits.isolate_gpus
+        )
+        self.local = LocalBackend(
+            state, self._instance, options, lambda: self.watcher.machine, self._run_ended, self._start_no_more
+        )
+        self.logout_risk = LogoutRisk()
         traces = self.store.setting(inherited.TRACES_SETTING, dict[int, Trace], {})
         listeners = Listeners(
             on_seen=lambda *news: self.engine.post(RemoteSeen(*news)),
@@ -87,6 +93,7 @@ class Service:
         self.engine.step()
         self._tasks.add(asyncio.create_task(self.watcher.run()))
         self._tasks.add(asyncio.create_task(observe(self.engine, self.settings.daemon.gpu_poll_interval_secs)))
+        self._tasks.add(asyncio.create_task(watch_accounts(self.engine, self.settings.daemon.gpu_poll_interval_secs)))
         self._tasks.add(asyncio.create_task(keep_digests(self.store)))
         if self.engine.store_fault is None:
             return (await configured).warnings
@@ -112,6 +119,15 @@ class Service:
     def parent_of(self, environment: bytes) -> int | None:
         """The job of this queue from inside which a submission with these variables was made."""
         return job_marked_in(environment, self._instance)
+
+    def _start_no_more(self) -> None:
+        self.engine.post(ShuttingDown())
+
+    async def wind_down(self) -> None:
+        self._start_no_more()
+        self.engine.step()
+        await self.local.wind_down()
+        self.engine.step()
 
     def close(self) -> None:
         self.engine.stop()

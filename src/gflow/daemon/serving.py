@@ -77,6 +77,7 @@ async def _serve(
         anew = await ends.get()
         log.info("%s; running jobs go on", "Reloading" if anew else "Stopping")
         doorway.close()
+        await service.wind_down()
         await runner.cleanup()
         return anew if ends.empty() else ends.get_nowait()
     finally:

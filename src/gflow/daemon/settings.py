@@ -49,6 +49,7 @@ class Daemon(Struct, frozen=True):
     gpu_allocation_strategy: Strategy = _DEFAULT.strategy
     gpu_poll_interval_secs: _Positive = 10
     gpu_deadline_secs: _Positive = 5
+    linger: bool = True
     fair_share: FairShare = FairShare()
 
 

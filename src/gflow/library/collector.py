@@ -159,7 +159,8 @@ class Collector:
                 self._finish(call, Unavailable(f"gflowd at {address} does not answer, so the job was not cancelled"))
         elif not self._has_complained:
             self._has_complained = True
-            _LOG.warning("gflowd at %s does not answer; futures wait until gflowd start brings it back", address)
+            advice = self._wire.transport.how_to_start()
+            _LOG.warning("gflowd at %s does not answer, and futures wait until it is back; %s", address, advice)
 
     def _catch_up(self) -> None:
         if new := (self._new - self._unsure) & self._by_id.keys():

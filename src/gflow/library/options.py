@@ -46,6 +46,7 @@ class JobChanges(TypedDict, total=False):
     max_concurrent: int | None
     max_retries: int | None
     preemptible: bool | None
+    requeue: bool | None
     cluster: str | None
 
 
@@ -208,6 +209,7 @@ _OPTIONS: dict[str, tuple[str | None, Callable[[object], Any]]] = {
     "retry_on": ("retry_on", lambda value: _choices(value, ("failure", "timeout"), "cause")),
     "retry_delay": ("retry_delay_secs", _seconds),
     "preemptible": ("preemptible", _flag),
+    "requeue": ("requeue", _flag),
     "hold": ("hold", _flag),
     "output": ("output", lambda value: to_wire(_text(value))),
     "error": ("error_output", lambda value: to_wire(_text(value))),

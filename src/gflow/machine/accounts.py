@@ -1,14 +1,33 @@
 """Local accounts, and taking on their identity. Standard library only."""
 
+import ctypes
 import grp
 import os
 import pwd
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
 _NO_SHELLS = ("nologin", "false", "true", "sync", "halt", "shutdown")
+ACCOUNT_EXPIRED = "its owner's account has expired"
+
+
+class _ShadowEntry(ctypes.Structure):
+    """C's `struct spwd`. Python 3.13 dropped the module that read it."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("password", ctypes.c_char_p),
+        ("password_ageing", ctypes.c_long * 5),
+        ("expiry_day", ctypes.c_long),
+        ("flag", ctypes.c_ulong),
+    )
+
+
+_getspnam_r = ctypes.CDLL(None).getspnam_r if sys.platform == "linux" else None
 
 
 class Account:
@@ -24,6 +43,15 @@ class Account:
     @property
     def can_log_in(self) -> bool:
         return os.path.basename(self.shell) not in _NO_SHELLS and os.path.exists(self.shell)
+
+    @property
+    def has_expired(self) -> bool:
+        """By the date that `chage --expiredate` sets, which only root can read."""
+        if _getspnam_r is None:
+            return False
+        entry, found, buffer = _ShadowEntry(), ctypes.c_void_p(), ctypes.create_string_buffer(4096)
+        _getspnam_r(os.fsencode(self.name), ctypes.byref(entry), buffer, ctypes.c_size_t(4096), ctypes.byref(found))
+        return bool(found) and bool(0 <= entry.expiry_day <= time.time() // 86400)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -70,12 +98,26 @@ class Account:
             os.setgroups(groups)
 
 
-@lru_cache(maxsize=1024)
 def name_of(uid: int) -> str:
+    return _name_during(uid, int(time.monotonic() // 60))
+
+
+@lru_cache(maxsize=1024)
+def _name_during(uid: int, minute: int) -> str:
+    """Kept for a minute at most, since a look-up may fail only for a moment."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return f"uid {uid}"
+
+
+def expired_among(uids: Iterable[int]) -> list[int]:
+    """May wait for a directory server."""
+    expired = []
+    for uid in uids:
+        with suppress(KeyError):
+            expired += [uid] * Account(uid).has_expired
+    return expired
 
 
 def uid_of(name: str) -> int | None:

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from gflow.machine import device_filter
 
 _CONTROLLERS = ("memory", "cpuset", "devices")
 _V2 = ""
+_NEAR_THE_LIMIT = 0.95
 
 
 def _read(*path: str) -> str:
@@ -39,23 +41,26 @@ def own_groups() -> dict[str, str]:
     return found
 
 
-def wants_a_scope() -> bool:
-    """Under v2 a group with processes cannot limit its children's memory, so systemd must lend an empty one."""
+def take_over_scope() -> dict[str, str]:
+    """As `own_groups`, for a process that systemd has just put into a delegated scope.
+
+    Under v2 a group with processes cannot limit its children's memory, so this process steps down into a leaf.
+    """
     own = own_groups()
-    if "memory" in own or _V2 not in own or "memory" in _read(own[_V2], "cgroup.subtree_control").split():
-        return False
-    return os.path.isdir("/run/systemd/system")
+    if "memory" not in own:
+        leaf = os.path.join(own[_V2], "supervisors")
+        os.mkdir(leaf)
+        _write(leaf, "cgroup.procs", 0)
+        for controller in set(_read(own[_V2], "cgroup.controllers").split()).intersection(_CONTROLLERS):
+            _write(own[_V2], "cgroup.subtree_control", f"+{controller}")
+    return own
 
 
-def take_over_scope() -> str:
-    """Steps down into a leaf of a delegated scope, and returns the scope, which can then hold groups with limits."""
-    scope = own_groups()[_V2]
-    leaf = os.path.join(scope, "supervisors")
-    os.mkdir(leaf)
-    _write(leaf, "cgroup.procs", 0)
-    for controller in set(_read(scope, "cgroup.controllers").split()).intersection(_CONTROLLERS):
-        _write(scope, "cgroup.subtree_control", f"+{controller}")
-    return scope
+class MemoryKill(NamedTuple):
+    at_own_limit: bool
+    """Otherwise the machine, or a group above this one, had run out."""
+    peak_mb: int
+    """0 if the kernel does not say."""
 
 
 class Parents:
@@ -114,6 +119,12 @@ class Group:
             self._memory = version, directory
         return self._memory is not None
 
+    def count_memory_kills(self) -> None:
+        """For a run with no limit. Under v2 a group of its own shows when the kernel kills one of its processes."""
+        with suppress(OSError, KeyError):
+            if self._parents.of["memory"][0] == 2:
+                self._memory = self._make("memory")
+
     def pin(self, cores: Iterable[int]) -> bool:
         try:
             version, directory = self._make("cpuset")
@@ -151,15 +162,21 @@ class Group:
             _write(self._memory[1], "cgroup.event_control", f"{alarm} {control.fileno()}")
         return alarm
 
-    def killed_at_mb(self) -> int | None:
-        """The peak, or 0 if that is unknown, once the kernel has killed a process for lack of memory."""
+    def memory_kill(self) -> MemoryKill | None:
+        """None unless the kernel has killed one of the group's processes for lack of memory."""
         if self._memory is None:
             return None
         version, directory = self._memory
-        events = _read(directory, "memory.oom_control" if version == 1 else "memory.events").split()
-        if dict(zip(events[::2], events[1::2], strict=False)).get("oom_kill", "0") == "0":
+        words = _read(directory, "memory.oom_control" if version == 1 else "memory.events").split()
+        events = dict(zip(words[::2], words[1::2], strict=False))
+        if events.get("oom_kill", "0") == "0":
             return None
-        return round(int(_read(directory, "memory.max_usage_in_bytes" if version == 1 else "memory.peak") or 0) / 2**20)
+        peak = int(_read(directory, "memory.max_usage_in_bytes" if version == 1 else "memory.peak") or 0)
+        if version == 1:  # which does not count the times that the limit itself was the cause
+            at_own_limit = peak >= _NEAR_THE_LIMIT * int(_read(directory, "memory.limit_in_bytes") or 0)
+        else:
+            at_own_limit = events.get("oom", "0") != "0"
+        return MemoryKill(at_own_limit, round(peak / 2**20))
 
     def _make(self, controller: str) -> tuple[int, str]:
         version, parent = self._parents.of[controller]

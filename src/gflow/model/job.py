@@ -86,6 +86,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     on_login_environment: bool = False
     """Those variables are laid over the owner's login environment."""
     umask: int | None = None
+    resource_limits: tuple[tuple[str, int], ...] = ()
+    """The submitter's soft limits, by the names in `gflow.resource_limits`."""
     conda_env: str | None = None
     output: bytes | None = None
     error_output: bytes | None = None
@@ -107,6 +109,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     warning: WarningSignal | None = None
     priority: int = DEFAULT_PRIORITY
     preemptible: bool = False
+    requeue: bool = False
+    """It is queued again under its own id if a shutdown or a power cut interrupts it."""
     group: str | None = None
     max_concurrent: int | None = None
 
@@ -168,7 +172,7 @@ class PastRun(Struct, frozen=True, omit_defaults=True):
     end: float
     gpus: tuple[int, ...]
     requeued: bool = False
-    """By request, and not to give way."""
+    """By request or after an interruption, and not to give way."""
 
 
 class Remote(Struct, frozen=True, omit_defaults=True):
@@ -275,6 +279,10 @@ class Ending(Struct, frozen=True, kw_only=True):
     """A request to stop reached it before it ended by itself."""
     abandoned: bool = False
     """The terminal that it was attached to went away."""
+    interrupted: bool = False
+    """A shutdown or a power cut ended it, so its exit code says nothing about its work."""
     began: bool = True
+    retry_after_secs: float = 0
+    """For one that never began: how long its job should wait, for the reason in `error`."""
     cpu_secs: float | None = None
     peak_memory_mb: int | None = None

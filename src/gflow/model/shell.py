@@ -13,10 +13,10 @@ from gflow.model.limits import MAX_COMMAND_BYTES, MAX_TEMPLATE_BYTES
 _DEEPEST = 100
 _PLACEHOLDER = r"\{([A-Za-z_][A-Za-z0-9_]*)\}"
 _SAFE = r"[A-Za-z0-9_@%+=:,./-]"
-_LITERAL = r"""([\w@%+=:,./-]++)|'([^']*+)'|\\(.)|"((?:[^"\\$`]|\\.)*+)\""""
+_LITERAL = r"""([\w@%+=:,./-]+(?![\w@%+=:,./-]))|'([^']*)'|\\(.)|"((?:[^"\\$`]|\\.)*)\""""
 _SHELL_CALL = r"(?:/[\w/]*/)?(?:ba|da|z)?sh +-[a-z]{0,30}c[a-z]{0,30} +"
-_INNER_SHELL = rf"(?s)(?<![^\s;&|(])({_SHELL_CALL})((?:{_LITERAL})++)(?![^\s;&|)<>])"
-_PIECE = rf"({_SAFE}++)|'([^']*+)'|\\(['!])"
+_INNER_SHELL = rf"(?s)(?<![^\s;&|(])({_SHELL_CALL})((?:{_LITERAL})+)(?![^\s;&|)<>])"
+_PIECE = rf"({_SAFE}+)|'([^']*)'|\\(['!])"
 
 
 def quote(word: str) -> str:

@@ -32,8 +32,8 @@ def admitted(books: Books, spec: Spec, changed: Collection[str] = Spec.__struct_
     if "dependencies" in changed and (resolved := _resolved(books, spec.dependencies)) != spec.dependencies:
         changes["dependencies"] = resolved
     spec = structs.replace(spec, **changes) if changes else spec
-    if spec.terminal is not None and (spec.max_retries or spec.preemptible):
-        raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried or preempted")
+    if spec.terminal is not None and (spec.max_retries or spec.preemptible or spec.requeue):
+        raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried, requeued or preempted")
     if "project" in changed:
         _check_project(books, spec)
     if not {"gpus", "gpu_model", "cpus", "memory_mb", "gpu_memory_mb", "cluster"}.isdisjoint(changed):

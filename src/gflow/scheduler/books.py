@@ -50,6 +50,7 @@ class Books:
         self.next_id = saved.next_id
         self.ignored: set[tuple[int, int]] = set()
         self.sightings: dict[tuple[int, int], Sighting] = {}
+        self.is_shutting_down = False
         self.random = Random(now)
         self.out = Outcome()
 
@@ -97,6 +98,10 @@ class Books:
 
     def live_namesakes(self, user: str, name: bytes | None) -> Sequence[int]:
         return self.history.live_namesakes(user, name)
+
+    @property
+    def starts_nothing(self) -> bool:
+        return self.controls.draining or self.is_shutting_down
 
     def factors(self, now: float) -> Factor:
         return fair_share.factors(self.usage, self.tenants.values(), self.policy, now)
@@ -149,7 +154,7 @@ class Books:
         self.save(job)
 
     def start(self, job: Job, gpus: tuple[int, ...], fills_for: int | None, now: float) -> None:
-        job.backend, job.run = LOCAL, job.run + 1
+        job.backend, job.run, job.error = LOCAL, job.run + 1, None
         job.gpu_ids, job.started_at, job.fills_for = gpus, now, fills_for
         if job.spec.cpus:
             taken = (core for tenant in self.tenants.values() for core in tenant.job.cpu_ids or ())
@@ -160,7 +165,7 @@ class Books:
 
     def send(self, job: Job, cluster: str, now: float) -> None:
         self._unfile(job)
-        job.backend, job.run, job.remote = REMOTE, job.run + 1, Remote(cluster, now)
+        job.backend, job.run, job.remote, job.error = REMOTE, job.run + 1, Remote(cluster, now), None
         self._file(job, now)
         self.save(job)
         self.out.effects.append(Launch(job.id))
@@ -175,7 +180,7 @@ class Books:
         self._unfile(job)
         if ran_until is not None:
             end = (job.started_at or ran_until) + self._charge(job, ran_until, now)
-            self._note_run(job, end, job.stop is Stop.REQUEUE)
+            self._note_run(job, end, requeued=job.stop is not Stop.PREEMPT)
         self.gates.unstarted(job)
         self._queue_again(job, now)
 

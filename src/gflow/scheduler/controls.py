@@ -66,6 +66,10 @@ def drain(books: Books, event: events.Drain, now: float) -> None:
     books.set_controls(draining=event.draining)
 
 
+def shutting_down(books: Books, event: events.ShuttingDown, now: float) -> None:
+    books.is_shutting_down = True
+
+
 def _check_named(scope: Scope, name: str) -> None:
     if scope in (Scope.USER, Scope.PROJECT) and not name:
         raise Invalid(f"'name' is required for scope '{scope.capitalize()}'")

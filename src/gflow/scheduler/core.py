@@ -25,6 +25,8 @@ _HANDLERS: dict[type[Event], Callable[[Books, Any, float], None]] = {
     events.Update: edits.update,
     events.SetGroupLimit: edits.set_group_limit,
     events.Exited: endings.exited,
+    events.ShuttingDown: controls.shutting_down,
+    events.AccountsExpired: edits.cancel_for_expired_accounts,
     events.MachineSeen: controls.machine_seen,
     events.Observed: watch.observed,
     events.RemoteSeen: remote.seen,

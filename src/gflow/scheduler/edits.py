@@ -14,6 +14,7 @@ from gflow.scheduler import admission, backfill, rights
 from gflow.scheduler.books import Books
 from gflow.scheduler.demand import demand_of
 from gflow.scheduler.events import (
+    AccountsExpired,
     Cancel,
     Conclude,
     Hold,
@@ -66,12 +67,21 @@ def _check_is_here(job: Job) -> None:
 
 def cancel(books: Books, event: Cancel, now: float) -> None:
     for job in _each(books, event.ids, event.by, LIVE, "cancelled. It has already ended."):
-        if job.spec.uid != event.by.uid:
-            job.error = f"it was cancelled by {event.by.account}"
-        if job.is_placed:
-            books.stop(job, Stop.CANCEL, now)
-        else:
-            books.end(job, State.CANCELLED, now, now)
+        _cancel(books, job, None if job.spec.uid == event.by.uid else f"it was cancelled by {event.by.account}", now)
+
+
+def cancel_for_expired_accounts(books: Books, event: AccountsExpired, now: float) -> None:
+    for job in [job for job in books.jobs.values() if job.spec.uid in event.uids and job.stop is not Stop.CANCEL]:
+        _cancel(books, job, event.reason, now)
+
+
+def _cancel(books: Books, job: Job, reason: str | None, now: float) -> None:
+    if job.is_placed:
+        job.error = reason or job.error
+        books.stop(job, Stop.CANCEL, now)
+    else:
+        job.error = reason
+        books.end(job, State.CANCELLED, now, now)
 
 
 def conclude(books: Books, event: Conclude, now: float) -> None:

@@ -18,9 +18,12 @@ def exited(books: Books, event: Exited, now: float) -> None:
     if job.stop in _ASKED_FOR:
         state = _ASKED_FOR[job.stop]
     elif not ending.began:
+        if ending.retry_after_secs:
+            job.begin_at = now + ending.retry_after_secs
         books.requeue(job, None, now)
+        job.error = ending.error
         return
-    elif job.stop is Stop.REQUEUE or (job.stop is Stop.PREEMPT and ending.stopped):
+    elif _is_queued_again(job, ending):
         books.requeue(job, ending.at, now)
         return
     else:
@@ -32,12 +35,18 @@ def exited(books: Books, event: Exited, now: float) -> None:
     books.end(job, state, ending.at, now)
 
 
+def _is_queued_again(job: Job, ending: Ending) -> bool:
+    if ending.interrupted and (job.spec.requeue or job.spec.preemptible):
+        return True
+    return job.stop is Stop.REQUEUE or (job.stop is Stop.PREEMPT and ending.stopped)
+
+
 def _natural_state(ending: Ending) -> State:
     if ending.timed_out:
         return State.TIMEOUT
     if ending.abandoned:
         return State.CANCELLED
-    return State.FINISHED if ending.exit_code == 0 and ending.error is None else State.FAILED
+    return State.FINISHED if ending.exit_code == 0 and not (ending.error or ending.interrupted) else State.FAILED
 
 
 def _is_retried(job: Job, state: State, daemon_uid: int) -> bool:

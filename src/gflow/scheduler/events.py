@@ -109,6 +109,15 @@ class Exited(Event, frozen=True):
     ending: Ending
 
 
+class ShuttingDown(Event, frozen=True):
+    """The machine or the daemon is going down, so waiting jobs are left for the next daemon to start."""
+
+
+class AccountsExpired(Event, frozen=True):
+    uids: Sequence[int]
+    reason: str
+
+
 class MachineSeen(Event, frozen=True):
     machine: Machine
 

@@ -76,7 +76,10 @@ class Explainer:
         if job.state is State.HOLD:
             return Wait("held", "it is on hold", f"gjob release {job.id} puts it back in the queue")
         if job.begin_at is not None and job.begin_at > self.now:
-            return Wait("begin_time", f"its begin time is {format_span(job.begin_at - self.now)} away")
+            left = format_span(job.begin_at - self.now)
+            if job.error is not None:
+                return Wait("begin_time", f"{job.error}; it is tried again in {left}")
+            return Wait("begin_time", f"its begin time is {left} away")
         if gate := self._books.gates.of(job.id):
             return self._at_gate(job, gate)
         if job.spec.cluster is not None and job.id not in self._books.ready:
@@ -113,7 +116,7 @@ class Explainer:
         if not ways_out:
             return Wait("cluster", "its cluster is no longer configured", f"gjob update {job.id} --cluster NAME")
         shape = demand_of(job.spec, books.policy)[0]
-        if books.controls.draining:
+        if books.starts_nothing:
             return self._for_lack(Lack.DRAIN, shape, Size(0, 0, 0))
         if books.ledger.blocks(shape, self.plan.planned):
             lack = Lack.GROUP if books.ledger.group_is_full(shape, self.plan.planned) else Lack.QUOTA
@@ -143,6 +146,8 @@ class Explainer:
     def _for_lack(self, lack: Lack | None, shape: Shape, size: Size) -> Wait:
         books, room = self._books, self.plan.room
         match lack:
+            case Lack.DRAIN if books.is_shutting_down:
+                return Wait("drain", "the machine or the daemon is shutting down")
             case Lack.DRAIN:
                 return Wait("drain", "the queue is draining", "gctl resume lets jobs start again")
             case Lack.MEMORY:

@@ -63,7 +63,7 @@ class Plan:
 
     def lack(self, shape: Shape, size: Size) -> Lack | None:
         """What keeps a job that this pass left waiting from starting."""
-        if self._books.controls.draining:
+        if self._books.starts_nothing:
             return Lack.DRAIN
         placement = self._place(self.room, shape, size)
         ledger = self._books.ledger

@@ -26,7 +26,7 @@ _Entry = tuple[int, float, int, Kind | None, Lane | None, Job | None]
 def make_plan(books: Books, now: float, find_hold: bool = False) -> Plan:
     """With `find_hold`, it names the held job even when nothing is free to hold."""
     plan = Plan(books, now)
-    if books.ready and not books.controls.draining:
+    if books.ready and not books.starts_nothing:
         room, kinds = plan.room, books.ready.kinds.values()
         has_room = any(room.open if kind.shape.gpus else room.cpu_slots > 0 for kind in kinds)
         if has_room or plan.can_preempt or plan.kept or find_hold:

@@ -20,7 +20,7 @@ def send_on(books: Books, starting_here: Container[int], planned: Tally, now: fl
     for outbound in books.outbound.values():
         for job_id in outbound.timers.pop_due(now):
             outbound.ready.add(books.jobs[job_id])
-        if outbound.ready and outbound.has_room and not books.controls.draining:
+        if outbound.ready and outbound.has_room and not books.starts_nothing:
             _fill(books, outbound, starting_here, planned, now)
 
 

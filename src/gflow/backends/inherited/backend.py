@@ -117,6 +117,9 @@ class InheritedBackend:
         self._runs: dict[int, _Run] = {}
         self._timer: asyncio.TimerHandle | None = None
 
+    def prepare(self, job: Job) -> None:
+        pass
+
     def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None:
         raise AssertionError("only gflow began runs here")
 

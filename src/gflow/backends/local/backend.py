@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -18,12 +18,14 @@ from gflow import sockets
 from gflow.backends.interface import OnEnding
 from gflow.backends.local import orphans, plans, ports
 from gflow.backends.local.nursery import Nursery
-from gflow.backends.local.protocol import RUN_VARIABLE, Message, Plan, encode, read_record
+from gflow.backends.local.protocol import RUN_VARIABLE, Message, Plan, encode
+from gflow.backends.local.record import read_record
 from gflow.backends.local.tmux import Home, Sessions
 from gflow.config import premises
 from gflow.config.paths import StateDir
-from gflow.machine import host
+from gflow.machine import host, systemd
 from gflow.machine.errands import is_another
+from gflow.machine.logins import Lingering
 from gflow.machine.threads import in_own_thread
 from gflow.model.gpus import Machine
 from gflow.model.job import Audience, Ending, Job, Stop
@@ -34,7 +36,12 @@ log = logging.getLogger(__name__)
 _RETRY_SECS = 1.0
 _REQUEUE_NOTICE_SECS = 1.0  # a job that asks for its own requeue must hear the answer first
 _STUCK_SECS = 3.0
+_ACCOUNT_RETRY_SECS, _ACCOUNT_PATIENCE_SECS = 10, 600
+_RELEASE_EVERY_SECS = 30
 _REBOOTED = "the machine was restarted while it ran"
+_SHUT_DOWN = "it was interrupted by a shutdown of the machine"
+_STOPPED_BY_SYSTEMD = "it was interrupted by systemd, as at a logout or a systemctl stop"
+_RECORD_LOST = "its record in runs/ is missing, so it is not known whether it ran or how it ended"
 _SHEPHERD_KILLED = "the process that supervised it was killed"
 
 
@@ -52,7 +59,7 @@ def job_marked_in(environment: bytes, instance: str) -> int | None:
 
 class _Run:
     def __init__(self, job: Job, path: str, mark: str, grace: int) -> None:
-        self.job_id, self.number, self.name = job.id, job.run, job.name
+        self.job_id, self.number, self.name, self.uid = job.id, job.run, job.name, job.spec.uid
         self.path, self.mark, self.grace = path, mark, grace
         self.auto_close = job.spec.auto_close
         self.tmux_home = Home(job.spec.uid, None) if is_another(job.spec.uid) else None
@@ -83,14 +90,27 @@ class LocalBackend:
         options: plans.Options,
         machine: Callable[[], Machine],
         on_ending: OnEnding,
+        on_shutdown: Callable[[], None] = lambda: None,
     ) -> None:
         self._state, self._instance, self._options = state, instance, options
-        self._machine, self._on_ending = machine, on_ending
+        self._machine, self._on_ending, self._on_shutdown = machine, on_ending, on_shutdown
+        self._shutdown = systemd.ShutdownWatch()
+        self._lingering = Lingering(state.lingering, options.linger)
+        self._failed_look_ups: dict[int, tuple[float, float]] = {}
+        """For each uid, when the first and the last of an unbroken series failed."""
+        self._launching = 0
         self._sessions = Sessions() if options.tmux else None
-        self._nursery = Nursery(state.daemon_output)
+        self._nursery = Nursery(state.daemon_output, options.max_grace_secs)
         self._nursery.open()
         self._runs: dict[int, _Run] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+
+    async def wind_down(self) -> None:
+        """Before a stop. Finishes the launches that are under way, which a reboot would otherwise take for lost."""
+        deadline = time.monotonic() + _STUCK_SECS
+        while self._launching and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await self._lingering.release(self._owners(), after_secs=0)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -108,6 +128,10 @@ class LocalBackend:
         path = plans.log_path(job, self._state.logs)
         return None if path is None else to_bytes(path)
 
+    def prepare(self, job: Job) -> None:
+        with suppress(OSError):  # the launch tries again, and says what is wrong
+            self._mark_pending(self._new_run(job))
+
     def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None:
         run = self._new_run(job)
         run.port = ports.free_port(job.id, {other.port for other in self._runs.values()})
@@ -116,6 +140,7 @@ class LocalBackend:
         plan = plans.plan_for(job, variables, script_text, run.path, self._state.logs, limits, self._options)
         run.tmux_home = run.tmux_home and run.tmux_home._replace(directory=variables.get("TMUX_TMPDIR"))
         self._runs[job.id] = run
+        self._launching += 1
         self._spawn(self._begin(run, plan))
 
     def terminate(self, job: Job) -> None:
@@ -142,17 +167,20 @@ class LocalBackend:
             record = read_record(f"{run.path}.record")
             run.shepherd, run.port = record.get("shepherd"), int(record.get("port") or 0)
             if "ending" in record:
-                self._report(run, _ending_of(record))
-            elif rebooted:  # a claim that was not yet on the disk proves nothing, so it is not run again
-                self._report(run, Ending(at=time.time(), error=_REBOOTED, stopped=job.stop is not None))
+                self._report(run, self._ending_of(run, record, rebooted))
+            elif rebooted:  # a claim may not have reached the disk, so nothing proves that it never began
+                stopped = job.stop is not None
+                self._report(run, Ending(at=time.time(), error=_REBOOTED, stopped=stopped, interrupted=True))
             else:
                 self.retime(job)
                 if job.stop is not None:
                     self.terminate(job)
                 self._spawn(self._mind(run))
+                self._spawn(self._lingering.keep(run.uid))
+        self._spawn(self._release_accounts())
 
     def forget(self, job_id: int, run: int) -> None:
-        for suffix in ("sock", "record", "script"):
+        for suffix in ("sock", "record", "pending", "script"):
             with suppress(OSError):
                 os.unlink(os.path.join(self._state.runs, f"{job_id}.{run}.{suffix}"))
 
@@ -166,68 +194,145 @@ class LocalBackend:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    def _owners(self) -> set[int]:
+        return {run.uid for run in self._runs.values()}
+
+    async def _release_accounts(self) -> None:
+        while True:
+            await asyncio.sleep(_RELEASE_EVERY_SECS)
+            await self._lingering.release(self._owners())
+
+    async def _is_shutting_down(self, afresh: bool = False) -> bool:
+        if has_begun := await self._shutdown.has_begun(afresh):
+            self._on_shutdown()
+        return has_begun
+
+    def _mark_pending(self, run: _Run) -> None:
+        if not os.access(self._state.runs, os.F_OK):  # somebody has tidied up
+            self._state.create()
+            premises.prepare(self._state)
+        os.close(os.open(f"{run.path}.pending", os.O_WRONLY | os.O_CREAT, 0o600))
+
     async def _begin(self, run: _Run, plan: Plan) -> None:
-        connection, unsent = None, encode(plan)
         try:
-            if not os.access(self._state.runs, os.F_OK):  # somebody has tidied up
-                self._state.create()
-                premises.prepare(self._state)
-            with sockets.listen_unix(f"{run.path}.sock", backlog=64, mode=0o600) as listener:
-                connection = sockets.connect_unix(f"{run.path}.sock")
+            await self._lingering.keep(run.uid)
+            if await self._is_shutting_down():
+                self._report(run, Ending(at=time.time(), began=False))
+                return
+            handed_over = await self._hand_over(run, plan)
+        finally:
+            self._launching -= 1
+        if handed_over is None:
+            await asyncio.sleep(_RETRY_SECS)  # whatever kept it from beginning may last
+            self._report(run, Ending(at=time.time(), began=False))
+            return
+        if self._sessions and plan["terminal"] == "own":
+            where = {"socket": f"{run.path}.sock", "log": plan["log"] or "", "directory": plan["directory"]}
+            self._spawn(self._sessions.open(run.name, where, run.tmux_home))  # type: ignore[arg-type]
+        if message := await self._listen(run, *handed_over):
+            await self._conclude(run, message)
+        else:
+            await self._mind(run, pause_secs=_RETRY_SECS)
+
+    async def _hand_over(self, run: _Run, plan: Plan) -> tuple[socket.socket, bytes] | None:
+        """The connection to the shepherd and the part of the plan that is still to be sent, or None if it failed."""
+        unsent = encode(plan)
+        try:
+            self._mark_pending(run)
+            with sockets.listen_unix(f"{run.path}.sock", backlog=64, mode=0o600) as listener, ExitStack() as on_failure:
+                connection = on_failure.enter_context(sockets.connect_unix(f"{run.path}.sock"))
                 if plan["owner"] is not None and plan["terminal"] == "own":  # only now, so that ours is the first
                     os.chown(f"{run.path}.sock", plan["owner"], -1)
                 unsent = unsent[connection.send(unsent, socket.MSG_DONTWAIT) :]  # so that the shepherd need not wait
                 await self._nursery.hand_over(listener)
+                on_failure.pop_all()
         except OSError as error:
             log.error("Cannot launch job %d, which goes back to the queue: %s", run.job_id, error)
-        if connection is not None:
-            if self._sessions and plan["terminal"] == "own":
-                where = {"socket": f"{run.path}.sock", "log": plan["log"] or "", "directory": plan["directory"]}
-                self._spawn(self._sessions.open(run.name, where, run.tmux_home))  # type: ignore[arg-type]
-            if ending := await self._listen(run, connection, unsent):
-                self._report(run, ending)
-                return
-        await self._mind(run, pause_secs=_RETRY_SECS)
+            return None
+        return connection, unsent
 
     async def _mind(self, run: _Run, pause_secs: float = 0) -> None:
         while True:
             try:
-                connection = sockets.connect_unix(f"{run.path}.sock")
-                ending = await self._listen(run, connection)
-            except (ConnectionRefusedError, FileNotFoundError):
+                message = await self._listen(run, sockets.connect_unix(f"{run.path}.sock"))
+            except ConnectionRefusedError:
+                break
+            except FileNotFoundError:
+                await self._outlast(run)
                 break
             except OSError as error:  # says nothing about the run, so nothing is concluded
                 log.error("Cannot reach the shepherd of job %d: %s", run.job_id, error)
                 await asyncio.sleep(_RETRY_SECS)
                 continue
-            if ending is not None:
-                self._report(run, ending)
+            if message is not None:
+                await self._conclude(run, message)
                 return
         record = read_record(f"{run.path}.record")
         if "ending" in record:
-            self._report(run, _ending_of(record))
-        elif await _end_orphans(run, record) or "shepherd" in record:
-            self._report(run, Ending(at=time.time(), error=_SHEPHERD_KILLED, stopped="stop" in run.orders))
+            await self._conclude(run, record)
+            return
+        if "failure" in record:
+            cause = f"the process that supervised it failed ({printable(record['failure'])})"
+        else:
+            cause = _SHEPHERD_KILLED if "shepherd" in record else _RECORD_LOST
+        may_have_begun = "shepherd" in record or not os.access(f"{run.path}.pending", os.F_OK)
+        if await _end_orphans(run, record) or may_have_begun:
+            self._report(run, Ending(at=time.time(), error=cause, stopped="stop" in run.orders))
         else:
             await asyncio.sleep(pause_secs)  # whatever kept it from beginning may last
             self._report(run, Ending(at=time.time(), began=False))
 
-    async def _listen(self, run: _Run, connection: socket.socket, plan: bytes = b"") -> Ending | None:
+    async def _outlast(self, run: _Run) -> None:
+        """Lets a run whose socket was removed end by itself, unless it is to stop. Its shepherd records it anew."""
+        while "stop" not in run.orders and (left := await in_own_thread(lambda: orphans.find(run.mark, {}))):
+            while "stop" not in run.orders and any(map(host.is_alive, left)):  # noqa: ASYNC110
+                await asyncio.sleep(_RETRY_SECS)
+            await asyncio.sleep(_RETRY_SECS)  # for the shepherd to write
+
+    async def _listen(self, run: _Run, connection: socket.socket, plan: bytes = b"") -> Message | None:
+        """The message with the ending, or None if the connection closed before it."""
         reader, run.writer = await asyncio.open_unix_connection(sock=connection)
         try:
             run.writer.write(plan + b"".join(map(encode, [*run.orders.values(), *run.untold])))
             run.untold.clear()
             while (line := await reader.readline()).endswith(b"\n"):
-                message = json.loads(line)
+                message: Message = json.loads(line)
                 run.shepherd = message.get("shepherd", run.shepherd)
                 if "ending" in message:
-                    return _ending_of(message)
+                    return message
         except (OSError, RuntimeError, ValueError):
             pass
         finally:
             run.writer.close()
             run.writer = None
         return None
+
+    async def _conclude(self, run: _Run, record: Message) -> None:
+        fields = record["ending"]
+        is_shutdown = bool(fields.get("interrupted")) and await self._is_shutting_down(afresh=True)
+        if fields.get("no_account"):
+            await asyncio.sleep(_RETRY_SECS)  # or a whole sweep would spin through its launches
+        self._report(run, self._ending_of(run, record, is_shutdown))
+
+    def _ending_of(self, run: _Run, record: Message, is_shutdown: bool) -> Ending:
+        fields = record["ending"]
+        if fields.get("no_account"):
+            return self._without_account(run.uid, fields["at"])
+        self._failed_look_ups.pop(run.uid, None)
+        cause = (_SHUT_DOWN if is_shutdown else _STOPPED_BY_SYSTEMD) if fields.get("interrupted") else None
+        error = cause or fields.get("error")
+        return msgspec.convert({**fields, "error": error and printable(error)}, Ending)
+
+    def _without_account(self, uid: int, at: float) -> Ending:
+        """A directory server that is down gives the same answer as for an account that was deleted. Time tells."""
+        now = time.monotonic()
+        first, last = self._failed_look_ups.get(uid, (now, now))
+        first = now if now - last > _ACCOUNT_PATIENCE_SECS else first
+        self._failed_look_ups[uid] = first, now
+        if now - first > _ACCOUNT_PATIENCE_SECS:
+            return Ending(at=at, error=f"its owner, uid {uid}, has no account on this machine")
+        error = f"the account of its owner, uid {uid}, cannot be looked up"
+        return Ending(at=at, error=error, began=False, retry_after_secs=_ACCOUNT_RETRY_SECS)
 
     def _report(self, run: _Run, ending: Ending) -> None:
         del self._runs[run.job_id]
@@ -244,13 +349,6 @@ def _end_if_stuck(run: _Run) -> None:
         log.warning("Job %d is stuck in its start, perhaps on a file system that does not answer", run.job_id)
         with suppress(OSError):
             os.kill(record["shepherd"], signal.SIGKILL)
-
-
-def _ending_of(record: Message) -> Ending:
-    fields = record["ending"]
-    if fields.get("error"):
-        fields = {**fields, "error": printable(fields["error"])}
-    return msgspec.convert(fields, Ending)
 
 
 async def _end_orphans(run: _Run, record: Message) -> bool:

@@ -6,12 +6,15 @@ import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
 from math import inf
 
+from gflow import resource_limits
 from gflow.backends.local.memory_watch import MemoryWatch
 from gflow.backends.local.protocol import Limits
-from gflow.machine import cgroups
+from gflow.backends.local.spawning import reset_signals
+from gflow.machine import cgroups, oom
 from gflow.machine.accounts import Account
 
 _KILL_FOLLOWS_SECS = 0.05
+_IS_PROTECTED = oom.is_protected()
 
 
 def _device_numbers(paths: list[str]) -> list[int] | None:
@@ -33,7 +36,9 @@ class Confinement:
         self._watch: MemoryWatch | None = None
         self._check_at = inf
         self.peak_mb = 0
-        if limits["memory_mb"] and not self._group.limit_memory(limits["memory_mb"]):
+        if not limits["memory_mb"]:
+            self._group.count_memory_kills()
+        elif not self._group.limit_memory(limits["memory_mb"]):
             self._watch = MemoryWatch(limits["memory_mb"])
         self.alarm = self._group.memory_alarm()
         if limits["cores"]:
@@ -51,23 +56,23 @@ class Confinement:
         count = len(self._limits["own_devices"])
         return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))} if self._hides else {}
 
-    @property
-    def needs_entering(self) -> bool:
-        return bool(self.owner or self._group.directories or self._limits["cores"])
-
     def as_owner(self) -> AbstractContextManager[None]:
         return self.owner.acting() if self.owner else nullcontext()
 
     def enter(self) -> None:
         """In a forked child, before it runs anything of the user's."""
+        reset_signals()
         if self.owner:
             os.seteuid(0)
+        if _IS_PROTECTED:
+            oom.adjust(self._limits.get("oom_adjustment", 0))
         self._group.join()
         if self._limits["cores"] and sys.platform == "linux":
             with suppress(OSError):  # the cores have gone offline
                 os.sched_setaffinity(0, self._limits["cores"])
         if self.owner:
             self.owner.become()
+        resource_limits.apply(self._limits.get("resource_limits", {}))
 
     @property
     def due(self) -> float:
@@ -81,17 +86,21 @@ class Confinement:
 
     def out_of_memory(self, now: float, at_the_end: bool = False) -> str | None:
         """The kernel kills one process, after which a shell may go on, or even succeed. So its count is read."""
+        kill = None
         if self._watch:
-            peak = None if at_the_end else self._watch.excess_mb(now)
+            if not at_the_end and (peak := self._watch.excess_mb(now)) is not None:
+                kill = cgroups.MemoryKill(True, peak)
         elif at_the_end or now >= self._check_at:
-            peak, self._check_at = self._group.killed_at_mb(), inf
-        else:
-            return None
-        if peak is None:
+            kill, self._check_at = self._group.memory_kill(), inf
+        if kill is None:
             return None
         limit = self._limits["memory_mb"] or 0
-        self.peak_mb = max(self.peak_mb, peak or limit)
-        return f"out of memory: its limit was {_size(limit)}, and its peak {_size(self.peak_mb)}"
+        if kill.at_own_limit:
+            self.peak_mb = max(self.peak_mb, kill.peak_mb or limit)
+            return f"out of memory: its limit was {_size(limit)}, and its peak {_size(self.peak_mb)}"
+        self.peak_mb = max(self.peak_mb, kill.peak_mb)
+        claim = f"it was within its limit of {_size(limit)}" if limit else "it had claimed none with --memory"
+        return f"the machine ran out of memory, and the kernel killed it; {claim}"
 
     def release(self) -> None:
         cgroups.remove(self._group.directories)

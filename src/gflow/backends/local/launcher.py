@@ -13,7 +13,7 @@ import socket
 import sys
 import traceback
 
-from gflow.backends.local import descendants, shepherd
+from gflow.backends.local import descendants, shepherd, shutdown
 from gflow.backends.local.protocol import encode
 from gflow.machine import cgroups, open_files
 
@@ -27,12 +27,11 @@ def _ignore(number: int, frame: object) -> None:
 
 
 def _cgroup_parents(in_scope: bool) -> cgroups.Parents:
-    own = cgroups.own_groups()
     try:
-        return cgroups.Parents({"": cgroups.take_over_scope()} if in_scope else own)
+        return cgroups.Parents(cgroups.take_over_scope() if in_scope else cgroups.own_groups())
     except (OSError, KeyError) as error:
         print(f"gflow launcher: cannot use its scope: {error}", file=sys.stderr)
-        return cgroups.Parents(own)
+        return cgroups.Parents(cgroups.own_groups())
 
 
 def _receive(channel: socket.socket) -> int | None:
@@ -48,6 +47,7 @@ def _receive(channel: socket.socket) -> int | None:
 class _Launcher:
     def __init__(self, daemon: socket.socket, parents: cgroups.Parents) -> None:
         self._daemon, self._parents = daemon, parents
+        self._shutdown = shutdown.Listener()
         self._offers, self._offering = socket.socketpair(type=socket.SOCK_DGRAM)
         self._offering.setblocking(False)
         self._idle: list[socket.socket] = []
@@ -55,7 +55,10 @@ class _Launcher:
 
     def run(self) -> None:
         while True:
-            ready = select.select([self._daemon, self._offers], (), (), _KEEP_IDLE_SECS if self._idle else None)[0]
+            watched = [self._daemon, self._offers, *self._shutdown.descriptors]
+            ready = select.select(watched, (), (), _KEEP_IDLE_SECS if self._idle else None)[0]  # type: ignore[type-var]
+            if any(descriptor in ready for descriptor in self._shutdown.descriptors) and self._shutdown.read():
+                return
             if self._offers in ready and (offer := _receive(self._offers)) is not None:
                 self._idle.append(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, offer))
             while len(self._idle) > (_MOST_IDLE if ready else 0):
@@ -89,11 +92,12 @@ class _Launcher:
             os.set_blocking(alarm, False)
             signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
             signal.signal(signal.SIGCHLD, _ignore)
-            kept, umask = sorted((2, self._offering.fileno(), wake_up, alarm)), os.umask(0o077)
+            kept = sorted((2, self._offering.fileno(), wake_up, alarm, *self._shutdown.descriptors))
+            umask = os.umask(0o077)
             while listener is not None:
                 os.umask(umask)
                 with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, listener) as listening:
-                    if not shepherd.mind(listening, self._parents, wake_up):
+                    if not shepherd.mind(listening, self._parents, wake_up, self._shutdown):
                         break
                 for low, high in zip(kept, (*kept[1:], _MOST_DESCRIPTORS), strict=True):
                     os.closerange(low + 1, high)

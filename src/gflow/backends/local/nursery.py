@@ -9,19 +9,15 @@ import subprocess
 from contextlib import ExitStack, suppress
 
 from gflow.backends.local.protocol import RUN_VARIABLE
+from gflow.backends.local.shutdown import STOP_SIGNAL
+from gflow.config import units
 from gflow.interpreter import bare_command
-from gflow.machine import cgroups, open_files
+from gflow.machine import open_files, systemd
 
 log = logging.getLogger(__name__)
 
 _FULL_WAIT_SECS = 0.005
 _START_PATIENCE_SECS = 30
-# A scope outlives the daemon's unit, and goes with its last shepherd. It has none of the unit's settings, so that
-# DefaultTasksMax would count the threads of everybody's jobs together.
-_SCOPE = [
-    *("systemd-run", "--scope", "--quiet", "--collect", "--description=gflow jobs"),
-    *("--property=Delegate=yes", "--property=TasksMax=infinity"),
-]
 
 
 class _NoGreeting(OSError):
@@ -29,8 +25,8 @@ class _NoGreeting(OSError):
 
 
 class Nursery:
-    def __init__(self, output_path: str) -> None:
-        self._output_path = output_path
+    def __init__(self, output_path: str, longest_grace_secs: int) -> None:
+        self._output_path, self._longest_grace_secs = output_path, longest_grace_secs
         self._launcher: subprocess.Popen[bytes] | None = None
         self._channel: socket.socket | None = None
         self._may_use_scope = True
@@ -42,12 +38,11 @@ class Nursery:
         if self._channel is not None and self._launcher is not None and self._launcher.poll() is None:
             return self._channel
         self.close()
-        in_scope = self._may_use_scope and cgroups.wants_a_scope()
-        if in_scope:
+        if self._may_use_scope and units.systemd_runs():
             try:
-                return self._start(_SCOPE + ["--user"] * (os.geteuid() != 0), "scope")
+                return self._start(systemd.scope_command(int(STOP_SIGNAL), self._longest_grace_secs), "scope")
             except OSError as error:  # such as where the account has no systemd of its own
-                log.warning("No systemd scope for jobs (%s), so their memory is watched instead of capped", error)
+                log.warning("No systemd scope for jobs (%s), so they share the daemon's cgroup", error)
                 self._may_use_scope = False
         with suppress(_NoGreeting):  # one that is killed as it starts must not take the daemon along
             return self._start([], "here")

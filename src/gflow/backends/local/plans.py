@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from gflow.backends.local.protocol import RUN_VARIABLE, Limits, Plan, Script
+from gflow.machine import host, oom
 from gflow.machine.errands import is_another
 from gflow.model import slurm_names
 from gflow.model.gpus import Machine
@@ -15,7 +16,8 @@ from gflow.model.text import from_bytes
 _PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT")
 _OUR_PORT = "GFLOW_MASTER_PORT"
 _OUR_CPUS, _OUR_SLURM = "GFLOW_CPUS", "GFLOW_SLURM"
-_SECRET_SETTINGS = ("GFLOW_NOTIFICATIONS__",)
+# Of the daemon's variables, these hold secrets or are meant for the process that systemd started.
+_DAEMONS_OWN = ("GFLOW_NOTIFICATIONS__", "NOTIFY_SOCKET", "INVOCATION_ID", "JOURNAL_STREAM", "SYSTEMD_EXEC_PID")
 _PARAMETER_PREFIX = "GFLOW_PARAM_"
 
 
@@ -23,6 +25,8 @@ class Options(NamedTuple):
     """From the configuration."""
 
     grace_secs: int
+    max_grace_secs: int
+    linger: bool
     tmux: bool
     enforce_memory: bool
     isolate_gpus: bool
@@ -35,7 +39,7 @@ def needs_login(job: Job) -> bool:
 def base_environment(job: Job, stored: bytes | None) -> dict[str, str]:
     """The submitter's variables, or the daemon's, less what the submitter had from being in a job itself."""
     if stored is None and not needs_login(job):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRET_SETTINGS)}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_DAEMONS_OWN)}
     else:
         pairs = (entry.partition("=") for entry in from_bytes(stored or b"").split("\0") if entry)
         environment = {name: value for name, _, value in pairs}
@@ -65,6 +69,7 @@ def job_environment(job: Job, base: dict[str, str], mark: str, port: int | None)
     own_port = next((base[name] for name in _PORT_VARIABLES if base.get(name)), None)
     chosen = own_port or (port and str(port))
     return {
+        "PYTHONUNBUFFERED": "1",  # or what Python prints would reach the log late, and never if the job is killed
         **(dict.fromkeys(_PORT_VARIABLES, chosen) if chosen else {}),
         **(dict.fromkeys(("OMP_NUM_THREADS", _OUR_CPUS), str(job.spec.cpus)) if job.spec.cpus else {}),
         **{name: value for name, value in base.items() if name != _OUR_CPUS},
@@ -141,9 +146,12 @@ def limits_for(job: Job, machine: Machine, mark: str, options: Options) -> Limit
     spec, own = job.spec, job.gpu_ids or ()
     can_hide = options.isolate_gpus and all(gpu.minor is not None for gpu in machine.gpus)
     nodes = {gpu.index: f"/dev/nvidia{gpu.minor}" for gpu in machine.gpus} if can_hide else {}
+    memory_mb = spec.memory_mb if options.enforce_memory and not spec.imported else None
     return {
         "cgroup": f"gflow-{mark}",
-        "memory_mb": spec.memory_mb if options.enforce_memory and not spec.imported else None,
+        "memory_mb": memory_mb,
+        "oom_adjustment": oom.adjustment_for(memory_mb, host.memory_mb()) if memory_mb else 0,
+        "resource_limits": dict(spec.resource_limits),
         "cores": list(job.cpu_ids or ()),
         "own_devices": [path for index, path in nodes.items() if index in own],
         "hidden_devices": [path for index, path in nodes.items() if index not in own],

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable
 
 from gflow.backends.local.protocol import Plan, Script
-from gflow.backends.local.spawning import FileActions, spawn
+from gflow.backends.local.spawning import Streams, spawn
 
 # Words that mean something to bash and are no program.
 _SHELL_WORDS = {
@@ -53,11 +53,11 @@ def find_bash(environment: dict[str, str]) -> str:
 
 
 class Program:
-    def __init__(self, plan: Plan, environment: dict[str, str], enter: Callable[[], None] | None) -> None:
+    def __init__(self, plan: Plan, environment: dict[str, str], enter: Callable[[], None]) -> None:
         self._plan, self._environment, self._enter = plan, environment, enter
         self._copy: str | None = None
 
-    def spawn(self, file_actions: FileActions) -> int:
+    def spawn(self, streams: Streams) -> int:
         """Starts it as the leader of a new session."""
         words = self._words()
         path = find_program(words[0], self._environment)
@@ -65,12 +65,12 @@ class Program:
             raise CannotStart(f"program {words[0]!r} was not found on its PATH", 127)
         try:
             try:
-                return self._exec(path, words, file_actions)
+                return self._exec(path, words, streams)
             except OSError as error:
                 if error.errno != errno.ENOEXEC:
                     raise
                 bash = find_bash(self._environment)  # as a shell does with a script that has no #! line
-                return self._exec(bash, [bash, path, *words[1:]], file_actions)
+                return self._exec(bash, [bash, path, *words[1:]], streams)
         except OSError as error:
             missing = error.errno == errno.ENOENT
             cause = "its interpreter was not found" if missing and os.path.exists(path) else error.strerror
@@ -83,8 +83,8 @@ class Program:
             except OSError:
                 pass
 
-    def _exec(self, path: str, words: list[str], file_actions: FileActions) -> int:
-        return spawn(path, words, self._environment, file_actions, self._enter)
+    def _exec(self, path: str, words: list[str], streams: Streams) -> int:
+        return spawn(path, words, self._environment, streams, self._enter)
 
     def _words(self) -> list[str]:
         script, words = self._plan["script"], self._plan["words"]

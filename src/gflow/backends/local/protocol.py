@@ -1,16 +1,19 @@
 """What passes between the daemon and a shepherd: JSON lines on the run's socket, and the run's record file.
 
 Shepherds outlive upgrades of the daemon, so messages and records may gain keys but never change the meaning of one.
+An older daemon may start a newer launcher, so the keys that a plan has gained are optional.
 
 The daemon makes a run's listening socket, connects to it, hands the listener to the launcher and sends the plan. From
 then on a connection to that socket succeeds exactly as long as someone could still start or is still minding the run.
-Once it is refused, the record is final: without a claim the job never began, and with an ending it is over.
+Once it is refused, the run's files are final. An ending in the record means that it is over. The `.pending` file is
+made before the run is committed, and the shepherd removes it before it starts anything. Only while that file is there
+is it certain that the job never began.
 """
 
 import json
 import socket
 from math import inf
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 RUN_VARIABLE = "GFLOW_RUN"
 """Marks a run's processes, so that they can be found if their shepherd is killed."""
@@ -36,6 +39,8 @@ class Limits(TypedDict):
     cores: list[int]
     own_devices: list[str]
     hidden_devices: list[str]
+    oom_adjustment: NotRequired[int]
+    resource_limits: NotRequired[dict[str, int]]
 
 
 class Plan(TypedDict):
@@ -96,15 +101,3 @@ class Lines:
             return [json.loads(line) for line in lines]
         except (ValueError, RecursionError):
             return None
-
-
-def read_record(path: str) -> Message:
-    """All that the record's lines say: `shepherd` once claimed, `main` once started, `ending` once over."""
-    record: Message = {}
-    try:
-        with open(path, "rb") as file:
-            for line in file:
-                record.update(json.loads(line))
-    except (FileNotFoundError, ValueError):  # a line cut short by a power failure says nothing
-        pass
-    return record

@@ -10,19 +10,22 @@ import select
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import time
+from contextlib import suppress
 from math import inf
 
 from gflow import sockets
-from gflow.backends.local import conda, descendants, streams
+from gflow.backends.local import conda, descendants, session_variables, shutdown, streams
 from gflow.backends.local.capture import Capture
 from gflow.backends.local.confinement import Confinement
 from gflow.backends.local.program import CannotStart, Program, enter_directory
 from gflow.backends.local.protocol import LOOK_ALIKES_VARIABLE, Lines, Message, Plan, encode
-from gflow.backends.local.spawning import FileActions
+from gflow.backends.local.record import Record
+from gflow.backends.local.spawning import Streams
 from gflow.machine import cgroups
-from gflow.machine.accounts import Account
+from gflow.machine.accounts import ACCOUNT_EXPIRED, Account
 
 _LINGER_SECS = 0.25  # lets a `tee` or the like finish by itself after the main process
 _KILL_EVERY_SECS = 0.1
@@ -30,7 +33,7 @@ _MOST_GUESTS, _GUEST_MESSAGE_BYTES = 32, 1 << 20
 _ABANDONED = {"abandoned": True, "error": "its terminal went away"}
 
 
-def mind(listener: socket.socket, parents: cgroups.Parents, wake_up: int) -> bool:
+def mind(listener: socket.socket, parents: cgroups.Parents, wake_up: int, on_shutdown: shutdown.Listener) -> bool:
     """Returns whether this process is fit for another run, once its bare descriptors are closed.
 
     `wake_up` becomes readable at every signal.
@@ -42,24 +45,39 @@ def mind(listener: socket.socket, parents: cgroups.Parents, wake_up: int) -> boo
             messages = daemon.receive()
         if messages is None:  # the daemon died before it had sent the whole plan
             return False
-        return Shepherd(listener, daemon, messages[0], parents, wake_up).run(messages[1:])  # type: ignore[arg-type]
+        plan: Plan = messages[0]  # type: ignore[assignment]
+        record = Record(plan)
+        try:
+            return Shepherd(listener, daemon, plan, record, parents, wake_up, on_shutdown).run(messages[1:])
+        except Exception as error:  # the daemon ends the job's processes, and gives this as the cause
+            record.note({"failure": f"{type(error).__name__}: {error}"})
+            raise
 
 
 class _Stopped(Exception):
     pass
 
 
+class _NoAccount(Exception):
+    pass
+
+
 class Shepherd:
     def __init__(
-        self, listener: socket.socket, daemon: Lines, plan: Plan, parents: cgroups.Parents, wake_up: int
+        self,
+        listener: socket.socket,
+        daemon: Lines,
+        plan: Plan,
+        record: Record,
+        parents: cgroups.Parents,
+        wake_up: int,
+        on_shutdown: shutdown.Listener,
     ) -> None:
-        self._listener, self._plan, self._wake_up = listener, plan, wake_up
-        self._record = os.open(plan["record"], os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        self._claim = {"shepherd": os.getpid(), "port": plan["environment"].get("GFLOW_MASTER_PORT")}
-        self._write(self._claim)
+        self._listener, self._plan, self._record = listener, plan, record
+        self._wake_up, self._shutdown = wake_up, on_shutdown
         self._confinement = Confinement(plan["limits"], parents)
         if self._confinement.cgroups:
-            self._note({"cgroups": self._confinement.cgroups})
+            record.note({"cgroups": self._confinement.cgroups})
         self._own_uid = os.geteuid()
         self._peers: list[Lines] = []
         self._guests: list[Lines] = []
@@ -68,6 +86,8 @@ class Shepherd:
         self._lender: Lines | None = None
         self._terminal: streams.Terminal | None = None
         self._program: Program | None = None
+        self._logs: list[int] = []
+        self._spare_directory: str | None = None
         self._welcome(daemon)
 
         self._main = 0
@@ -89,6 +109,8 @@ class Shepherd:
         except (CannotStart, ValueError) as error:
             self._ending = {"error": str(error), "exit_code": getattr(error, "exit_code", None)}
             self._is_stopping, self._term_at = True, 0  # conda's scripts may have left something
+        except _NoAccount:
+            self._ending = {"began": False, "no_account": True}
         except streams.Abandoned:
             self._ending = dict(_ABANDONED)
         self._main_exited = not self._main
@@ -106,28 +128,32 @@ class Shepherd:
         confinement.owner = None if plan["owner"] is None else account
         log = streams.open_own_log(plan) if plan["own_log"] and plan["log"] else None
         with confinement.as_owner():
-            lent, actions = self._open_streams(log)
+            lent, standard_streams = self._open_streams(log)
             environment = self._environment(account)
-            self._program = Program(plan, environment, confinement.enter if confinement.needs_entering else None)
-            self._main = self._program.spawn(actions)
+            self._program = Program(plan, environment, confinement.enter)
+            self._main = self._program.spawn(standard_streams)
         for descriptor in lent:
             os.close(descriptor)
         os.chdir("/")
-        self._note({"main": self._main, "main_at": time.time(), "main_uptime": _uptime()})
+        self._record.note({"main": self._main, "main_at": time.time(), "main_uptime": _uptime()})
 
-    def _open_streams(self, log: int | None) -> tuple[list[int], FileActions]:
+    def _open_streams(self, log: int | None) -> tuple[list[int], Streams]:
         """Returns the descriptors that were lent, and how the job comes by its streams. Enters its directory."""
         plan = self._plan
         if plan["terminal"] == "lent":
-            connection, lent, actions = streams.borrow(plan)
+            connection, lent, borrowed = streams.borrow(plan)
             self._lender = self._welcome_guest(connection)
             enter_directory(plan)
-            return lent, actions
+            return lent, borrowed
         enter_directory(plan)
         log = streams.open_output(plan, plan["log"] or "") if log is None else log
         self._terminal = streams.Terminal(log) if plan["terminal"] == "own" else None
-        actions = self._terminal.file_actions if self._terminal else streams.to_log(log)
-        return [], [*actions, *streams.errors_apart(plan)]
+        chosen: Streams = dict(self._terminal.streams) if self._terminal else {1: log, 2: log}
+        self._logs = [log]
+        if plan["error_log"] not in (None, plan["log"]):
+            chosen[2] = errors = streams.open_output(plan, plan["error_log"] or "")
+            self._logs.append(errors)
+        return [], chosen
 
     def _environment(self, account: Account | None) -> dict[str, str]:
         plan, capture = self._plan, Capture(self._confinement.enter, self._heed_orders)
@@ -135,6 +161,8 @@ class Shepherd:
         if account is not None:
             identity = {name: account.variables[name] for name in ("HOME", "USER", "LOGNAME")}
             environment = (capture.login(account) if plan["login"] else identity) | environment
+        if session_variables.repair(environment, spare := f"/tmp/gflow-{os.urandom(8).hex()}"):
+            self._spare_directory = spare
         if directory := environment.pop(LOOK_ALIKES_VARIABLE, None):
             environment["PATH"] = f"{directory}:{environment.get('PATH', os.defpath)}"
         if plan["conda_env"]:
@@ -175,6 +203,13 @@ class Shepherd:
                 self._ending |= cause
             self._is_stopping, self._term_at = True, min(self._term_at, after and time.monotonic() + after)
 
+    def _interrupt(self, number: int | None) -> None:
+        """systemd is ending the run, with this signal."""
+        if number is not None:
+            self._stop(interrupted=True)
+        if number == signal.SIGTERM and self._kill_at == inf:  # the job has had it too, and a second could cut it short
+            self._kill_at = time.monotonic() + self._plan["grace"]
+
     def _keep_time(self, now: float) -> float:
         """Does what is due, and returns when to look again."""
         limit, warning = self._plan["limit"], self._plan["warning"]
@@ -211,11 +246,14 @@ class Shepherd:
         peers = {peer.connection.fileno(): peer for peer in self._peers}
         terminal, wake_up = self._terminal, self._wake_up
         watched = [wake_up, self._listener.fileno(), *peers, *([terminal.descriptor] if terminal else ())]
+        watched += self._shutdown.descriptors
         watched += [] if self._confinement.alarm is None else [self._confinement.alarm]
         timeout = None if until == inf else min(max(0, until - time.monotonic()), 86400)
         for descriptor in select.select(watched, (), (), timeout)[0]:
             if descriptor == wake_up:
                 os.read(wake_up, 4096)
+            elif descriptor in self._shutdown.descriptors:
+                self._interrupt(self._shutdown.read())
             elif descriptor in peers:
                 self._listen_to(peers[descriptor])
             elif terminal and descriptor == terminal.descriptor:
@@ -242,7 +280,7 @@ class Shepherd:
     def _welcome(self, peer: Lines) -> None:
         peer.connection.setblocking(False)
         self._peers.append(peer)
-        _send(peer, encode(self._claim))
+        _send(peer, encode(self._record.claim))
 
     def _listen_to(self, peer: Lines) -> None:
         messages = peer.receive()
@@ -294,22 +332,25 @@ class Shepherd:
         if self._program:
             with self._confinement.as_owner():
                 self._program.clean_up()
+        if self._spare_directory:
+            self._remove_spare_directory(self._spare_directory)
+        for log in self._logs:
+            streams.sync(log)
         if not self._is_stopping and (complaint := self._confinement.out_of_memory(inf, at_the_end=True)):
             self._ending["error"] = complaint
         self._confinement.release()
         message = {"ending": {**self._ending, **self._usage(), "at": time.time()}}
-        try:
-            self._write(message)
-            written = True
-        except OSError:
-            written = False
+        written = self._record.end(message)
         heard = [peer for peer in self._peers if _send(peer, encode(message))]
         if not written:
             self._tell_whoever_comes(message)
         elif all(peer in self._guests or peer in self._viewers for peer in heard):
             # No daemon will store this soon, so it must survive a power failure by itself.
-            os.fsync(self._record)
-            os.fsync(os.open(os.path.dirname(self._plan["record"]), os.O_RDONLY))
+            self._record.sync()
+
+    def _remove_spare_directory(self, directory: str) -> None:
+        with suppress(OSError, subprocess.SubprocessError):
+            subprocess.run(["/bin/rm", "-rf", directory], preexec_fn=self._confinement.enter)  # as the job's owner
 
     def _usage(self) -> Message:
         """The kernel keeps the peak of the largest process. That of all together is for the daemon to see."""
@@ -321,22 +362,10 @@ class Shepherd:
 
     def _tell_whoever_comes(self, message: Message) -> None:
         """The disk is full, so the ending stays here until a daemon has stored it and removed the record."""
-        while os.fstat(self._record).st_nlink:
+        while self._record.exists:
             if select.select([self._listener], (), (), 1)[0]:
                 self._peers.append(Lines(self._listener.accept()[0]))
                 _send(self._peers[-1], encode(message))
-
-    def _note(self, message: Message) -> None:
-        """What only helps to clean up after a killed shepherd must not stop the job."""
-        try:
-            self._write(message)
-        except OSError:
-            pass
-
-    def _write(self, message: Message) -> None:
-        line = encode(message)
-        if os.write(self._record, line) < len(line):
-            raise OSError("the record was cut short")
 
 
 def _uptime() -> float | None:
@@ -345,9 +374,12 @@ def _uptime() -> float | None:
 
 def _account(uid: int) -> Account:
     try:
-        return Account(uid)
+        account = Account(uid)
     except KeyError:
-        raise CannotStart(f"its owner, uid {uid}, has no account on this machine") from None
+        raise _NoAccount from None
+    if account.has_expired:
+        raise CannotStart(ACCOUNT_EXPIRED)
+    return account
 
 
 def _send(peer: Lines, data: bytes) -> bool:

@@ -1,29 +1,30 @@
-"""Starting a program as the leader of a new session, with nothing of this process's signal handling."""
+"""Starting a program as the leader of a new session, with nothing of this process's signal handling.
+
+It is a fork and an exec, since the child must join cgroups, change its account and take its limits, and since
+conda-forge's Python cannot start a session with `os.posix_spawn`.
+"""
 
 import errno
 import os
 import signal
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-FileActions = Sequence[tuple[Any, ...]]
+Streams = dict[int, int | str]
+"""For each standard stream, a descriptor or the path of a terminal."""
 
-_EVERY_SIGNAL = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+# An exec resets the signals that have a handler. It keeps those that Python or `nohup` ignores.
+_IGNORED = [number for number in signal.valid_signals() if signal.getsignal(number) is signal.SIG_IGN]
 
 
-def spawn(
-    path: str, words: list[str], environment: dict[str, str], actions: FileActions, enter: Callable[[], None] | None
-) -> int:
-    """`enter` runs in the child, which then takes a fork and half a millisecond more."""
-    if enter is None:
-        return os.posix_spawn(
-            path, words, environment, file_actions=actions, setsid=True, setsigdef=_EVERY_SIGNAL, setsigmask=()
-        )
+def spawn(path: str, words: list[str], environment: dict[str, str], streams: Streams, enter: Callable[[], None]) -> int:
+    """`enter` runs in the child, just before the exec, and must call `reset_signals`."""
     reading, writing = os.pipe()
     pid = os.fork()
     if pid == 0:
         try:
-            _prepare(actions, enter)
+            os.setsid()
+            _take_streams(streams)
+            enter()
             os.execve(path, words, environment)
         except BaseException as error:
             os.write(writing, bytes([getattr(error, "errno", None) or errno.EINVAL]))
@@ -38,15 +39,15 @@ def spawn(
     return pid
 
 
-def _prepare(actions: FileActions, enter: Callable[[], None]) -> None:
+def reset_signals() -> None:
+    """In a forked child."""
     signal.set_wakeup_fd(-1)
-    for number in _EVERY_SIGNAL:
+    for number in (*_IGNORED, signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    os.setsid()
-    enter()
-    for kind, *details in actions:
-        if kind == os.POSIX_SPAWN_OPEN:
-            os.dup2(os.open(*details[1:]), details[0])
-        else:
-            os.dup2(*details)
+
+
+def _take_streams(streams: Streams) -> None:
+    """A session leader that opens a terminal by name gets it as its own, and with it Ctrl-C and job control."""
+    for target, source in streams.items():
+        os.dup2(os.open(source, os.O_RDWR) if isinstance(source, str) else source, target)

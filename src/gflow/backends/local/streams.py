@@ -3,6 +3,7 @@
 import fcntl
 import os
 import socket
+import stat
 import struct
 import termios
 import time
@@ -10,7 +11,7 @@ import time
 from gflow import sockets
 from gflow.backends.local.program import CannotStart
 from gflow.backends.local.protocol import Plan
-from gflow.backends.local.spawning import FileActions
+from gflow.backends.local.spawning import Streams
 
 _LENDER_PATIENCE_SECS = 30
 _BACKLOG_BYTES = 1 << 15
@@ -48,22 +49,21 @@ def open_output(plan: Plan, path: str, is_own: bool = False) -> int:
     return log
 
 
-def _as_controlling_terminal(descriptor: int) -> FileActions:
-    """A session leader that opens a terminal by name gets it as its own, and with it Ctrl-C and job control."""
-    opening = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(descriptor), os.O_RDWR, 0)
-    return [opening, (os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
+def sync(log: int) -> None:
+    """So that a job which is recorded as finished has its output after a power cut."""
+    try:
+        status = os.fstat(log)
+        if stat.S_ISREG(status.st_mode) and status.st_size:
+            os.fsync(log)
+    except OSError:  # a full or failing disk must not keep the ending from being recorded
+        pass
 
 
-def to_log(log: int) -> FileActions:
-    return [(os.POSIX_SPAWN_DUP2, log, 1), (os.POSIX_SPAWN_DUP2, log, 2)]
+def _as_controlling_terminal(descriptor: int) -> Streams:
+    return {0: os.ttyname(descriptor), 1: 0, 2: 0}
 
 
-def errors_apart(plan: Plan) -> FileActions:
-    path = plan["error_log"]
-    return [] if path in (None, plan["log"]) else [(os.POSIX_SPAWN_DUP2, open_output(plan, path or ""), 2)]
-
-
-def borrow(plan: Plan) -> tuple[socket.socket, list[int], FileActions]:
+def borrow(plan: Plan) -> tuple[socket.socket, list[int], Streams]:
     """Takes three streams, or one terminal, from the `grun` that listens at the plan's address."""
     try:
         lender = sockets.connect_unix(plan["lender"] or "")
@@ -77,7 +77,7 @@ def borrow(plan: Plan) -> tuple[socket.socket, list[int], FileActions]:
         raise Abandoned from None
     if len(descriptors) != 3:
         raise Abandoned
-    return lender, descriptors, [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(descriptors)]
+    return lender, descriptors, dict(enumerate(descriptors))
 
 
 class Terminal:
@@ -94,7 +94,7 @@ class Terminal:
         termios.tcsetattr(self._job_side, termios.TCSANOW, settings)
         os.set_blocking(self.descriptor, False)
         self.resize(24, 80)
-        self.file_actions = _as_controlling_terminal(self._job_side)
+        self.streams = _as_controlling_terminal(self._job_side)
         self.backlog = b""
 
     def read(self) -> bytes:

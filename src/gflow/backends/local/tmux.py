@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gflow.backends.local.viewer import View
 from gflow.interpreter import bare_command
+from gflow.machine import oom
 from gflow.machine.accounts import Account
 from gflow.model.text import printable
 
@@ -54,7 +55,7 @@ def _tmux(home: Home | None, *arguments: str) -> str | None:
         if home is not None:
             identity = Account(home.uid).for_child({"LANG": "C.UTF-8", "TMUX_TMPDIR": home.directory or "/tmp"})
         result = subprocess.run(
-            [shutil.which("tmux") or "tmux", *arguments],
+            [*oom.UNPROTECTED * oom.is_protected(), shutil.which("tmux") or "tmux", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

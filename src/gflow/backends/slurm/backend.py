@@ -52,6 +52,9 @@ class SlurmBackend:
         self._fetching: dict[Run, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
+    def prepare(self, job: Job) -> None:
+        pass
+
     def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None:
         run, agent = self._take(job, Phase.UNSENT)
         run.environment, run.script_text = environment, script_text

@@ -47,6 +47,7 @@ def _job(options: Namespace, work: Work, is_many: bool) -> Json:
         "retry_on": options.retry_on,
         "retry_delay_secs": options.retry_delay,
         "preemptible": options.preemptible,
+        "requeue": options.requeue,
         "hold": options.hold,
         "error_output": options.error and to_wire(options.error),
         "cluster": options.cluster,

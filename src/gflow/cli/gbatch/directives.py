@@ -9,7 +9,7 @@ from gflow.model.errors import GflowError, Invalid, TooLarge
 from gflow.model.limits import MAX_DIRECTIVE_BYTES, MAX_DIRECTIVES
 
 _DIRECTIVE = r"# GFLOW(?:\s+(.*))?"
-_BEFORE_COMMENT = r"""(?:[^'"#\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\S)#)*+(?=#|$)"""
+_BEFORE_COMMENT = r"""(?:[^'"#\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\S)#)*"""
 _NOT_IN_SCRIPTS = {"-h", "--help", "-V", "--version", "--config", "--commands"}
 # Within each set, what the command line gives replaces all that the script gives.
 _ALTERNATIVES = (DEPENDENCY_OPTIONS, ("name", "name_template"))
@@ -30,8 +30,8 @@ def _read(parser: Parser, text: str, origin: str) -> Namespace:
                 f"{MAX_DIRECTIVE_BYTES >> 10} KiB in all; put long lists of values in a --param-file"
             )
         try:
-            body = re.match(_BEFORE_COMMENT, directive[1] or "")
-            if body is None:
+            body = re.match(_BEFORE_COMMENT, options := directive[1] or "")
+            if body is None or options[body.end() :][:1] not in ("", "#"):
                 raise Invalid("a quote is not closed")
             words, stray = parser.split_command(shlex.split(body[0]))
             if stray:

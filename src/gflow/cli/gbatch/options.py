@@ -69,6 +69,7 @@ def make_parser() -> Parser:
         help="failure (default), timeout, or both")  # fmt: skip
     add("--retry-delay", type=lambda text: parse_seconds(text, "retry delay"), metavar="SECS", help="before each retry")
     flag("--preemptible", help="give way to a higher priority, and run again later")
+    flag("--requeue", help="run again under the same id if a reboot or a power cut interrupts it")
     flag("--hold", help="wait until gjob release")
     flag("--snapshot", help="run in a frozen copy of the git working tree; new files stay there")
     flag("--auto-close", help="close the job's tmux session if it succeeds")

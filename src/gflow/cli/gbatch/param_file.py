@@ -121,8 +121,8 @@ def _split_rows(text: str, separator: str) -> Iterator[_Row]:
 
     A row is cut off past the most cells. That is no error yet, since the separator may be only a guess.
     """
-    pad = "[" + _SPACES.replace(separator, "").replace("\n", "") + "]*+"
-    cell_pattern = re.compile(rf'{pad}"((?:[^"]++|"")*+)"{pad}(?![^{separator}\n])|[^{separator}\n]*')
+    pad = "[" + _SPACES.replace(separator, "").replace("\n", "") + "]*"
+    cell_pattern = re.compile(rf'{pad}"([^"]*(?:""[^"]*)*)"{pad}(?![^{separator}\n])|[^{separator}\n]*')
     nothing = _SPACES + separator
     at, line, after_gap = 0, 1, False
     while at < len(text):

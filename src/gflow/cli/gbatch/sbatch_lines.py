@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from gflow.cli import program
 from gflow.cli.slurm.arguments import Given
-from gflow.cli.slurm.job_options import HARMLESS, RESOURCES, directive_lines, merged, read_directive
+from gflow.cli.slurm.job_options import HARMLESS, RESOURCES, asks_for_requeue, directive_lines, merged, read_directive
 from gflow.cli.slurm.resources import Resources, time_limit
 from gflow.model.errors import Invalid
 
@@ -44,6 +44,7 @@ def apply(options: Namespace, text: str, origin: str) -> None:
         "cpus": resources.cpus,
         "memory": None if "mem" in skipped else resources.memory_mb,
         "time": limit,
+        "requeue": asks_for_requeue(found),
         "name": None if options.name_template else found.get("job-name"),
     }
     vars(options).update({name: value for name, value in values.items() if value and getattr(options, name) is None})

@@ -56,6 +56,7 @@ def _parser() -> Parser:
         ("status", [], life_cycle.status, None, "say whether it answers"),
         ("init", [], _later("init", "run"), _add_init_options, "write a configuration file"),
         ("service", [], None, _add_service_commands, "have systemd run it"),
+        ("move-here", [], life_cycle.move_here, None, "take over the queue of a machine that was renamed or replaced"),
         ("restore", [], restoring.run, restoring.add_options, "put a backup in the place of the database"),
         ("import", [], importing.run, importing.add_options, "take over the saved state of gflow"),
     ):

@@ -11,13 +11,13 @@ from gflow import sockets
 from gflow.cli import program
 from gflow.cli.gflowd import systemd
 from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
-from gflow.cli.gflowd.units import NAME, Installed
 from gflow.client import daemon_control
 from gflow.client.client import Client
 from gflow.client.transport import ConnectionLost, NoDaemon
-from gflow.config import lock, premises
-from gflow.config.paths import StateDir
+from gflow.config import hosts, lock, paths, premises, units
+from gflow.config.paths import UNIT_NAME, StateDir
 from gflow.config.sources import NO_TOKENS
+from gflow.config.units import Installed
 from gflow.model.errors import Conflict, Invalid, NotFound, Unavailable
 from gflow.model.text import printable
 from gflow.model.units import format_span
@@ -30,29 +30,47 @@ def _client(options: Namespace) -> Client:
     return client
 
 
+def _port(options: Namespace) -> int | None:
+    """A broken configuration must not keep anyone from stopping."""
+    with suppress(Invalid):
+        return _client(options).transport.port
+    return None
+
+
 def foreground(options: Namespace) -> int:
+    if UNIT_NAME not in units.units_of(os.getpid()) and os.geteuid() != 0 and units.system_unit_for(_port(options)):
+        raise Conflict(
+            f"This port is for the machine's gflowd; {units.SYSTEM_START_ADVICE}. Or set another daemon.port"
+        )
     os.execv(sys.executable, daemon_control.daemon_command(daemon_arguments(options)))
 
 
 def start(options: Namespace) -> int:
-    return _start(options, systemd.hosting_unit())
+    return _start(options, systemd.hosting_unit(_port(options)))
 
 
 def _check_unit(options: Namespace, unit: Installed) -> None:
     """A unit's options are fixed, and starting without the ones given could put jobs on the wrong GPUs."""
     if given_overrides(options) or (hasattr(options, "config") and os.path.abspath(options.config) != unit.config):
         raise Conflict(f"systemd starts gflowd with the options in {unit.path}; give these to gflowd service install")
-    daemon_control.check_configuration([f"--config={unit.config}"] if unit.config else [])
+    if unit.serves_own_state or unit.config:
+        daemon_control.check_configuration([f"--config={unit.config}"] if unit.config else [])
+    program.warn([unit.update_advice] if unit.is_outdated else [])
+
+
+def _start_unit(unit: Installed) -> int:
+    manager = systemd.Manager(unit.is_system)
+    manager.start()
+    if unit.is_outdated and unit.serves_own_state:
+        manager.until_answering(unit.config)
+    print(f"gflowd started (systemd {'system' if unit.is_system else 'user'} service).")
+    return 0
 
 
 def _start(options: Namespace, unit: Installed | None) -> int:
-    if unit is not None and lock.holder(StateDir()) is None:
+    if unit is not None and not (unit.serves_own_state and lock.holder(StateDir())):
         _check_unit(options, unit)
-        manager = systemd.Manager()
-        manager.do("start", NAME)
-        manager.until_answering(unit.config)
-        print("gflowd started (systemd user service).")
-        return 0
+        return _start_unit(unit)
     pid = daemon_control.start(_client(options), daemon_arguments(options))
     print("gflowd is already running." if pid is None else f"gflowd started (direct mode, PID {pid}).")
     if pid is None and given_overrides(options):
@@ -60,26 +78,30 @@ def _start(options: Namespace, unit: Installed | None) -> int:
     return 0
 
 
-def _check_may_stop(options: Namespace) -> None:
-    if lock.holder(StateDir()) is None:
-        with suppress(Invalid):  # a broken configuration must not keep anyone from stopping
+def _unit_to_stop(options: Namespace) -> Installed | None:
+    port = _port(options)
+    if (holder := lock.holder(StateDir())) is None:
+        with suppress(Invalid):
             daemon_control.check_not_roots(_client(options))
+    elif os.geteuid() != 0 and units.system_unit_for(port) and UNIT_NAME not in units.units_of(holder.pid):
+        return None  # an account may always stop what it started by hand, even on the system unit's port
+    return systemd.hosting_unit(port)
 
 
 def stop(options: Namespace) -> int:
-    _check_may_stop(options)
-    _stop(systemd.hosting_unit())
-    if lock.holder(state := StateDir()) is None:
+    unit = _unit_to_stop(options)
+    _stop(unit)
+    if os.path.isdir((state := StateDir()).root) and lock.holder(state) is None:
         premises.remove_sockets(state)
     return 0
 
 
-def _stop(unit: Installed | None) -> int:
+def _stop(unit: Installed | None) -> None:
     if unit is not None:
-        systemd.Manager().do("stop", NAME)
-    daemon_control.stop()
+        systemd.Manager(unit.is_system).do("stop", UNIT_NAME)
+    if unit is None or unit.serves_own_state:
+        daemon_control.stop()
     print("gflowd stopped.")
-    return 0
 
 
 def _check_has_tokens(client: Client) -> None:
@@ -91,13 +113,28 @@ def _check_has_tokens(client: Client) -> None:
 
 
 def restart(options: Namespace) -> int:
-    _check_may_stop(options)
-    if (unit := systemd.hosting_unit()) is not None:
+    if (unit := _unit_to_stop(options) or systemd.hosting_unit(_port(options))) is not None:
         _check_unit(options, unit)
     else:
         daemon_control.check_configuration(daemon_arguments(options))
     _check_has_tokens(_client(options))
-    return _stop(unit) or _start(options, unit)
+    _stop(unit)
+    return _start(options, None) if unit is None else _start_unit(unit)
+
+
+def move_here(options: Namespace) -> int:
+    """For a queue whose machine was renamed or replaced."""
+    state, in_use = StateDir(paths.first_state_dir()), StateDir()
+    if (other := state.other_host) is None:
+        print(f"The queue in {printable(state.root)} already belongs to this host.")
+        return 0
+    if (holder := lock.holder(state)) is not None:
+        raise Conflict(f"gflowd still runs for {state.root} (PID {holder.pid} on {holder.host}); stop it first")
+    if in_use.root != state.root and os.path.exists(in_use.database):
+        raise Conflict(f"This host has a queue of its own in {in_use.root}; stop its daemon and move it away first")
+    hosts.tie(state.root, replace=True)
+    print(f"The queue in {printable(state.root)} now belongs to this host, and no longer to {printable(other)}.")
+    return 0
 
 
 def reload(options: Namespace) -> int:

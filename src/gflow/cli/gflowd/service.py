@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import pwd
 import re
+import shutil
+import subprocess
 from argparse import Namespace
 
 from gflow.cli import program
@@ -14,13 +16,14 @@ from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
 from gflow.cli.gflowd.systemd import Manager
 from gflow.cli.parser import UsageError
 from gflow.client import daemon_control
-from gflow.config.paths import StateDir
+from gflow.config import paths
+from gflow.config.sources import system_port
+from gflow.config.units import SYSTEM_START_ADVICE, Installed, lingers, system_unit_for
 from gflow.model.errors import Conflict, Forbidden, Invalid, Unavailable
 from gflow.model.text import printable
 
 _CARRIED = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "PATH", "LD_LIBRARY_PATH", "GFLOW_TIMEZONE")
 _MAY_BE_SECRET = "GFLOW_(NOTIFICATIONS__(?!ENABLED$)|.*__(TOKEN|PASSWORD)$)"
-_LINGERING = "/var/lib/systemd/linger"
 
 
 def install(options: Namespace) -> int:
@@ -30,11 +33,15 @@ def install(options: Namespace) -> int:
     if config is not None and not os.path.isfile(config):
         raise Invalid(f"The config file {config} does not exist; write it with gflowd init --config")
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given_overrides(options).items()]
-    text = units.render(flags, config, _variables(), StateDir().root if is_own else None, account and account.pw_name)
+    port, state = program.client_for(options).config.port, paths.first_state_dir() if is_own else None
+    own_port = None if port == system_port() else port
+    text = units.render(flags, config, _variables(), state, account and account.pw_name, own_port)
     if options.print:
         print(text, end="")
         return 0
-    manager, old = _manager(options), units.Installed(options.system)
+    manager, old = _manager(options), Installed(options.system)
+    if not options.system and system_unit_for(port):
+        raise Conflict(f"Port {port} is for the machine's gflowd; {SYSTEM_START_ADVICE}. Or set another daemon.port")
     if old.exists and not (old.is_ours or old.is_stock):
         raise Conflict(f"{old.path} was not written by gflowd; move it away, then install again")
     if is_own or config:
@@ -54,13 +61,15 @@ def install(options: Namespace) -> int:
     if stock_runs:
         restart = f"systemctl restart {units.NAME}" if options.system else "gflowd restart"
         print(f"gflow's daemon still runs, since stopping it kills its process-executor jobs. When ready: {restart}")
+    if account is not None and account.pw_uid != 0:
+        _make_linger(account.pw_name)
     if not options.system and not _lingers():
         print("It ends at your last logout, and so do its jobs, unless you run: loginctl enable-linger")
     return 0
 
 
 def uninstall(options: Namespace) -> int:
-    manager, unit = _manager(options), units.Installed(options.system)
+    manager, unit = _manager(options), Installed(options.system)
     if not unit.exists:
         print(f"No unit is installed at {printable(unit.path)}.")
         return 0
@@ -69,6 +78,8 @@ def uninstall(options: Namespace) -> int:
         raise Conflict(f"{unit.path} {whose}; disable it with systemctl and remove it yourself")
     manager.do("disable", "--now", units.NAME)
     os.unlink(unit.path)
+    if options.system:  # or commands would take it for a sign of a daemon that is about to come back
+        shutil.rmtree(paths.SYSTEM_RUNTIME_DIR, ignore_errors=True)
     manager.do("daemon-reload")
     print(f"gflowd systemd {'system' if options.system else 'user'} service uninstalled. Running jobs go on.")
     return 0
@@ -77,7 +88,7 @@ def uninstall(options: Namespace) -> int:
 def _start(manager: Manager, is_own: bool, config: str | None) -> None:
     if is_own and not manager.is_active():  # one that was started by hand would keep the lock from it
         daemon_control.stop()
-    manager.do("restart", units.NAME)
+    manager.start("restart")
     if is_own:
         manager.until_answering(config)
 
@@ -111,8 +122,18 @@ def _variables() -> dict[str, str]:
     return {name: os.environ[name] for name in names if name not in secret}
 
 
+def _make_linger(account: str) -> None:
+    """Or logind would remove the jobs' shared memory whenever somebody logs out of that account."""
+    if not lingers(account) and shutil.which("loginctl"):
+        failed = subprocess.run(["loginctl", "enable-linger", account], capture_output=True).returncode
+        if failed:
+            program.warn([f"a logout of {account} may harm its jobs; run loginctl enable-linger {account}"])
+        else:
+            print(f"The account {account} now lingers, so that a logout does not harm its jobs.")
+
+
 def _lingers() -> bool:
     try:
-        return os.path.exists(os.path.join(_LINGERING, pwd.getpwuid(os.geteuid()).pw_name))
+        return lingers(pwd.getpwuid(os.geteuid()).pw_name)
     except KeyError:
         return False

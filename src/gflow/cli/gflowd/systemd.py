@@ -6,16 +6,16 @@ import os
 import subprocess
 import time
 
-from gflow.cli.gflowd import units
 from gflow.cli.program import warn
 from gflow.client.client import Client
 from gflow.client.transport import ConnectionLost, NoDaemon
-from gflow.config import lock
-from gflow.config.paths import StateDir
+from gflow.config import lock, units
+from gflow.config.paths import UNIT_NAME, StateDir
 from gflow.config.sources import Config
-from gflow.model.errors import Unavailable
+from gflow.model.errors import Conflict, Unavailable
 
 _PATIENCE_SECS = 120
+_START_PATIENCE_SECS = 16 * 60  # longer than the unit's own
 _LOOK_EVERY_SECS = 0.05
 
 
@@ -27,19 +27,29 @@ class Manager:
         return not self._run("show-environment").returncode
 
     def is_active(self) -> bool:
-        return not self._run("is-active", "--quiet", units.NAME).returncode
+        return not self._run("is-active", "--quiet", UNIT_NAME).returncode
 
     def do(self, *words: str) -> None:
         if (result := self._run(*words)).returncode:
             cause = " ".join(result.stderr.split()) or f"exit code {result.returncode}"
             raise Unavailable(f"{' '.join(result.args)} failed ({cause}); see {self.journal}")
 
+    def start(self, verb: str = "start") -> None:
+        """Or `restart`. A failure is told in the daemon's own words, if it left any."""
+        self._run("reset-failed", UNIT_NAME)  # or a few starts in a row would be refused as too quick
+        try:
+            self.do(verb, UNIT_NAME)
+        except Unavailable:
+            if cause := self._run("show", "--property=StatusText", "--value", UNIT_NAME).stdout.strip():
+                raise Unavailable(f"gflowd did not start: {cause}; see {self.journal}") from None
+            raise
+
     @property
     def journal(self) -> str:
-        return " ".join(["journalctl", *self._scope, "-u", units.NAME])
+        return " ".join(["journalctl", *self._scope, "-u", UNIT_NAME])
 
     def until_answering(self, config_file: str | None) -> None:
-        """systemctl returns as soon as the process exists."""
+        """With the unit of an earlier release, systemctl returns as soon as the process exists."""
         deadline = time.monotonic() + _PATIENCE_SECS
         while time.monotonic() < deadline and self.is_active():
             if (holder := lock.holder(StateDir())) is not None and holder.port:
@@ -57,18 +67,25 @@ class Manager:
         command = ["systemctl", *self._scope, *words]
         try:
             return subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_PATIENCE_SECS
+                command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_START_PATIENCE_SECS
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             return subprocess.CompletedProcess(command, 1, "", str(error))
 
 
-def hosting_unit() -> units.Installed | None:
-    """The user unit, if it is ours, is for this state directory, and has a systemd to run it."""
+def hosting_unit(port: int | None) -> units.Installed | None:
+    """The unit through which this daemon is started and stopped. The port is None if the configuration is broken."""
+    if unit := units.system_unit_for(port):
+        if os.geteuid() != 0:
+            raise Conflict(
+                "gflowd is a system service on this machine, so an administrator starts and stops it, with sudo gflowd"
+                " start or stop; for a daemon of your own, set another daemon.port"
+            )
+        return unit
     unit = units.Installed()
     if unit.is_stock:
         warn([f"{unit.path} is gflow's old unit, and is not used; gflowd service install replaces it"])
-    if unit.state is None or os.path.realpath(unit.state) != os.path.realpath(StateDir().root):
+    if not unit.serves_own_state:
         return None
     if not Manager().is_there():
         warn([f"{unit.path} is not used, because this session cannot reach a user systemd"])

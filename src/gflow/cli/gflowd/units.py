@@ -1,67 +1,53 @@
-"""The text of systemd units, and what an installed one is."""
+"""The text of systemd units."""
 
 from __future__ import annotations
 
 import json
-import os
 import sys
 from collections.abc import Mapping, Sequence
 
 from gflow.config import paths
+from gflow.config.units import MARK, NEEDED_BY_JOBS, VERSION
 from gflow.interpreter import module_command
 from gflow.model.text import to_bytes
 
 NAME = paths.UNIT_NAME
 
-_MARK = "# Written by pygflow for "
 _SERVICE = """\
 Restart=on-failure
 RestartSec=2
-# Jobs live in this unit, and must outlast the daemon and each other.
+# A start may have to import or migrate a long history.
+TimeoutStartSec=15min
+# Jobs that get no scope of their own live in this unit, and must outlast the daemon and each other.
 KillMode=process
 OOMPolicy=continue
-# They inherit these limits.
 TasksMax=infinity
-LimitNOFILE=65536
+# A job gets its submitter's soft limits, up to these hard ones.
+LimitNOFILE=65536:1048576
+LimitMEMLOCK=infinity
 """
 
 
-class Installed:
-    """The file at a unit's path."""
-
-    def __init__(self, system: bool = False) -> None:
-        self.path = paths.unit_file(system)
-        self.exists = os.path.lexists(self.path)
-        try:
-            with open(self.path, errors="replace") as file:
-                text = file.read()
-        except OSError:
-            text = ""
-        self.is_ours = text.startswith(_MARK)
-        self.is_stock = not self.is_ours and "Description=GFlow daemon" in text and "ExecStart=" in text
-        try:
-            served = dict(json.loads(text.partition("\n")[0].removeprefix(_MARK))) if self.is_ours else {}
-        except (ValueError, TypeError):
-            served = {}
-        self.state: str | None = served.get("state")
-        self.config: str | None = served.get("config")
-
-
 def render(
-    arguments: Sequence[str], config: str | None, variables: Mapping[str, str], state: str | None, account: str | None
+    arguments: Sequence[str],
+    config: str | None,
+    variables: Mapping[str, str],
+    state: str | None,
+    account: str | None,
+    port: int | None,
 ) -> str:
     """A system unit if it has an account to run as."""
     shared = [f"--config={config}"] if config else []
     lines = [
-        _MARK + json.dumps({"state": state, "config": config}),
+        MARK + json.dumps({"state": state, "config": config, "port": port, "version": VERSION}),
         f"# gflowd service install replaces this file. Keep your own changes in {NAME}.d/.",
         "[Unit]",
         "Description=gflowd, the GPU job queue",
-        *(["After=network.target remote-fs.target nss-user-lookup.target"] if account else []),
+        *([f"After={' '.join(NEEDED_BY_JOBS)}"] if account else []),
         "",
         "[Service]",
-        "Type=exec",
-        *([f"User={account.replace('%', '%%')}"] if account else []),
+        "Type=notify",
+        *([f"User={account.replace('%', '%%')}", "OOMScoreAdjust=-900"] if account else []),
         *(f"Environment={_quoted(f'{name}={value}')}" for name, value in sorted(variables.items())),
         f"ExecStart={_command([*shared, *arguments])}",
         f"ExecReload={_command(['reload', *shared])}",

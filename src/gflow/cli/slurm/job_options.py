@@ -124,6 +124,11 @@ def merged(*sources: Given) -> Options:
     return options
 
 
+def asks_for_requeue(options: Options) -> bool:
+    """After a reboot. Slurm does that by default; here no job runs twice unless it asks to."""
+    return "requeue" in options and "no-requeue" not in options
+
+
 def appends(options: Options) -> bool | None:
     mode = options.get("open-mode", "").lower()
     if not ("append".startswith(mode) or "truncate".startswith(mode)):

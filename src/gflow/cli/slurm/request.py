@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from gflow.cli.slurm import site, variables
 from gflow.cli.slurm.command import say
-from gflow.cli.slurm.job_options import Options, appends
+from gflow.cli.slurm.job_options import Options, appends, asks_for_requeue
 from gflow.cli.slurm.resources import TOKEN_MEMORY_MB, Resources, time_limit
 from gflow.client.client import Client, wire_duration, wire_time
 from gflow.client.job_values import warning_signal, working_directory
@@ -56,6 +56,7 @@ class Request:
             "warning_signal": _warning(options["signal"]) if options.get("signal") else None,
             "scheduled_at": wire_time(start_time(options["begin"])) if options.get("begin") else None,
             "hold": "hold" in options,
+            "requeue": asks_for_requeue(options),
             "priority": _priority(options["nice"]) if "nice" in options else None,
             "append_output": appends(options),
             "notifications": _mail(options) if options.get("mail-user") else None,

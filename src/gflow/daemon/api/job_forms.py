@@ -104,6 +104,7 @@ class JobForm(Struct, kw_only=True, gc=False):
     retry_on: list[str]
     retry_delay_secs: int
     preemptible: bool
+    requeue: bool
     preemptions: int
     snapshot: SnapshotForm | None
     interactive: bool
@@ -260,6 +261,7 @@ def job_form(job: Job, explainer: Explainer) -> JobForm:
         retry_on=["failure"] * spec.retry_failure + ["timeout"] * spec.retry_timeout,
         retry_delay_secs=spec.retry_delay,
         preemptible=spec.preemptible,
+        requeue=spec.requeue,
         preemptions=job.preemptions,
         snapshot=_snapshot(spec.snapshot),
         interactive=spec.terminal is not None,

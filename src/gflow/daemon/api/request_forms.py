@@ -6,6 +6,7 @@ from uuid import UUID
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from gflow import resource_limits
 from gflow.daemon.api import wire
 from gflow.daemon.api.wire import U32, Text, bytes_of, seconds_of
 from gflow.daemon.service import Service
@@ -20,6 +21,7 @@ from gflow.scheduler.events import Request
 from gflow.store.database import digest_of
 
 Resolver = Callable[[list[str]], list[Dependency]]
+_SoftLimit = Annotated[int, Meta(ge=resource_limits.UNLIMITED, le=2**63 - 1)]
 RetryOn = list[Literal["failure", "timeout"]]
 
 
@@ -68,6 +70,7 @@ class JobRequest(TaskRequest, gc=True):
     arguments: list[Text] = []
     environment: dict[str, Text] | list[Text] | None = None
     umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+    resource_limits: dict[str, _SoftLimit] = {}
     output: Text | None = None
     grace_secs: wire.Seconds | None = None
     warning_signal: wire.Signal | None = None
@@ -76,6 +79,7 @@ class JobRequest(TaskRequest, gc=True):
     retry_on: RetryOn | None = None
     retry_delay_secs: wire.Seconds = 0
     preemptible: bool = False
+    requeue: bool = False
     snapshot: SnapshotRequest | None = None
     terminal: Text | None = None
     cpus: U32 = 0
@@ -115,6 +119,7 @@ class Patch(Struct, frozen=True):
     notifications: wire.Notifications | UnsetType | None = UNSET
     dependencies: list[str] | UnsetType | None = UNSET
     preemptible: bool | UnsetType | None = UNSET
+    requeue: bool | UnsetType | None = UNSET
     cpus: U32 | UnsetType | None = UNSET
     gpu_model: wire.Name | UnsetType | None = UNSET
     cluster: wire.Name | UnsetType | None = UNSET
@@ -177,6 +182,12 @@ def _conda_env(name: str | None) -> str | None:
     return name if name and bytes_of(name, "conda environment") else None
 
 
+def _resource_limits(limits: dict[str, int]) -> tuple[tuple[str, int], ...]:
+    if unknown := limits.keys() - resource_limits.NAMES:
+        raise Invalid(f"Unknown resource limit {min(unknown)[:40]!r}; use {', '.join(resource_limits.NAMES)}")
+    return tuple(limits.items())
+
+
 def _cluster(name: str | None) -> str | None:
     return None if name in ("", LOCAL) else name
 
@@ -236,6 +247,7 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         environment=None if environment is None else blobs.keep(environment),
         parent=service.parent_of(environment or b""),
         umask=job.umask,
+        resource_limits=_resource_limits(job.resource_limits),
         conda_env=_conda_env(job.conda_env),
         output=_optional(job.output, "output path"),
         snapshot=_snapshot(job.snapshot),
@@ -258,6 +270,7 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         warning=WarningSignal(warning.signal, warning.lead_secs, warning.main_only) if warning else None,
         priority=job.priority,
         preemptible=job.preemptible,
+        requeue=job.requeue,
         group=str(job.group_id) if job.group_id else None,
         max_concurrent=job.max_concurrent,
         dependencies=(*map(Dependency, ids), *service.resolver(job.submitted_by)(job.dependencies)),
@@ -320,6 +333,6 @@ def changes_of(patch: Patch, resolve: Resolver) -> dict[str, Any]:
                 changes[name] = _cluster(value)
             case "gpu_model":
                 changes[name] = value or None
-            case "gpus" | "cpus" | "priority" | "max_concurrent" | "preemptible":
+            case "gpus" | "cpus" | "priority" | "max_concurrent" | "preemptible" | "requeue":
                 changes[name] = value
     return changes

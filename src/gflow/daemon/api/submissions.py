@@ -92,7 +92,7 @@ async def _submit(request: web.Request, jobs: list[tuple[JobRequest, list[TaskRe
     if any(job.gpus for job, _ in jobs):
         await service.watcher.freshen()
     outcome = await apply(request, Submit(requests, by), blobs)
-    outcome.warnings += service.notifier.warnings(each.spec for each in requests)
+    outcome.warnings += service.notifier.warnings(each.spec for each in requests) + service.logout_risk.warnings()
     return outcome
 
 

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from gflow import sockets
-from gflow.backends.local.protocol import read_record
+from gflow.backends.local.record import read_record
 from gflow.config import lock
 from gflow.config.paths import StateDir
 from gflow.model.errors import GflowError, Invalid, Unavailable

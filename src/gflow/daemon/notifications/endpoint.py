@@ -7,6 +7,7 @@ import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
+from gflow import sockets
 from gflow.daemon.notifications.notices import Letter
 from gflow.daemon.notifications.settings import Subscription
 from gflow.model.notifications import EVENTS
@@ -67,7 +68,7 @@ class Endpoint(ABC):
     async def _tls_context(self, ca_file: str | None) -> ssl.SSLContext:
         if self._tls is None:  # in a thread, since loading the system's certificates takes tens of milliseconds
             try:
-                self._tls = await asyncio.to_thread(ssl.create_default_context, cafile=ca_file)
+                self._tls = await asyncio.to_thread(sockets.client_tls_context, ca_file)
             except OSError:
                 raise Undelivered("ca_file cannot be read as PEM certificates") from None
         return self._tls

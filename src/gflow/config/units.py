@@ -1,0 +1,90 @@
+"""The systemd units that are installed, and which of them a process is in."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from gflow.config import paths
+from gflow.config.sources import system_port
+
+MARK = "# Written by pygflow for "
+"""Begins the first line of our units. A JSON object follows."""
+VERSION = 2
+"""Of a unit's settings. An older unit works, but lacks some."""
+JOBS_SLICE = "gflow.slice"
+NEEDED_BY_JOBS = (
+    "network.target",
+    "remote-fs.target",
+    "nss-user-lookup.target",
+    "autofs.service",
+    "nvidia-persistenced.service",
+    "nvidia-fabricmanager.service",
+)
+SYSTEM_START_ADVICE = "it is a system service, so an administrator starts it with sudo gflowd start"
+
+
+class Installed:
+    """The file at a unit's path."""
+
+    def __init__(self, system: bool = False) -> None:
+        self.is_system, self.path = system, paths.unit_file(system)
+        self.exists = os.path.lexists(self.path)
+        try:
+            with open(self.path, errors="replace") as file:
+                text = file.read()
+        except OSError:
+            text = ""
+        self.is_ours = text.startswith(MARK)
+        self.is_stock = not self.is_ours and "Description=GFlow daemon" in text and "ExecStart=" in text
+        try:
+            served = dict(json.loads(text.partition("\n")[0].removeprefix(MARK))) if self.is_ours else {}
+        except (ValueError, TypeError):
+            served = {}
+        self.state: str | None = served.get("state")
+        """None for a system unit that runs as another account than the one that installed it."""
+        self.config: str | None = served.get("config")
+        self.port: int | None = served.get("port")
+        """Only if it is not that of the system's configuration."""
+        self.is_outdated = self.is_ours and served.get("version", 1) < VERSION
+
+    @property
+    def serves_own_state(self) -> bool:
+        """Hosts that share a home share its unit too, which serves each host's own queue."""
+        own = (paths.StateDir().root, paths.first_state_dir())
+        return self.state is not None and os.path.realpath(self.state) in map(os.path.realpath, own)
+
+    @property
+    def update_advice(self) -> str:
+        command = "sudo gflowd service install --system" if self.is_system else "gflowd service install"
+        return f"{self.path} is from an earlier release; run {command} again, with the same options"
+
+
+def systemd_runs() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def system_unit_for(port: int | None) -> Installed | None:
+    """Our system unit, if it serves this port or this account's state directory."""
+    unit = Installed(system=True)
+    if not (unit.is_ours and systemd_runs()):
+        return None
+    return unit if unit.serves_own_state or (port is not None and port == (unit.port or system_port())) else None
+
+
+def units_of(pid: int) -> list[str]:
+    """The slices, services and scopes that hold a process, outermost first."""
+    try:
+        with open(f"/proc/{pid}/cgroup") as file:
+            groups = dict(line.rstrip("\n").split(":", 2)[1:] for line in file)
+    except OSError:
+        return []
+    return groups.get("name=systemd", groups.get("", "")).split("/")[1:]
+
+
+def linger_file(account: str) -> str:
+    return os.path.join("/var/lib/systemd/linger", account)
+
+
+def lingers(account: str) -> bool:
+    return os.path.exists(linger_file(account))
