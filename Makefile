@@ -25,7 +25,7 @@ test-pythons: install
 	tests/other_pythons.sh
 
 vm-test: install
-	$(BIN)/pytest -o timeout=3600 -v -rP vm
+	$(BIN)/pytest -o timeout=3600 -v vm
 
 chaos: install
 	$(BIN)/python -m chaos

@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 
@@ -21,6 +22,8 @@ def built(tmp_path_factory):
 def powered_off(built, tmp_path):
     guest = Guest(built, tmp_path)
     yield guest
+    with suppress(OSError, AssertionError):  # pytest shows this if the test has failed
+        print(guest.run("journalctl -n 60 --no-pager; tail -n 20 {/var/lib,/home/*/.local/share}/gflow/logs/*", None))
     guest.cut_power()
     (tmp_path / "disk").unlink()
 

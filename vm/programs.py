@@ -9,7 +9,8 @@ import multiprocessing, os, time
 from multiprocessing import shared_memory
 
 def work(queue, name):
-    queue.put(bytes(shared_memory.SharedMemory(name).buf[:2]))
+    memory = shared_memory.SharedMemory(name)
+    queue.put(bytes(memory.buf[:2]))
 
 if __name__ == "__main__":
     context, memory = multiprocessing.get_context("spawn"), shared_memory.SharedMemory(create=True, size=2)

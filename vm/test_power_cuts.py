@@ -19,7 +19,7 @@ def submit(server, requeue):
     return {new["id"]: requeue for new in json.loads(server.run(post))["jobs"]}
 
 
-def test_no_accepted_job_is_lost_or_run_twice_and_finished_jobs_keep_their_logs(server):
+def test_no_accepted_job_is_lost_or_run_twice_and_finished_jobs_keep_their_logs(server, capsys):
     chance, accepted = random.Random(1), {}
     for _ in range(CUTS):
         server.get("/health")
@@ -44,4 +44,5 @@ def test_no_accepted_job_is_lost_or_run_twice_and_finished_jobs_keep_their_logs(
         sum(map(test, jobs.values())) for test in (lambda j: j["state"] == "Failed", lambda j: j["restarts"])
     )
     assert min(failed, requeued) > 0, "no cut met a running job"
-    print(f"{CUTS} cuts, {len(jobs)} jobs: {failed} failed as interrupted, and {requeued} runs were requeued")
+    with capsys.disabled():
+        print(f"{CUTS} cuts, {len(jobs)} jobs: {failed} failed as interrupted, and {requeued} runs were requeued")
