@@ -8,10 +8,10 @@ from statistics import median, quantiles
 from bench.figures import print_table
 from bench.lab_replay import scheduler_for
 from gflow.model.job import Ending, Spec
-from gflow.model.quotas import Limits, Quotas
+from gflow.model.quotas import QuotaLimits, Quotas
 from gflow.model.rules import Policy
 from gflow.scheduler.core import Scheduler
-from gflow.scheduler.events import Exited, Request, Schedule, Submit
+from gflow.scheduler.events import Exited, JobBatch, Schedule, Submit
 
 _USERS = 100
 _MEMORY_MB = 512 << 10
@@ -21,7 +21,7 @@ _PRIORITIES = {"one": {10: 1}, "three, for every user": {5: 10, 10: 89, 20: 1}}
 
 def _filled(waiting: int, priorities: dict[int, int], random: Random) -> Scheduler:
     """Every job has a memory size and most a limit of its own. A fifth of the users may use 1 GPU, or none."""
-    quotas = Quotas(users={f"u{user}": Limits(max_running_gpus=user % 2) for user in range(_USERS // 5)})
+    quotas = Quotas(users={f"u{user}": QuotaLimits(max_running_gpus=user % 2) for user in range(_USERS // 5)})
     scheduler = scheduler_for(Policy(quotas=quotas), _MEMORY_MB)
     specs = (
         Spec(
@@ -34,7 +34,7 @@ def _filled(waiting: int, priorities: dict[int, int], random: Random) -> Schedul
         )
         for _ in range(waiting)
     )
-    scheduler.handle(Submit([Request(spec) for spec in specs]), 0)
+    scheduler.handle(Submit([JobBatch(spec) for spec in specs]), 0)
     return scheduler
 
 
@@ -42,13 +42,13 @@ def decision_times(waiting: int, priorities: dict[int, int], count: int) -> list
     """Jobs end at a random point within their limits, so holds, fill-ins, lapses and overdue jobs all occur."""
     random = Random(1)
     scheduler = _filled(waiting, priorities, random)
-    books, now = scheduler.books, 0.0
+    queue, now = scheduler.queue, 0.0
     scheduler.handle(Schedule(), now)
     ends: dict[int, float] = {}
     times: list[float] = []
-    while len(times) < count and books.tenants:
-        for job_id, tenant in books.tenants.items():
-            ends.setdefault(job_id, now + random.uniform(0.1, 1) * min(tenant.size.limit, 8 * 3600))
+    while len(times) < count and queue.allocations:
+        for job_id, allocation in queue.allocations.items():
+            ends.setdefault(job_id, now + random.uniform(0.1, 1) * min(allocation.size.limit, 8 * 3600))
         job_id = min(ends, key=ends.__getitem__)
         now = ends.pop(job_id)
         began = time.perf_counter()

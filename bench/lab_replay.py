@@ -12,9 +12,9 @@ from gflow.model.gpus import Gpu, Machine
 from gflow.model.job import Ending, Job, Spec
 from gflow.model.limits import MAX_DURATION_SECS
 from gflow.model.rules import Policy
-from gflow.scheduler.books import Saved
 from gflow.scheduler.core import Scheduler
-from gflow.scheduler.events import Exited, Launch, Request, Schedule, Submit
+from gflow.scheduler.events import Exited, JobBatch, Launch, Schedule, Submit
+from gflow.scheduler.state import SavedState
 
 WIDTHS = {"1": (1,), "2-3": (2, 3), "4-6": (4, 6), "8": (8,)}
 _WIDE = (4, 6, 8)
@@ -40,7 +40,7 @@ class NoHistory:
 
 def scheduler_for(policy: Policy, memory_mb: int = 1 << 20) -> Scheduler:
     machine = Machine(memory_mb, tuple(Gpu(index, f"gpu-{index}") for index in range(GPUS)))
-    return Scheduler(policy, machine, NoHistory(), Saved(), now=0)
+    return Scheduler(policy, machine, NoHistory(), SavedState(), now=0)
 
 
 class Result(NamedTuple):
@@ -65,17 +65,17 @@ def replay(jobs: Sequence[Arrival], policy: Policy, one_at_a_time: bool = False)
     ends: list[tuple[float, int]] = []
     starts = [inf] * len(jobs)
     now = 0.0
-    while coming or scheduler.books.jobs:
+    while coming or scheduler.queue.jobs:
         while ends and ends[0][0] <= now:
             scheduler.handle(Exited(heappop(ends)[1], 1, Ending(at=now, exit_code=0)), now)
-        while coming and coming[0].at <= now and not (one_at_a_time and scheduler.books.ready):
+        while coming and coming[0].at <= now and not (one_at_a_time and scheduler.queue.ready):
             job = coming.popleft()
-            scheduler.handle(Submit([Request(Spec(uid=0, user=job.user, gpus=job.gpus, time_limit=job.limit))]), now)
+            scheduler.handle(Submit([JobBatch(Spec(uid=0, user=job.user, gpus=job.gpus, time_limit=job.limit))]), now)
         for effect in scheduler.handle(Schedule(), now).effects:
             assert isinstance(effect, Launch)
             starts[effect.job - 1] = now
             heappush(ends, (now + jobs[effect.job - 1].runs_for, effect.job))
-        arrival = coming[0].at if coming and not (one_at_a_time and scheduler.books.ready) else inf
+        arrival = coming[0].at if coming and not (one_at_a_time and scheduler.queue.ready) else inf
         now = max(now, min(arrival, ends[0][0] if ends else inf, scheduler.next_wake(now) or inf))
     return Result(jobs, starts)
 

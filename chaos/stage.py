@@ -17,7 +17,7 @@ import psutil
 from chaos.evidence import Line
 from chaos.workload import GPUS, OUTSIDERS_GPU, RUNNING_QUOTA, USERS
 from gflow.client.daemon_control import daemon_command
-from gflow.machine import cgroups
+from gflow.machine.isolation import cgroups
 from tests.support.lab import Lab
 from tests.support.nvml import Nvml
 from tests.support.server import UIDS, Server, effective

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from gflow.daemon import log_file
-from gflow.daemon.log_file import LogFile
+from gflow.daemon.logs import log_file
+from gflow.daemon.logs.log_file import LogFile
 from gflow.model.errors import Unavailable
 
 

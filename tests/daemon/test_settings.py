@@ -3,9 +3,9 @@ import os
 import pytest
 
 from gflow.config.sources import Config
-from gflow.daemon import settings
+from gflow.daemon.setup import settings
 from gflow.model.errors import Invalid
-from gflow.model.quotas import Limits
+from gflow.model.quotas import QuotaLimits
 
 SAMPLE = """# Réglages
 [daemon]
@@ -47,7 +47,7 @@ def test_file_as_people_save_it(read, encoding, newline):
     policy = checked.policy
     assert (checked.settings.daemon.port, checked.allowed_gpus, checked.warnings) == (1234, (0, 2), [])
     assert (policy.gpu_order, policy.half_life_secs, policy.default_time) == ((3, 2), 60, 5400)
-    assert policy.quotas.users == {"u.1": Limits(max_queued_jobs=5)}
+    assert policy.quotas.users == {"u.1": QuotaLimits(max_queued_jobs=5)}
 
 
 def test_later_sources_win_key_by_key(read):

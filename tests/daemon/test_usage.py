@@ -6,7 +6,7 @@ from random import Random
 import msgspec
 import pytest
 
-from gflow.daemon import usage
+from gflow.daemon.stats import usage
 from gflow.scheduler.events import Requeue
 from gflow.store import digests, maintenance
 from tests.support.core import Core

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from gflow import sockets
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.config.sources import Config
 from tests.support.lab import until
 
@@ -116,7 +116,7 @@ def test_environment_goes_only_to_a_daemon_whose_account_is_trusted(lab, monkeyp
     with Server(("127.0.0.1", lab.port), Impostor) as server:
         serving = threading.Thread(target=server.handle_request)
         serving.start()
-        reply = Client(Config()).submit({"command": "true"}, None, {b"TOKEN": b"secret"})
+        reply = ApiClient(Config()).submit({"command": "true"}, None, {b"TOKEN": b"secret"})
         serving.join()
     assert (b"TOKEN=secret" in received[0], reply["warnings"] == []) == (bool(trusted), bool(trusted))
 

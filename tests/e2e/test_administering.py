@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from gflow.backends.local.record import read_record
-from gflow.machine import errands
+from gflow.machine import run_as
 from tests.store.old_states import job, save, split
 from tests.support.lab import until
 from tests.support.receivers import MailServer
@@ -79,11 +79,11 @@ def test_fifo_in_a_scripts_place_does_not_hold_the_job_and_its_gpus(queue):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root acts for other accounts")
 def test_file_that_never_opens_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(errands, "_OPEN_PATIENCE_SECS", 0.5)
-    monkeypatch.setattr(errands, "_open", signal.sigwait)  # for no signal, so for good
+    monkeypatch.setattr(run_as, "_OPEN_PATIENCE_SECS", 0.5)
+    monkeypatch.setattr(run_as, "_open", signal.sigwait)  # for no signal, so for good
     before = psutil.Process().children()
     with pytest.raises(OSError, match="does not answer"):
-        errands.open_as(65534, b"")
+        run_as.open_as(65534, b"")
     assert psutil.Process().children() == before
 
 

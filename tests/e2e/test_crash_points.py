@@ -83,8 +83,8 @@ def test_launcher_that_is_killed_as_it_starts_does_not_keep_the_daemon_from_star
     python = lab.root / "python"
     python.write_text(f'#!/bin/sh\nmkdir {lab.root}/once 2>/dev/null && kill -9 $$\nexec {sys.executable} "$@"\n')
     python.chmod(0o755)
-    start = f"import sys, gflow.backends.local.nursery as n; sys.executable = '{python}'; "
-    start += "n.Nursery('/dev/null', 10).open()"
+    start = f"import sys, gflow.backends.local.launcher_client as n; sys.executable = '{python}'; "
+    start += "n.LauncherClient('/dev/null', 10).open()"
     lab.run("python", "-c", start)
     assert (lab.root / "once").exists()
 

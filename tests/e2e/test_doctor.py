@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from gflow.daemon.diagnosis import check_disk, check_file_system
+from gflow.daemon.setup.diagnosis import check_disk, check_file_system
 from tests.support import nvml
 from tests.support.lab import BIN, free_port, until
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from gflow.backends.local.memory_watch import MemoryWatch
 from gflow.backends.local.record import read_record
-from gflow.machine import cgroups, procfs
+from gflow.backends.local.shepherd.memory_watch import MemoryWatch
+from gflow.machine import procfs
+from gflow.machine.isolation import cgroups
 from tests.support.lab import until
 from tests.support.nvml import Nvml
 from tests.support.server import Server

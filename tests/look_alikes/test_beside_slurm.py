@@ -2,7 +2,7 @@
 
 import re
 
-from gflow.cli.slurm import site
+from gflow.cli.slurm import cluster_info
 from tests.support.lab import until
 from tests.support.look_alikes import SETTINGS, variables_in
 from tests.support.slurm import Slurm
@@ -71,7 +71,7 @@ def test_output_and_variables_are_slurms(own_node, tmp_path):
         expected = observe(lambda *words: slurm.run(*words, code=None, cwd=theirs), theirs, "n1")
     own_node.env["USER"] = expected["batch", "SLURM_JOB_USER"]
     own_node.start(SETTINGS)
-    found = observe(lambda *words: own_node.run(*words, code=None), own_node.work, site.node_name())
+    found = observe(lambda *words: own_node.run(*words, code=None), own_node.work, cluster_info.node_name())
     assert not [
         (key, found.get(key), expected.get(key)) for key in found | expected if found.get(key) != expected.get(key)
     ]

@@ -6,10 +6,11 @@ import time
 import pytest
 
 from gflow.backends.local import protocol
-from gflow.cli.slurm import hostlist, job_options, layout, lookup, variables
-from gflow.cli.slurm.job_options import SBATCH, SRUN
-from gflow.cli.slurm.request import start_time
-from gflow.cli.slurm.resources import Resources, time_limit
+from gflow.cli.slurm.query import hostlist, layout, lookup
+from gflow.cli.slurm.submit import job_options, variables
+from gflow.cli.slurm.submit.job_options import SBATCH, SRUN
+from gflow.cli.slurm.submit.request import start_time
+from gflow.cli.slurm.submit.resources import Resources, time_limit
 from gflow.model import slurm_names
 from gflow.model.errors import Invalid
 

@@ -5,11 +5,11 @@ import re
 import signal
 import time
 
-from gflow.cli.slurm import site
-from gflow.cli.slurm.records import Record
+from gflow.cli.slurm import cluster_info
+from gflow.cli.slurm.query.records import SlurmJob
 from tests.support.look_alikes import WAIT
 
-HOST = site.node_name()
+HOST = cluster_info.node_name()
 
 
 def test_an_array_through_its_life(node):
@@ -89,7 +89,7 @@ def test_a_lost_job_has_failed_and_a_stopping_one_has_not_ended(node):
     os.kill(int(node.printed(lost)), signal.SIGKILL)
     node.ended(lost)
     assert node.out("sacct", "-nPj", lost, "-o", "State,ExitCode") == "FAILED|1:0\n"
-    shown = {stop: Record(running | {"stopping": stop}, HOST).state for stop in ("cancel", "requeue", "preempt")}
+    shown = {stop: SlurmJob(running | {"stopping": stop}, HOST).state for stop in ("cancel", "requeue", "preempt")}
     assert shown == {"cancel": "COMPLETING", "requeue": "PENDING", "preempt": "PENDING"}
 
 

@@ -1,6 +1,6 @@
 """cgroup v2's memory and cpuset files, against a stand-in directory, since a hybrid machine has them only in v1."""
 
-from gflow.machine import cgroups
+from gflow.machine.isolation import cgroups
 
 
 def parents_in(directory, controllers):

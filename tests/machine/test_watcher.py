@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from gflow.machine import host
-from gflow.machine.reading import Reading
-from gflow.machine.sampler import Sampler
-from gflow.machine.watcher import Watcher
+from gflow.machine.gpus.reading import Reading
+from gflow.machine.gpus.sampler import Sampler
+from gflow.machine.gpus.watcher import Watcher
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import pytest
 
 from gflow.mcp.bounds import MAX_REPLY_BYTES, bounded
 from gflow.mcp.causes import cause_of
-from gflow.model.log_text import end_of, plain_lines
+from gflow.model.text.logs import end_of, plain_lines
 
 FAILED = {
     "state": "Failed", "detail": "it exited with code 1", "reason": None, "exit_code": 1, "signal": None,

@@ -1,6 +1,6 @@
 import pytest
 
-from gflow.model.script import normalized
+from gflow.model.text.files import normalized
 
 CLEAN = "#!/bin/sh\necho café\n"
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gflow.model.shell import command_of, fill_command, fill_text, join_words, placeholders, plain_words
+from gflow.model.text.shell import command_of, fill_command, fill_text, join_words, placeholders, plain_words
 
 TEXT = st.text("ab2 \t\n'\"\\$`!*?~#&|;<>(){}[]=,%é\udcff", max_size=10)
 SHOW = r"printf '%s\0' "

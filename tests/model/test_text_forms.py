@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gflow.model import references, states, text, times, units
+from gflow.model import states
 from gflow.model.errors import Invalid
+from gflow.model.text import encoding, references, times, units
 
 NOW = datetime(2030, 3, 30, 22, 30, tzinfo=UTC).timestamp()  # 23:30 in Berlin, the night before its clocks go forward
 
@@ -76,8 +77,12 @@ def test_printed_forms():
     assert [units.format_memory(mb) for mb in (512, 1024, 2560)] == ["512M", "1G", "2.5G"]
     assert [units.format_span(s) for s in (0, 59, 3601, 7500, 90_000)] == ["0s", "59s", "1h", "2h 5m", "1d 1h"]
     assert references.format_ids([7, 1, 3, 2, 2]) == "1-3,7"
-    assert text.printable("a\x1b[31m\n\udcffé") == "a\\x1b[31m\\n\\xffé"
-    assert (text.to_wire("é"), text.to_wire("\udcc3\udca9"), text.to_wire("\udcff")) == ("é", "é", {"base64": "/w=="})
+    assert encoding.printable("a\x1b[31m\n\udcffé") == "a\\x1b[31m\\n\\xffé"
+    assert (encoding.to_wire("é"), encoding.to_wire("\udcc3\udca9"), encoding.to_wire("\udcff")) == (
+        "é",
+        "é",
+        {"base64": "/w=="},
+    )
 
 
 def test_references():

@@ -2,7 +2,7 @@ import pytest
 
 from gflow.model.access import Actor
 from gflow.model.errors import Forbidden
-from gflow.model.quotas import Limits, Quotas
+from gflow.model.quotas import QuotaLimits, Quotas
 from gflow.scheduler.events import AllowGpus, Cancel, Launch, Terminate, Update
 from tests.support.core import DAY, HOUR, Core, after
 
@@ -52,7 +52,7 @@ def test_memory_is_held_too():
 
 
 def test_the_quota_that_the_held_job_needs_is_held_and_lent_like_its_gpus():
-    core = Core(gpus=4, quotas=Quotas(users={"b": Limits(max_running_gpus=4)}))
+    core = Core(gpus=4, quotas=Quotas(users={"b": QuotaLimits(max_running_gpus=4)}))
     core.submit(gpus=2, time_limit=HOUR, user="a")
     core.submit(gpus=4, user="b", priority=20)
     long, brief = (core.submit(gpus=1, time_limit=limit, user="b") for limit in (DAY, 600))
@@ -194,7 +194,7 @@ def test_preempted_job_returns_under_its_id_with_its_budget_and_dependents():
     assert core.effects == [Launch(urgent, (0,))]
     job = core.job(1)
     assert (core.state(1, dependent), job.preemptions, job.attempt) == (["Queued", "Queued"], 1, 1)
-    assert core.books.usage["u1"].gpu_seconds == 5
+    assert core.queue.usage["u1"].gpu_seconds == 5
     core.exit(urgent)
     assert core.effects == [Launch(1, (0,))]
 
@@ -302,7 +302,7 @@ def test_filler_gives_way_to_the_next_held_job_too():
 
 
 def test_own_preemptible_job_gives_way_when_the_quota_is_what_is_short():
-    core = Core(gpus=4, quotas=Quotas(default_user=Limits(max_running_gpus=2)))
+    core = Core(gpus=4, quotas=Quotas(default_user=QuotaLimits(max_running_gpus=2)))
     core.submit(2, gpus=1, preemptible=True, priority=1)
     core.submit(gpus=1, preemptible=True, priority=1, user="other")
     urgent = core.submit(gpus=1, priority=200)

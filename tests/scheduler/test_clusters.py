@@ -4,7 +4,7 @@ import pytest
 
 from gflow.model.errors import Invalid
 from gflow.model.job import Ending
-from gflow.model.quotas import Limits, Quotas
+from gflow.model.quotas import QuotaLimits, Quotas
 from gflow.model.rules import ClusterPolicy
 from gflow.scheduler.events import Cancel, ClusterSeen, Drain, Exited, Hold, Launch, RemoteSeen, Terminate, Update
 from tests.support.core import Core, after
@@ -38,11 +38,11 @@ def test_job_that_may_run_anywhere_goes_only_if_it_cannot_start_here_in_time():
     core = with_cluster(overflow_after_secs=60)
     first, second, third = core.submit(3, cluster="auto", gpus=1)
     too_wide = core.submit(cluster="auto", gpus=2)
-    assert (set(core.running), set(core.books.sent)) == ({first}, {too_wide})
+    assert (set(core.running), set(core.queue.sent)) == ({first}, {too_wide})
     core.advance(59)
     core.exit(first)
     core.advance(1)
-    assert (set(core.running), set(core.books.sent)) == ({second}, {too_wide, third})
+    assert (set(core.running), set(core.queue.sent)) == ({second}, {too_wide, third})
     core.exit(second)
     assert core.running == {}
 
@@ -51,7 +51,7 @@ def test_job_that_will_have_a_preempted_ones_place_is_not_sent():
     core = with_cluster()
     low = core.submit(gpus=1, preemptible=True)
     high = core.submit(gpus=1, cluster="auto", priority=20)
-    assert core.books.sent == {}
+    assert core.queue.sent == {}
     core.exit(low)
     assert set(core.running) == {high}
 
@@ -65,14 +65,14 @@ def test_max_jobs_is_filled_in_queue_order():
     )
     assert "max_jobs" in core.wait(plain).cause
     end(core, first)
-    assert set(core.books.sent) == {urgent}
+    assert set(core.queue.sent) == {urgent}
 
 
 def test_quotas_and_group_limits_count_both_places():
-    core = with_cluster(quotas=Quotas(users={"u1": Limits(max_running_gpus=2)}))
+    core = with_cluster(quotas=Quotas(users={"u1": QuotaLimits(max_running_gpus=2)}))
     ids = core.submit(3, cluster="auto", gpus=1)
     grouped = core.submit(2, cluster="hpc", user="u2", group="g", max_concurrent=1)
-    assert (set(core.running), set(core.books.sent)) == ({ids[0]}, {ids[1], grouped[0]})
+    assert (set(core.running), set(core.queue.sent)) == ({ids[0]}, {ids[1], grouped[0]})
     assert (core.wait(ids[2]).rule, core.wait(grouped[1]).rule) == ("quota", "group")
 
 
@@ -85,7 +85,7 @@ def test_nothing_is_sent_to_a_cluster_that_is_down_and_an_unsent_job_may_run_her
     assert core.wait(named).cause == "cluster hpc does not answer (no route)"
     core.exit(here)
     core.do(ClusterSeen("hpc", None))
-    assert (set(core.running), set(core.books.sent), core.job(there).remote) == ({there}, {named}, None)
+    assert (set(core.running), set(core.queue.sent), core.job(there).remote) == ({there}, {named}, None)
 
 
 def test_cancelled_job_ends_only_on_the_clusters_word():
@@ -102,7 +102,7 @@ def test_retry_goes_there_again_and_takes_a_local_dependent_along():
     remote = core.submit(cluster="hpc", max_retries=1)
     local = core.submit(dependencies=after(remote))
     end(core, remote, exit_code=1)
-    [retry] = core.books.sent
+    [retry] = core.queue.sent
     end(core, retry)
     assert set(core.running) == {local}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from gflow.model.errors import Conflict, Invalid
-from gflow.model.quotas import Limits, Quotas
+from gflow.model.quotas import QuotaLimits, Quotas
 from gflow.scheduler.events import Cancel, Hold, Release, Submit, Update
 from tests.support.core import Core, after
 
@@ -102,8 +102,8 @@ def test_long_chain_cancels_without_recursion():
     for job_id in range(length):
         core.handle(Submit([core.request(dependencies=after(job_id) if job_id else (), hold=not job_id)]))
     core.do(Cancel([1]))
-    core.books.check()
-    assert (core.books.jobs, core.job(length).failed_dependency) == ({}, length - 1)
+    core.queue.check()
+    assert (core.queue.jobs, core.job(length).failed_dependency) == ({}, length - 1)
 
 
 def test_retry_copies_the_request_and_keeps_the_lineage_within_one_budget():
@@ -155,7 +155,7 @@ def test_what_is_retried(spec, ending, retried):
 
 
 def test_retry_waits_for_its_delay_and_is_exempt_from_the_queue_quota():
-    core = Core(quotas=Quotas(default_user=Limits(max_queued_jobs=1)))
+    core = Core(quotas=Quotas(default_user=QuotaLimits(max_queued_jobs=1)))
     core.submit(max_retries=1, retry_delay=30)
     core.submit(hold=True)
     core.exit(1, code=1)

@@ -2,7 +2,7 @@ import pytest
 from msgspec import structs
 
 from gflow.model.errors import Conflict, Invalid, NotFound, TooLarge
-from gflow.model.gpus import GpuProcess, Machine
+from gflow.model.gpus import Machine, ProcessOnGpu
 from gflow.model.job import Ending, WarningSignal
 from gflow.scheduler import events
 from gflow.scheduler.events import Cancel, Hold, Launch, Release, Retime, Terminate, Update
@@ -115,7 +115,7 @@ def test_host_memory_is_counted():
 
 def test_gpu_with_an_outsider_or_an_unreadable_list_is_not_given_out():
     core = Core(gpus=3)
-    core.see(0, GpuProcess(4242))
+    core.see(0, ProcessOnGpu(4242))
     core.see(1, fault="NVML: no permission")
     core.submit(2, gpus=1)
     assert core.running == {1: (2,)}

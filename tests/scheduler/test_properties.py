@@ -11,20 +11,20 @@ from bench.lab_replay import replay
 from bench.workload import lab_workload
 from gflow.model.access import ROOT
 from gflow.model.errors import GflowError
-from gflow.model.gpus import GpuProcess
+from gflow.model.gpus import ProcessOnGpu
 from gflow.model.job import Ending
-from gflow.model.quotas import Limits, Quotas
+from gflow.model.quotas import QuotaLimits, Quotas
 from gflow.model.rules import ClusterPolicy, Policy
 from gflow.model.states import State
 from gflow.scheduler import events
-from gflow.scheduler.demand import Bounds, Shape, Size
 from gflow.scheduler.events import Launch, Terminate
-from gflow.scheduler.lane import Lane
-from gflow.scheduler.room import Room
+from gflow.scheduler.policy.capacity import Capacity
+from gflow.scheduler.policy.demand import Bounds, Shape, Size
+from gflow.scheduler.policy.lane import JobLane
 from tests.support.core import DAY, HOUR, Core, after
 
 USERS = ("a", "b", "c")
-QUOTAS = Quotas(users={"a": Limits(3, 4)}, projects={"p": Limits(max_running_gpus=5)})
+QUOTAS = Quotas(users={"a": QuotaLimits(3, 4)}, projects={"p": QuotaLimits(max_running_gpus=5)})
 
 
 def random_spec(random, all_limited=False):
@@ -42,10 +42,10 @@ def random_spec(random, all_limited=False):
 
 
 def random_event(core, random):
-    last = core.books.next_id - 1
+    last = core.queue.next_id - 1
 
     def some_id():
-        return random.choice([*core.books.jobs, random.randint(1, last + 1)])
+        return random.choice([*core.queue.jobs, random.randint(1, last + 1)])
 
     def dependencies():
         kinds = ("", "", "sweep:", "afterany:", "afternotok:", "afterany:sweep:", "after:")
@@ -75,9 +75,9 @@ def random_event(core, random):
         return core.exit_event(random.choice(list(core.running)), **how)
 
     def news_of_the_cluster():
-        if not core.books.sent or random.random() < 0.1:
+        if not core.queue.sent or random.random() < 0.1:
             return events.ClusterSeen("hpc", random.choice((None, None, "down")))
-        job = random.choice(list(core.books.sent.values()))
+        job = random.choice(list(core.queue.sent.values()))
         if random.random() < 0.4:
             return events.RemoteSeen(job.id, job.run, "1", started_at=core.now)
         return events.Exited(
@@ -111,7 +111,7 @@ def random_event(core, random):
 
 def check_resources(core):
     """From the jobs alone, with none of the scheduler's counters."""
-    placed = [job for job in core.books.jobs.values() if job.state is State.RUNNING or job.remote]
+    placed = [job for job in core.queue.jobs.values() if job.state is State.RUNNING or job.remote]
     running = [job for job in placed if not job.remote]
     assert len(placed) - len(running) <= 2
     assert sum(job.spec.cpus for job in running) <= core.machine.cpus
@@ -140,7 +140,7 @@ def check_effects(core, launched):
             start = job.remote.sent_at if job.remote else job.started_at
             assert (job.begin_at or 0) <= start
             end = start + (job.spec.time_limit or DAY)
-            for r in core.books.controls.reservations:
+            for r in core.queue.controls.reservations:
                 if r.user != job.spec.user and r.start < end and start < r.end:
                     assert not set(r.indices) & set(effect.gpus)
             plain = [d for d in job.spec.dependencies if not d.sweep and d.after == "afterok"]
@@ -159,7 +159,7 @@ def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
     for _ in range(120):
         core.effects = []
         if random.random() < 0.05:
-            core.see(random.randrange(4), *random.choice(((), (), (GpuProcess(9, 5000, outside=True),))))
+            core.see(random.randrange(4), *random.choice(((), (), (ProcessOnGpu(9, 5000, outside=True),))))
         else:
             with suppress(GflowError):
                 core.handle(random_event(core, random))
@@ -167,30 +167,30 @@ def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
         check_effects(core, launched)
         check_resources(core)
         explainer = core.scheduler.explainer(core.now)
-        for job in core.books.jobs.values():
+        for job in core.queue.jobs.values():
             if job.state is State.QUEUED:
                 assert explainer.wait(job).rule != "starting", "it fits, and was left waiting"
                 assert (explainer.estimated_start(job) or inf) >= core.now
         if random.random() < 0.1:
-            live = core.books.jobs
+            live = core.queue.jobs
             core.restart()
-            assert core.books.jobs == live
+            assert core.queue.jobs == live
         core.advance(random.choice((0, 0, 10, HOUR, 6 * HOUR)))
         check_effects(core, launched)
 
-    core.do(events.AllowGpus(None), events.ClusterSeen("hpc", None), events.Release(list(core.books.jobs)))
+    core.do(events.AllowGpus(None), events.ClusterSeen("hpc", None), events.Release(list(core.queue.jobs)))
     core.advance(DAY)
     for index in range(4):
         core.see(index)
-    while core.books.jobs:
+    while core.queue.jobs:
         if core.running:
             core.exit(next(iter(core.running)))
-        elif job := next(iter(core.books.sent.values()), None):
+        elif job := next(iter(core.queue.sent.values()), None):
             core.do(events.Exited(job.id, job.run, Ending(at=core.now, exit_code=0)))
         elif (wake := core.scheduler.next_wake(core.now)) is not None:
             core.advance(wake - core.now)
         else:  # only a job that was told to outlive a lost dependency may keep anything waiting
-            lost = [job.id for job in core.books.jobs.values() if "cannot be met" in core.wait(job.id).cause]
+            lost = [job.id for job in core.queue.jobs.values() if "cannot be met" in core.wait(job.id).cause]
             assert lost
             assert not any(core.job(job_id).spec.auto_cancel for job_id in lost)
             core.do(events.Cancel(lost))
@@ -212,8 +212,8 @@ def test_backfill_never_delays_the_held_job_when_limits_are_known(seed):
             ends[job_id] = core.now + core.job(job_id).spec.time_limit * random.choice((0.1, 0.5, 1))
             assert core.now <= promised.get(job_id, inf)
             kept += job_id in promised
-        hold = core.scheduler.explainer(core.now).plan.hold
-        if hold is not None and any(turn.job == hold.job.id for turn in core.books.turns.kept):
+        hold = core.scheduler.explainer(core.now).plan.reserved
+        if hold is not None and any(turn.job == hold.job.id for turn in core.queue.turns.kept):
             assert hold.start <= promised.get(hold.job.id, inf)
             promised[hold.job.id] = hold.start
     assert kept
@@ -222,7 +222,7 @@ def test_backfill_never_delays_the_held_job_when_limits_are_known(seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_lane_finds_what_a_scan_finds(seed):
     random = Random(seed)
-    lane = Lane(Shape("a", None, None, None, 1, False, False, False, 0, 0, None), Size(100, 100, 100))
+    lane = JobLane(Shape("a", None, None, None, 1, False, False, False, 0, 0, None), Size(100, 100, 100))
     sizes = {}
     for key in range(0, 10**6, 4000):  # as a sweep comes
         sizes[key] = sizes[key - 4000] if key % 160_000 else Size(*(random.randrange(100) for _ in range(3)))
@@ -260,8 +260,8 @@ def test_a_pass_does_not_look_at_every_job_even_if_each_has_its_own_size(monkeyp
     sizes = ({"memory_mb": random.randrange(10_001, 100_000), "time_limit": random.random() * DAY} for _ in range(5000))
     core.do(events.Submit([core.request(gpus=1, **size) for size in sizes]))
     placements = []
-    place = Room.place
-    monkeypatch.setattr(Room, "place", lambda *arguments, **more: placements.append(1) or place(*arguments, **more))
+    place = Capacity.place
+    monkeypatch.setattr(Capacity, "place", lambda *arguments, **more: placements.append(1) or place(*arguments, **more))
     last = core.submit(gpus=1, memory_mb=1, time_limit=60, priority=0)
     assert core.state(last) == "Running"
     assert len(placements) < 50

@@ -15,7 +15,7 @@ def test_requeued_run_leaves_no_result_and_is_no_preemption():
     core.exit(job, 255, stopped=False)
     again = core.job(job)
     assert (core.state(job, dependent), again.restarts, again.preemptions) == (["Running", "Queued"], 1, 0)
-    assert (again.run, again.exit_code, core.books.next_id) == (2, None, 3)
+    assert (again.run, again.exit_code, core.queue.next_id) == (2, None, 3)
 
 
 def test_ended_job_comes_back_and_mends_its_sweep():

@@ -3,8 +3,8 @@
 import pytest
 
 from gflow.model.errors import Invalid, NotFound
-from gflow.model.gpus import GpuProcess
-from gflow.model.quotas import Limits, Quotas, Scope
+from gflow.model.gpus import ProcessOnGpu
+from gflow.model.quotas import QuotaLimits, Quotas, Scope
 from gflow.scheduler import events
 from gflow.scheduler.events import Launch, RemoveQuota, SetQuota
 from tests.support.core import DAY, HOUR, Core
@@ -55,33 +55,33 @@ def test_usage_decays_survives_a_restart_and_can_be_switched_off(fair_share, pau
 
 
 def test_limits_resolve_field_by_field_and_one_name_can_be_unlimited():
-    core = Core(quotas=Quotas(default_user=Limits(1, 2, 3), users={"a": Limits(max_running_gpus=20)}))
-    core.do(SetQuota(Scope.DEFAULT_USER, "", Limits(max_running_gpus=5, max_queued_jobs=6)))
-    core.do(SetQuota(Scope.USER, "a", Limits(max_running_jobs=7)))
-    core.do(SetQuota(Scope.USER, "a", Limits(max_queued_jobs="unlimited")))
+    core = Core(quotas=Quotas(default_user=QuotaLimits(1, 2, 3), users={"a": QuotaLimits(max_running_gpus=20)}))
+    core.do(SetQuota(Scope.DEFAULT_USER, "", QuotaLimits(max_running_gpus=5, max_queued_jobs=6)))
+    core.do(SetQuota(Scope.USER, "a", QuotaLimits(max_running_jobs=7)))
+    core.do(SetQuota(Scope.USER, "a", QuotaLimits(max_queued_jobs="unlimited")))
     core.restart()
-    assert core.books.ledger.limits(Scope.USER, "a") == Limits(7, 20, "unlimited")
-    assert core.books.ledger.limits(Scope.USER, "b") == Limits(1, 5, 6)
+    assert core.queue.quota_tracker.limits(Scope.USER, "a") == QuotaLimits(7, 20, "unlimited")
+    assert core.queue.quota_tracker.limits(Scope.USER, "b") == QuotaLimits(1, 5, 6)
     assert len(core.submit(50, user="a")) == 50
     core.do(RemoveQuota(Scope.USER, "a"))
-    assert core.books.ledger.limits(Scope.USER, "a") == Limits(1, 20, 6)
+    assert core.queue.quota_tracker.limits(Scope.USER, "a") == QuotaLimits(1, 20, 6)
     with pytest.raises(NotFound, match="no matching quota override"):
         core.do(RemoveQuota(Scope.USER, "a"))
 
 
 def test_running_quota_applies_to_each_user_and_project_and_raising_it_starts_jobs():
-    core = Core(gpus=8, quotas=Quotas(default_user=Limits(max_running_gpus=2), projects={"p": Limits(3)}))
+    core = Core(gpus=8, quotas=Quotas(default_user=QuotaLimits(max_running_gpus=2), projects={"p": QuotaLimits(3)}))
     a, b = (core.submit(3, gpus=1, user=user, project="p") for user in "ab")
     assert list(core.running) == [a[0], a[1], b[0]]
     assert "user 'a'" in core.wait(a[2]).cause
     assert "project 'p'" in core.wait(b[1]).cause
     assert core.state(core.submit(user="a")) == "Running"
-    core.do(SetQuota(Scope.PROJECT, "p", Limits("unlimited")))
+    core.do(SetQuota(Scope.PROJECT, "p", QuotaLimits("unlimited")))
     assert core.effects == [Launch(b[1], (3,))]
 
 
 def test_queue_quota_counts_the_submission_itself_and_refuses_it_whole():
-    core = Core(quotas=Quotas(default_user=Limits(max_queued_jobs=3)))
+    core = Core(quotas=Quotas(default_user=QuotaLimits(max_queued_jobs=3)))
     core.submit(hold=True)
     with pytest.raises(Invalid, match="quota exceeded for user 'u1': 3/3 queued jobs"):
         core.submit(3)
@@ -89,7 +89,7 @@ def test_queue_quota_counts_the_submission_itself_and_refuses_it_whole():
 
 
 def test_job_that_its_quota_could_never_admit_says_so_and_holds_nothing():
-    core = Core(gpus=4, quotas=Quotas(default_user=Limits(max_running_gpus=2)))
+    core = Core(gpus=4, quotas=Quotas(default_user=QuotaLimits(max_running_gpus=2)))
     core.submit(gpus=1, user="other")
     outcome = core.do(events.Submit([core.request(gpus=4, priority=99)]))
     assert "can never start unless it is raised" in outcome.warnings[0]
@@ -121,7 +121,7 @@ def test_shared_jobs_pack_by_declared_memory_and_never_meet_an_exclusive_one():
     assert core.state(core.submit(gpus=1, shared=True, gpu_memory_mb=4000)) == "Running"
 
 
-@pytest.mark.parametrize("process", [GpuProcess(9, 18_000, outside=True), GpuProcess(9, 20_000)])
+@pytest.mark.parametrize("process", [ProcessOnGpu(9, 18_000, outside=True), ProcessOnGpu(9, 20_000)])
 def test_shared_gpu_counts_outsiders_and_what_cannot_be_attributed(process):
     core = Core(gpus=1, queue="greedy")
     core.submit(gpus=1, shared=True, gpu_memory_mb=2000)
@@ -169,7 +169,7 @@ def test_a_flag_or_a_changed_setting_beats_the_saved_set_and_an_unchanged_one_do
     def start_with(*arguments):
         core.restart()
         core.do(events.Configure(*arguments))
-        return core.books.controls.allowed_gpus
+        return core.queue.controls.allowed_gpus
 
     assert start_with((0, 1)) == (0, 1)
     core.do(events.AllowGpus((3,)))

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from gflow.model.gpus import GpuProcess
+from gflow.model.gpus import ProcessOnGpu
 from gflow.model.measures import HostUse
 from gflow.scheduler.events import MachineSeen, Observed
 from tests.support.core import Core
@@ -52,7 +52,7 @@ def test_unknown_load_and_time_that_nobody_watched_are_not_idleness():
 def test_one_reading_of_a_fault_does_not_cancel():
     core = Core(gpus=2, cancel_on=frozenset({"wrong_gpu"}))
     job = core.submit(gpus=1)
-    core.see(1, GpuProcess(7, 100, job=job))
+    core.see(1, ProcessOnGpu(7, 100, job=job))
     assert (watch(core, 10, 50, 50), core.stopping) == (["wrong_gpu"], set())
     watch(core, 10, 50, 50)
     assert core.stopping == {job}
@@ -61,14 +61,14 @@ def test_one_reading_of_a_fault_does_not_cancel():
 def test_gpu_with_a_trespasser_takes_no_further_shared_job():
     core = Core(gpus=2)
     stray, _ = core.submit(gpus=1), core.submit(gpus=1, shared=True, gpu_memory_mb=100)
-    core.see(1, GpuProcess(7, 100, job=stray))
+    core.see(1, ProcessOnGpu(7, 100, job=stray))
     assert core.state(core.submit(gpus=1, shared=True, gpu_memory_mb=100)) == "Queued"
 
 
 def test_load_of_a_shared_gpu_is_divided_among_those_on_it_and_peaks_never_fall():
     core = Core()
     jobs = core.submit(3, gpus=1, shared=True, gpu_memory_mb=1000)
-    core.see(0, GpuProcess(7, 900, job=jobs[0]), GpuProcess(8, 300, job=jobs[1]))
+    core.see(0, ProcessOnGpu(7, 900, job=jobs[0]), ProcessOnGpu(8, 300, job=jobs[1]))
     watch(core, 100, 80)
     assert [core.job(job).measured.gpu_load_percent for job in jobs] == [40, 40, 0]
     core.do(Observed({jobs[0]: HostUse(5.0, 700)}))

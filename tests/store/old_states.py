@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from gflow.backends.inherited import backend
+from gflow.compat.inherited import backend
+from gflow.compat.state_files import conversion, files, writing
+from gflow.compat.state_files.ownership import Accounts
 from gflow.config.paths import StateDir
-from gflow.store.gflow_state import conversion, files, writing
-from gflow.store.gflow_state.ownership import Accounts
 
 SAMPLES = Path(__file__).with_name("samples")
 RELEASES = sorted(path.name for path in SAMPLES.iterdir())

@@ -8,8 +8,8 @@ import pytest
 
 from gflow.model.job import Job, PastRun, Spec, Task
 from gflow.model.states import ENDED, State
-from gflow.store import browsing
-from gflow.store.browsing import Filter
+from gflow.store import dashboard_queries
+from gflow.store.dashboard_queries import PageFilter
 from gflow.store.database import IN_MEMORY, Store
 
 NOW = 1000.0
@@ -25,13 +25,13 @@ KEYS = {
     "runtime": lambda job: -1 if job.started_at is None else (job.finished_at or NOW) - job.started_at,
 }
 FILTERS = [
-    (Filter(), lambda job: True),
-    (Filter(states=ENDED, user="u2"), lambda job: job.state in ENDED and job.spec.user == "u2"),
-    (Filter(project="p", user="u1"), lambda job: (job.spec.project, job.spec.user) == ("p", "u1")),
-    (Filter(sweep=2), lambda job: job.sweep == 2 and not job.replaced_by),
-    (Filter(text="A_"), lambda job: job.task.name == b"a_b"),
-    (Filter(text="%"), lambda job: False),
-    (Filter(text="37"), lambda job: "37" in str(job.id)),
+    (PageFilter(), lambda job: True),
+    (PageFilter(states=ENDED, user="u2"), lambda job: job.state in ENDED and job.spec.user == "u2"),
+    (PageFilter(project="p", user="u1"), lambda job: (job.spec.project, job.spec.user) == ("p", "u1")),
+    (PageFilter(sweep=2), lambda job: job.sweep == 2 and not job.replaced_by),
+    (PageFilter(text="A_"), lambda job: job.task.name == b"a_b"),
+    (PageFilter(text="%"), lambda job: False),
+    (PageFilter(text="37"), lambda job: "37" in str(job.id)),
 ]
 
 
@@ -56,8 +56,8 @@ def random_job(job_id, random):
 
 @pytest.fixture
 def stored(monkeypatch):
-    monkeypatch.setattr(browsing, "_STRETCH", 7)
-    monkeypatch.setattr(browsing, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(dashboard_queries, "_STRETCH", 7)
+    monkeypatch.setattr(dashboard_queries, "_ROWS_AT_ONCE", 7)
     random, store = Random(1), Store(IN_MEMORY)
     jobs = [random_job(job_id, random) for job_id in range(1, 400)]
     store.save_jobs(jobs)
@@ -66,11 +66,11 @@ def stored(monkeypatch):
 
 
 def ranked(store, wanted, column, descending, needed):
-    ranking = browsing.Ranking(column, descending, needed, NOW)
+    ranking = dashboard_queries.Ranking(column, descending, needed, NOW)
     return ranking, len(list(ranking.gather(store, wanted)))
 
 
-@pytest.mark.parametrize("column", get_args(browsing.Column))
+@pytest.mark.parametrize("column", get_args(dashboard_queries.Column))
 def test_ranking_is_the_head_of_a_plain_sort(stored, column):
     store, jobs = stored
     for (wanted, passes), descending, needed in product(FILTERS, (False, True), (1, 20, 500)):
@@ -82,8 +82,8 @@ def test_ranking_is_the_head_of_a_plain_sort(stored, column):
 
 def test_in_the_order_of_ids_counting_stops_early(stored, monkeypatch):
     store, jobs = stored
-    monkeypatch.setattr(browsing, "_COUNTED_AT_LEAST", 10)
-    ranking, stretches = ranked(store, Filter(), "id", True, 5)
+    monkeypatch.setattr(dashboard_queries, "_COUNTED_AT_LEAST", 10)
+    ranking, stretches = ranked(store, PageFilter(), "id", True, 5)
     assert ranking.ids == [job.id for job in jobs[:-6:-1]]
     assert (ranking.total, ranking.total_is_exact, stretches) == (14 * len(State), False, 2 * len(State))
 
@@ -92,7 +92,7 @@ def test_gpu_uses_come_once_each_and_latest_first(stored):
     store, jobs = stored
     used = [job for job in jobs if (job.gpu_ids or job.preempted_runs) and (job.finished_at or NOW) >= 35]
     used.sort(key=lambda job: (job.finished_at or NOW, job.id), reverse=True)
-    found = list(chain.from_iterable(browsing.gpu_uses(store, since=35)))
+    found = list(chain.from_iterable(dashboard_queries.gpu_uses(store, since=35)))
     assert [(use.job, use.gpus, use.preempted_runs) for use in found] == [
         (job.id, job.gpu_ids or (), job.preempted_runs) for job in used
     ]
@@ -101,9 +101,9 @@ def test_gpu_uses_come_once_each_and_latest_first(stored):
 def test_no_query_scans_the_table_or_sorts_gpu_uses(stored):
     store, statements = stored[0], []
     store.connection.set_trace_callback(statements.append)
-    next(browsing.gpu_uses(store, 35))
+    next(dashboard_queries.gpu_uses(store, 35))
     for wanted, _ in FILTERS:
-        next(browsing.Ranking("user", False, 5, NOW).gather(store, wanted))
+        next(dashboard_queries.Ranking("user", False, 5, NOW).gather(store, wanted))
     store.connection.set_trace_callback(None)
     plans = [store.connection.execute(f"EXPLAIN QUERY PLAN {text.replace('Inf', '9e999')}") for text in statements]
     steps = [[row[3] for row in plan] for plan in plans]

@@ -7,9 +7,9 @@ import shutil
 import msgspec
 import pytest
 
+from gflow.compat.state_files import files
 from gflow.model.errors import GflowError
-from gflow.model.quotas import Limits
-from gflow.store.gflow_state import files
+from gflow.model.quotas import QuotaLimits
 from tests.store.old_states import NOW, RELEASES, SAMPLES, converted, job, save, split
 
 JOURNAL = "state.journal.jsonl"
@@ -99,7 +99,7 @@ def test_controls_as_sequences(tmp_path, name):
     controls = result.controls
     assert (result.last_id, controls.allowed_gpus, controls.next_reservation_id) == (8, (1, 3), 2)
     assert [(r.user, r.indices, r.end - r.start) for r in controls.reservations] == [("bob", (0, 1), 3600)]
-    assert (controls.quotas.default_user, controls.quotas.users) == (Limits(16), {"bob": Limits(None, 0, 5)})
+    assert (controls.quotas.default_user, controls.quotas.users) == (QuotaLimits(16), {"bob": QuotaLimits(None, 0, 5)})
     assert result.usage["bob"].gpu_seconds == 7.5
 
 
@@ -193,7 +193,7 @@ def test_a_newer_journal_wins_and_keeps_what_it_omits(tmp_path):
     journal.write_bytes(journal.read_bytes() + b"only the first line counts")
     result = converted(tmp_path)
     assert [each.state for each in result.jobs] == ["Finished", "Finished"]
-    assert (result.controls.quotas.default_user, list(result.usage)) == (Limits(3), ["bob"])
+    assert (result.controls.quotas.default_user, list(result.usage)) == (QuotaLimits(3), ["bob"])
 
 
 def test_an_older_empty_or_foreign_journal_does_not(tmp_path):

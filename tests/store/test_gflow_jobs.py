@@ -7,7 +7,8 @@ from contextlib import closing
 import pytest
 from msgspec import structs
 
-from gflow.daemon import persistence
+from gflow.compat.state_files.ownership import Accounts, HoldReason, owner
+from gflow.daemon.jobs import persistence
 from gflow.model.errors import Unavailable
 from gflow.model.gpus import Gpu, Machine
 from gflow.model.job import LOCAL
@@ -15,7 +16,6 @@ from gflow.model.rules import Policy
 from gflow.scheduler.core import Scheduler
 from gflow.scheduler.events import Schedule
 from gflow.store.database import Store
-from gflow.store.gflow_state.ownership import Accounts, Hold, owner
 from tests.store.old_states import NOW, RELEASES, SAMPLES, converted, install, job, save, split
 
 GROUP = "8f569da9-6fc7-4323-94e7-0e8f8028992e"
@@ -128,10 +128,10 @@ def test_odd_jobs_that_gflow_accepted_load_soundly(tmp_path):
     [
         (1000, 1000, "alice", (1000, None)),
         (1000, 0, "root", (1000, None)),
-        (0, 1000, "alice", (1001, Hold.OTHER_ACCOUNT)),
-        (0, 1000, "nobody-here", (1000, Hold.OTHER_ACCOUNT)),
-        (0, 1000, "root", (0, Hold.AS_ROOT)),
-        (0, 0, "nobody-here", (0, Hold.AS_ROOT)),
+        (0, 1000, "alice", (1001, HoldReason.OTHER_ACCOUNT)),
+        (0, 1000, "nobody-here", (1000, HoldReason.OTHER_ACCOUNT)),
+        (0, 1000, "root", (0, HoldReason.AS_ROOT)),
+        (0, 0, "nobody-here", (0, HoldReason.AS_ROOT)),
     ],
 )
 def test_ownership(daemon, file_owner, name, expected):

@@ -2,9 +2,9 @@
 
 from msgspec import structs
 
-from gflow.daemon.persistence import load, save
+from gflow.daemon.jobs.persistence import load, save
 from gflow.model.access import ROOT
-from gflow.model.gpus import Gpu, GpuProcess, Machine
+from gflow.model.gpus import Gpu, Machine, ProcessOnGpu
 from gflow.model.job import After, Dependency, Ending, Spec, Task
 from gflow.model.rules import Policy
 from gflow.model.states import State
@@ -45,8 +45,8 @@ class Core:
         self.scheduler.check()
 
     @property
-    def books(self):
-        return self.scheduler.books
+    def queue(self):
+        return self.scheduler.queue
 
     def handle(self, event):
         """One event, with no pass after it."""
@@ -66,7 +66,7 @@ class Core:
 
     def request(self, count=None, begin_at=None, hold=False, name=None, **spec):
         tasks = [Task(name)] if count is None else [Task(name, index) for index in range(count)]
-        return events.Request(Spec(**{"uid": 0, "user": "u1", "command": b"true"} | spec), tasks, begin_at, hold)
+        return events.JobBatch(Spec(**{"uid": 0, "user": "u1", "command": b"true"} | spec), tasks, begin_at, hold)
 
     def submit(self, count=None, **spec):
         """The job's id, or with `count` the ids of an array."""
@@ -95,7 +95,7 @@ class Core:
 
     def see(self, index, *processes, fault=None):
         """A new reading of one GPU. Each process is a pid, or a GpuProcess."""
-        listed = tuple(p if isinstance(p, GpuProcess) else GpuProcess(p, outside=True) for p in processes)
+        listed = tuple(p if isinstance(p, ProcessOnGpu) else ProcessOnGpu(p, outside=True) for p in processes)
         gpus = (structs.replace(g, processes=listed, fault=fault) if g.index == index else g for g in self.machine.gpus)
         self.machine = structs.replace(self.machine, gpus=tuple(gpus))
         self.do(events.MachineSeen(self.machine))
@@ -104,7 +104,7 @@ class Core:
         return self.do(events.Reserve(user, self.now + start_in, duration, **what)).reservation.id
 
     def job(self, job_id):
-        return self.books.job(job_id)
+        return self.queue.job(job_id)
 
     def state(self, *ids):
         states = [str(self.job(job_id).state) for job_id in ids]
@@ -112,11 +112,11 @@ class Core:
 
     @property
     def running(self):
-        return {job_id: tenant.gpus for job_id, tenant in self.books.tenants.items()}
+        return {job_id: allocation.gpus for job_id, allocation in self.queue.allocations.items()}
 
     @property
     def stopping(self):
-        return {job_id for job_id, tenant in self.books.tenants.items() if tenant.job.stop}
+        return {job_id for job_id, allocation in self.queue.allocations.items() if allocation.job.stop}
 
     def wait(self, job_id):
         return self.scheduler.explainer(self.now).wait(self.job(job_id))

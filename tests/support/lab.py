@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from gflow.backends.local.record import read_record
-from gflow.machine import cgroups
+from gflow.machine.isolation import cgroups
 
 BIN = Path(sys.executable).parent
 ENDED = ("Finished", "Failed", "Cancelled", "Timeout")

@@ -1,7 +1,7 @@
-"""What the engine asks of a place where jobs run."""
+"""What the daemon asks of a place where jobs run."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from gflow.model.job import Audience, Ending, Job
 
@@ -9,30 +9,52 @@ OnEnding = Callable[[int, int, Ending], None]
 """Called once for each run, with the job's id and the run's number, when none of its processes is left."""
 
 
-class Backend(Protocol):
-    """No call blocks, and all but `prepare` follow the commit of what they do."""
+class Backend(ABC):
+    """No call blocks, and all but `prepare` follow the commit of what they do. Only the abstract ones are required."""
+
+    @abstractmethod
+    def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None: ...
+
+    @abstractmethod
+    def terminate(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def retime(self, job: Job) -> None:
+        """The job's time limit has changed."""
+
+    @abstractmethod
+    def signal(self, job: Job, number: int, audience: Audience) -> None: ...
+
+    @abstractmethod
+    def adopt(self, running: Sequence[Job], rebooted: bool) -> None:
+        """Takes over the runs that an earlier daemon began, and reports those that are over."""
+
+    @abstractmethod
+    def log_path(self, job: Job) -> bytes | None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Leaves the jobs running."""
 
     def prepare(self, job: Job) -> None:
         """Comes just before the commit that starts a run, which may still fail. It must start nothing."""
 
-    def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None: ...
-
-    def terminate(self, job: Job) -> None: ...
-
-    def retime(self, job: Job) -> None: ...
-
-    def signal(self, job: Job, number: int, audience: Audience) -> None: ...
-
-    def adopt(self, running: Sequence[Job], rebooted: bool) -> None:
-        """Takes over the runs that an earlier daemon began, and reports those that are over."""
-
     def forget(self, job_id: int, run: int) -> None:
-        """The run's ending is stored, so its traces may go."""
-
-    def log_path(self, job: Job) -> bytes | None: ...
+        """The run's ending is stored, so its files may go."""
 
     def supervisors(self) -> dict[int, int]:
         """Job ids, by the pids on this machine whose descendants they are."""
+        return {}
 
-    def close(self) -> None:
-        """Leaves the jobs running."""
+    def cgroup_versions(self) -> dict[str, int]:
+        """Of the controllers with which it limits jobs on this machine."""
+        return {}
+
+    async def refresh_log(self, job: Job) -> None:
+        """Somebody is about to read the file at `log_path`."""
+
+    async def check(self, caller: int) -> None:
+        """Somebody with this uid wants to know whether it answers, so it should find out and report any fault."""
+
+    async def wind_down(self) -> None:
+        """The daemon is about to close it, and starts no more jobs."""

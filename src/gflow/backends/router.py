@@ -6,7 +6,7 @@ from gflow.backends.interface import Backend
 from gflow.model.job import Audience, Job
 
 
-class Router:
+class Router(Backend):
     def __init__(self, backends: Mapping[str, Backend]) -> None:
         self._backends = backends
 
@@ -38,6 +38,20 @@ class Router:
 
     def supervisors(self) -> dict[int, int]:
         return {pid: job for backend in self._backends.values() for pid, job in backend.supervisors().items()}
+
+    def cgroup_versions(self) -> dict[str, int]:
+        return {name: v for backend in self._backends.values() for name, v in backend.cgroup_versions().items()}
+
+    async def refresh_log(self, job: Job) -> None:
+        await self._backends[job.backend].refresh_log(job)
+
+    async def check(self, caller: int) -> None:
+        for backend in self._backends.values():
+            await backend.check(caller)
+
+    async def wind_down(self) -> None:
+        for backend in self._backends.values():
+            await backend.wind_down()
 
     def close(self) -> None:
         for backend in self._backends.values():

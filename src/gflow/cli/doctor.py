@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from gflow import __version__
 from gflow.cli import program
 from gflow.cli.parser import Parser
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock, units
 from gflow.config.paths import StateDir
@@ -19,8 +19,8 @@ from gflow.config.sources import Config
 from gflow.interpreter import module_command
 from gflow.model.errors import Forbidden, GflowError
 from gflow.model.states import WAITING, State
-from gflow.model.text import printable
-from gflow.model.units import plural
+from gflow.model.text.encoding import printable
+from gflow.model.text.units import plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ _ANSWER_SECS, _JOB_SECS, _CHECKS_SECS = 5, 30, 60
 _OTHER_PORT = "set another daemon.port in gflow.toml"
 
 
-def _get(client: Client, path: str) -> Json:
+def _get(client: ApiClient, path: str) -> Json:
     with client.transport.connect() as connection:
         connection.socket.settimeout(_ANSWER_SECS)
         reply = client.transport.call_on(connection, "GET", path)
@@ -61,7 +61,7 @@ def _own_holder() -> lock.Holder | None:
     return holder if holder is not None and holder.host == os.uname().nodename else None
 
 
-def _unanswered(client: Client, error: GflowError | None) -> tuple[str, str]:
+def _unanswered(client: ApiClient, error: GflowError | None) -> tuple[str, str]:
     address, holder = client.transport.address, _own_holder()
     if holder is not None and holder.port != client.transport.port:
         return "problem", f"it runs on port {holder.port}, but commands look at {address}; run gflowd restart"
@@ -95,7 +95,7 @@ def _judge_status(status: Json, address: str) -> Iterator[tuple[str, str]]:
         yield "warning", f"it keeps its state in {status['state_dir']}, not {root}; check XDG_DATA_HOME and daemon.port"
 
 
-def _run_a_job(client: Client, info: Json) -> _Finding:
+def _run_a_job(client: ApiClient, info: Json) -> _Finding:
     """Through the queue, since only that shows whether this account's jobs start under this daemon."""
     project = (info["known_projects"] or ["doctor"])[0] if info["require_project"] else None
     request = {"command": "exit 0", "run_name": "doctor", "run_dir": "/", "output": os.devnull, "project": project}
@@ -122,7 +122,7 @@ def _run_a_job(client: Client, info: Json) -> _Finding:
 def _check_daemon(config_file: str | None) -> tuple[list[_Finding], Json | None]:
     """Also returns its view of the GPUs, if it gave one, with `roots_state` if it is root's on this machine."""
     try:
-        client = Client(Config(config_file if config_file and os.path.exists(config_file) else None))
+        client = ApiClient(Config(config_file if config_file and os.path.exists(config_file) else None))
     except GflowError:
         return [("daemon", "warning", "not checked, because its address is unknown; mend the configuration")], None
     try:
@@ -153,7 +153,7 @@ def _judge_gpus(info: Json) -> _Finding:
 def _diagnose(config_file: str | None, info: Json | None) -> Iterator[_Finding]:
     flags = ["--no-daemon"] * (info is None) + ([f"--config={config_file}"] if config_file else [])
     flags += [f"--roots-state={info['roots_state']}"] if info and "roots_state" in info else []
-    command, failure = module_command("gflow.daemon.diagnosis", *flags), None
+    command, failure = module_command("gflow.daemon.setup.diagnosis", *flags), None
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CHECKS_SECS)
         output = done.stdout

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from gflow.cli import program
 from gflow.cli.parser import Parser, integer
 from gflow.cli.selecting import jobs_named
-from gflow.client.client import Client
-from gflow.model.references import format_ids
+from gflow.client.client import ApiClient
 from gflow.model.states import LIVE, WAITING
+from gflow.model.text.references import format_ids
 
 
 def _parser() -> Parser:
@@ -25,7 +25,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _dry_run(client: Client, ids: str) -> int:
+def _dry_run(client: ApiClient, ids: str) -> int:
     jobs, code = jobs_named(client, ids)
     dependents: dict[str, list[str]] = {}
     for job in client.jobs(state=",".join(WAITING)):

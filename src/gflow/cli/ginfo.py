@@ -11,8 +11,8 @@ from gflow.cli import program, table
 from gflow.cli.parser import Parser
 from gflow.client.client import seconds_of
 from gflow.model.errors import Invalid
-from gflow.model.text import printable
-from gflow.model.units import format_memory, format_span, plural
+from gflow.model.text.encoding import printable
+from gflow.model.text.units import format_memory, format_span, plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from gflow.cli import program, table
 from gflow.cli.parser import Parser
 from gflow.model.errors import Invalid
-from gflow.model.text import printable
-from gflow.model.units import format_duration
+from gflow.model.text.encoding import printable
+from gflow.model.text.units import format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _top_jobs(jobs: list[Json]) -> Iterator[str]:
 
 def _summary(stats: Json) -> Iterator[str]:
     """gflow's report."""
-    from gflow.model.times import format_local
+    from gflow.model.text.times import format_local
 
     total, active = stats["total_jobs"], stats["running_jobs"] + stats["queued_jobs"]
     ends = {label: stats[f"{label.lower()}_jobs"] for label in ("Completed", "Failed", "Cancelled", "Timeout")}
@@ -136,7 +136,7 @@ def _filters(options: Namespace, caller: str) -> dict[str, object]:
     user = options.user if options.user is not None or options.by else caller
     since = None
     if options.since is not None:
-        from gflow.model.times import parse_since
+        from gflow.model.text.times import parse_since
 
         since = int(parse_since(options.since, time.time()))
     return {"user": None if options.all_users or user in ("all", "*") else user, "since": since, "by": options.by}

@@ -13,8 +13,8 @@ from gflow.cli.parser import Parser, integer
 from gflow.client.client import wire_duration, wire_time
 from gflow.client.job_values import dependency_list, plain_text, warning_signal, working_directory
 from gflow.model.errors import Invalid
-from gflow.model.text import to_wire
-from gflow.model.units import parse_duration, parse_gpus, parse_memory, parse_seconds
+from gflow.model.text.encoding import to_wire
+from gflow.model.text.units import parse_duration, parse_gpus, parse_memory, parse_seconds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def gpu_request(text: str) -> tuple[int, str | None]:
 
 
 def start_time(text: str) -> float:
-    from gflow.model.times import parse_start
+    from gflow.model.text.times import parse_start
 
     return parse_start(text, time.time())
 

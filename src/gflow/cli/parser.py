@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from gflow import __version__
 from gflow.model.errors import GflowError
-from gflow.model.units import is_count
+from gflow.model.text.units import is_count
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

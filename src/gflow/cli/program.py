@@ -10,10 +10,10 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 
 from gflow.cli.parser import Parser, UsageError
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.config.sources import Config
 from gflow.model.errors import GflowError
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ def run(parser: Parser, words: Sequence[str] | None, body: Callable[[list[str]],
     return code
 
 
-def client_for(options: Namespace) -> Client:
-    return Client(Config(getattr(options, "config", None)))
+def client_for(options: Namespace) -> ApiClient:
+    return ApiClient(Config(getattr(options, "config", None)))
 
 
 def complain(message: str) -> None:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from itertools import count
 
 from gflow.cli.program import complain
-from gflow.client.client import Client
-from gflow.model.references import parse_references
+from gflow.client.client import ApiClient
+from gflow.model.text.references import parse_references
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gflow.client.client import Json
 
 
-def jobs_named(client: Client, ids: str) -> tuple[list[Json], int]:
+def jobs_named(client: ApiClient, ids: str) -> tuple[list[Json], int]:
     """The jobs, and the exit code. An id that does not exist is reported; of a range, only the first."""
     references = parse_references(ids)
     jobs = client.jobs(id=ids)

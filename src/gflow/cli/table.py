@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 _FORMULA_SIGNS = tuple("=+-@＝＋－＠")  # in East Asian locales the wide forms count too
 

@@ -6,8 +6,8 @@ import sys
 import time
 
 from gflow.cli.program import complain
-from gflow.client.client import Client, exit_status
-from gflow.model.units import format_duration
+from gflow.client.client import ApiClient, exit_status
+from gflow.model.text.units import format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def _line(report: Json, elapsed: float) -> str:
     return f"[{'#' * filled:.<{_BAR}}] {ended:,}/{total:,}  {parts}  {format_duration(elapsed)}"
 
 
-def wait_for(client: Client, ids: str, patient: bool = False) -> int:
+def wait_for(client: ApiClient, ids: str, patient: bool = False) -> int:
     """Returns 0 if all succeeded in the end, and otherwise the code of the first that did not."""
     on_terminal = sys.stderr.isatty()
     began = heard = time.monotonic()

@@ -12,8 +12,8 @@ from gflow.client.http import Connection, target
 from gflow.client.transport import ConnectionLost, NoDaemon, Transport
 from gflow.config.sources import Config
 from gflow.model.errors import Invalid, NotFound
-from gflow.model.references import parse_reference, parse_references
-from gflow.model.text import from_bytes, to_wire
+from gflow.model.text.encoding import from_bytes, to_wire
+from gflow.model.text.references import parse_reference, parse_references
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def _time_until(deadline: float | None, at_least: float) -> float | None:
     return None if deadline is None else min(max(deadline - time.monotonic(), at_least), 86400)
 
 
-class Client:
+class ApiClient:
     def __init__(self, config: Config) -> None:
         self.config, self.transport, self.user = config, Transport(config), current_user()
         self.call = self.transport.call

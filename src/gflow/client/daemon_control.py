@@ -11,13 +11,13 @@ import time
 from collections.abc import Mapping, Sequence
 
 from gflow import sockets
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock, paths
 from gflow.config.paths import StateDir
 from gflow.interpreter import module_command
 from gflow.model.errors import Conflict, Invalid, Unavailable
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 _STOP_PATIENCE_SECS = 15
 _START_PATIENCE_SECS = 10
@@ -36,7 +36,7 @@ def check_configuration(arguments: Sequence[str], environment: Mapping[str, str]
         raise Invalid(result.stderr.strip().rpartition("\n")[2].removeprefix("Error: "))
 
 
-def start(client: Client, arguments: Sequence[str] = ()) -> int | None:
+def start(client: ApiClient, arguments: Sequence[str] = ()) -> int | None:
     """Returns once the daemon answers: its pid, or None if one was running already."""
     state = StateDir()
     if state.root != paths.first_state_dir() and not os.path.exists(state.database):
@@ -70,7 +70,7 @@ def start(client: Client, arguments: Sequence[str] = ()) -> int | None:
         time.sleep(_LOOK_EVERY_SECS)
 
 
-def check_not_roots(client: Client) -> None:
+def check_not_roots(client: ApiClient) -> None:
     """Root's daemon serves this account too, but is not this account's to start or stop."""
     try:
         with sockets.connect_unix(paths.socket_in(paths.SYSTEM_RUNTIME_DIR, client.transport.port)):
@@ -119,7 +119,7 @@ def _local_holder(state: StateDir) -> lock.Holder | None:
     return holder
 
 
-def reload(client: Client, overrides: dict[str, str]) -> list[str]:
+def reload(client: ApiClient, overrides: dict[str, str]) -> list[str]:
     """Returns warnings, once the daemon answers with its new configuration."""
     reply = client.call("POST", "/reload", overrides)
     deadline = time.monotonic() + _START_PATIENCE_SECS
@@ -156,7 +156,7 @@ def stop() -> None:
         raise Unavailable(f"gflowd (PID {holder.pid}) does not stop; its disk may be hung")
 
 
-def start_if_nobody_set_one_up(client: Client) -> bool:
+def start_if_nobody_set_one_up(client: ApiClient) -> bool:
     """For the first submission on a machine. Any sign of a deliberate set-up means that it is not ours to start."""
     state = StateDir()
     units = (paths.unit_file(), paths.unit_file(system=True))

@@ -6,7 +6,7 @@ import _socket
 import io
 from collections.abc import Iterator, Mapping
 
-from gflow.model.text import to_bytes
+from gflow.model.text.encoding import to_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

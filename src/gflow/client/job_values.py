@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 
 from gflow.model.errors import Invalid
-from gflow.model.references import parse_dependency, split_list
-from gflow.model.text import to_wire
-from gflow.model.units import is_count, parse_seconds
+from gflow.model.text.encoding import to_wire
+from gflow.model.text.references import parse_dependency, split_list
+from gflow.model.text.units import is_count, parse_seconds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

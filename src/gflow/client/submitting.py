@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.client.transport import NoDaemon
 
 TYPE_CHECKING = False
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from gflow.client.client import Json
 
 
-def with_a_daemon(client: Client, call: Callable[[], Json]) -> Json:
+def with_a_daemon(client: ApiClient, call: Callable[[], Json]) -> Json:
     try:
         return call()
     except NoDaemon:
@@ -23,5 +23,5 @@ def with_a_daemon(client: Client, call: Callable[[], Json]) -> Json:
         return call()
 
 
-def submit_or_start(client: Client, job: Json, tasks: list[Json] | None, environment: dict[bytes, bytes]) -> Json:
+def submit_or_start(client: ApiClient, job: Json, tasks: list[Json] | None, environment: dict[bytes, bytes]) -> Json:
     return with_a_daemon(client, lambda: client.submit(job, tasks, environment))

@@ -13,7 +13,7 @@ from gflow.model.errors import Conflict
 _PATIENCE_SECS = 0.25
 
 
-class Held(Conflict):
+class AlreadyRunning(Conflict):
     """Another daemon has the state directory."""
 
 
@@ -43,7 +43,7 @@ def acquire(state: StateDir, port: int) -> int:
             os.close(descriptor)
             other = holder(state)
             where = f" (PID {other.pid} on {other.host}, port {other.port})" if other else ""
-            raise Held(f"gflowd is already running for {state.root}{where}; stop it with gflowd stop")
+            raise AlreadyRunning(f"gflowd is already running for {state.root}{where}; stop it with gflowd stop")
         time.sleep(0.01)
     # In place: on a full disk, a block that was given up may not be had again.
     text = json.dumps({"pid": os.getpid(), "host": os.uname().nodename, "port": port})

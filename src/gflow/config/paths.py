@@ -90,7 +90,7 @@ class StateDir:
         return socket_in(self.root, port)
 
     @property
-    def places_of_gflow(self) -> list[str]:
+    def gflow_state_dirs(self) -> list[str]:
         """Where gflow's saved state may be. It kept root's in root's home too."""
         return [self.root, user_state_dir()] if self.root == SYSTEM_STATE_DIR else [self.root]
 

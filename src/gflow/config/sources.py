@@ -6,8 +6,8 @@ import sys
 
 from gflow.config import paths
 from gflow.model.errors import Invalid
+from gflow.model.text.units import is_count
 from gflow.model.textfile import decode_text
-from gflow.model.units import is_count
 
 DEFAULT_HOST = "localhost"
 DEFAULT_PORT = 59000

@@ -10,11 +10,14 @@ from contextlib import suppress
 from io import TextIOWrapper
 
 from gflow.backends.local.backend import is_inside_a_job
-from gflow.config import lock, premises
+from gflow.compat import gflow_lock, importing
+from gflow.config import lock, permissions
 from gflow.config.paths import StateDir, serves_everyone
-from gflow.daemon import importing, listeners, settings, stock_lock
-from gflow.daemon import options as process_options
-from gflow.machine import oom, open_files
+from gflow.daemon.server import listeners
+from gflow.daemon.setup import options as process_options
+from gflow.daemon.setup import settings
+from gflow.machine import open_files
+from gflow.machine.isolation import oom
 from gflow.model.errors import GflowError, Invalid
 from gflow.store import damage
 
@@ -25,7 +28,7 @@ _LOG_BYTES, _LOGS_KEPT = 16 << 20, 4
 
 class _PrivateLog(logging.handlers.RotatingFileHandler):
     def _open(self) -> TextIOWrapper:
-        return open(self.baseFilename, "a", errors=self.errors, opener=premises.open_private)
+        return open(self.baseFilename, "a", errors=self.errors, opener=permissions.open_private)
 
 
 def _set_up_logging(state: StateDir, options: Namespace) -> None:
@@ -39,7 +42,9 @@ def _set_up_logging(state: StateDir, options: Namespace) -> None:
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
 
 
-def _take_place(state: StateDir, checked: settings.Checked, inherited: list[int]) -> tuple[int, list[socket.socket]]:
+def _take_place(
+    state: StateDir, checked: settings.CheckedSettings, inherited: list[int]
+) -> tuple[int, list[socket.socket]]:
     """The lock and the listeners."""
     if not inherited:
         return lock.acquire(state, checked.endpoints.port), listeners.open_listeners(state, checked.endpoints)
@@ -73,21 +78,21 @@ def _run(options: Namespace) -> None:
             log.info("%s", text)
             process_options.report(options, progress=text)
 
-        importing.import_at_first_start(state, checked, tell)
-        premises.prepare(state)
-        stock_lock.hold_if_free()
+        importing.import_at_first_start(state, checked.for_import, tell)
+        permissions.prepare(state)
+        gflow_lock.hold_if_free()
         with suppress(FileNotFoundError):
             os.unlink(state.stopped_mark)
         damage.refuse_if_emptied(state.database, state.logs)
-        from gflow.daemon import serving  # most of the start-up time, during which callers can already connect
+        from gflow.daemon.server import event_loop
 
         with damage.explained(state.database):
-            anew = serving.run(state, checked, bound, options)
-        if anew:
+            reloaded = event_loop.run(state, checked, bound, options)
+        if reloaded:
             open_files.set_limit(open_files.INHERITED)
-            process_options.become_anew(anew, [held, *(listener.fileno() for listener in bound)])
+            process_options.exec_again(reloaded, [held, *(listener.fileno() for listener in bound)])
     except GflowError:  # it will not come back by itself
-        premises.remove_sockets(state)
+        permissions.remove_sockets(state)
         raise
 
 
@@ -96,7 +101,7 @@ def main() -> int:
     try:
         _run(options)
     except GflowError as error:
-        process_options.report(options, error=str(error), already_running=isinstance(error, lock.Held))
+        process_options.report(options, error=str(error), already_running=isinstance(error, lock.AlreadyRunning))
         return 1
     except OSError as error:
         process_options.report(options, error=f"gflowd cannot start: {error}")

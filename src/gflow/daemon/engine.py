@@ -12,15 +12,27 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gflow.backends.interface import Backend
-from gflow.daemon import persistence
-from gflow.daemon.receipts import Receipts, Repeated, Ticket
+from gflow.daemon.jobs import persistence
+from gflow.daemon.jobs.receipts import Receipts, Repeated, RequestKey
 from gflow.model.errors import GflowError, Unavailable
 from gflow.model.gpus import Machine
 from gflow.model.job import Ending, Job
 from gflow.model.rules import Policy
-from gflow.scheduler.books import Books
 from gflow.scheduler.core import Scheduler
-from gflow.scheduler.events import Effect, Event, Exited, Launch, Outcome, Retime, Schedule, Signal, Terminate
+from gflow.scheduler.events import (
+    DeliverSignal,
+    Effect,
+    Event,
+    Exited,
+    Launch,
+    Outcome,
+    Retime,
+    Schedule,
+    Submit,
+    Terminate,
+    Update,
+)
+from gflow.scheduler.state import QueueState
 from gflow.store import damage
 from gflow.store.database import Store
 
@@ -34,11 +46,12 @@ class _Entry(NamedTuple):
     event: Event | Callable[[], Event]
     blobs: Mapping[bytes, bytes]
     reply: "asyncio.Future[Outcome] | None"
-    """None for what the machine reports, which cannot be refused and must not be dropped."""
+    """None for what the machine reports, which is kept for another try if it cannot be stored."""
     on_stored: Callable[[Outcome], None] | None = None
-    ticket: Ticket | None = None
+    request_key: RequestKey | None = None
 
 
+_Result = tuple[Event, Outcome] | GflowError
 Applied = list[tuple[Event, Outcome]]
 """The events that were not refused, in order. The last is the scheduling pass."""
 
@@ -66,17 +79,18 @@ class Engine:
         self._step_is_due = True  # the first one is taken by hand, once all is ready
         self._timer: asyncio.TimerHandle | None = None
         self._stopped = False
+        self._last_internal_error = ""
 
     @property
-    def books(self) -> Books:
-        return self.scheduler.books
+    def queue(self) -> QueueState:
+        return self.scheduler.queue
 
     def job(self, job_id: int) -> Job | None:
-        return self.books.job(job_id)
+        return self.queue.job(job_id)
 
     def jobs(self, ids: Sequence[int]) -> list[Job]:
         """Those that exist, in the order given."""
-        live = self.books.jobs
+        live = self.queue.jobs
         ended = self.store.jobs([job_id for job_id in ids if job_id not in live])
         return [job for job_id in ids if (job := live.get(job_id) or ended.get(job_id))]
 
@@ -85,12 +99,17 @@ class Engine:
         event: Event | Callable[[], Event],
         blobs: Mapping[bytes, bytes] = {},
         on_stored: Callable[[Outcome], None] | None = None,
-        ticket: Ticket | None = None,
+        request_key: RequestKey | None = None,
     ) -> "asyncio.Future[Outcome]":
         """The outcome, once it is stored. A function is called at the event's turn, to make it from the state then."""
         reply: asyncio.Future[Outcome] = self._loop.create_future()
-        self._enqueue(_Entry(event, blobs, reply, on_stored, ticket))
+        self._enqueue(_Entry(event, blobs, reply, on_stored, request_key))
         return reply
+
+    def preview(self, event: Submit | Update) -> Outcome:
+        """For a dry run, which has nothing to store."""
+        assert event.dry_run
+        return self.scheduler.handle(event, time.time())
 
     def post(self, event: Event) -> None:
         self._enqueue(_Entry(event, {}, None))
@@ -100,30 +119,58 @@ class Engine:
 
     def step(self) -> None:
         self._step_is_due = False
-        if self._stopped:
-            return
         entries, self._entries, self._unstored = self._unstored + self._entries, [], []
-        now = time.time()
-        try:
-            results = [self._handle(entry, now) for entry in entries]
-            began = time.perf_counter()
-            scheduled = self.scheduler.handle(Schedule(), now)
-            pass_secs = time.perf_counter() - began
-            persistence.save(self.store, scheduled)
-            applied = [*(result for result in results if not isinstance(result, GflowError)), (Schedule(), scheduled)]
-            for recorder in self.recorders:
-                recorder(applied, now)
-            for effect in scheduled.effects:
-                if isinstance(effect, Launch):
-                    self.backend.prepare(self.books.jobs[effect.job])
-            began = time.perf_counter()
-            wrote = self.store.commit()
-            commit_secs = time.perf_counter() - began if wrote else None
-        except Exception as error:
-            self._go_back(entries, error)
-            return
+        with_pass = True
+        while not self._stopped:
+            now, results = time.time(), list[_Result]()
+            try:
+                for entry in entries:
+                    results.append(self._handle(entry, now))
+                step = self._schedule_and_commit(results, now, with_pass)
+            except Exception as error:
+                began = time.monotonic()
+                self._go_back()
+                self._step_in(max(_RETRY_SECS, 5 * (time.monotonic() - began)))  # going back costs what the queue holds
+                if self._is_storage_fault(error):
+                    self._unstored = [entry for entry in entries if entry.reply is None]
+                    _refuse(entries, f"Nothing was changed, because {self.store_fault}; {_remedy(error)}")
+                    return
+                # A fault of ours would only happen again. What met it is left out, so that the rest can go on.
+                if repr(error) != self._last_internal_error:
+                    log.exception("Internal error; going on from the stored state")
+                self._last_internal_error = repr(error)
+                if len(results) < len(entries):
+                    dropped = [entries.pop(len(results))]
+                elif with_pass:
+                    dropped, with_pass = [], False
+                else:
+                    dropped, entries = entries, []
+                _refuse(dropped, f"Nothing was changed, because of an internal error ({error!r}); see the daemon's log")
+                if not (entries or with_pass):
+                    return
+            else:
+                self._act(entries, results, step, now)
+                return
+
+    def _schedule_and_commit(self, results: list[_Result], now: float, with_pass: bool) -> Step:
+        began = time.perf_counter()
+        scheduled = self.scheduler.handle(Schedule(), now) if with_pass else Outcome()
+        pass_secs = time.perf_counter() - began
+        persistence.save(self.store, scheduled)
+        applied = [*(result for result in results if not isinstance(result, GflowError)), (Schedule(), scheduled)]
+        for recorder in self.recorders:
+            recorder(applied, now)
+        for effect in scheduled.effects:
+            if isinstance(effect, Launch):
+                self.backend.prepare(self.queue.jobs[effect.job])
+        began = time.perf_counter()
+        wrote = self.store.commit()
+        return Step(applied, pass_secs, time.perf_counter() - began if wrote else None)
+
+    def _act(self, entries: list[_Entry], results: list[_Result], step: Step, now: float) -> None:
+        """All that may happen only after the commit."""
         self.store_fault = None
-        self._perform([effect for _, outcome in applied for effect in outcome.effects])
+        self._perform([effect for _, outcome in step.applied for effect in outcome.effects])
         for entry, result in zip(entries, results, strict=True):
             if isinstance(entry.event, Exited):
                 self._loop.call_later(0.005, self.backend.forget, entry.event.job, entry.event.run)
@@ -137,7 +184,7 @@ class Engine:
         wake = self.scheduler.next_wake(now)
         self._step_in(None if wake is None else min(max(0.001, wake - now), _LONGEST_SLEEP_SECS))
         for observer in list(self.observers):
-            observer(Step(applied, pass_secs, commit_secs))
+            observer(step)
 
     def _load(self, machine: Machine) -> Scheduler:
         return Scheduler(self._policy, machine, self.store, persistence.load(self.store), time.time())
@@ -153,9 +200,9 @@ class Engine:
             self._timer.cancel()
         self._timer = None if seconds is None else self._loop.call_later(seconds, self.step)
 
-    def _handle(self, entry: _Entry, now: float) -> tuple[Event, Outcome] | GflowError:
+    def _handle(self, entry: _Entry, now: float) -> _Result:
         try:
-            if entry.ticket is not None and (earlier := self.receipts.recall(entry.ticket, self.books)):
+            if entry.request_key is not None and (earlier := self.receipts.recall(entry.request_key, self.queue)):
                 return Repeated(), earlier
             event = entry.event if isinstance(entry.event, Event) else entry.event()
             outcome = self.scheduler.handle(event, now)
@@ -163,44 +210,40 @@ class Engine:
             return refusal
         self.store.save_blobs(entry.blobs)
         persistence.save(self.store, outcome)
-        if entry.ticket is not None and (outcome.done or outcome.reservation):
-            self.receipts.keep(entry.ticket, outcome, now)
+        if entry.request_key is not None and (outcome.done or outcome.reservation):
+            self.receipts.keep(entry.request_key, outcome, now)
         return event, outcome
 
-    def _go_back(self, entries: list[_Entry], error: Exception) -> None:
-        """Returns to what is stored. Callers are refused, and the machine's reports are kept for another try."""
-        is_storage = True
+    def _is_storage_fault(self, error: Exception) -> bool:
+        """If it is, it becomes `store_fault`."""
         if isinstance(error, sqlite3.OperationalError):
-            cause, remedy = f"the database cannot be written ({error})", "free some disk space and try again"
+            cause = f"the database cannot be written ({error})"
         elif damage.is_damage(error):
-            cause, remedy = f"the database is damaged ({error})", damage.REMEDY
+            cause = f"the database is damaged ({error})"
         else:
-            cause, remedy, is_storage = f"internal error ({error!r})", "see the daemon's log", False
+            return False
         if cause != self.store_fault:
-            log.error("Nothing changes for now: %s", cause, exc_info=not is_storage)
+            log.error("Nothing changes for now: %s", cause)
         self.store_fault = cause
-        for entry in entries:
-            if entry.reply is None:
-                self._unstored.append(entry)
-            elif not entry.reply.done():
-                entry.reply.set_exception(Unavailable(f"Nothing was changed, because {cause}; {remedy}"))
-        began = time.monotonic()
+        return True
+
+    def _go_back(self) -> None:
+        """Returns to what is stored."""
         try:
             self.store.rollback()
-            old = self.books
+            old = self.queue
             self.scheduler = self._load(old.machine)
-            self.books.ignored, self.books.is_shutting_down = old.ignored, old.is_shutting_down
-            for name, outbound in old.outbound.items():
-                self.books.outbound[name].fault = outbound.fault
+            self.queue.ignored, self.queue.is_shutting_down = old.ignored, old.is_shutting_down
+            for name, cluster_queue in old.cluster_queues.items():
+                self.queue.cluster_queues[name].fault = cluster_queue.fault
         except Exception:
             # Serving on would answer from a state that is not stored. The jobs lose nothing by this exit.
             log.critical("The database cannot be read back; stopping", exc_info=True)
             raise SystemExit(1) from None
-        self._step_in(max(_RETRY_SECS, 5 * (time.monotonic() - began)))  # going back costs what the queue holds
 
     def _perform(self, effects: list[Effect]) -> None:
         for effect in effects:
-            job = self.books.jobs.get(effect.job)
+            job = self.queue.jobs.get(effect.job)
             if job is None:  # it also ended in this step
                 continue
             match effect:
@@ -210,7 +253,7 @@ class Engine:
                     self.backend.terminate(job)
                 case Retime():
                     self.backend.retime(job)
-                case Signal():
+                case DeliverSignal():
                     self.backend.signal(job, effect.signal, effect.audience)
 
     def _launch(self, job: Job) -> None:
@@ -226,3 +269,13 @@ class Engine:
         except Exception as error:  # or it would be Running for ever, and the other effects would be dropped
             log.exception("Job %d cannot be launched", job.id)
             self.post(Exited(job.id, job.run, Ending(at=time.time(), error=f"it could not be launched ({error!r})")))
+
+
+def _remedy(storage_error: Exception) -> str:
+    return damage.REMEDY if damage.is_damage(storage_error) else "free some disk space and try again"
+
+
+def _refuse(entries: list[_Entry], text: str) -> None:
+    for entry in entries:
+        if entry.reply is not None and not entry.reply.done():
+            entry.reply.set_exception(Unavailable(text))

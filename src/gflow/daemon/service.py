@@ -1,30 +1,32 @@
 """The running daemon's parts, put together."""
 
-import asyncio
 import logging
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import islice
 
-from gflow.backends.inherited import backend as inherited
-from gflow.backends.inherited.traces import Trace
+from gflow.backends.interface import Backend
 from gflow.backends.local.backend import LocalBackend, job_marked_in
 from gflow.backends.local.plans import Options
 from gflow.backends.router import Router
 from gflow.backends.slurm.backend import SlurmBackend
-from gflow.backends.slurm.desk import Listeners
+from gflow.backends.slurm.owner_session import Listeners
+from gflow.compat.inherited import backend as inherited
+from gflow.compat.inherited.traces import Trace
 from gflow.config.paths import StateDir
-from gflow.daemon import selection
 from gflow.daemon.engine import Applied, Engine, Step
-from gflow.daemon.log_file import open_log
+from gflow.daemon.jobs import selection
+from gflow.daemon.jobs.monitoring import observe, watch_accounts
+from gflow.daemon.logs.log_file import open_log
 from gflow.daemon.notifications.notifier import Notifier
-from gflow.daemon.observing import observe, watch_accounts
-from gflow.daemon.settings import Checked
-from gflow.daemon.usage import keep_digests
+from gflow.daemon.setup.settings import CheckedSettings
+from gflow.daemon.stats.usage import keep_digests
 from gflow.machine import host
+from gflow.machine.background import BackgroundTasks
+from gflow.machine.gpus.watcher import Watcher
 from gflow.machine.logins import LogoutRisk
-from gflow.machine.watcher import Watcher
 from gflow.model.job import LOCAL, REMOTE, Dependency, Ending
 from gflow.scheduler.events import ClusterSeen, Configure, Exited, MachineSeen, RemoteSeen, ShuttingDown
 from gflow.store.database import Store
@@ -34,7 +36,7 @@ log = logging.getLogger(__name__)
 
 class Service:
     def __init__(
-        self, state: StateDir, checked: Checked, reload: Callable[[Mapping[str, str | None]], list[str]]
+        self, state: StateDir, checked: CheckedSettings, reload: Callable[[Mapping[str, str | None]], list[str]]
     ) -> None:
         self.reload = reload
         """Checks the configuration and, if it is sound, begins again with it. Returns warnings."""
@@ -52,7 +54,7 @@ class Service:
         options = Options(
             grace, checked.policy.max_grace_secs, daemon.linger, uses_tmux, limits.enforce_memory, limits.isolate_gpus
         )
-        self.local = LocalBackend(
+        local = LocalBackend(
             state, self._instance, options, lambda: self.watcher.machine, self._run_ended, self._start_no_more
         )
         self.logout_risk = LogoutRisk()
@@ -62,27 +64,31 @@ class Service:
             on_fault=lambda cluster, fault: self.engine.post(ClusterSeen(cluster, fault)),
             on_ending=self._run_ended,
         )
-        self.clusters = SlurmBackend(self.settings.clusters, state, self._instance, listeners, self._owners_bound_for)
-        self._backend = Router(
+        clusters = SlurmBackend(self.settings.clusters, state, self._instance, listeners, self._owners_bound_for)
+        self.backend: Backend = Router(
             {
-                LOCAL: self.local,
-                REMOTE: self.clusters,
+                LOCAL: local,
+                REMOTE: clusters,
                 inherited.NAME: inherited.InheritedBackend(traces, state.logs, grace, self._run_ended),
             }
         )
-        self.engine = Engine(self.store, checked.policy, self.watcher.machine, self._backend)
-        self.notifier = Notifier(self.settings.notifications, self.engine, lambda job: open_log(self, job))
+        self.engine = Engine(self.store, checked.policy, self.watcher.machine, self.backend)
+        self.open_log = partial(open_log, self.backend, state.logs)
+        self.notifier = Notifier(self.settings.notifications, self.engine, self.open_log)
         self._is_up = False
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
 
     async def start(self, gpus_flag: tuple[int, ...] | None) -> list[str]:
         """Takes over what earlier daemons left, and returns warnings. Nothing may be answered before this ends."""
         boot = host.boot_id()
         earlier_boot = self.store.setting("boot_id", str, "")
-        running = [*(tenant.job for tenant in self.engine.books.tenants.values()), *self.engine.books.sent.values()]
-        self._backend.adopt(running, rebooted=earlier_boot not in ("", boot))
+        running = [
+            *(allocation.job for allocation in self.engine.queue.allocations.values()),
+            *self.engine.queue.sent.values(),
+        ]
+        self.backend.adopt(running, rebooted=earlier_boot not in ("", boot))
         self._is_up = True
-        self.watcher.supervisors = self._backend.supervisors
+        self.watcher.supervisors = self.backend.supervisors
         await self.watcher.first_reading()
         self.watcher.on_change = lambda machine: self.engine.post(MachineSeen(machine))
         self.engine.post(MachineSeen(self.watcher.machine))
@@ -91,10 +97,11 @@ class Service:
         if earlier_boot != boot:
             self._store_with_first_commit("boot_id", boot)  # which has the ends of the jobs that the reboot took
         self.engine.step()
-        self._tasks.add(asyncio.create_task(self.watcher.run()))
-        self._tasks.add(asyncio.create_task(observe(self.engine, self.settings.daemon.gpu_poll_interval_secs)))
-        self._tasks.add(asyncio.create_task(watch_accounts(self.engine, self.settings.daemon.gpu_poll_interval_secs)))
-        self._tasks.add(asyncio.create_task(keep_digests(self.store)))
+        every_secs = self.settings.daemon.gpu_poll_interval_secs
+        self._tasks.keep_running(self.watcher.run)
+        self._tasks.keep_running(partial(observe, self.engine, every_secs))
+        self._tasks.keep_running(partial(watch_accounts, self.engine, every_secs))
+        self._tasks.keep_running(partial(keep_digests, self.store))
         if self.engine.store_fault is None:
             return (await configured).warnings
         configured.exception()
@@ -126,16 +133,15 @@ class Service:
     async def wind_down(self) -> None:
         self._start_no_more()
         self.engine.step()
-        await self.local.wind_down()
+        await self.backend.wind_down()
         self.engine.step()
 
     def close(self) -> None:
         self.engine.stop()
         self.notifier.close()
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.close()
         self.watcher.close()
-        self._backend.close()
+        self.backend.close()
         self.store.close()
 
     def _instance_id(self) -> str:
@@ -148,14 +154,14 @@ class Service:
         return instance
 
     def _owners_bound_for(self, cluster: str) -> set[int]:
-        lanes = self.engine.books.outbound[cluster].ready.lanes()
+        lanes = self.engine.queue.cluster_queues[cluster].ready.lanes()
         return {job.spec.uid for lane in lanes for _, job in islice(lane, 1)}
 
     def _run_ended(self, job_id: int, run: int, ending: Ending) -> None:
         result = f"signal {ending.signal}" if ending.signal else f"exit code {ending.exit_code}"
         log.info("Job %d ended: %s", job_id, ending.error or (result if ending.began else "it never began"))
         exited = Exited(job_id, run, ending)
-        gpus = self.engine.books.jobs[job_id].gpu_ids
+        gpus = self.engine.queue.jobs[job_id].gpu_ids
         if not (gpus and self._is_up and self.watcher.has_nvml):
             self.engine.post(exited)
             return
@@ -164,6 +170,4 @@ class Service:
             await self.watcher.recheck(gpus)
             self.engine.post(exited)
 
-        task = asyncio.create_task(check_then_free())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(check_then_free(), on_failure=lambda: self.engine.post(exited))

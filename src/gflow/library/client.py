@@ -16,12 +16,12 @@ from gflow.config.sources import Config
 from gflow.library.errors import failure_of, warn
 from gflow.library.job import Job, job_from
 from gflow.library.options import (
+    CheckedOptions,
     Command,
     JobChanges,
     JobOptions,
     Jobs,
     Path,
-    Request,
     changes_of,
     command_text,
     names,
@@ -31,9 +31,9 @@ from gflow.library.options import (
 )
 from gflow.model.errors import Conflict, Forbidden, GflowError, Invalid, NotFound, TooLarge, Unavailable
 from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
-from gflow.model.references import format_ids, parse_references
 from gflow.model.states import parse_states
-from gflow.model.text import readable
+from gflow.model.text.encoding import readable
+from gflow.model.text.references import format_ids, parse_references
 
 if TYPE_CHECKING:
     from gflow.client.client import Json
@@ -44,10 +44,10 @@ _RESTART_PATIENCE_SECS = 30
 _LOOK_EVERY_SECS = 0.1
 
 
-def wire_client(config: Path | None) -> wire.Client:
+def wire_client(config: Path | None) -> wire.ApiClient:
     if config is not None and not os.path.exists(config):
         raise Invalid(f"The config file {os.fspath(config)!r} does not exist")
-    return wire.Client(Config(None if config is None else os.fspath(config)))
+    return wire.ApiClient(Config(None if config is None else os.fspath(config)))
 
 
 def for_one_submission(items: Iterable[_Item], remedy: str) -> list[_Item]:
@@ -81,11 +81,11 @@ class Client:
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:
         """Queues shell text, or a list of words that no shell reads."""
-        return self._submit(Request(options), command, None)[0]
+        return self._submit(CheckedOptions(options), command, None)[0]
 
     def submit_many(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> builtins.list[Job]:
         """Queues a job for each command, all or none. A job's `index` is its position."""
-        request = Request(options)
+        request = CheckedOptions(options)
         if isinstance(commands, str):
             raise Invalid("submit_many takes a list of commands; for one, use submit")
         listed = enumerate(for_one_submission(commands, "split it"))
@@ -95,7 +95,7 @@ class Client:
         self, command: Command, parameters: Iterable[Mapping[str, object]], **options: Unpack[JobOptions]
     ) -> builtins.list[Job]:
         """Queues a job for each mapping, all or none. Its values fill the `{name}` places of the command."""
-        request, rows = Request(options), for_one_submission(parameters, "split it")
+        request, rows = CheckedOptions(options), for_one_submission(parameters, "split it")
         return self._submit(request, command, [{"parameters": parameters_of(row)} for row in rows])
 
     def get(self, job: Job | int | str) -> Job:
@@ -191,7 +191,7 @@ class Client:
         return self._act("update", jobs, changes=fields)
 
     def _submit(
-        self, request: Request, command: Command | None, tasks: builtins.list[Json] | None
+        self, request: CheckedOptions, command: Command | None, tasks: builtins.list[Json] | None
     ) -> builtins.list[Job]:
         job = request.job()
         if command is not None or tasks is None:

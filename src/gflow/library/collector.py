@@ -20,7 +20,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.library import future as futures
 from gflow.library import worker
 from gflow.library.errors import failure_of
@@ -29,8 +29,8 @@ from gflow.library.future import JobFuture
 from gflow.library.job import Job, job_from
 from gflow.library.payloads import Payloads, Unreadable
 from gflow.model.errors import NotFound, Unavailable
-from gflow.model.references import format_ids
 from gflow.model.states import ENDED, State
+from gflow.model.text.references import format_ids
 
 if TYPE_CHECKING:
     from gflow.client.client import Json
@@ -49,7 +49,7 @@ class _Call:
 
 
 class Collector:
-    def __init__(self, wire: Client) -> None:
+    def __init__(self, wire: ApiClient) -> None:
         self._wire = wire
         self._lock = threading.Lock()
         """Guards the members of `_calls`, and the start and end of the thread."""

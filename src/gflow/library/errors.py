@@ -4,10 +4,10 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.library.job import Job
 from gflow.model.errors import GflowError
-from gflow.model.text import printable, readable
+from gflow.model.text.encoding import printable, readable
 
 _LOG_LINES = 10
 _LOG_BYTES = 4000
@@ -28,7 +28,7 @@ class GflowWarning(UserWarning):
     """The daemon accepted a request, and has something to say about it."""
 
 
-def failure_of(wire: Client, job: Job, cause: str | None = None) -> JobFailed:
+def failure_of(wire: ApiClient, job: Job, cause: str | None = None) -> JobFailed:
     """The end of the job's log is a note, so that a traceback shows it."""
     error = JobFailed(printable(f"Job {job.id} ended as {job.state}: {cause or job.detail}"), job)
     tail = b""

@@ -23,12 +23,12 @@ from gflow.library.client import for_one_submission, wire_client
 from gflow.library.collector import Collector
 from gflow.library.errors import warn
 from gflow.library.future import JobFuture
-from gflow.library.options import JobOptions, Path, Request, command_text
+from gflow.library.options import CheckedOptions, JobOptions, Path, command_text
 from gflow.library.payloads import Call, Payloads
 from gflow.library.scratch import clear_abandoned, record_submission
 from gflow.model.errors import Invalid
 from gflow.model.limits import MAX_NAME_BYTES
-from gflow.model.text import to_wire
+from gflow.model.text.encoding import to_wire
 
 if TYPE_CHECKING:
     from gflow.client.client import Json
@@ -52,7 +52,7 @@ class Executor(concurrent.futures.Executor):
     def __init__(self, *, config: Path | None = None, scratch: Path | None = None, **options: Unpack[JobOptions]):
         if options.get("conda_env") is not None:
             raise Invalid("conda_env: an Executor's jobs run in the caller's interpreter; start it in that environment")
-        self._request = Request(options)
+        self._request = CheckedOptions(options)
         self._group = {} if options.get("max_concurrent") is None else {"group_id": str(uuid.uuid4())}
         self._scratch = os.path.abspath(cache_dir() if scratch is None else scratch)
         self._wire = wire_client(config)

@@ -16,11 +16,11 @@ from gflow.library.job import Job
 from gflow.model.errors import Invalid
 from gflow.model.limits import MAX_ID
 from gflow.model.notifications import ENDINGS, JOB_EVENTS, is_address
-from gflow.model.parameters import NAME_RULE, is_name, refuse_case_twins
-from gflow.model.shell import join_words
-from gflow.model.text import to_wire
-from gflow.model.times import parse_start
-from gflow.model.units import parse_duration, parse_gpus, parse_memory, parse_seconds
+from gflow.model.text.encoding import to_wire
+from gflow.model.text.parameters import NAME_RULE, is_name, refuse_case_twins
+from gflow.model.text.shell import join_words
+from gflow.model.text.times import parse_start
+from gflow.model.text.units import parse_duration, parse_gpus, parse_memory, parse_seconds
 
 if TYPE_CHECKING:
     from gflow.client.client import Json
@@ -216,7 +216,7 @@ _OPTIONS: dict[str, tuple[str | None, Callable[[object], Any]]] = {
     "cluster": ("cluster", _name),
     "nodes": ("nodes", whole),
     "export": ("export", _exports),
-    # `Request` takes these out again.
+    # `CheckedOptions` takes these out again.
     "notify_email": ("emails", _addresses),
     "notify_on": ("events", lambda value: _choices(value, JOB_EVENTS, "event")),
     "cwd": ("cwd", _text),
@@ -280,7 +280,7 @@ def parameters_of(values: object) -> Json:
     return {name: to_wire(_text(str(value))) for name, value in values.items()}
 
 
-class Request:
+class CheckedOptions:
     """Checked options. The directory and the environment are the caller's at each submission."""
 
     def __init__(self, options: Mapping[str, object]) -> None:

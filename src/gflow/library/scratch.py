@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import IO
 
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.model.errors import GflowError, Invalid, NotFound
 from gflow.model.states import LIVE
 
@@ -38,13 +38,13 @@ def remove(directory: str) -> None:
     shutil.rmtree(directory, ignore_errors=True)
 
 
-def record_submission(directory: str, wire: Client, first_id: int) -> None:
+def record_submission(directory: str, wire: ApiClient, first_id: int) -> None:
     """The jobs exist by now, so a full disk here is no reason to fail them."""
     with suppress(OSError), create(os.path.join(directory, _RECEIPT)) as file:
         file.write(json.dumps([wire.transport.address, first_id]).encode())
 
 
-def clear_abandoned(root: str, wire: Client) -> None:
+def clear_abandoned(root: str, wire: ApiClient) -> None:
     """Removes the directories whose callers are dead and whose jobs have all ended."""
     with suppress(OSError), os.scandir(root) as entries:
         for entry in entries:
@@ -67,7 +67,7 @@ def _is_dead(pid: int) -> bool:
     return False
 
 
-def _is_unneeded(directory: str, wire: Client) -> bool:
+def _is_unneeded(directory: str, wire: ApiClient) -> bool:
     try:
         with open(os.path.join(directory, _RECEIPT), "rb") as file:
             address, first_id = json.load(file)

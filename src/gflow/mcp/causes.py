@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gflow.client.client import seconds_of
 from gflow.mcp.tool import Json
 from gflow.model.states import State
-from gflow.model.units import format_memory, format_span
+from gflow.model.text.units import format_memory, format_span
 
 _LINES_SEARCHED, _LINE_CHARS = 400, 500
 

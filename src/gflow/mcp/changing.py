@@ -1,11 +1,11 @@
 """Tools that change a job that exists."""
 
-from gflow.client.client import Client
-from gflow.mcp.job_arguments import Work
+from gflow.client.client import ApiClient
+from gflow.mcp.job_arguments import WorkArguments
 from gflow.mcp.tool import Effect, Json, OneJob, Reply, Tools
 from gflow.model.errors import Conflict, Invalid
 from gflow.model.states import WAITING, State
-from gflow.model.text import to_wire
+from gflow.model.text.encoding import to_wire
 
 tools = Tools()
 
@@ -21,7 +21,7 @@ _CLEARS = {
 _LEFT_TO_THE_DAEMON = "the daemon checks rights, dependencies, limits and the machine's size only at the update"
 
 
-class Update(Work, OneJob):
+class UpdateArguments(WorkArguments, OneJob):
     clear_conda_env: bool | None = None
     clear_time_limit: bool | None = None
     clear_memory_limit: bool | None = None
@@ -42,7 +42,7 @@ class UpdatePreview(Reply):
     warnings: list[str] = [_LEFT_TO_THE_DAEMON]
 
 
-class Updated(Reply):
+class UpdateReply(Reply):
     job: Json
     updated_fields: list[str]
     warnings: list[str]
@@ -65,7 +65,7 @@ class Released(Reply):
     released: bool = True
 
 
-def _patch(client: Client, wanted: Update, job: Json) -> Json:
+def _patch(client: ApiClient, wanted: UpdateArguments, job: Json) -> Json:
     patch = wanted.work_fields(job["run_dir"], client.transport.is_local)
     for switch, field in _CLEARS.items():
         if getattr(wanted, switch):
@@ -92,7 +92,7 @@ def _patched(job: Json, patch: Json) -> Json:
 
 
 @tools.add("Preview a change to a job")
-def preview_update_job(client: Client, wanted: Update) -> UpdatePreview:
+def preview_update_job(client: ApiClient, wanted: UpdateArguments) -> UpdatePreview:
     """Shows a job before and after update_job with this input. Changes nothing."""
     job = client.job(str(wanted.job_id))
     try:
@@ -105,15 +105,15 @@ def preview_update_job(client: Client, wanted: Update) -> UpdatePreview:
 
 
 @tools.add("Change a job", Effect.DESTROYS)
-def update_job(client: Client, wanted: Update) -> Updated:
+def update_job(client: ApiClient, wanted: UpdateArguments) -> UpdateReply:
     """Replaces fields of a queued or held job, or the time limit of a running one. Preview first."""
     patch = _patch(client, wanted, client.job(str(wanted.job_id)))
     if "script" in patch:
         patch["script"] = to_wire(patch["script"])
-    return Updated(**client.call("PATCH", f"/jobs/{wanted.job_id}", patch))
+    return UpdateReply(**client.call("PATCH", f"/jobs/{wanted.job_id}", patch))
 
 
-def _act(client: Client, verb: str, wanted: OneJob) -> Json:
+def _act(client: ApiClient, verb: str, wanted: OneJob) -> Json:
     reply = client.act(verb, str(wanted.job_id))
     if reply["refused"]:
         raise Conflict(reply["refused"][0]["error"])
@@ -121,7 +121,7 @@ def _act(client: Client, verb: str, wanted: OneJob) -> Json:
 
 
 @tools.add("Cancel a job", Effect.DESTROYS)
-def cancel_job(client: Client, wanted: OneJob) -> Cancelled:
+def cancel_job(client: ApiClient, wanted: OneJob) -> Cancelled:
     """Stops a running job or withdraws a waiting one. Unsaved work is lost, and jobs that depend on it may be
     cancelled too.
     """
@@ -129,14 +129,14 @@ def cancel_job(client: Client, wanted: OneJob) -> Cancelled:
 
 
 @tools.add("Hold a job", Effect.SWITCHES)
-def hold_job(client: Client, wanted: OneJob) -> Held:
+def hold_job(client: ApiClient, wanted: OneJob) -> Held:
     """Keeps a queued job from starting until release_job."""
     _act(client, "hold", wanted)
     return Held(job_id=wanted.job_id)
 
 
 @tools.add("Release a job", Effect.SWITCHES)
-def release_job(client: Client, wanted: OneJob) -> Released:
+def release_job(client: ApiClient, wanted: OneJob) -> Released:
     """Lets a held job start."""
     _act(client, "release", wanted)
     return Released(job_id=wanted.job_id)

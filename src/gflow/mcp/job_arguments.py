@@ -12,7 +12,7 @@ from gflow.model.limits import MAX_DURATION_SECS
 from gflow.model.notifications import check_wishes
 
 
-class Resources(Arguments):
+class ResourceArguments(Arguments):
     gpus: Count | None = None
     cpus: Count | None = None
     """Cores."""
@@ -24,13 +24,13 @@ class Resources(Arguments):
     gpu_memory_limit_mb: Count | None = None
 
     def resource_fields(self) -> Json:
-        fields = self.model_dump(include=set(Resources.model_fields), exclude_none=True)
+        fields = self.model_dump(include=set(ResourceArguments.model_fields), exclude_none=True)
         if "time_limit_secs" in fields:
             fields["time_limit"] = wire_duration(fields.pop("time_limit_secs"))
         return fields
 
 
-class Work(Resources):
+class WorkArguments(ResourceArguments):
     command: str | None = None
     """Shell text. It may hold {parameter} placeholders."""
     script: str | None = None
@@ -54,7 +54,7 @@ class Work(Resources):
             raise Invalid("The command cannot be empty")
         if self.notify_on and not self.notify_email:
             raise Invalid("notify_on needs notify_email; give an address")
-        same = Work.model_fields.keys() - Resources.model_fields.keys() - {"notify_email", "notify_on"}
+        same = WorkArguments.model_fields.keys() - ResourceArguments.model_fields.keys() - {"notify_email", "notify_on"}
         fields = self.resource_fields() | self.model_dump(include=same, exclude_none=True)
         if self.script is not None:
             fields["script"] = path_from(directory, self.script)

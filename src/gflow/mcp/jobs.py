@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from anyio import from_thread
 from pydantic import Field
 
-from gflow.client.client import Client, seconds_of
+from gflow.client.client import ApiClient, seconds_of
 from gflow.client.reasons import shown_reason
 from gflow.mcp.bounds import first_that_fit
 from gflow.mcp.tool import Arguments, Count, Json, OneJob, Passed, Reply, Tools
@@ -54,7 +54,7 @@ class Explanation(Reply):
     """Unix seconds."""
 
 
-class Wait(OneJob):
+class WaitArguments(OneJob):
     timeout_secs: Annotated[float, Field(ge=0, le=3600)] | None = None
     """Default 50."""
     sweep: bool | None = None
@@ -97,7 +97,7 @@ def _with_result(job: Json) -> Json:
 
 
 @tools.add("List jobs")
-def list_jobs(client: Client, wanted: ListQuery) -> Page:
+def list_jobs(client: ApiClient, wanted: ListQuery) -> Page:
     """One page of jobs, the newest first."""
     limit = _DEFAULT_PAGE if wanted.limit is None else min(wanted.limit, _LARGEST_PAGE)
     offset, detail = wanted.offset or 0, wanted.detail or "summary"
@@ -112,19 +112,19 @@ def list_jobs(client: Client, wanted: ListQuery) -> Page:
 
 
 @tools.add("Show a job")
-def get_job(client: Client, wanted: OneJob) -> Passed:
+def get_job(client: ApiClient, wanted: OneJob) -> Passed:
     """Everything about one job: its request, state, times, exit_code and signal."""
     return Passed(**client.job(str(wanted.job_id)))
 
 
 @tools.add("Explain a job")
-def explain_job(client: Client, wanted: OneJob) -> Explanation:
+def explain_job(client: ApiClient, wanted: OneJob) -> Explanation:
     """Why a job waits, when it should start and what would help; or how it runs, or how it ended."""
     why = client.call("GET", f"/jobs/{wanted.job_id}/why")
     return Explanation(**why | {"estimated_start": _unix(why["estimated_start"])})
 
 
-def _latest_attempt(client: Client, job_id: int) -> Json:
+def _latest_attempt(client: ApiClient, job_id: int) -> Json:
     job = client.job(str(job_id))
     while job["replaced_by"] and (successor := client.job(str(job["replaced_by"])))["retried_from"] == job["id"]:
         job = successor
@@ -132,7 +132,7 @@ def _latest_attempt(client: Client, job_id: int) -> Json:
 
 
 @tools.add("Wait for a job")
-def wait_for_job(client: Client, wanted: Wait) -> Waited:
+def wait_for_job(client: ApiClient, wanted: WaitArguments) -> Waited:
     """Returns when the job has ended, with its retries, or when the time is up. The job is never affected."""
     deadline = time.monotonic() + (_DEFAULT_WAIT_SECS if wanted.timeout_secs is None else wanted.timeout_secs)
     last: Json = {}

@@ -4,11 +4,11 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AliasChoices, Field
 
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.client.http import target
 from gflow.mcp.tool import OneJob, Reply, Tools
 from gflow.model.errors import Invalid, NotFound
-from gflow.model.log_text import end_of, plain_lines
+from gflow.model.text.logs import end_of, plain_lines
 
 tools = Tools()
 
@@ -48,7 +48,7 @@ class Window(NamedTuple):
     lines: list[str]
 
 
-def read_window(client: Client, job_id: int, from_start: bool = False) -> Window | None:
+def read_window(client: ApiClient, job_id: int, from_start: bool = False) -> Window | None:
     """The first or last megabyte of the log, or None if there is no log."""
     try:
         file = client.call("GET", f"/jobs/{job_id}/log/content", query={"max_bytes": 1})
@@ -73,7 +73,7 @@ def shortened(lines: list[str], max_bytes: int | None) -> str:
 
 
 @tools.add("Read a job's log")
-def get_job_log(client: Client, wanted: PartOfLog) -> LogText:
+def get_job_log(client: ApiClient, wanted: PartOfLog) -> LogText:
     """The end of what a job wrote, or its first_lines or last_lines."""
     first, last = wanted.first_lines, wanted.last_lines
     if first and last:

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.client.reasons import shown_reason
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.mcp.tool import Arguments, Json, Passed, Reply, Tools
@@ -17,7 +17,7 @@ _PAGE = 2000
 _LARGEST_SHARES = 10
 
 
-class Health(Reply):
+class HealthReply(Reply):
     status: int
     """The HTTP status."""
     ok: bool
@@ -69,37 +69,37 @@ class Pressure(Reply):
 
 
 @tools.add("Check the daemon")
-def get_health(client: Client, wanted: Arguments) -> Health:
+def get_health(client: ApiClient, wanted: Arguments) -> HealthReply:
     """Whether the daemon answers and can store changes."""
     try:
-        return Health(status=200, ok=True, pid=client.call("GET", "/health")["pid"])
+        return HealthReply(status=200, ok=True, pid=client.call("GET", "/health")["pid"])
     except (NoDaemon, ConnectionLost):
         raise
     except Unavailable:
         status = client.call("GET", "/status")
-        return Health(status=Unavailable.status, ok=False, pid=status["pid"], detail=status["store_fault"])
+        return HealthReply(status=Unavailable.status, ok=False, pid=status["pid"], detail=status["store_fault"])
 
 
 @tools.add("Show the GPUs")
-def get_info(client: Client, wanted: Arguments) -> Passed:
+def get_info(client: ApiClient, wanted: Arguments) -> Passed:
     """Each GPU in `gpus`, with its model, memory, load, whether it is available, and the jobs that hold it."""
     return Passed(**client.call("GET", "/info"))
 
 
 @tools.add("Show usage statistics")
-def get_stats(client: Client, wanted: StatsQuery) -> Passed:
+def get_stats(client: ApiClient, wanted: StatsQuery) -> Passed:
     """Numbers of jobs by state, mean wait and run time, GPU-hours, the success rate and the longest jobs."""
     return Passed(**client.call("GET", "/stats", query=wanted.model_dump()))
 
 
 @tools.add("List reservations")
-def list_reservations(client: Client, wanted: Arguments) -> Reservations:
+def list_reservations(client: ApiClient, wanted: Arguments) -> Reservations:
     """GPUs that are set aside for one user, now or later."""
     reservations = client.call("GET", "/reservations")
     return Reservations(reservations=reservations, count=len(reservations))
 
 
-def _live_jobs(client: Client) -> Iterator[Json]:
+def _live_jobs(client: ApiClient) -> Iterator[Json]:
     cursor = None
     while True:
         page = client.jobs(state=",".join(LIVE), limit=_PAGE, cursor=cursor)
@@ -126,7 +126,7 @@ def _largest(shares: dict[str, Share]) -> list[Share]:
 
 
 @tools.add("Show how busy the queue is")
-def get_queue_pressure(client: Client, wanted: Arguments) -> Pressure:
+def get_queue_pressure(client: ApiClient, wanted: Arguments) -> Pressure:
     """Free GPUs, what runs and waits, why jobs wait, and the users and projects that ask for most."""
     gpus, reservations = client.call("GET", "/info")["gpus"], client.call("GET", "/reservations")
     jobs, asked, reasons = Counter[str](), Counter[str](), Counter[str]()

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from gflow import __version__
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.mcp import changing, jobs, logs, overview, submitting, triage
 from gflow.mcp.bounds import bounded
 from gflow.mcp.tool import Effect, Json, Tool
@@ -58,7 +58,7 @@ def _failure(text: str) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=True)
 
 
-async def _call(client: Client, tool: Tool, arguments: Json) -> types.CallToolResult:
+async def _call(client: ApiClient, tool: Tool, arguments: Json) -> types.CallToolResult:
     try:
         wanted = tool.arguments.model_validate_json(json.dumps(arguments))
     except ValidationError as error:
@@ -74,7 +74,7 @@ async def _call(client: Client, tool: Tool, arguments: Json) -> types.CallToolRe
     )
 
 
-def _server(client: Client) -> Server[Any]:
+def _server(client: ApiClient) -> Server[Any]:
     async def list_tools(context: ServerRequestContext[Any], page: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_described(_TOOLS[name]) for name in sorted(_TOOLS)])
 
@@ -101,7 +101,7 @@ def _server(client: Client) -> Server[Any]:
     )
 
 
-def serve(client: Client) -> None:
+def serve(client: ApiClient) -> None:
     """Speaks on standard input and output until the input ends."""
 
     async def run() -> None:

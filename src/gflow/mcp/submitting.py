@@ -5,16 +5,16 @@ import os
 from itertools import chain
 from typing import NamedTuple
 
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.mcp.bounds import first_that_fit
-from gflow.mcp.job_arguments import Resources, Work, path_from
+from gflow.mcp.job_arguments import ResourceArguments, WorkArguments, path_from
 from gflow.mcp.tool import Arguments, Effect, JobId, Json, OneJob, Reply, Tools
 from gflow.model.errors import GflowError, Invalid, TooLarge
 from gflow.model.limits import MAX_JOBS_PER_BATCH
-from gflow.model.parameters import grid, parse_axes
-from gflow.model.shell import fill_command
-from gflow.model.text import to_wire
+from gflow.model.text.encoding import to_wire
+from gflow.model.text.parameters import grid, parse_axes
+from gflow.model.text.shell import fill_command
 
 tools = Tools()
 
@@ -27,7 +27,7 @@ _UNSET_FIELDS = (
 )  # fmt: skip
 
 
-class Submission(Work):
+class Submission(WorkArguments):
     run_name: str | None = None
     project: str | None = None
     run_dir: str | None = None
@@ -63,7 +63,7 @@ class Preview(Reply):
     jobs: list[PreviewedJob]
 
 
-class Result(Reply):
+class SubmitResult(Reply):
     index: int
     """Of the input that it came from."""
     ok: bool
@@ -72,29 +72,29 @@ class Result(Reply):
     error: str | None = None
 
 
-class Submitted(Reply):
+class SubmitReply(Reply):
     submitted: int
     failed: int
-    results: list[Result]
+    results: list[SubmitResult]
     warnings: list[str]
 
 
-class Redo(Resources, OneJob):
+class RedoArguments(ResourceArguments, OneJob):
     depends_on: JobId | None = None
     clear_deps: bool | None = None
     cascade: bool | None = None
     """Also redo the jobs that were cancelled because this one failed."""
 
 
-class RedoneJob(Reply):
+class JobCopy(Reply):
     original_job_id: int
     new_job_id: int
     run_name: str
 
 
-class Redone(RedoneJob):
+class RedoReply(JobCopy):
     cascaded_count: int
-    cascaded_jobs: list[RedoneJob]
+    cascaded_jobs: list[JobCopy]
     warnings: list[str]
 
 
@@ -105,7 +105,7 @@ class _Plan(NamedTuple):
     error: str | None = None
 
 
-def _plan(client: Client, wanted: Submission) -> _Plan:
+def _plan(client: ApiClient, wanted: Submission) -> _Plan:
     directory, is_local = path_from(".", wanted.run_dir or "."), client.transport.is_local
     if is_local and not os.path.isdir(directory):
         raise Invalid(f"There is no directory {directory!r}; correct run_dir")
@@ -128,7 +128,7 @@ def _plan(client: Client, wanted: Submission) -> _Plan:
     return _Plan(job, grid([fixed], axes, MAX_JOBS_PER_BATCH))
 
 
-def _plans(client: Client, wanted: Submissions) -> list[_Plan]:
+def _plans(client: ApiClient, wanted: Submissions) -> list[_Plan]:
     if not wanted.jobs:
         raise Invalid("jobs is empty; give at least one")
     plans, count = [], 0
@@ -155,7 +155,7 @@ def _previewed(plan: _Plan, parameters: dict[str, str]) -> Json:
 
 
 @tools.add("Preview a submission")
-def preview_submit_jobs(client: Client, wanted: Submissions) -> Preview:
+def preview_submit_jobs(client: ApiClient, wanted: Submissions) -> Preview:
     """Checks the input of submit_jobs and shows the jobs that it would make, sweeps expanded. Submits nothing."""
     plans = _plans(client, wanted)
     expanded = [(index, plan, parameters) for index, plan in enumerate(plans) for parameters in plan.tasks]
@@ -175,7 +175,7 @@ def preview_submit_jobs(client: Client, wanted: Submissions) -> Preview:
     )
 
 
-def _send(client: Client, plan: _Plan) -> Json:
+def _send(client: ApiClient, plan: _Plan) -> Json:
     if plan.error:
         raise Invalid(plan.error)
     sender = copy.copy(client)
@@ -185,11 +185,11 @@ def _send(client: Client, plan: _Plan) -> Json:
 
 
 @tools.add("Submit jobs", Effect.ADDS)
-def submit_jobs(client: Client, wanted: Submissions) -> Submitted:
+def submit_jobs(client: ApiClient, wanted: Submissions) -> SubmitReply:
     """Queues commands or scripts, which run with the user's rights and this server's environment. Each input succeeds
     or fails by itself, and a sweep as a whole. Preview first.
     """
-    results: list[Result] = []
+    results: list[SubmitResult] = []
     warnings, failed = [], 0
     for index, plan in enumerate(_plans(client, wanted)):
         try:
@@ -197,17 +197,19 @@ def submit_jobs(client: Client, wanted: Submissions) -> Submitted:
         except GflowError as error:
             if isinstance(error, NoDaemon | ConnectionLost) and not any(result.ok for result in results):
                 raise
-            results.append(Result(index=index, ok=False, error=str(error)))
+            results.append(SubmitResult(index=index, ok=False, error=str(error)))
             failed += len(plan.tasks)
         else:
-            results += (Result(index=index, ok=True, job_id=j["id"], run_name=j["run_name"]) for j in reply["jobs"])
+            results += (
+                SubmitResult(index=index, ok=True, job_id=j["id"], run_name=j["run_name"]) for j in reply["jobs"]
+            )
             warnings.append(reply["warnings"])
     submitted = sum(result.ok for result in results)
-    return Submitted(submitted=submitted, failed=failed, results=results, warnings=[*dict.fromkeys(chain(*warnings))])
+    return SubmitReply(submitted=submitted, failed=failed, results=results, warnings=[*dict.fromkeys(chain(*warnings))])
 
 
 @tools.add("Run a job again", Effect.ADDS)
-def redo_job(client: Client, wanted: Redo) -> Redone:
+def redo_job(client: ApiClient, wanted: RedoArguments) -> RedoReply:
     """Queues an ended job again under a new id, with any changes given."""
     if wanted.clear_deps and wanted.depends_on:
         raise Invalid("depends_on and clear_deps exclude each other; give one of them")
@@ -216,7 +218,7 @@ def redo_job(client: Client, wanted: Redo) -> Redone:
         changes |= {"depends_on_ids": [wanted.depends_on] if wanted.depends_on else [], "dependency_mode": "All"}
     reply = client.act("redo", str(wanted.job_id), changes=changes, cascade=bool(wanted.cascade))
     named, *cascaded = (
-        RedoneJob(original_job_id=job["redone_from"], new_job_id=job["id"], run_name=job["run_name"])
+        JobCopy(original_job_id=job["redone_from"], new_job_id=job["id"], run_name=job["run_name"])
         for job in reply["jobs"]
     )
-    return Redone(**dict(named), cascaded_count=len(cascaded), cascaded_jobs=cascaded, warnings=reply["warnings"])
+    return RedoReply(**dict(named), cascaded_count=len(cascaded), cascaded_jobs=cascaded, warnings=reply["warnings"])

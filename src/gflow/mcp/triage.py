@@ -2,7 +2,7 @@
 
 import time
 
-from gflow.client.client import Client, exit_status, run_time, seconds_of
+from gflow.client.client import ApiClient, exit_status, run_time, seconds_of
 from gflow.client.reasons import shown_reason
 from gflow.mcp.causes import cause_of
 from gflow.mcp.logs import EndOfLog, read_window, shortened
@@ -37,7 +37,7 @@ class Triage(Reply):
 
 
 @tools.add("Find out why a job failed")
-def triage_job(client: Client, wanted: EndOfLog) -> Triage:
+def triage_job(client: ApiClient, wanted: EndOfLog) -> Triage:
     """A job's exit status, the likely cause of its failure with what to try, and the last 80 lines of its log."""
     job, now = client.job(str(wanted.job_id)), time.time()
     try:

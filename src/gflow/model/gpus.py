@@ -6,7 +6,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 
-class GpuProcess(Struct, frozen=True):
+class ProcessOnGpu(Struct, frozen=True):
     pid: int
     memory_mb: int | None = None
     outside: bool = False
@@ -21,7 +21,7 @@ class Gpu(Struct, frozen=True):
     memory_mb: int | None = None
     used_mb: int | None = None
     load: int | None = None
-    processes: tuple[GpuProcess, ...] = ()
+    processes: tuple[ProcessOnGpu, ...] = ()
     fault: str | None = None
     """Why its processes are unknown. Such a GPU is not given out."""
     minor: int | None = None

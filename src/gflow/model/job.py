@@ -11,9 +11,9 @@ from functools import lru_cache
 from msgspec import Struct
 
 from gflow.model.measures import Measured
-from gflow.model.shell import fill_command
 from gflow.model.states import LIVE, State
-from gflow.model.text import from_bytes, readable, to_bytes
+from gflow.model.text.encoding import from_bytes, readable, to_bytes
+from gflow.model.text.shell import fill_command
 
 DEFAULT_PRIORITY = 10
 LOCAL = "local"

@@ -1,5 +1,7 @@
 """Stated limits of size and count. docs/commands.md and docs/http.md list them."""
 
+from gflow.model.errors import Invalid, TooLarge
+
 MAX_JOBS_PER_SUBMISSION = 100_000
 MAX_JOBS_PER_BATCH = 1000
 MAX_DEPENDENCIES = 10_000
@@ -25,3 +27,15 @@ MAX_UNIX_TIME = 253_370_764_800  # the year 9999 begins
 MAX_RESERVATIONS = 1000
 MAX_CONNECTIONS = 10_000
 MAX_TOKENS_PER_ACCOUNT = 100
+
+
+def check_job_count(count: int) -> None:
+    if not count:
+        raise Invalid("Batch must contain at least one job")
+    if count > MAX_JOBS_PER_SUBMISSION:
+        raise TooLarge(f"A submission holds at most {MAX_JOBS_PER_SUBMISSION:,} jobs, not {count:,}; split it")
+
+
+def check_dependency_count(count: int) -> None:
+    if count > MAX_DEPENDENCIES:
+        raise Invalid(f"A job can have at most {MAX_DEPENDENCIES:,} dependencies; depend on sweep:ID instead")

@@ -1,8 +1,10 @@
 """What a run was seen to use, and what was found wrong with that."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+_Figure = TypeVar("_Figure", int, float)
 
 AlertKind = Literal["idle", "wrong_gpu", "over_memory"]
 
@@ -30,3 +32,16 @@ class Measured(Struct, frozen=True, omit_defaults=True):
     @property
     def gpu_load_percent(self) -> float | None:
         return 100 * self.busy_gpu_secs / self.watched_gpu_secs if self.watched_gpu_secs else None
+
+
+def with_host_use(measured: Measured | None, use: HostUse) -> Measured | None:
+    if use == HostUse():
+        return measured
+    old = measured or Measured()
+    return structs.replace(
+        old, cpu_secs=highest(old.cpu_secs, use.cpu_secs), peak_memory_mb=highest(old.peak_memory_mb, use.memory_mb)
+    )
+
+
+def highest(*figures: _Figure | None) -> _Figure | None:
+    return max((figure for figure in figures if figure is not None), default=None)

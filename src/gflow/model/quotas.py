@@ -16,33 +16,33 @@ class Scope(StrEnum):
     DEFAULT_PROJECT = "default_project"
 
 
-class Limits(Struct, frozen=True, omit_defaults=True):
+class QuotaLimits(Struct, frozen=True, omit_defaults=True):
     max_running_jobs: Limit = None
     max_running_gpus: Limit = None
     max_queued_jobs: Limit = None
 
-    def over(self, weaker: "Limits") -> "Limits":
+    def over(self, weaker: "QuotaLimits") -> "QuotaLimits":
         pairs = zip(structs.astuple(self), structs.astuple(weaker), strict=True)
-        return Limits(*(other if own is None else own for own, other in pairs))
+        return QuotaLimits(*(other if own is None else own for own, other in pairs))
 
 
-NO_LIMITS = Limits()
+NO_LIMITS = QuotaLimits()
 
 
 class Quotas(Struct, frozen=True, omit_defaults=True):
-    default_user: Limits = NO_LIMITS
-    default_project: Limits = NO_LIMITS
-    users: dict[str, Limits] = {}
-    projects: dict[str, Limits] = {}
+    default_user: QuotaLimits = NO_LIMITS
+    default_project: QuotaLimits = NO_LIMITS
+    users: dict[str, QuotaLimits] = {}
+    projects: dict[str, QuotaLimits] = {}
 
-    def entry(self, scope: Scope, name: str = "") -> Limits:
+    def entry(self, scope: Scope, name: str = "") -> QuotaLimits:
         if scope is Scope.USER:
             return self.users.get(name, NO_LIMITS)
         if scope is Scope.PROJECT:
             return self.projects.get(name, NO_LIMITS)
         return self.default_user if scope is Scope.DEFAULT_USER else self.default_project
 
-    def with_entry(self, scope: Scope, name: str, limits: Limits) -> "Quotas":
+    def with_entry(self, scope: Scope, name: str, limits: QuotaLimits) -> "Quotas":
         if scope in (Scope.DEFAULT_USER, Scope.DEFAULT_PROJECT):
             return structs.replace(self, **{scope.value: NO_LIMITS if limits == NO_LIMITS else limits})
         field = "users" if scope is Scope.USER else "projects"

@@ -64,7 +64,7 @@ class Controls(Struct, frozen=True, omit_defaults=True, kw_only=True):
     next_token_id: int = 1
 
 
-class Usage(Struct, frozen=True):
+class FairShareUsage(Struct, frozen=True):
     """A user's GPU-seconds, decayed up to `at`."""
 
     gpu_seconds: float

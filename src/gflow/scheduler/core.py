@@ -8,12 +8,13 @@ from gflow.model.gpus import Machine
 from gflow.model.history import History
 from gflow.model.job import Job
 from gflow.model.rules import Policy
-from gflow.scheduler import controls, dispatch, edits, endings, events, remote, submissions, tokens, watch
-from gflow.scheduler.books import Books, Saved
+from gflow.scheduler import events
 from gflow.scheduler.events import Event, Outcome
-from gflow.scheduler.explain import Explainer
+from gflow.scheduler.explain.reasons import Explainer
+from gflow.scheduler.handlers import clusters, controls, dispatch, edits, endings, observations, submissions
+from gflow.scheduler.state import QueueState, SavedState
 
-_HANDLERS: dict[type[Event], Callable[[Books, Any, float], None]] = {
+_HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
     events.Submit: submissions.submit,
     events.Redo: submissions.redo,
     events.Cancel: edits.cancel,
@@ -28,11 +29,11 @@ _HANDLERS: dict[type[Event], Callable[[Books, Any, float], None]] = {
     events.ShuttingDown: controls.shutting_down,
     events.AccountsExpired: edits.cancel_for_expired_accounts,
     events.MachineSeen: controls.machine_seen,
-    events.Observed: watch.observed,
-    events.RemoteSeen: remote.seen,
-    events.ClusterSeen: remote.cluster_seen,
-    events.CreateToken: tokens.create,
-    events.RevokeToken: tokens.revoke,
+    events.Observed: observations.observed,
+    events.RemoteSeen: clusters.seen,
+    events.ClusterSeen: clusters.cluster_seen,
+    events.CreateToken: controls.create_token,
+    events.RevokeToken: controls.revoke_token,
     events.Configure: controls.configure,
     events.AllowGpus: controls.allow_gpus,
     events.IgnoreProcess: controls.ignore_process,
@@ -47,8 +48,8 @@ _EXPLANATIONS_KEEP_SECS = 1.0
 
 
 class Scheduler:
-    def __init__(self, policy: Policy, machine: Machine, history: History, saved: Saved, now: float) -> None:
-        self.books = Books(policy, machine, history, saved, now)
+    def __init__(self, policy: Policy, machine: Machine, history: History, saved: SavedState, now: float) -> None:
+        self.queue = QueueState(policy, machine, history, saved, now)
         """For reading. Only `handle` changes it."""
         self._explainer: Explainer | None = None
 
@@ -57,25 +58,25 @@ class Scheduler:
 
         The history must show the outcome's changes before the next event.
         """
-        books, self._explainer = self.books, None
+        queue, self._explainer = self.queue, None
         try:
-            _HANDLERS[type(event)](books, event, now)
-            books.settle(now)
-            return books.out
+            _HANDLERS[type(event)](queue, event, now)
+            queue.settle(now)
+            return queue.out
         finally:
-            books.out = Outcome()
+            queue.out = Outcome()
 
     def next_wake(self, now: float) -> float | None:
-        return dispatch.next_wake(self.books, now)
+        return dispatch.next_wake(self.queue, now)
 
     def explainer(self, now: float) -> Explainer:
         if self._explainer is None or not 0 <= now - self._explainer.now < _EXPLANATIONS_KEEP_SECS:
-            self._explainer = Explainer(self.books, now)
+            self._explainer = Explainer(self.queue, now)
         return self._explainer
 
     def to_redo(self, ids: Sequence[int], cascade: bool, by: Actor) -> list[Job]:
-        named, dependents = submissions.redo_sources(self.books, ids, cascade, by)
+        named, dependents = submissions.redo_sources(self.queue, ids, cascade, by)
         return named + dependents
 
     def check(self) -> None:
-        self.books.check()
+        self.queue.check()

@@ -10,9 +10,9 @@ from gflow.model.errors import GflowError
 from gflow.model.gpus import Machine
 from gflow.model.job import Audience, Ending, Job, Spec, Task
 from gflow.model.measures import Alert, HostUse
-from gflow.model.quotas import Limits, Scope
+from gflow.model.quotas import QuotaLimits, Scope
 from gflow.model.reservations import Reservation
-from gflow.model.rules import Controls, Turns, Usage
+from gflow.model.rules import Controls, FairShareUsage, Turns
 from gflow.model.states import State
 
 
@@ -20,7 +20,7 @@ class Event(Struct, frozen=True):
     pass
 
 
-class Request(Struct, frozen=True):
+class JobBatch(Struct, frozen=True):
     """Jobs that share a spec."""
 
     spec: Spec
@@ -36,8 +36,9 @@ class Request(Struct, frozen=True):
 class Submit(Event, frozen=True):
     """One submission, taken or refused whole."""
 
-    requests: Sequence[Request]
+    requests: Sequence[JobBatch]
     by: Actor = ROOT
+    dry_run: bool = False
 
 
 class Redo(Event, frozen=True):
@@ -49,6 +50,8 @@ class Redo(Event, frozen=True):
     cascade: bool = False
     scripts: Mapping[tuple[int, bytes], bytes] = {}
     """The digest of each script's present text, by its job's owner and its path."""
+    parameters: Mapping[str, bytes] | None = None
+    merge_parameters: bool = False
 
 
 class Cancel(Event, frozen=True):
@@ -95,6 +98,7 @@ class Update(Event, frozen=True):
     parameters: Mapping[str, bytes] | None = None
     merge_parameters: bool = False
     by: Actor = ROOT
+    dry_run: bool = False
 
 
 class SetGroupLimit(Event, frozen=True):
@@ -169,7 +173,7 @@ class Drain(Event, frozen=True):
 class SetQuota(Event, frozen=True):
     scope: Scope
     name: str
-    limits: Limits
+    limits: QuotaLimits
 
 
 class RemoveQuota(Event, frozen=True):
@@ -220,16 +224,16 @@ class Retime(Struct, frozen=True):
     job: int
 
 
-class Signal(Struct, frozen=True):
+class DeliverSignal(Struct, frozen=True):
     job: int
     signal: int
     audience: Audience
 
 
-Effect = Launch | Terminate | Retime | Signal
+Effect = Launch | Terminate | Retime | DeliverSignal
 
 
-class Move(Struct, frozen=True, gc=False):
+class Transition(Struct, frozen=True, gc=False):
     """One transition. A new job comes from None. `job` is as it is now, which may be later."""
 
     job: Job
@@ -241,19 +245,21 @@ class Outcome(Struct):
     """All that one event changed. The effects may be performed only once the changes are stored."""
 
     effects: list[Effect] = field(default_factory=list)
-    moves: list[Move] = field(default_factory=list)
+    transitions: list[Transition] = field(default_factory=list)
 
     jobs: dict[int, Job] = field(default_factory=dict)
     respecified: set[int] = field(default_factory=set)
     """Those of `jobs` whose spec was replaced."""
     revived: list[int] = field(default_factory=list)
     """Those of `jobs` that had ended."""
-    usage: dict[str, Usage] = field(default_factory=dict)
+    usage: dict[str, FairShareUsage] = field(default_factory=dict)
     controls: Controls | None = None
     turns: Turns | None = None
 
     done: list[Job] = field(default_factory=list)
     """The jobs that the event made, or those of its ids that it acted on."""
+    previews: list[Job] = field(default_factory=list)
+    """After a dry run, which changes nothing: the jobs as they would be."""
     cascaded: int = 0
     """How many of those, at the end, a redo made only because they depend on the others."""
     refused: dict[int, GflowError] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from gflow.model.job import Job, Spec
-from gflow.model.rules import Usage
+from gflow.model.rules import FairShareUsage
 from gflow.model.states import LIVE, State
 from gflow.store import damage, rows, schema
 
@@ -90,7 +90,7 @@ class Store:
         for digest, data in blobs.items():
             self.write().execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (digest, data))
 
-    def save_usage(self, usage: Mapping[str, Usage]) -> None:
+    def save_usage(self, usage: Mapping[str, FairShareUsage]) -> None:
         for user, entry in usage.items():
             self.write().execute("INSERT OR REPLACE INTO usage VALUES (?, ?, ?)", (user, entry.gpu_seconds, entry.at))
 
@@ -125,8 +125,10 @@ class Store:
         row = self.connection.execute("SELECT value FROM settings WHERE key = ?", (key,)).fetchone()
         return default if row is None else msgspec.json.decode(row[0], type=kind)
 
-    def usage(self) -> dict[str, Usage]:
-        return {user: Usage(seconds, at) for user, seconds, at in self.connection.execute("SELECT * FROM usage")}
+    def usage(self) -> dict[str, FairShareUsage]:
+        return {
+            user: FairShareUsage(seconds, at) for user, seconds, at in self.connection.execute("SELECT * FROM usage")
+        }
 
     def blob(self, digest: bytes) -> bytes:
         data: bytes = self.connection.execute("SELECT data FROM blobs WHERE digest = ?", (digest,)).fetchone()[0]

@@ -11,7 +11,7 @@ from gflow.store.rows import AMONG, state_in
 _HAS_RUN = (State.RUNNING, State.FINISHED, State.FAILED, State.TIMEOUT)
 
 
-class Tally(NamedTuple):
+class SweepCounts(NamedTuple):
     """The members that share a spec and a state."""
 
     state: State
@@ -44,7 +44,7 @@ def others_have_run(store: Store, sweep: int, ids: Collection[int]) -> bool:
     return store.connection.execute(query, (sweep, json.dumps(list(ids)))).fetchone() is not None
 
 
-def tallies(store: Store, sweep: int) -> list[Tally]:
+def tallies(store: Store, sweep: int) -> list[SweepCounts]:
     def some_run(test: str) -> str:
         runs = f"SELECT 1 FROM json_each(preempted_runs) WHERE json_extract(value, '$.requeued') {test}"
         return f"sum(CASE WHEN preempted_runs IS NULL THEN 0 ELSE EXISTS ({runs}) END)"
@@ -54,7 +54,7 @@ def tallies(store: Store, sweep: int) -> list[Tally]:
         " max(coalesce(finished_at, submitted_at)), spec"
         f" FROM jobs WHERE sweep = ? AND {state_in(ENDED)} AND replaced_by IS NULL GROUP BY spec, state"
     )
-    return [Tally(State(state), *rest) for state, *rest in store.connection.execute(query, (sweep,))]
+    return [SweepCounts(State(state), *rest) for state, *rest in store.connection.execute(query, (sweep,))]
 
 
 def first_failures(store: Store, sweep: int, specs: Collection[int], limit: int) -> list[int]:

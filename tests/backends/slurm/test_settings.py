@@ -1,6 +1,6 @@
 import pytest
 
-from gflow.backends.slurm.places import Login, Places
+from gflow.backends.slurm.cluster_paths import ClusterPaths, Login
 from gflow.backends.slurm.settings import Cluster
 
 
@@ -21,7 +21,7 @@ def test_a_wrong_key_is_named(lab, line, words):
 
 def test_the_longest_mapping_of_whole_names_wins():
     cluster = Cluster(paths={"~": "~", "/data/": "/scratch/%u", "/data/sets": "/sets"})
-    places = Places(cluster, Login("u1", "/home/u1"), Login("far1", "/users/far1"), "instance")
+    places = ClusterPaths(cluster, Login("u1", "/home/u1"), Login("far1", "/users/far1"), "instance")
     paths = ["/home/u1/a", "/data", "/data/sets/b", "/data/sets2", "/database", "data/c"]
     assert list(map(places.there, paths)) == [
         "/users/far1/a", "/scratch/far1", "/sets/b", "/scratch/far1/sets2", "/database", "data/c",

@@ -1,8 +1,8 @@
 import pytest
 
-from gflow.cli.gbatch.values import parse_array
+from gflow.cli.gbatch.sweep import parse_array
 from gflow.model.errors import Invalid, TooLarge
-from gflow.model.parameters import parse_param
+from gflow.model.text.parameters import parse_param
 
 
 @pytest.mark.parametrize(

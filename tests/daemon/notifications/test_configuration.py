@@ -1,9 +1,9 @@
 import pytest
 
 from gflow.config.sources import Config
-from gflow.daemon import settings
-from gflow.daemon.notifications.courier import backoff_secs
+from gflow.daemon.notifications.delivery_queue import backoff_secs
 from gflow.daemon.notifications.settings import MailSettings
+from gflow.daemon.setup import settings
 from gflow.model.errors import Invalid
 
 HOOK = {"url": "https://hooks.example.org/t0ken"}

@@ -8,28 +8,27 @@ import re
 import signal
 import socket
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
 
 import msgspec
 
 from gflow import sockets
-from gflow.backends.interface import OnEnding
+from gflow.backends.interface import Backend, OnEnding
 from gflow.backends.local import orphans, plans, ports
-from gflow.backends.local.nursery import Nursery
-from gflow.backends.local.protocol import RUN_VARIABLE, Message, Plan, encode
+from gflow.backends.local.launcher_client import LauncherClient
+from gflow.backends.local.protocol import RUN_VARIABLE, Message, RunPlan, encode
 from gflow.backends.local.record import read_record
-from gflow.backends.local.tmux import Home, Sessions
-from gflow.config import premises
+from gflow.backends.local.tmux import Sessions, TmuxServer
+from gflow.config import permissions
 from gflow.config.paths import StateDir
 from gflow.machine import host, systemd
-from gflow.machine.errands import is_another
+from gflow.machine.background import BackgroundTasks, in_own_thread
 from gflow.machine.logins import Lingering
-from gflow.machine.threads import in_own_thread
+from gflow.machine.run_as import is_another
 from gflow.model.gpus import Machine
 from gflow.model.job import Audience, Ending, Job, Stop
-from gflow.model.text import printable, to_bytes
+from gflow.model.text.encoding import printable, to_bytes
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +61,7 @@ class _Run:
         self.job_id, self.number, self.name, self.uid = job.id, job.run, job.name, job.spec.uid
         self.path, self.mark, self.grace = path, mark, grace
         self.auto_close = job.spec.auto_close
-        self.tmux_home = Home(job.spec.uid, None) if is_another(job.spec.uid) else None
+        self.tmux_home = TmuxServer(job.spec.uid, None) if is_another(job.spec.uid) else None
         self.shepherd: int | None = None
         self.port: int | None = None
         self.writer: asyncio.StreamWriter | None = None
@@ -82,7 +81,7 @@ class _Run:
             self.writer.write(encode(message))
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     def __init__(
         self,
         state: StateDir,
@@ -100,10 +99,10 @@ class LocalBackend:
         """For each uid, when the first and the last of an unbroken series failed."""
         self._launching = 0
         self._sessions = Sessions() if options.tmux else None
-        self._nursery = Nursery(state.daemon_output, options.max_grace_secs)
-        self._nursery.open()
+        self._launcher = LauncherClient(state.daemon_output, options.max_grace_secs)
+        self._launcher.open()
         self._runs: dict[int, _Run] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
 
     async def wind_down(self) -> None:
         """Before a stop. Finishes the launches that are under way, which a reboot would otherwise take for lost."""
@@ -113,13 +112,11 @@ class LocalBackend:
         await self._lingering.release(self._owners(), after_secs=0)
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        self._nursery.close()
+        self._tasks.close()
+        self._launcher.close()
 
-    @property
     def cgroup_versions(self) -> dict[str, int]:
-        return self._nursery.cgroup_versions
+        return self._launcher.cgroup_versions
 
     def supervisors(self) -> dict[int, int]:
         return {run.shepherd: run.job_id for run in self._runs.values() if run.shepherd}
@@ -141,7 +138,7 @@ class LocalBackend:
         run.tmux_home = run.tmux_home and run.tmux_home._replace(directory=variables.get("TMUX_TMPDIR"))
         self._runs[job.id] = run
         self._launching += 1
-        self._spawn(self._begin(run, plan))
+        self._tasks.start(self._begin(run, plan), on_failure=lambda: self._keep_following(run))
 
     def terminate(self, job: Job) -> None:
         if run := self._runs.get(job.id):
@@ -175,9 +172,9 @@ class LocalBackend:
                 self.retime(job)
                 if job.stop is not None:
                     self.terminate(job)
-                self._spawn(self._mind(run))
-                self._spawn(self._lingering.keep(run.uid))
-        self._spawn(self._release_accounts())
+                self._keep_following(run)
+                self._tasks.start(self._lingering.keep(run.uid))
+        self._tasks.keep_running(self._release_accounts)
 
     def forget(self, job_id: int, run: int) -> None:
         for suffix in ("sock", "record", "pending", "script"):
@@ -188,11 +185,6 @@ class LocalBackend:
         name = f"{job.id}.{job.run}"
         grace = job.spec.grace_or(self._options.grace_secs)
         return _Run(job, os.path.join(self._state.runs, name), f"{self._instance}.{name}", grace)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
     def _owners(self) -> set[int]:
         return {run.uid for run in self._runs.values()}
@@ -210,10 +202,10 @@ class LocalBackend:
     def _mark_pending(self, run: _Run) -> None:
         if not os.access(self._state.runs, os.F_OK):  # somebody has tidied up
             self._state.create()
-            premises.prepare(self._state)
+            permissions.prepare(self._state)
         os.close(os.open(f"{run.path}.pending", os.O_WRONLY | os.O_CREAT, 0o600))
 
-    async def _begin(self, run: _Run, plan: Plan) -> None:
+    async def _begin(self, run: _Run, plan: RunPlan) -> None:
         try:
             await self._lingering.keep(run.uid)
             if await self._is_shutting_down():
@@ -228,13 +220,13 @@ class LocalBackend:
             return
         if self._sessions and plan["terminal"] == "own":
             where = {"socket": f"{run.path}.sock", "log": plan["log"] or "", "directory": plan["directory"]}
-            self._spawn(self._sessions.open(run.name, where, run.tmux_home))  # type: ignore[arg-type]
+            self._tasks.start(self._sessions.open(run.name, where, run.tmux_home))  # type: ignore[arg-type]
         if message := await self._listen(run, *handed_over):
             await self._conclude(run, message)
         else:
-            await self._mind(run, pause_secs=_RETRY_SECS)
+            await self._follow(run, pause_secs=_RETRY_SECS)
 
-    async def _hand_over(self, run: _Run, plan: Plan) -> tuple[socket.socket, bytes] | None:
+    async def _hand_over(self, run: _Run, plan: RunPlan) -> tuple[socket.socket, bytes] | None:
         """The connection to the shepherd and the part of the plan that is still to be sent, or None if it failed."""
         unsent = encode(plan)
         try:
@@ -244,21 +236,26 @@ class LocalBackend:
                 if plan["owner"] is not None and plan["terminal"] == "own":  # only now, so that ours is the first
                     os.chown(f"{run.path}.sock", plan["owner"], -1)
                 unsent = unsent[connection.send(unsent, socket.MSG_DONTWAIT) :]  # so that the shepherd need not wait
-                await self._nursery.hand_over(listener)
+                await self._launcher.hand_over(listener)
                 on_failure.pop_all()
         except OSError as error:
             log.error("Cannot launch job %d, which goes back to the queue: %s", run.job_id, error)
             return None
         return connection, unsent
 
-    async def _mind(self, run: _Run, pause_secs: float = 0) -> None:
+    def _keep_following(self, run: _Run) -> None:
+        self._tasks.keep_running(lambda: self._follow(run))
+
+    async def _follow(self, run: _Run, pause_secs: float = 0) -> None:
+        if self._runs.get(run.job_id) is not run:  # it has been reported
+            return
         while True:
             try:
                 message = await self._listen(run, sockets.connect_unix(f"{run.path}.sock"))
             except ConnectionRefusedError:
                 break
             except FileNotFoundError:
-                await self._outlast(run)
+                await self._wait_without_socket(run)
                 break
             except OSError as error:  # says nothing about the run, so nothing is concluded
                 log.error("Cannot reach the shepherd of job %d: %s", run.job_id, error)
@@ -282,7 +279,7 @@ class LocalBackend:
             await asyncio.sleep(pause_secs)  # whatever kept it from beginning may last
             self._report(run, Ending(at=time.time(), began=False))
 
-    async def _outlast(self, run: _Run) -> None:
+    async def _wait_without_socket(self, run: _Run) -> None:
         """Lets a run whose socket was removed end by itself, unless it is to stop. Its shepherd records it anew."""
         while "stop" not in run.orders and (left := await in_own_thread(lambda: orphans.find(run.mark, {}))):
             while "stop" not in run.orders and any(map(host.is_alive, left)):  # noqa: ASYNC110
@@ -338,7 +335,7 @@ class LocalBackend:
         del self._runs[run.job_id]
         self._on_ending(run.job_id, run.number, ending)
         if self._sessions and run.auto_close and ending.exit_code == 0 and not (ending.stopped or ending.timed_out):
-            self._spawn(self._sessions.close(run.name, run.tmux_home))
+            self._tasks.start(self._sessions.close(run.name, run.tmux_home))
 
 
 def _end_if_stuck(run: _Run) -> None:

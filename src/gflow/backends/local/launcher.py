@@ -13,9 +13,10 @@ import socket
 import sys
 import traceback
 
-from gflow.backends.local import descendants, shepherd, shutdown
 from gflow.backends.local.protocol import encode
-from gflow.machine import cgroups, open_files
+from gflow.backends.local.shepherd import descendants, shutdown, supervision
+from gflow.machine import open_files
+from gflow.machine.isolation import cgroups
 
 _KEEP_IDLE_SECS = 0.5
 _MOST_IDLE = 16
@@ -51,7 +52,7 @@ class _Launcher:
         self._offers, self._offering = socket.socketpair(type=socket.SOCK_DGRAM)
         self._offering.setblocking(False)
         self._idle: list[socket.socket] = []
-        """Closing one sends its shepherd home."""
+        """Closing one makes its shepherd exit."""
 
     def run(self) -> None:
         while True:
@@ -97,7 +98,7 @@ class _Launcher:
             while listener is not None:
                 os.umask(umask)
                 with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, listener) as listening:
-                    if not shepherd.mind(listening, self._parents, wake_up, self._shutdown):
+                    if not supervision.supervise(listening, self._parents, wake_up, self._shutdown):
                         break
                 for low, high in zip(kept, (*kept[1:], _MOST_DESCRIPTORS), strict=True):
                     os.closerange(low + 1, high)

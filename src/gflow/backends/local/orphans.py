@@ -7,8 +7,8 @@ from os import getpid, getsid
 import psutil
 
 from gflow.backends.local.protocol import RUN_VARIABLE, Message
-from gflow.machine import cgroups
 from gflow.machine.host import is_alive
+from gflow.machine.isolation import cgroups
 
 _LOOK_EVERY_SECS = 0.05
 

@@ -4,14 +4,15 @@ import os
 import re
 from typing import NamedTuple
 
-from gflow.backends.local.protocol import RUN_VARIABLE, Limits, Plan, Script
-from gflow.machine import host, oom
-from gflow.machine.errands import is_another
+from gflow.backends.local.protocol import RUN_VARIABLE, RunLimits, RunPlan, Script
+from gflow.machine import host
+from gflow.machine.isolation import oom
+from gflow.machine.run_as import is_another
 from gflow.model import slurm_names
 from gflow.model.gpus import Machine
 from gflow.model.job import Job
-from gflow.model.shell import fill_command, fill_text, fill_texts, placeholders, plain_words
-from gflow.model.text import from_bytes
+from gflow.model.text.encoding import from_bytes
+from gflow.model.text.shell import fill_command, fill_text, fill_texts, placeholders, plain_words
 
 _PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT")
 _OUR_PORT = "GFLOW_MASTER_PORT"
@@ -142,7 +143,7 @@ def starts_its_log(job: Job) -> bool:
     return job.redone_from is None and names_its_task and (task.command is None or "a" in fields)
 
 
-def limits_for(job: Job, machine: Machine, mark: str, options: Options) -> Limits:
+def limits_for(job: Job, machine: Machine, mark: str, options: Options) -> RunLimits:
     spec, own = job.spec, job.gpu_ids or ()
     can_hide = options.isolate_gpus and all(gpu.minor is not None for gpu in machine.gpus)
     nodes = {gpu.index: f"/dev/nvidia{gpu.minor}" for gpu in machine.gpus} if can_hide else {}
@@ -164,9 +165,9 @@ def plan_for(
     script_text: bytes | None,
     run_path: str,
     logs: str,
-    limits: Limits,
+    limits: RunLimits,
     options: Options,
-) -> Plan:
+) -> RunPlan:
     spec = job.spec
     owner = spec.uid if is_another(spec.uid) else None
     script: Script | None = None

@@ -4,7 +4,7 @@ Shepherds outlive upgrades of the daemon, so messages and records may gain keys 
 An older daemon may start a newer launcher, so the keys that a plan has gained are optional.
 
 The daemon makes a run's listening socket, connects to it, hands the listener to the launcher and sends the plan. From
-then on a connection to that socket succeeds exactly as long as someone could still start or is still minding the run.
+then on a connection to that socket succeeds exactly as long as someone supervises the run, or could still start it.
 Once it is refused, the run's files are final. An ending in the record means that it is over. The `.pending` file is
 made before the run is committed, and the shepherd removes it before it starts anything. Only while that file is there
 is it certain that the job never began.
@@ -33,7 +33,7 @@ class Script(TypedDict):
     """Where a copy can go if the script's own directory will not take one."""
 
 
-class Limits(TypedDict):
+class RunLimits(TypedDict):
     cgroup: str
     memory_mb: int | None
     cores: list[int]
@@ -43,7 +43,7 @@ class Limits(TypedDict):
     resource_limits: NotRequired[dict[str, int]]
 
 
-class Plan(TypedDict):
+class RunPlan(TypedDict):
     record: str
     directory: str
     environment: dict[str, str]
@@ -69,10 +69,10 @@ class Plan(TypedDict):
     """The account to run as, if that is not the daemon's."""
     login: bool
     """The environment is laid over that of a login shell."""
-    limits: Limits
+    limits: RunLimits
 
 
-def encode(message: Message | Plan) -> bytes:
+def encode(message: Message | RunPlan) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 

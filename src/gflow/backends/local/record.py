@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import suppress
 
-from gflow.backends.local.protocol import Message, Plan, encode
+from gflow.backends.local.protocol import Message, RunPlan, encode
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -21,10 +21,10 @@ def read_record(path: str) -> Message:
     return record
 
 
-class Record:
+class RunRecord:
     """The shepherd's end. Making one claims the run, and fails if another has."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RunPlan) -> None:
         self._path = plan["record"]
         self._descriptor = os.open(self._path, _CREATE, 0o600)
         self.claim = {"shepherd": os.getpid(), "port": plan["environment"].get("GFLOW_MASTER_PORT")}

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from gflow.backends.local.viewer import View
 from gflow.interpreter import bare_command
-from gflow.machine import oom
 from gflow.machine.accounts import Account
-from gflow.model.text import printable
+from gflow.machine.isolation import oom
+from gflow.model.text.encoding import printable
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECS = 10
 
 
-class Home(NamedTuple):
+class TmuxServer(NamedTuple):
     """Whose tmux server it is, if not that of the daemon's account."""
 
     uid: int
@@ -28,10 +28,10 @@ class Home(NamedTuple):
 
 class Sessions:
     def __init__(self) -> None:
-        self._turns: defaultdict[Home | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._turns: defaultdict[TmuxServer | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         """One call at a time to each server, so that one which hangs delays only its owner's sessions."""
 
-    async def open(self, name: str, view: View, home: Home | None) -> None:
+    async def open(self, name: str, view: View, home: TmuxServer | None) -> None:
         # As hex, because tmux reads `#` and `;` in its arguments.
         viewer = [*bare_command("gflow.backends.local.viewer"), json.dumps(view).encode().hex()]
         window = ("-n", name, "--", *viewer)
@@ -43,12 +43,12 @@ class Sessions:
                     return
         log.warning("No tmux session for %s: %s", name, printable(complaint or ""))
 
-    async def close(self, name: str, home: Home | None) -> None:
+    async def close(self, name: str, home: TmuxServer | None) -> None:
         async with self._turns[home]:
             await asyncio.to_thread(_tmux, home, "kill-session", "-t", f"={name}")
 
 
-def _tmux(home: Home | None, *arguments: str) -> str | None:
+def _tmux(home: TmuxServer | None, *arguments: str) -> str | None:
     """Returns the complaint, if any."""
     identity: dict[str, Any] = {}
     try:

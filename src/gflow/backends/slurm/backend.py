@@ -4,21 +4,22 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
+from gflow.backends.interface import Backend
 from gflow.backends.local import plans
 from gflow.backends.slurm import logs, sender
-from gflow.backends.slurm.desk import Desk, Listeners
-from gflow.backends.slurm.follower import Follower
-from gflow.backends.slurm.line import Trouble
+from gflow.backends.slurm.cluster_monitor import ClusterMonitor
+from gflow.backends.slurm.cluster_shell import ClusterError
+from gflow.backends.slurm.owner_session import Listeners, OwnerSession
+from gflow.backends.slurm.poller import Poller
 from gflow.backends.slurm.run import Phase, Run
 from gflow.backends.slurm.settings import Cluster
-from gflow.backends.slurm.station import Station
 from gflow.config.paths import StateDir
+from gflow.machine.background import BackgroundTasks
 from gflow.model.job import Audience, Ending, Job
-from gflow.model.text import to_bytes
+from gflow.model.text.encoding import to_bytes
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +31,12 @@ _LOG_EVERY_SECS = 1.0
 class _Agent:
     """Acts for one owner on one cluster. Sending has its own task, so that a long upload delays no cancel."""
 
-    def __init__(self, desk: Desk) -> None:
-        self.desk, self.follower = desk, Follower(desk)
+    def __init__(self, session: OwnerSession) -> None:
+        self.session, self.poller = session, Poller(session)
         self.is_sending = self.is_following = False
 
 
-class SlurmBackend:
+class SlurmBackend(Backend):
     def __init__(
         self,
         clusters: Mapping[str, Cluster],
@@ -45,31 +46,28 @@ class SlurmBackend:
         waiting_owners: Callable[[str], Collection[int]],
     ) -> None:
         self._state, self._instance, self._listeners, self._waiting_owners = state, instance, listeners, waiting_owners
-        self._stations = {name: self._station(name, cluster) for name, cluster in clusters.items()}
+        self._monitors = {name: self._monitor(name, cluster) for name, cluster in clusters.items()}
         self._agents: dict[tuple[str, int], _Agent] = {}
         self._runs: dict[tuple[int, int], tuple[Run, _Agent]] = {}
         """Until their endings are stored."""
         self._fetching: dict[Run, asyncio.Task[None]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def prepare(self, job: Job) -> None:
-        pass
+        self._tasks = BackgroundTasks()
 
     def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None:
         run, agent = self._take(job, Phase.UNSENT)
         run.environment, run.script_text = environment, script_text
-        agent.desk.logs.set_aside_old(job)
+        agent.session.logs.set_aside_old(job)
         if not agent.is_sending:
             agent.is_sending = True
-            self._spawn(self._send(agent))
+            self._tasks.start(self._send(agent))
 
     def adopt(self, running: Sequence[Job], rebooted: bool) -> None:
         for job in running:
             assert job.remote is not None
-            if job.remote.cluster in self._stations:
+            if job.remote.cluster in self._monitors:
                 run, agent = self._take(job, Phase.IN_DOUBT if job.remote.id is None else Phase.ACCEPTED)
                 run.retime_is_due = True  # the cluster's files say whether it has the latest limit
-                agent.follower.poll_now()
+                agent.poller.poll_now()
                 self._wake(agent)
             elif job.stop is not None:
                 self.terminate(job)
@@ -79,16 +77,16 @@ class SlurmBackend:
                 self._listeners.on_seen(job.id, job.run, job.remote.id, reason, None)
 
     def terminate(self, job: Job) -> None:
-        if job.remote is not None and job.remote.cluster not in self._stations:
+        if job.remote is not None and job.remote.cluster not in self._monitors:
             error = f"cluster {job.remote.cluster} is no longer configured, so the job may go on there; use scancel"
             self._listeners.on_ending(job.id, job.run, Ending(at=time.time(), error=error, stopped=True))
         elif found := self._live(job):
             run, agent = found
             run.is_stopping = run.cancel_is_due = True
             if run.phase is Phase.UNSENT:
-                agent.desk.give_back(run)
+                agent.session.give_back(run)
             else:
-                agent.follower.hurry()
+                agent.poller.hurry()
                 self._wake(agent)
 
     def retime(self, job: Job) -> None:
@@ -106,66 +104,67 @@ class SlurmBackend:
     def forget(self, job_id: int, run: int) -> None:
         over, agent = self._runs.pop((job_id, run), (None, None))
         if over and agent and over.may_have_files and not over.log_is_lost:
-            agent.follower.litter.append(over.name)
+            agent.poller.stale_directories.append(over.name)
             self._wake(agent)
 
     def log_path(self, job: Job) -> bytes | None:
         copy = logs.copy_path(self._state.logs, job)
         if job.spec.output is None or os.path.exists(copy):
             return to_bytes(copy)
-        station = self._stations.get(job.remote.cluster) if job.remote else None
-        is_in_place = job.started_at is not None and not (station and logs.is_copied(job, station.cluster))
+        monitor = self._monitors.get(job.remote.cluster) if job.remote else None
+        is_in_place = job.started_at is not None and not (monitor and logs.is_copied(job, monitor.cluster))
         path = plans.log_path(job, self._state.logs) if is_in_place else None
         return None if path is None else to_bytes(path)
 
-    def supervisors(self) -> dict[int, int]:
-        return {}
-
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.close()
 
     async def check(self, caller: int) -> None:
-        """Finds out which clusters answer, where that is not known."""
-        await asyncio.gather(*(station.check(caller, _CHECK_PATIENCE_SECS) for station in self._stations.values()))
+        if not self._monitors:
+            return
+        await asyncio.gather(*(monitor.check(caller, _CHECK_PATIENCE_SECS) for monitor in self._monitors.values()))
         await asyncio.sleep(0)  # the engine's turn, to take in the news
 
     async def refresh_log(self, job: Job) -> None:
         """Brings our copy up to date for a reader, if the cluster answers soon. Readers share a fetch."""
         run, agent = self._live(job) or (None, None)
-        if run is None or agent is None or not run.has_started or agent.desk.station.fault:
+        if run is None or agent is None or not run.has_started or agent.session.monitor.fault:
             return
         if run not in self._fetching and time.monotonic() >= run.log_is_due_at:
-            self._fetching[run] = self._spawn(self._fetch_log(run, agent.desk))
+            self._fetching[run] = self._tasks.start(self._fetch_log(run, agent.session))
         if run in self._fetching:
             await asyncio.wait([self._fetching[run]], timeout=_LOG_PATIENCE_SECS)
 
-    async def _fetch_log(self, run: Run, desk: Desk) -> None:
-        pause = desk.station.cluster.poll_interval_secs
+    async def _fetch_log(self, run: Run, session: OwnerSession) -> None:
+        pause = session.monitor.cluster.poll_interval_secs
         try:
-            with suppress(Trouble):  # the next poll looks into it
-                while run.phase is Phase.ACCEPTED and await desk.logs.extend([run], await desk.places()):
+            with suppress(ClusterError):  # the next poll looks into it
+                while run.phase is Phase.ACCEPTED and await session.logs.extend([run], await session.paths()):
                     pass
                 pause = min(pause, _LOG_EVERY_SECS)
         finally:
             run.log_is_due_at = time.monotonic() + pause
             del self._fetching[run]
 
-    def _station(self, name: str, cluster: Cluster) -> Station:
+    def _monitor(self, name: str, cluster: Cluster) -> ClusterMonitor:
         def owners() -> set[int]:
-            present = (agent.desk.uid for (at, _), agent in self._agents.items() if at == name and agent.desk.runs)
+            present = (
+                agent.session.uid for (at, _), agent in self._agents.items() if at == name and agent.session.runs
+            )
             return {*present, *self._waiting_owners(name)}
 
         sockets = os.path.join(self._state.root, "ssh")
-        return Station(name, cluster, sockets, self._spawn, lambda fault: self._listeners.on_fault(name, fault), owners)
+        return ClusterMonitor(
+            name, cluster, sockets, self._tasks.start, lambda fault: self._listeners.on_fault(name, fault), owners
+        )
 
     def _take(self, job: Job, phase: Phase) -> tuple[Run, _Agent]:
         run, uid = Run(job, self._instance, phase), job.spec.uid
         if (run.cluster, uid) not in self._agents:
-            desk = Desk(self._stations[run.cluster], uid, self._instance, self._state.logs, self._listeners)
-            self._agents[run.cluster, uid] = _Agent(desk)
+            session = OwnerSession(self._monitors[run.cluster], uid, self._instance, self._state.logs, self._listeners)
+            self._agents[run.cluster, uid] = _Agent(session)
         agent = self._agents[run.cluster, uid]
-        agent.desk.runs[job.id] = run
+        agent.session.runs[job.id] = run
         self._runs[job.id, job.run] = run, agent
         return run, agent
 
@@ -174,36 +173,30 @@ class SlurmBackend:
         return found if found and found[0].phase is not Phase.OVER else None
 
     def _wake(self, agent: _Agent) -> None:
-        agent.follower.woken.set()
+        agent.poller.woken.set()
         if not agent.is_following:
             agent.is_following = True
-            self._spawn(self._follow(agent))
+            self._tasks.start(self._follow(agent))
 
     async def _send(self, agent: _Agent) -> None:
-        desk = agent.desk
-        while unsent := desk.in_phase(Phase.UNSENT):
+        session = agent.session
+        while unsent := session.in_phase(Phase.UNSENT):
             try:
-                await sender.send_next(desk)
+                await sender.send_next(session)
             except Exception as error:
-                log.exception("Jobs cannot be sent to cluster %s", desk.station.name)
+                log.exception("Jobs cannot be sent to cluster %s", session.monitor.name)
                 for run in unsent:
                     if run.phase is Phase.UNSENT:
-                        desk.fail(run, f"it could not be sent ({error!r})")
+                        session.fail(run, f"it could not be sent ({error!r})")
             self._wake(agent)
         agent.is_sending = False
 
     async def _follow(self, agent: _Agent) -> None:
-        station = agent.desk.station
-        while agent.desk.runs or agent.follower.litter:
+        monitor = agent.session.monitor
+        while agent.session.runs or agent.poller.stale_directories:
             try:
-                await agent.follower.take_turn()
+                await agent.poller.take_turn()
             except Exception:  # or the jobs would keep their state for ever
-                log.exception("Jobs on cluster %s cannot be followed", station.name)
-                await asyncio.sleep(station.pause_after(1))
+                log.exception("Jobs on cluster %s cannot be followed", monitor.name)
+                await asyncio.sleep(monitor.pause_after(1))
         agent.is_following = False
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task

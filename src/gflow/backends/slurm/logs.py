@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from gflow.backends.slurm import shell
-from gflow.backends.slurm.line import Line
-from gflow.backends.slurm.places import Places
+from gflow.backends.slurm.cluster_paths import ClusterPaths
+from gflow.backends.slurm.cluster_shell import ClusterShell
 from gflow.backends.slurm.run import Run
 from gflow.backends.slurm.settings import Cluster
-from gflow.machine.errands import is_another
+from gflow.machine.run_as import is_another
 from gflow.model.job import Job
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,8 @@ def copy_path(logs: str, job: Job) -> str:
 class LogCopies:
     """A copy's size says how far it has got, so nothing else needs to survive the daemon."""
 
-    def __init__(self, cluster: Cluster, line: Line, logs: str) -> None:
-        self._cluster, self._line, self._logs = cluster, line, logs
+    def __init__(self, cluster: Cluster, line: ClusterShell, logs: str) -> None:
+        self._cluster, self._shell, self._logs = cluster, line, logs
         self._copying = asyncio.Lock()
 
     def set_aside_old(self, job: Job) -> None:
@@ -49,15 +49,15 @@ class LogCopies:
         except OSError:
             return 0
 
-    async def extend(self, runs: Sequence[Run], places: Places) -> set[Run]:
+    async def extend(self, runs: Sequence[Run], paths: ClusterPaths) -> set[Run]:
         """Fetches the next part of each log in one call, and returns the runs that have more."""
         runs = [run for run in runs if run.has_started and not run.log_is_lost and is_copied(run.job, self._cluster)]
         if not runs:
             return set()
         async with self._copying:
             calls = "".join(shell.call("fetch_log", run.name, self.size(run.job)) for run in runs)
-            settings = shell.assign(runs=places.runs, budget=_BYTES_AT_ONCE)
-            facts = (await self._line.run(settings + calls, needs_slurm=False)).facts
+            settings = shell.assign(runs=paths.runs, budget=_BYTES_AT_ONCE)
+            facts = (await self._shell.run(settings + calls, needs_slurm=False)).facts
             fetched = [(run, facts[run.name]["data"]) for run in runs if "data" in facts[run.name]]
             await asyncio.to_thread(self._append, fetched)
         if not any(data for _, data in fetched):  # a log that cannot be read would have more for ever

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from gflow.backends.slurm.line import one_line
+from gflow.backends.slurm.cluster_shell import one_line
 from gflow.backends.slurm.run import TOKEN_PATTERN
 from gflow.model.job import Ending
 

@@ -7,14 +7,14 @@ from math import ceil
 from msgspec import structs
 
 from gflow.backends.local import plans
-from gflow.backends.local.program import SHELLS
+from gflow.backends.local.shepherd.program import SHELLS
 from gflow.backends.slurm import shell
-from gflow.backends.slurm.places import Places
+from gflow.backends.slurm.cluster_paths import ClusterPaths
 from gflow.backends.slurm.run import Run
 from gflow.backends.slurm.settings import Cluster
 from gflow.model.job import Job, Spec
-from gflow.model.shell import fill_text
-from gflow.model.text import from_bytes
+from gflow.model.text.encoding import from_bytes
+from gflow.model.text.shell import fill_text
 
 # These describe this machine's GPUs, or a Slurm job that the submitter was in.
 _LEFT_BEHIND = (
@@ -61,26 +61,26 @@ def sbatch_options(run: Run, cluster: Cluster) -> list[str]:
     return [*cluster.sbatch_options, *chosen, *_resources(run.job.spec), f"--job-name={run.slurm_name}"]
 
 
-def _variables(run: Run, submitted: dict[str, str], cluster: Cluster, places: Places) -> list[str]:
+def _variables(run: Run, submitted: dict[str, str], cluster: Cluster, paths: ClusterPaths) -> list[str]:
     job, spec = run.job, run.job.spec
     base = {name: value for name, value in submitted.items() if cluster.ssh is None or name in spec.exports}
     if "PYTHONPATH" in base:
-        base["PYTHONPATH"] = ":".join(places.there(entry, spec.snapshot) for entry in base["PYTHONPATH"].split(":"))
+        base["PYTHONPATH"] = ":".join(paths.there(entry, spec.snapshot) for entry in base["PYTHONPATH"].split(":"))
     on_one_node = structs.replace(job, spec=structs.replace(spec, cpus=ceil(spec.cpus / spec.nodes)))
     variables = plans.job_environment(on_one_node, base, run.mark, None)
     return [f"{name}={value}" for name, value in variables.items() if not name.startswith(_LEFT_BEHIND)]
 
 
-def _output(job: Job, pattern: bytes | None, places: Places) -> str | None:
+def _output(job: Job, pattern: bytes | None, paths: ClusterPaths) -> str | None:
     """A relative path stays so, since only the cluster knows whether a snapshot's source is there."""
-    return None if pattern is None else places.there(plans.output_name(job, from_bytes(pattern)), job.spec.snapshot)
+    return None if pattern is None else paths.there(plans.output_name(job, from_bytes(pattern)), job.spec.snapshot)
 
 
-def _program(job: Job, script_text: bytes | None, places: Places) -> str:
+def _program(job: Job, script_text: bytes | None, paths: ClusterPaths) -> str:
     spec = job.spec
     if spec.script is None and script_text is None:
         return shell.assign(_script=None, _script_text=None, _words=["bash", "-c", plans.shell_text(job), "bash"])
-    path = places.there(from_bytes(spec.script or b""), spec.snapshot)
+    path = paths.there(from_bytes(spec.script or b""), spec.snapshot)
     arguments = [fill_text(from_bytes(argument), job.parameters) for argument in spec.arguments]
     if not script_text:
         return shell.assign(_script=None, _script_text=None, _words=["bash", path, *arguments])
@@ -95,17 +95,17 @@ def _program(job: Job, script_text: bytes | None, places: Places) -> str:
     )
 
 
-def submission(run: Run, cluster: Cluster, places: Places, log_size: int) -> str:
+def submission(run: Run, cluster: Cluster, paths: ClusterPaths, log_size: int) -> str:
     """A call of login.sh's `submit`."""
     job, spec, warning = run.job, run.job.spec, run.job.spec.warning
     submitted = plans.base_environment(job, run.environment)
-    directory = places.there(from_bytes(spec.directory), spec.snapshot)
-    plan = _program(job, run.script_text, places) + shell.assign(
+    directory = paths.there(from_bytes(spec.directory), spec.snapshot)
+    plan = _program(job, run.script_text, paths) + shell.assign(
         _directory=directory,
         _umask=None if spec.umask is None else f"{spec.umask:03o}",
-        _outputs=places.there(plans.output_directory(job)),
-        _output=_output(job, spec.output, places),
-        _error=_output(job, spec.error_output, places),
+        _outputs=paths.there(plans.output_directory(job)),
+        _output=_output(job, spec.output, paths),
+        _error=_output(job, spec.error_output, paths),
         _truncates=plans.starts_its_log(job),
         _setup=cluster.setup,
         _conda=spec.conda_env,
@@ -114,6 +114,6 @@ def submission(run: Run, cluster: Cluster, places: Places, log_size: int) -> str
         _warning=warning and [signal_name(warning.signal), "main" if warning.main_only else "listeners"],
     )
     is_login = cluster.ssh is not None or plans.needs_login(job)
-    return shell.assign(variables=_variables(run, submitted, cluster, places), is_login=is_login) + shell.call(
+    return shell.assign(variables=_variables(run, submitted, cluster, paths), is_login=is_login) + shell.call(
         "submit", run.name, directory, log_size, time_limit(spec), plan, *sbatch_options(run, cluster)
     )

@@ -4,7 +4,7 @@ import os
 import shlex
 from functools import cache
 
-from gflow.model.text import to_bytes
+from gflow.model.text.encoding import to_bytes
 
 _ESCAPED = [chr(byte) if 32 <= byte < 127 and chr(byte) not in "'\\" else f"\\x{byte:02x}" for byte in range(256)]
 

@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from gflow.cli import program
 from gflow.cli.gbatch import directives
 from gflow.cli.gbatch.options import make_parser
-from gflow.cli.gbatch.tasks import Task, tasks_of
+from gflow.cli.gbatch.tasks import TaskValues, tasks_of
 from gflow.cli.gbatch.work import Work, work_of
 from gflow.cli.job_options import job_of
 from gflow.cli.parser import Parser
 from gflow.cli.submitting import submit
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.client.job_values import working_directory
 from gflow.model.notifications import ENDINGS
-from gflow.model.shell import fill_command, fill_text, join_words
-from gflow.model.text import printable, to_wire
+from gflow.model.text.encoding import printable, to_wire
+from gflow.model.text.shell import fill_command, fill_text, join_words
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -67,10 +67,10 @@ def _job(options: Namespace, work: Work, is_many: bool) -> Json:
     return job | {name: value for name, value in extras.items() if value is not None}
 
 
-def _show_dry_run(options: Namespace, work: Work, tasks: list[Task] | None) -> None:
+def _show_dry_run(options: Namespace, work: Work, tasks: list[TaskValues] | None) -> None:
     kind = "1 batch job" if tasks is None else f"{len(tasks)} {'array' if options.array else 'batch'} job(s)"
     print(f"Would submit {kind}:")
-    for number, task in enumerate(tasks or [Task()], 1):
+    for number, task in enumerate(tasks or [TaskValues()], 1):
         if work.text is None:
             what = fill_command(task.command or work.command, task.parameters)
         else:
@@ -81,10 +81,10 @@ def _show_dry_run(options: Namespace, work: Work, tasks: list[Task] | None) -> N
         print(f"  [{number}] {printable(what)} (GPUs: {options.gpus[0] if options.gpus else 0}{index})")
 
 
-def _submit(client: Client, options: Namespace, work: Work, job: Json, tasks: list[Json] | None) -> Json:
+def _submit(client: ApiClient, options: Namespace, work: Work, job: Json, tasks: list[Json] | None) -> Json:
     if not options.snapshot:
         return submit(client, job, tasks, dict(os.environb))
-    from gflow.cli.gbatch.frozen import submit_frozen
+    from gflow.cli.gbatch.in_snapshot import submit_frozen
 
     return submit_frozen(client, job, tasks, work.path)
 

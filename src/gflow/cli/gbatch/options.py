@@ -5,7 +5,7 @@ from gflow.cli.parser import Parser, integer
 from gflow.client.job_values import plain_text
 from gflow.model.errors import Invalid
 from gflow.model.notifications import JOB_EVENTS, is_address
-from gflow.model.units import parse_seconds
+from gflow.model.text.units import parse_seconds
 
 _EPILOG = """\
 examples:
@@ -45,7 +45,7 @@ def make_parser() -> Parser:
     parser = Parser(
         "gbatch",
         usage="gbatch [OPTIONS] COMMAND [ARGS...] | 'SHELL TEXT' | SCRIPT [ARGS...] | -",
-        description="Queue a job. Options end at the first word that is none.",
+        description="Queue a job. Put gbatch's options before the command. Everything after it goes to the command.",
         epilog=_EPILOG,
     )
     parser.add_common()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_FILE_LINES, MAX_JOBS_PER_SUBMISSION
-from gflow.model.parameters import NAME_RULE, check_bulk, excerpt, is_name
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
+from gflow.model.text.parameters import NAME_RULE, check_bulk, excerpt, is_name
 from gflow.model.textfile import decode_text
 
 MAX_PARAM_FILE_BYTES = 64 << 20

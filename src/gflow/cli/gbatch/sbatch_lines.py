@@ -4,8 +4,15 @@ from argparse import Namespace
 
 from gflow.cli import program
 from gflow.cli.slurm.arguments import Given
-from gflow.cli.slurm.job_options import HARMLESS, RESOURCES, asks_for_requeue, directive_lines, merged, read_directive
-from gflow.cli.slurm.resources import Resources, time_limit
+from gflow.cli.slurm.submit.job_options import (
+    HARMLESS,
+    RESOURCES,
+    asks_for_requeue,
+    directive_lines,
+    merged,
+    read_directive,
+)
+from gflow.cli.slurm.submit.resources import Resources, time_limit
 from gflow.model.errors import Invalid
 
 _QUIETLY = {

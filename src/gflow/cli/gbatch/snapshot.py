@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gflow.model.errors import Invalid, TooLarge
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 MAX_SNAPSHOT_BYTES = 2 << 30
 _MANIFEST = ".manifest"
@@ -21,7 +21,7 @@ _LEFT_OUT = (".git", "__pycache__")
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 
-class Snapshot(NamedTuple):
+class TreeCopy(NamedTuple):
     root: str
     source: str
     commit: str | None
@@ -41,7 +41,7 @@ class Snapshot(NamedTuple):
         return path
 
 
-def take_snapshot(directory: str, store: str) -> Snapshot:
+def take_snapshot(directory: str, store: str) -> TreeCopy:
     """Freezes the working tree that holds `directory` into a new private directory under `store`."""
     try:
         return _take(os.path.realpath(directory, strict=True), os.path.realpath(store))
@@ -53,14 +53,14 @@ def take_snapshot(directory: str, store: str) -> Snapshot:
         ) from None
 
 
-def discard(snapshot: Snapshot) -> None:
+def discard(snapshot: TreeCopy) -> None:
     """Removes the snapshot, and nothing that it links to."""
     shutil.rmtree(snapshot.root, ignore_errors=True)
     with suppress(OSError):
         os.unlink(snapshot.root + _MANIFEST)
 
 
-def _take(directory: str, store: str) -> Snapshot:
+def _take(directory: str, store: str) -> TreeCopy:
     source = _working_tree(directory)
     commit = _git(source, "rev-parse", "--quiet", "--verify", "HEAD^{commit}", may_fail=True).strip()
     dirty, ignored = _status(source)
@@ -69,7 +69,7 @@ def _take(directory: str, store: str) -> Snapshot:
     _refuse_oversize(plan.sizes, source)
     os.makedirs(store, 0o700, exist_ok=True)
     root = tempfile.mkdtemp(prefix=os.path.basename(source)[:40] + "-", dir=store)
-    snapshot = Snapshot(root, source, commit or None, dirty)
+    snapshot = TreeCopy(root, source, commit or None, dirty)
     try:
         _build(plan, snapshot)
         os.makedirs(snapshot.locate(directory), exist_ok=True)
@@ -132,7 +132,7 @@ def _refuse_oversize(sizes: dict[str, int], source: str) -> None:
         )
 
 
-def _build(plan: _Plan, snapshot: Snapshot) -> None:
+def _build(plan: _Plan, snapshot: TreeCopy) -> None:
     def frozen(path: str) -> str:
         return os.path.join(snapshot.root, path[len(snapshot.source) :].lstrip("/"))
 

@@ -9,14 +9,14 @@ from argparse import Namespace
 from gflow.cli.gbatch.work import Work
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_FILE_LINES, MAX_JOBS_PER_SUBMISSION, MAX_NAME_BYTES, MAX_SUBMISSION_BYTES
-from gflow.model.shell import fill_text, placeholders
-from gflow.model.text import from_bytes, to_wire
+from gflow.model.text.encoding import from_bytes, to_wire
+from gflow.model.text.shell import fill_text, placeholders
 
 _INVISIBLE = r"[\x00-\x08\x0b-\x1f\xa0\u200b\u202f\ufeff]"
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 
 
-class Task:
+class TaskValues:
     __slots__ = ("command", "index", "parameters")
 
     def __init__(self, index: int | None = None, parameters: dict[str, str] | None = None, command: str = "") -> None:
@@ -36,25 +36,25 @@ class Task:
         return task
 
 
-def tasks_of(options: Namespace, work: Work) -> list[Task] | None:
+def tasks_of(options: Namespace, work: Work) -> list[TaskValues] | None:
     """None for a single job. An array's `%N` becomes `options.max_concurrent`."""
     is_sweep = options.param is not None or options.param_file is not None
     if is_sweep + (options.array is not None) + (options.commands is not None) > 1:
         raise Invalid("--array, --commands and --param (or --param-file) exclude each other; give one of them")
     if options.array is not None:
-        from gflow.cli.gbatch.values import parse_array
+        from gflow.cli.gbatch.sweep import parse_array
 
         indices, limit = parse_array(options.array)
         if options.max_concurrent is None:
             options.max_concurrent = limit
-        return list(map(Task, indices))
+        return list(map(TaskValues, indices))
     if is_sweep:
         from gflow.cli.gbatch.sweep import combinations
 
         used = placeholders(
             " ".join([work.command, *work.arguments, options.name_template or "", options.output or ""])
         )
-        return [Task(parameters=values) for values in combinations(options.param or (), options.param_file, used)]
+        return [TaskValues(parameters=values) for values in combinations(options.param or (), options.param_file, used)]
     return None if options.commands is None else _listed(options.commands)
 
 
@@ -67,8 +67,8 @@ def _fault_in(line: str) -> str | None:
     return stray and f"holds the invisible character {stray[0]!a}, as pasted or exported text may; type it again"
 
 
-def _listed(path: str) -> list[Task]:
-    from gflow.model.script import normalized
+def _listed(path: str) -> list[TaskValues]:
+    from gflow.model.text.files import normalized
 
     with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
         data = file.read(MAX_SUBMISSION_BYTES // 2 + 1)
@@ -91,4 +91,4 @@ def _listed(path: str) -> list[Task]:
         raise TooLarge(
             f"{origin} has {len(commands):,} commands, and the limit is {MAX_JOBS_PER_SUBMISSION:,}; split it"
         )
-    return [Task(index, command=command) for index, command in enumerate(commands, 1)]
+    return [TaskValues(index, command=command) for index, command in enumerate(commands, 1)]

@@ -5,9 +5,9 @@ import sys
 
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_SCRIPT_BYTES
-from gflow.model.script import normalized
-from gflow.model.shell import command_of, join_words
-from gflow.model.text import from_bytes
+from gflow.model.text.encoding import from_bytes
+from gflow.model.text.files import normalized
+from gflow.model.text.shell import command_of, join_words
 
 _MISTAKEN = {"list": "gqueue", "status": "gqueue, or gjob show ID", "log": "gjob log ID"}
 

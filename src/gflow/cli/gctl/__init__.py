@@ -114,9 +114,9 @@ _COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
     ("gpu-process ignore", "gpus.ignore", _add_process, "treat a GPU as if this process were not on it"),
     ("gpu-process unignore", "gpus.unignore", _add_process, "count the process again"),
     ("gpu-process list", "gpus.list_ignored", None, "list the ignored processes"),
-    ("set-limit", "pace.set_limit", _add_group_limit, "set how many jobs of a group run at once"),
-    ("drain", "pace.drain", None, "let running jobs end, and start no others"),
-    ("resume", "pace.resume", None, "start jobs again after drain"),
+    ("set-limit", "concurrency.set_limit", _add_group_limit, "set how many jobs of a group run at once"),
+    ("drain", "concurrency.drain", None, "let running jobs end, and start no others"),
+    ("resume", "concurrency.resume", None, "start jobs again after drain"),
     ("reserve create", "reservations.create", _add_new_reservation, "make a reservation"),
     ("reserve list", "reservations.list_all", _add_reservation_filters, "list reservations, or chart them"),
     ("reserve get", "reservations.get", _add_reservation_to_show, "print one reservation"),
@@ -128,8 +128,8 @@ _COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
     ("token create", "tokens.create", _add_new_token, "print a new token"),
     ("token list", "tokens.list_all", None, "list your tokens, or as an administrator everyone's"),
     ("token revoke", "tokens.revoke", _add_id, "make a token worthless"),
-    ("backup", "upkeep.backup", _add_backup, "copy the database while the daemon runs"),
-    ("prune", "upkeep.prune", _add_prune, "remove old jobs with their logs and snapshots"),
+    ("backup", "maintenance.backup", _add_backup, "copy the database while the daemon runs"),
+    ("prune", "maintenance.prune", _add_prune, "remove old jobs with their logs and snapshots"),
 )
 
 

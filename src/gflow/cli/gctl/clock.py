@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 from gflow.model.errors import Invalid
 from gflow.model.limits import MAX_UNIX_TIME
-from gflow.model.times import find_zone, parse_start
-from gflow.model.units import parse_duration
+from gflow.model.text.times import find_zone, parse_start
+from gflow.model.text.units import parse_duration
 
 
 def parse_length(text: str, what: str) -> int:

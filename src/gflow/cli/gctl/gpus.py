@@ -3,15 +3,15 @@
 from argparse import Namespace
 
 from gflow.cli import program
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid, NotFound
-from gflow.model.references import parse_indices
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
+from gflow.model.text.references import parse_indices
 
 _CAUTION = "jobs may start on a GPU beside an ignored process; it is ignored until it ends or gflowd restarts"
 
 
-def allow(client: Client, options: Namespace) -> None:
+def allow(client: ApiClient, options: Namespace) -> None:
     indices = None if options.gpus.strip().lower() == "all" else parse_indices(options.gpus)
     try:
         allowed = client.call("POST", "/gpus", {"allowed_indices": indices})["allowed_gpu_indices"]
@@ -23,7 +23,7 @@ def allow(client: Client, options: Namespace) -> None:
         print(f"GPU restriction updated: only GPUs {allowed} will be used")
 
 
-def show(client: Client, options: Namespace) -> None:
+def show(client: ApiClient, options: Namespace) -> None:
     info = client.call("GET", "/info")
     allowed = info["allowed_gpu_indices"]
     for gpu in info["gpus"]:
@@ -37,7 +37,7 @@ def show(client: Client, options: Namespace) -> None:
         program.warn([f"the GPUs cannot be read: {fault}"])
 
 
-def ignore(client: Client, options: Namespace) -> None:
+def ignore(client: ApiClient, options: Namespace) -> None:
     try:
         client.call("POST", "/gpu-processes/ignore", {"gpu_index": options.gpu, "pid": options.pid})
     except Invalid as error:
@@ -46,7 +46,7 @@ def ignore(client: Client, options: Namespace) -> None:
     print(f"Ignoring GPU process PID {options.pid} on GPU {options.gpu}")
 
 
-def unignore(client: Client, options: Namespace) -> None:
+def unignore(client: ApiClient, options: Namespace) -> None:
     try:
         client.call("POST", "/gpu-processes/unignore", {"gpu_index": options.gpu, "pid": options.pid})
     except NotFound as error:
@@ -54,7 +54,7 @@ def unignore(client: Client, options: Namespace) -> None:
     print(f"Removed GPU process ignore override for PID {options.pid} on GPU {options.gpu}")
 
 
-def list_ignored(client: Client, options: Namespace) -> None:
+def list_ignored(client: ApiClient, options: Namespace) -> None:
     processes = client.call("GET", "/gpu-processes")
     if not processes:
         print("No ignored GPU processes")

@@ -4,12 +4,12 @@ import sys
 from argparse import Namespace
 
 from gflow.cli import table
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.model.errors import GflowError
-from gflow.model.units import plural
+from gflow.model.text.units import plural
 
 
-def test(client: Client, options: Namespace) -> None:
+def test(client: ApiClient, options: Namespace) -> None:
     trials = client.call("POST", "/notifications/test", {"to": options.to})
     rows = [
         (t["name"], "ok" if t["ok"] else "FAILED", f"{t['seconds']:.2f}s", f"{t['pending']:,}", t["detail"])

@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 
 from gflow.cli import table
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid, NotFound
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def _quoted(name: str | None) -> str:
     return "" if name is None else f" '{printable(name)}'"
 
 
-def set_limits(client: Client, options: Namespace) -> None:
+def set_limits(client: ApiClient, options: Namespace) -> None:
     scope, name = _subject(options)
     limits = {field: getattr(options, field) for field in _LIMITS if getattr(options, field) is not None}
     if not limits:
@@ -45,7 +45,7 @@ def set_limits(client: Client, options: Namespace) -> None:
         print(f"  {field:<16} = {limit}")
 
 
-def remove(client: Client, options: Namespace) -> None:
+def remove(client: ApiClient, options: Namespace) -> None:
     scope, name = _subject(options)
     try:
         client.call("DELETE", "/quotas", query={"scope": scope, "name": name})
@@ -62,7 +62,7 @@ def _row(entry: Json) -> list[str]:
     return [entry["scope"], printable(entry["name"]), *map("{}/{}".format, used, limits)]
 
 
-def list_all(client: Client, options: Namespace) -> None:
+def list_all(client: ApiClient, options: Namespace) -> None:
     rows = [["SCOPE", "NAME", "JOBS", "GPUS", "QUEUED"], *map(_row, client.call("GET", "/quotas")["quotas"])]
     # gflow's widths, unless a cell needs more.
     name_width = max(16, *(table.width_of(row[1]) for row in rows))

@@ -9,11 +9,11 @@ from argparse import Namespace
 from gflow.cli import program, table
 from gflow.cli.gctl import timeline
 from gflow.cli.gctl.clock import Clock, parse_length
-from gflow.client.client import Client, seconds_of, wire_time
+from gflow.client.client import ApiClient, seconds_of, wire_time
 from gflow.model.errors import Invalid, NotFound
-from gflow.model.references import parse_indices
-from gflow.model.text import printable
-from gflow.model.units import plural
+from gflow.model.text.encoding import printable
+from gflow.model.text.references import parse_indices
+from gflow.model.text.units import plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _STATUSES = ("pending", "active", "completed", "cancelled")
 _WITH_ZONE = "%Y-%m-%d %H:%M:%S %Z"
 
 
-def _clock(client: Client, options: Namespace) -> Clock:
+def _clock(client: ApiClient, options: Namespace) -> Clock:
     return Clock(client.config.text("timezone") if options.timezone is None else options.timezone, time.time())
 
 
@@ -42,7 +42,7 @@ def _length(seconds: int) -> str:
     return " ".join(f"{count}{unit}" for count, unit in parts if count)
 
 
-def create(client: Client, options: Namespace) -> None:
+def create(client: ApiClient, options: Namespace) -> None:
     clock = _clock(client, options)
     start = clock.read_exactly(options.start, "start time")
     request = {
@@ -65,14 +65,14 @@ def create(client: Client, options: Namespace) -> None:
     program.warn(reply.get("warnings", ()))
 
 
-def _bar(reservation: Json) -> timeline.Bar:
+def _bar(reservation: Json) -> timeline.ChartBar:
     count, indices = reservation["gpu_spec"].get("count"), reservation["gpu_spec"].get("indices")
     gpus = f"GPU{'s' * (len(indices) > 1)} {_gpus(reservation)}" if indices else f"any {plural(count, 'GPU')}"
     label = f"{reservation['id']} {printable(reservation['user'])}"
-    return timeline.Bar(label, gpus, reservation["status"], *_period(reservation))
+    return timeline.ChartBar(label, gpus, reservation["status"], *_period(reservation))
 
 
-def list_all(client: Client, options: Namespace) -> None:
+def list_all(client: ApiClient, options: Namespace) -> None:
     if options.status not in (None, *_STATUSES):
         raise Invalid(f"Invalid status {options.status!r}; use {', '.join(_STATUSES)}")
     clock = _clock(client, options)
@@ -91,7 +91,7 @@ def list_all(client: Client, options: Namespace) -> None:
         sys.stdout.write(table.render([["ID", "USER", "GPUS", "START", "END", "STATUS"], *rows]))
 
 
-def _call_on_one(client: Client, method: str, reservation_id: int) -> Json:
+def _call_on_one(client: ApiClient, method: str, reservation_id: int) -> Json:
     try:
         reply: Json = client.call(method, f"/reservations/{reservation_id}")
     except (Invalid, NotFound) as error:
@@ -99,7 +99,7 @@ def _call_on_one(client: Client, method: str, reservation_id: int) -> Json:
     return reply
 
 
-def get(client: Client, options: Namespace) -> None:
+def get(client: ApiClient, options: Namespace) -> None:
     clock = _clock(client, options)
     reservation = _call_on_one(client, "GET", options.id)
     start, end = _period(reservation)
@@ -118,6 +118,6 @@ def get(client: Client, options: Namespace) -> None:
     print("Reservation Details:", *(f"  {key}={value}" for key, value in details.items()), sep="\n")
 
 
-def cancel(client: Client, options: Namespace) -> None:
+def cancel(client: ApiClient, options: Namespace) -> None:
     _call_on_one(client, "DELETE", options.id)
     print(f"Reservation {options.id} cancelled successfully.")

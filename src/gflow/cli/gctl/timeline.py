@@ -8,7 +8,7 @@ from gflow.cli import table
 from gflow.cli.gctl.clock import Clock, parse_length
 from gflow.cli.parser import UsageError
 from gflow.model.errors import Invalid
-from gflow.model.units import plural
+from gflow.model.text.units import plural
 
 _CELLS = 60
 _HOUR, _DAY = 3600, 86400
@@ -20,7 +20,7 @@ _MINUTE = "%Y-%m-%d %H:%M"
 Window = tuple[float, float]
 
 
-class Bar(NamedTuple):
+class ChartBar(NamedTuple):
     label: str
     gpus: str
     status: str
@@ -71,7 +71,7 @@ def _ticks(clock: Clock, start: float, end: float) -> Iterator[tuple[float, str]
             yield moment, clock.show(moment, "%m-%d %H:%M" if step < _DAY else "%Y-%m-%d")
 
 
-def chart(bars: list[Bar], clock: Clock, window: Window | None) -> str:
+def chart(bars: list[ChartBar], clock: Clock, window: Window | None) -> str:
     now = clock.now
     # By itself it reaches to the last end, but not so far that next week's bars shrink to nothing.
     start, end = window or (now, min(max(now + _DAY, *(bar.end for bar in bars)), now + 14 * _DAY))

@@ -4,12 +4,12 @@ import sys
 from argparse import Namespace
 
 from gflow.cli import table
-from gflow.client.client import Client, seconds_of
-from gflow.model.text import printable
-from gflow.model.times import format_local
+from gflow.client.client import ApiClient, seconds_of
+from gflow.model.text.encoding import printable
+from gflow.model.text.times import format_local
 
 
-def create(client: Client, options: Namespace) -> None:
+def create(client: ApiClient, options: Namespace) -> None:
     made = client.call("POST", "/tokens", {"user": options.user, "label": options.label or ""})
     print(made["token"], flush=True)
     print(
@@ -19,7 +19,7 @@ def create(client: Client, options: Namespace) -> None:
     )
 
 
-def list_all(client: Client, options: Namespace) -> None:
+def list_all(client: ApiClient, options: Namespace) -> None:
     rows = [
         [str(token["id"]), token["user"], format_local(seconds_of(token["created_at"])), token["label"]]
         for token in client.call("GET", "/tokens")
@@ -27,6 +27,6 @@ def list_all(client: Client, options: Namespace) -> None:
     sys.stdout.write(table.render([["ID", "USER", "CREATED", "LABEL"], *rows], gap=2) if rows else "No tokens.\n")
 
 
-def revoke(client: Client, options: Namespace) -> None:
+def revoke(client: ApiClient, options: Namespace) -> None:
     token = client.call("DELETE", f"/tokens/{options.id}")
     print(f"Token {token['id']} of {printable(token['user'])} is revoked.")

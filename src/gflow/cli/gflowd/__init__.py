@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from gflow.cli import program
-from gflow.cli.gflowd import importing, life_cycle, restoring
+from gflow.cli.gflowd import life_cycle, saved_state
 from gflow.cli.gflowd.overrides import CONFIG_FLAGS, add_overrides
 from gflow.cli.parser import Parser, integer
 
@@ -57,8 +57,14 @@ def _parser() -> Parser:
         ("init", [], _later("init", "run"), _add_init_options, "write a configuration file"),
         ("service", [], None, _add_service_commands, "have systemd run it"),
         ("move-here", [], life_cycle.move_here, None, "take over the queue of a machine that was renamed or replaced"),
-        ("restore", [], restoring.run, restoring.add_options, "put a backup in the place of the database"),
-        ("import", [], importing.run, importing.add_options, "take over the saved state of gflow"),
+        (
+            "restore",
+            [],
+            saved_state.restore,
+            saved_state.add_restore_options,
+            "put a backup in the place of the database",
+        ),
+        ("import", [], saved_state.import_state, saved_state.add_import_options, "take over the saved state of gflow"),
     ):
         command = commands.add_parser(name, aliases=aliases, help=summary, description=summary)
         command.add_common(verbosity=True, config_flags=CONFIG_FLAGS)

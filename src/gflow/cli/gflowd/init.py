@@ -16,9 +16,9 @@ from gflow.client import daemon_control
 from gflow.config import paths
 from gflow.config.sources import DEFAULT_HOST, DEFAULT_PORT, NO_TOKENS
 from gflow.model.errors import Conflict, Invalid
-from gflow.model.references import parse_indices
-from gflow.model.text import printable
-from gflow.model.units import is_count
+from gflow.model.text.encoding import printable
+from gflow.model.text.references import parse_indices
+from gflow.model.text.units import is_count
 
 
 class _Key(NamedTuple):

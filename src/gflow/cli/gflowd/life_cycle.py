@@ -12,18 +12,18 @@ from gflow.cli import program
 from gflow.cli.gflowd import systemd
 from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
 from gflow.client import daemon_control
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.client.transport import ConnectionLost, NoDaemon
-from gflow.config import hosts, lock, paths, premises, units
+from gflow.config import hosts, lock, paths, permissions, units
 from gflow.config.paths import UNIT_NAME, StateDir
 from gflow.config.sources import NO_TOKENS
 from gflow.config.units import Installed
 from gflow.model.errors import Conflict, Invalid, NotFound, Unavailable
-from gflow.model.text import printable
-from gflow.model.units import format_span
+from gflow.model.text.encoding import printable
+from gflow.model.text.units import format_span
 
 
-def _client(options: Namespace) -> Client:
+def _client(options: Namespace) -> ApiClient:
     """These commands ask how things stand, so they do not wait for a daemon to come back."""
     client = program.client_for(options)
     client.transport.wait_secs = 0
@@ -92,7 +92,7 @@ def stop(options: Namespace) -> int:
     unit = _unit_to_stop(options)
     _stop(unit)
     if os.path.isdir((state := StateDir()).root) and lock.holder(state) is None:
-        premises.remove_sockets(state)
+        permissions.remove_sockets(state)
     return 0
 
 
@@ -104,7 +104,7 @@ def _stop(unit: Installed | None) -> None:
     print("gflowd stopped.")
 
 
-def _check_has_tokens(client: Client) -> None:
+def _check_has_tokens(client: ApiClient) -> None:
     """So that a working daemon is not stopped for one that would refuse to start."""
     if not sockets.is_loopback(client.config.host):
         with suppress(Unavailable, NotFound):

@@ -3,7 +3,7 @@
 from argparse import SUPPRESS, Namespace
 
 from gflow.cli.parser import Parser, integer
-from gflow.model.references import parse_indices
+from gflow.model.text.references import parse_indices
 
 CONFIG_FLAGS = ("-c", "--config")
 _NAMES = ("gpus", "gpu_allocation_strategy", "gpu_poll_interval_secs")

@@ -20,7 +20,7 @@ from gflow.config import paths
 from gflow.config.sources import system_port
 from gflow.config.units import SYSTEM_START_ADVICE, Installed, lingers, system_unit_for
 from gflow.model.errors import Conflict, Forbidden, Invalid, Unavailable
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 _CARRIED = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "PATH", "LD_LIBRARY_PATH", "GFLOW_TIMEZONE")
 _MAY_BE_SECRET = "GFLOW_(NOTIFICATIONS__(?!ENABLED$)|.*__(TOKEN|PASSWORD)$)"

@@ -7,7 +7,7 @@ import subprocess
 import time
 
 from gflow.cli.program import warn
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock, units
 from gflow.config.paths import UNIT_NAME, StateDir
@@ -56,7 +56,7 @@ class Manager:
                 config = Config(config_file)
                 config.add("the unit", ["daemon", "port"], holder.port)
                 try:
-                    Client(config).call("GET", "/status")
+                    ApiClient(config).call("GET", "/status")
                     return
                 except (NoDaemon, ConnectionLost):
                     pass

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from gflow.config import paths
 from gflow.config.units import MARK, NEEDED_BY_JOBS, VERSION
 from gflow.interpreter import module_command
-from gflow.model.text import to_bytes
+from gflow.model.text.encoding import to_bytes
 
 NAME = paths.UNIT_NAME
 

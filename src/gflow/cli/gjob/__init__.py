@@ -11,7 +11,7 @@ from gflow.cli.job_options import gpu_request, start_time
 from gflow.cli.parser import Parser, integer
 from gflow.client.job_values import dependency_list, plain_text
 from gflow.model.states import parse_states
-from gflow.model.units import parse_duration, parse_memory
+from gflow.model.text.units import parse_duration, parse_memory
 
 _IDS = "such as 7, 1-3,5, @ or sweep:12"
 

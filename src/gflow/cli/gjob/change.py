@@ -7,10 +7,10 @@ from argparse import Namespace
 from math import ceil
 
 from gflow.cli import program
-from gflow.client.client import Client, seconds_of, wire_duration
+from gflow.client.client import ApiClient, seconds_of, wire_duration
 from gflow.model.errors import Invalid
-from gflow.model.text import printable, to_wire
-from gflow.model.units import format_duration, format_memory
+from gflow.model.text.encoding import printable, to_wire
+from gflow.model.text.units import format_duration, format_memory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,12 +32,12 @@ _FIELDS = {
 }
 
 
-def hold(client: Client, options: Namespace) -> int:
+def hold(client: ApiClient, options: Namespace) -> int:
     return program.report_action(client.act("hold", options.ids), "Job {} put on hold.".format)
 
 
-def release(client: Client, options: Namespace) -> int:
-    from gflow.model.times import format_utc
+def release(client: ApiClient, options: Namespace) -> int:
+    from gflow.model.text.times import format_utc
 
     at = None if options.at is None else ceil(options.at)
     when = "" if at is None else format_utc(at, " (scheduled to start at %Y-%m-%d %H:%M:%S UTC)")
@@ -67,7 +67,7 @@ def _parameter(text: str) -> tuple[str, object]:
     return name.strip(), to_wire(value)
 
 
-def update(client: Client, options: Namespace) -> int:
+def update(client: ApiClient, options: Namespace) -> int:
     changes = _changes(options)
     if options.command is not None:
         changes["command"] = to_wire(options.command)
@@ -104,7 +104,7 @@ def _show_request(job: Json) -> None:
     print(*(printable(f"  {key}={value}") for key, value in lines.items() if value is not None), "", sep="\n")
 
 
-def redo(client: Client, options: Namespace) -> int:
+def redo(client: ApiClient, options: Namespace) -> int:
     reply = client.act(
         "redo", options.ids, changes=_changes(options), cascade=options.cascade, failed_only=options.failed
     )

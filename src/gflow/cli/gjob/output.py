@@ -6,16 +6,16 @@ import time
 from argparse import Namespace
 from collections.abc import Iterable
 
-from gflow.client.client import Client
-from gflow.model.references import parse_references
+from gflow.client.client import ApiClient
 from gflow.model.states import WAITING, State
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
+from gflow.model.text.references import parse_references
 
 _LINES_ON_ATTACH = 50
 _LOOK_EVERY_SECS = 0.2
 
 
-def _copy(client: Client, job_id: int, chunks: Iterable[bytes]) -> int:
+def _copy(client: ApiClient, job_id: int, chunks: Iterable[bytes]) -> int:
     written = 0
     for chunk in chunks:
         written += sys.stdout.buffer.write(chunk)
@@ -26,12 +26,12 @@ def _copy(client: Client, job_id: int, chunks: Iterable[bytes]) -> int:
     return 0
 
 
-def log(client: Client, options: Namespace) -> int:
+def log(client: ApiClient, options: Namespace) -> int:
     job_id = client.job(options.ids)["id"]
     return _copy(client, job_id, client.log(job_id, options.first, options.last, options.follow))
 
 
-def attach(client: Client, options: Namespace) -> int:
+def attach(client: ApiClient, options: Namespace) -> int:
     from gflow.cli import tmux
 
     job = client.job(options.ids)
@@ -48,7 +48,7 @@ def attach(client: Client, options: Namespace) -> int:
     return _copy(client, job["id"], client.log(job["id"], last=_LINES_ON_ATTACH, follow=True))
 
 
-def wait(client: Client, options: Namespace) -> int:
+def wait(client: ApiClient, options: Namespace) -> int:
     from gflow.cli.waiting import wait_for
 
     parse_references(options.ids)

@@ -4,12 +4,12 @@ import sys
 from argparse import Namespace
 
 from gflow.cli import tmux
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.model.states import ENDED, State
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 
-def _wanted(client: Client, options: Namespace, open_now: set[str]) -> set[str]:
+def _wanted(client: ApiClient, options: Namespace, open_now: set[str]) -> set[str]:
     if options.all:
         running = {job["run_name"] for job in client.jobs(state=State.RUNNING)}
         return {name for name in open_now if name.startswith("gjob-")} - running
@@ -20,7 +20,7 @@ def _wanted(client: Client, options: Namespace, open_now: set[str]) -> set[str]:
     return {job["run_name"] for job in jobs if job["started_at"] and (options.pattern or "") in job["run_name"]}
 
 
-def close(client: Client, options: Namespace) -> int:
+def close(client: ApiClient, options: Namespace) -> int:
     open_now = tmux.session_names()
     wanted = _wanted(client, options, open_now)
     closed = [name for name in sorted(wanted & open_now) if tmux.close_session(name)]

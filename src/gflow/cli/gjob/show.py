@@ -6,13 +6,13 @@ import time
 from argparse import Namespace
 
 from gflow.cli.selecting import jobs_named
-from gflow.client.client import Client, run_time, seconds_of
+from gflow.client.client import ApiClient, run_time, seconds_of
 from gflow.model.errors import TooLarge
-from gflow.model.references import format_ids
-from gflow.model.shell import fill_command, join_words
 from gflow.model.states import SHORT
-from gflow.model.text import printable
-from gflow.model.units import format_duration, format_memory
+from gflow.model.text.encoding import printable
+from gflow.model.text.references import format_ids
+from gflow.model.text.shell import fill_command, join_words
+from gflow.model.text.units import format_duration, format_memory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -180,14 +180,14 @@ def _describe(job: Json, now: float) -> str:
     return "\n\n".join(blocks)
 
 
-def show(client: Client, options: Namespace) -> int:
+def show(client: ApiClient, options: Namespace) -> int:
     jobs, code = jobs_named(client, options.ids)
     if jobs:
         print(f"\n\n{'=' * 80}\n\n".join(_describe(job, time.time()) for job in jobs))
     return code
 
 
-def why(client: Client, options: Namespace) -> int:
+def why(client: ApiClient, options: Namespace) -> int:
     jobs, code = jobs_named(client, options.ids)
     for job in jobs:
         print(printable(client.call("GET", f"/jobs/{job['id']}/why")["text"]))

@@ -9,10 +9,10 @@ from argparse import Namespace
 from collections import Counter
 
 from gflow.cli import table
-from gflow.client.client import Client, exit_status, run_time
+from gflow.client.client import ApiClient, exit_status, run_time
 from gflow.model.errors import Invalid
-from gflow.model.references import parse_reference
-from gflow.model.units import format_duration
+from gflow.model.text.references import parse_reference
+from gflow.model.text.units import format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _rows(tasks: list[Json], for_people: bool) -> list[list[str]]:
     ]
 
 
-def sweep(client: Client, options: Namespace) -> int:
+def sweep(client: ApiClient, options: Namespace) -> int:
     reference = f"sweep:{options.ids.removeprefix('sweep:')}"
     if (parsed := parse_reference(options.ids)).first != parsed.last:
         raise Invalid(f"{options.ids!r} is a range; give the id of any one job of the submission")

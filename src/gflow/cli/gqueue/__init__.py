@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gflow.cli import program
 from gflow.cli.gqueue import columns, selection, tables
 from gflow.cli.parser import Parser, integer
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid
 from gflow.model.states import parse_states
 
@@ -79,7 +79,7 @@ def _warn_of_unknown_names(options: Namespace) -> None:
     )
 
 
-def _render(client: Client, options: Namespace, listing: selection.Listing, screen: tuple[int, int] | None) -> str:
+def _render(client: ApiClient, options: Namespace, listing: selection.Listing, screen: tuple[int, int] | None) -> str:
     if options.output == "table" and screen:
         from gflow.cli.gqueue.gpu_strip import strip
 

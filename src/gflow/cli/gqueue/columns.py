@@ -8,7 +8,7 @@ from collections.abc import Callable
 from gflow.client.client import exit_status, run_time, seconds_of
 from gflow.client.reasons import shown_reason
 from gflow.model.states import SHORT, WAITING, State
-from gflow.model.units import format_duration, format_memory
+from gflow.model.text.units import format_duration, format_memory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from gflow.cli.gqueue.columns import BRIEF
-from gflow.client.client import Client, seconds_of
-from gflow.model.references import format_ids, parse_references, split_list
+from gflow.client.client import ApiClient, seconds_of
 from gflow.model.states import ENDED, LIVE, State
+from gflow.model.text.references import format_ids, parse_references, split_list
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,12 +47,12 @@ def _shortened(references: str) -> str:
     return ",".join(filter(None, [ids, *(word for word in words if not word.isdigit())]))
 
 
-def _filters(client: Client, options: Namespace) -> dict[str, object]:
+def _filters(client: ApiClient, options: Namespace) -> dict[str, object]:
     states = ENDED if options.completed else options.states or (() if options.all else LIVE)
     users = options.user or [client.user]
     since = None
     if options.since is not None:
-        from gflow.model.times import parse_since
+        from gflow.model.text.times import parse_since
 
         since = int(parse_since(options.since, time.time()))
     return {
@@ -66,7 +66,7 @@ def _filters(client: Client, options: Namespace) -> dict[str, object]:
     }
 
 
-def _with_sessions(client: Client, filters: dict[str, object]) -> list[Json]:
+def _with_sessions(client: ApiClient, filters: dict[str, object]) -> list[Json]:
     from gflow.cli.tmux import session_names
 
     sessions = session_names()
@@ -88,7 +88,7 @@ def _most_needed(options: Namespace, for_screen: bool) -> int | None:
     return None
 
 
-def fetch(client: Client, options: Namespace, for_screen: bool) -> Listing:
+def fetch(client: ApiClient, options: Namespace, for_screen: bool) -> Listing:
     filters, limit, most = _filters(client, options), options.limit, _most_needed(options, for_screen)
     is_whole = True
     if options.tmux:

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Sequence
 from gflow.cli import table
 from gflow.cli.gqueue.columns import CELLS, DEFAULT
 from gflow.cli.gqueue.selection import Listing
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.model.states import ENDED, WAITING, State
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _GAP = 3
 _FLOORS = dict.fromkeys(("NAME", "NODELIST(REASON)", "USER", "PROJECT", "CLUSTER", "WHY", "WARNINGS"), 8)
 
 
-def _marked(client: Client, options: Namespace, jobs: list[Json]) -> set[int]:
+def _marked(client: ApiClient, options: Namespace, jobs: list[Json]) -> set[int]:
     """The jobs that there is something to attach to."""
     started = [job for job in jobs if job["started_at"]]
     if options.tmux:
@@ -120,7 +120,7 @@ def _warnings(jobs: Iterable[Json]) -> str:
     return "".join(["\n", *lines]) if lines else ""
 
 
-def render(client: Client, options: Namespace, listing: Listing, width: int | None = None) -> str:
+def render(client: ApiClient, options: Namespace, listing: Listing, width: int | None = None) -> str:
     """With a `width`, long cells are cut so that every column is seen."""
     jobs = listing.jobs
     if not jobs:

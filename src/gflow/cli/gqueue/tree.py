@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gflow.model.references import parse_dependency
+from gflow.model.text.references import parse_dependency
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from gflow.cli import table
 from gflow.model.errors import Unavailable
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 
 from gflow.cli import program
-from gflow.cli.grun.turn import run_in_turn
+from gflow.cli.grun.queued import run_in_turn
 from gflow.cli.job_options import add_job_options, job_of
 from gflow.cli.parser import Parser
-from gflow.model.shell import command_of
-from gflow.model.text import to_wire
+from gflow.model.text.encoding import to_wire
+from gflow.model.text.shell import command_of
 
 
 def _parser() -> Parser:

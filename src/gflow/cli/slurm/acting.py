@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 
 from gflow.cli.slurm.command import say
-from gflow.client.client import Client
+from gflow.client.client import ApiClient
 from gflow.model.errors import Conflict
 
 
-def act(client: Client, verb: str, references: Iterable[str], is_idempotent: bool, **details: object) -> int:
+def act(client: ApiClient, verb: str, references: Iterable[str], is_idempotent: bool, **details: object) -> int:
     """Returns the exit code. If `is_idempotent`, a job in a state to which the verb does not apply is no error."""
     if not (ids := ",".join(references)):
         return 0

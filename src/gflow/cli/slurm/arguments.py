@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gflow import __version__
 from gflow.model.errors import Invalid
 from gflow.model.limits import MAX_ID
-from gflow.model.units import is_count
+from gflow.model.text.units import is_count
 
 SLURM_VERSION = "23.02.0"
 """The release whose behaviour the look-alikes have, for tools that ask."""

@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 
 from gflow.model.errors import GflowError
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 
 def say(message: str) -> None:

@@ -10,7 +10,7 @@ from gflow.cli import program
 from gflow.cli.parser import Parser
 from gflow.model.errors import Conflict
 from gflow.model.slurm_names import LOOK_ALIKE_MARK, MARK_WITHIN_BYTES, REAL_SLURM_VARIABLE
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "sinfo", "scontrol", "sacctmgr", "sshare")
 _LONGEST_SHEBANG = 127

@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable
 from copy import copy
 
-from gflow.cli.slurm import lookup, site
+from gflow.cli.slurm import cluster_info
 from gflow.cli.slurm.arguments import Given, Grammar, listed
-from gflow.cli.slurm.layout import clock, date, size, width_of
-from gflow.cli.slurm.records import UNFINISHED, Record, bundled, states_named
-from gflow.client.client import Client
+from gflow.cli.slurm.query import lookup
+from gflow.cli.slurm.query.layout import clock, date, size, width_of
+from gflow.cli.slurm.query.records import UNFINISHED, SlurmJob, bundled, states_named
+from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid
-from gflow.model.text import printable
-from gflow.model.units import parse_seconds
+from gflow.model.text.encoding import printable
+from gflow.model.text.units import parse_seconds
 
 _GRAMMAR = Grammar(
     "sacct [OPTIONS]",
@@ -32,11 +33,11 @@ _FORMATS = {
 }
 
 
-def _used(job: Record, figure: str) -> float:
+def _used(job: SlurmJob, figure: str) -> float:
     return (job.job["usage"] or {}).get(figure) or 0
 
 
-def _cpu_time(job: Record) -> str:
+def _cpu_time(job: SlurmJob) -> str:
     seconds = _used(job, "cpu_secs")
     return (
         f"{seconds // 60:02.0f}:{int(seconds % 60):02}.{int(seconds % 1 * 1000):03}"
@@ -45,19 +46,19 @@ def _cpu_time(job: Record) -> str:
     )
 
 
-def _peak(job: Record) -> str:
+def _peak(job: SlurmJob) -> str:
     return f"{_used(job, 'peak_memory_mb') * 1024}K" if _used(job, "peak_memory_mb") else ""
 
 
 # Each has its usual width, which is negative if it is set to the left.
-_FIELDS: dict[str, tuple[int, Callable[[Record], object]]] = {
+_FIELDS: dict[str, tuple[int, Callable[[SlurmJob], object]]] = {
     "JobID": (-12, lambda job: job.id + job.step),
     "JobIDRaw": (-12, lambda job: f"{job.raw_id}{job.step}"),
     "JobName": (10, lambda job: "batch" if job.step == ".batch" else job.name),
     "User": (9, lambda job: job.user),
     "Account": (10, lambda job: job.account),
     "Partition": (10, lambda job: job.partition),
-    "Cluster": (10, lambda job: site.CLUSTER),
+    "Cluster": (10, lambda job: cluster_info.CLUSTER),
     "QOS": (10, lambda job: job.label("qos")),
     "WCKey": (10, lambda job: job.label("wckey")),
     "Comment": (14, lambda job: job.label("comment")),
@@ -113,7 +114,7 @@ def _columns(items: list[str]) -> list[tuple[str, int]]:
 
 
 def _time(text: str) -> float:
-    from gflow.model.times import parse_since
+    from gflow.model.text.times import parse_since
 
     word, now = text.strip().lower(), time.time()
     if offset := re.fullmatch(r"now(?:([+-])(.+))?", word):
@@ -126,14 +127,14 @@ def _time(text: str) -> float:
     return parse_since(word, now)
 
 
-def _step_of(job: Record, step: str) -> Record:
+def _step_of(job: SlurmJob, step: str) -> SlurmJob:
     row = copy(job)
     row.step = f".{step}"
     return row
 
 
-def _jobs(client: Client, given: Given, ids: list[str]) -> list[Record]:
-    options, wanted = dict(given), lookup.Filter(client, given)
+def _jobs(client: ApiClient, given: Given, ids: list[str]) -> list[SlurmJob]:
+    options, wanted = dict(given), lookup.JobFilter(client, given)
     start, end = (_time(options[name]) if name in options else None for name in ("starttime", "endtime"))
     if ids:
         jobs = list(filter(wanted.passes, lookup.named(client, ids)))
@@ -154,7 +155,7 @@ def _jobs(client: Client, given: Given, ids: list[str]) -> list[Record]:
     ]
 
 
-def _keep_arrays_open(client: Client, jobs: list[Record]) -> None:
+def _keep_arrays_open(client: ApiClient, jobs: list[SlurmJob]) -> None:
     """Who is shown only plain numbers takes the row with an array's id for the whole array."""
     heads = {job.raw_id: job for job in jobs if job.indices and job.raw_id == job.array_id}
     ended = [str(job_id) for job_id, job in heads.items() if job.state not in UNFINISHED]
@@ -162,7 +163,7 @@ def _keep_arrays_open(client: Client, jobs: list[Record]) -> None:
         heads[task.array_id].state = "RUNNING"
 
 
-def _with_steps(jobs: list[Record], steps: list[str], for_all: bool) -> list[Record]:
+def _with_steps(jobs: list[SlurmJob], steps: list[str], for_all: bool) -> list[SlurmJob]:
     """Steps are not recorded. Step 0 and the batch step stand for the whole run, since tools look there for its use."""
     rows = []
     for job in jobs:
@@ -179,7 +180,7 @@ def _cell(text: str, width: int) -> str:
     return text.rjust(width) if width > 0 else text.ljust(-width)
 
 
-def _show(rows: list[Record], columns: list[tuple[str, int]], options: dict[str, str]) -> None:
+def _show(rows: list[SlurmJob], columns: list[tuple[str, int]], options: dict[str, str]) -> None:
     is_parsable, bar = "parsable" in options or "parsable2" in options, options.get("delimiter", "|")
     lines = [[printable(str(_FIELDS[name][1](row))) for name, _ in columns] for row in rows]
     if "noheader" not in options:
@@ -202,7 +203,7 @@ def main(words: list[str]) -> int:
         return 0
     usual = [name for option, text in _FORMATS.items() if option in options for name in text.split(",")]
     columns = _columns(usual + listed(given, "format") or _DEFAULT_FORMAT.split(","))
-    names, client = {name for name, _ in columns}, site.connect()
+    names, client = {name for name, _ in columns}, cluster_info.connect()
     ids = [value for name, value in given if name == "jobs"]
     jobs = _jobs(client, given, lookup.id_words([re.sub(r"\.\w+", "", text) for text in ids]))
     if "JobIDRaw" in names and "JobID" not in names:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import sys
 
-from gflow.cli.slurm import job_options, site, variables
-from gflow.cli.slurm.job_options import SBATCH, Options
-from gflow.cli.slurm.request import Request
-from gflow.client.client import Client
+from gflow.cli.slurm import cluster_info
+from gflow.cli.slurm.submit import job_options, variables
+from gflow.cli.slurm.submit.job_options import SBATCH, Options
+from gflow.cli.slurm.submit.request import SlurmSubmission
+from gflow.client.client import ApiClient
 from gflow.client.submitting import submit_or_start
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_SCRIPT_BYTES
-from gflow.model.shell import join_words
-from gflow.model.text import from_bytes, to_wire
+from gflow.model.text.encoding import from_bytes, to_wire
+from gflow.model.text.shell import join_words
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def _streams(options: Options) -> Json:
     return {field: to_wire(os.devnull if text == "none" else text) for field, text in patterns.items() if text}
 
 
-def _wait(client: Client, ids: str) -> int:
+def _wait(client: ApiClient, ids: str) -> int:
     """The highest code, where a job that ended without one counts as 1."""
     *_, last = filter(None, client.progress(ids, patient=True))
     if last["first_failure"] is None:
@@ -81,14 +82,14 @@ def _wait(client: Client, ids: str) -> int:
 
 def main(words: list[str]) -> int:
     options, work, name = _options_and_work(words)
-    client, tasks = site.connect(), None
-    request = Request(client, options, name)
+    client, tasks = cluster_info.connect(), None
+    request = SlurmSubmission(client, options, name)
     request.job |= work | _streams(options)
     request.job["login_environment"] = "get-user-env" in options or variables.starts_from_login(
         options.get("export", "")
     )
     if options.get("array"):
-        from gflow.cli.gbatch.values import parse_array
+        from gflow.cli.gbatch.sweep import parse_array
 
         indices, request.job["max_concurrent"] = parse_array(options["array"].strip("[]").removesuffix("%0"))
         request.variables |= variables.of_the_array(indices)

@@ -1,13 +1,14 @@
 """scancel: cancel jobs, or send them a signal."""
 
-from gflow.cli.slurm import lookup, site
+from gflow.cli.slurm import cluster_info
 from gflow.cli.slurm.acting import act, report_unknown
 from gflow.cli.slurm.arguments import Grammar, listed
-from gflow.cli.slurm.records import states_named
+from gflow.cli.slurm.query import lookup
+from gflow.cli.slurm.query.records import states_named
 from gflow.client.job_values import warning_signal
 from gflow.model.errors import Invalid
-from gflow.model.references import format_ids
 from gflow.model.states import State
+from gflow.model.text.references import format_ids
 
 _GRAMMAR = Grammar(
     "scancel [OPTIONS] [JOB[_TASK]...]",
@@ -20,11 +21,11 @@ _KILL = 9
 
 def main(words: list[str]) -> int:
     given, others = _GRAMMAR.parse(words)
-    options, client = dict(given), site.connect()
+    options, client = dict(given), cluster_info.connect()
     number = warning_signal(options["signal"])["signal"] if "signal" in options else _KILL
     if any("." in word for word in others):
         raise Invalid("A step cannot be named here; use the job's id, with --signal for its tasks")
-    ids, wanted, states = lookup.id_words(others), lookup.Filter(client, given), states_named(listed(given, "state"))
+    ids, wanted, states = lookup.id_words(others), lookup.JobFilter(client, given), states_named(listed(given, "state"))
     if not ids and not wanted and not states:
         raise Invalid("No job identification provided")
     unknown = 0

@@ -3,14 +3,15 @@
 import os
 import time
 
-from gflow.cli.slurm import lookup, site
+from gflow.cli.slurm import cluster_info
 from gflow.cli.slurm.acting import act, report_unknown
 from gflow.cli.slurm.arguments import Grammar
 from gflow.cli.slurm.command import say
-from gflow.cli.slurm.records import bundled
+from gflow.cli.slurm.query import lookup
+from gflow.cli.slurm.query.records import bundled
 from gflow.client.client import wire_duration
 from gflow.model.errors import Invalid, NotFound
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 
 _GRAMMAR = Grammar(
     """scontrol requeue|hold|release JOBS
@@ -27,7 +28,7 @@ def _change(verb: str, texts: list[str]) -> int:
     words = lookup.id_words([text.lower().removeprefix("jobid=").removeprefix("job=") for text in texts])
     if not words:
         raise Invalid(f"{verb} needs a job id")
-    client = site.connect()
+    client = cluster_info.connect()
     found = lookup.references(client, words)
     own = os.environ.get("SLURM_JOB_ID", "")
     if verb == "requeue" and own in found:  # the first task of an array has the array's id, and means itself
@@ -42,7 +43,7 @@ def _change(verb: str, texts: list[str]) -> int:
 
 
 def _update(texts: list[str]) -> int:
-    from gflow.cli.slurm.resources import time_limit
+    from gflow.cli.slurm.submit.resources import time_limit
 
     fields = {key.lower(): value for key, _, value in (text.partition("=") for text in texts)}
     words = lookup.id_words([fields.pop("jobid", "") or fields.pop("job", "")])
@@ -51,7 +52,7 @@ def _update(texts: list[str]) -> int:
         raise Invalid(f"update {next(iter(fields))} cannot be honoured by gflow; see gjob update")
     if not words or not text:
         raise Invalid("update takes JobId=JOBS and TimeLimit=TIME")
-    client, sign = site.connect(), {"+": 1, "-": -1}.get(text[0], 0) if text != "-1" else 0
+    client, sign = cluster_info.connect(), {"+": 1, "-": -1}.get(text[0], 0) if text != "-1" else 0
     seconds = time_limit(text[1:] if sign else text)
     jobs = lookup.named(client, words, state=lookup.LIVE_STATES)
     if not jobs:
@@ -67,21 +68,21 @@ def _update(texts: list[str]) -> int:
 
 
 def _described(what: str, names: list[str]) -> list[list[str]]:
-    from gflow.cli.slurm import descriptions
-    from gflow.cli.slurm.node import Node
+    from gflow.cli.slurm.query import descriptions
+    from gflow.cli.slurm.query.node import Node
 
     if "jobs".startswith(what) or what == "jobid":
-        client = site.connect()
+        client = cluster_info.connect()
         if not names:
-            jobs = lookup.Filter(client, []).recent(time.time() - site.ENDED_JOBS_STAY_SECS)
+            jobs = lookup.JobFilter(client, []).recent(time.time() - cluster_info.ENDED_JOBS_STAY_SECS)
         elif not (jobs := lookup.named(client, lookup.id_words(names))):
             raise NotFound("Invalid job id specified")
         return [descriptions.of_a_job(job) for job in bundled(jobs)] or [["No jobs in the system"]]
     if "partitions".startswith(what):
-        return [descriptions.of_the_partition(Node(name)) for name in names or [site.PARTITION]]
+        return [descriptions.of_the_partition(Node(name)) for name in names or [cluster_info.PARTITION]]
     if not "nodes".startswith(what):
         raise Invalid(f"show {what} cannot be honoured by gflow; use config, job, partition, node or hostnames")
-    if unknown := set(names) - {site.node_name(), os.uname().nodename}:
+    if unknown := set(names) - {cluster_info.node_name(), os.uname().nodename}:
         raise NotFound(f"Node {unknown.pop()} not found")
     return [descriptions.of_the_node(Node())]
 
@@ -92,14 +93,14 @@ def _show(words: list[str], on_one_line: bool) -> None:
     if not what:
         raise Invalid("show needs one of config, job, partition, node and hostnames")
     if len(what) > 4 and "hostnames".startswith(what):
-        from gflow.cli.slurm.hostlist import expand
+        from gflow.cli.slurm.query.hostlist import expand
 
         hosts = expand(",".join(names) or os.environ.get("SLURM_JOB_NODELIST", ""))
         if not hosts:
             raise Invalid("The host list is empty; give one, or set SLURM_JOB_NODELIST")
         print("\n".join(map(printable, hosts)))
     elif "configuration".startswith(what):
-        from gflow.cli.slurm.descriptions import of_the_config
+        from gflow.cli.slurm.query.descriptions import of_the_config
 
         print(of_the_config())
     else:
@@ -119,8 +120,8 @@ def main(words: list[str]) -> int:
     if verb == "show":
         _show(rest, "oneliner" in dict(given))
     elif verb == "ping":
-        site.connect().call("GET", "/status")
-        print(f"Slurmctld(primary) at {site.node_name()} is UP")
+        cluster_info.connect().call("GET", "/status")
+        print(f"Slurmctld(primary) at {cluster_info.node_name()} is UP")
     else:
         raise Invalid(f"{others[0]} cannot be honoured by gflow; see --help")
     return 0

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import time
 
-from gflow.cli.slurm import site
+from gflow.cli.slurm import cluster_info
 from gflow.cli.slurm.arguments import Grammar, listed, no_words
-from gflow.cli.slurm.layout import Table, clock
-from gflow.cli.slurm.node import Node
+from gflow.cli.slurm.query.layout import Table, clock
+from gflow.cli.slurm.query.node import Node
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.cli.slurm.layout import Field
+    from gflow.cli.slurm.query.layout import Field
 
 _GRAMMAR = Grammar(
     "sinfo [OPTIONS]",
@@ -29,9 +29,9 @@ def _counts(node: Node) -> str:
 
 
 _FIELDS: dict[str, Field] = {
-    "P": ("partition", "PARTITION", lambda node: node.partition + "*" * (node.partition == site.PARTITION)),
+    "P": ("partition", "PARTITION", lambda node: node.partition + "*" * (node.partition == cluster_info.PARTITION)),
     "R": ("partitionname", "PARTITION", lambda node: node.partition),
-    "V": ("cluster", "CLUSTER", lambda node: site.CLUSTER),
+    "V": ("cluster", "CLUSTER", lambda node: cluster_info.CLUSTER),
     "a": ("available", "AVAIL", lambda node: "up"),
     "l": ("time", "TIMELIMIT", lambda node: clock(node.limits[1], brief=True, none="infinite")),
     "L": ("defaulttime", "DEFAULTTIME", lambda node: clock(node.limits[0], brief=True, none="n/a")),
@@ -68,11 +68,11 @@ def _layout(options: dict[str, str], name: str) -> str:
 def main(words: list[str]) -> int:
     given, others = _GRAMMAR.parse(words)
     no_words(others)
-    options, name = dict(given), site.node_name()
+    options, name = dict(given), cluster_info.node_name()
     layout = options.get("Format") or options.get("format") or _layout(options, name)
     table = Table(layout, _FIELDS, by_name=bool(options.get("Format")))
     # A job may name any partition, so each that is asked about exists.
-    nodes = [Node(partition) for partition in listed(given, "partition") or [site.PARTITION]]
+    nodes = [Node(partition) for partition in listed(given, "partition") or [cluster_info.PARTITION]]
     if (states := {state.lower() for state in listed(given, "states")}) and "all" not in states:
         nodes = [node for node in nodes if states & {node.state, _SHORT.get(node.state)}]
     if "long" in options and "noheader" not in options:

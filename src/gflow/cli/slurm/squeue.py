@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import time
 
-from gflow.cli.slurm import lookup, site
+from gflow.cli.slurm import cluster_info
 from gflow.cli.slurm.arguments import Grammar, listed
-from gflow.cli.slurm.layout import Table, clock, date, size
-from gflow.cli.slurm.records import SHORT_STATES, UNFINISHED, Record, bundled, states_named
+from gflow.cli.slurm.query import lookup
+from gflow.cli.slurm.query.layout import Table, clock, date, size
+from gflow.cli.slurm.query.records import SHORT_STATES, UNFINISHED, SlurmJob, bundled, states_named
 from gflow.model.errors import Invalid, NotFound
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.cli.slurm.layout import Field
+    from gflow.cli.slurm.query.layout import Field
 
 _GRAMMAR = Grammar(
     "squeue [OPTIONS]",
@@ -30,7 +31,7 @@ _DEFAULT_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _NULL = "(null)"
 
 
-def _place_or_reason(job: Record) -> str:
+def _place_or_reason(job: SlurmJob) -> str:
     return f"({job.reason})" if job.state in ("PENDING", "FAILED", "TIMEOUT", "OUT_OF_MEMORY") else job.node
 
 
@@ -77,11 +78,11 @@ _FIELDS: dict[str, Field] = {
     "restarts": ("restartcnt", "RESTART_COUNT", lambda job: job.job["restarts"]),
     "stdout": ("stdout", "STDOUT", lambda job: job.path_of("output")),
     "stderr": ("stderr", "STDERR", lambda job: job.path_of("error_output")),
-    "cluster": ("cluster", "CLUSTER", lambda job: site.CLUSTER),
+    "cluster": ("cluster", "CLUSTER", lambda job: cluster_info.CLUSTER),
 }
 
 
-def _rank(job: Record, letter: str) -> tuple[float, str]:
+def _rank(job: SlurmJob, letter: str) -> tuple[float, str]:
     if letter in "tT":
         return list(SHORT_STATES).index(job.state), ""
     figures = {"i": job.raw_id, "M": job.elapsed, "l": job.limit, "m": job.job["memory_limit_mb"] or 0}
@@ -90,7 +91,7 @@ def _rank(job: Record, letter: str) -> tuple[float, str]:
     return (0, value) if isinstance(value, str) else (float("inf") if value is None else value, "")  # type: ignore[return-value]
 
 
-def _sort(jobs: list[Record], keys: list[str]) -> None:
+def _sort(jobs: list[SlurmJob], keys: list[str]) -> None:
     for key in reversed(keys):
         letter = key.lstrip("+-")
         if len(letter) != 1 or letter not in _FIELDS:
@@ -100,12 +101,12 @@ def _sort(jobs: list[Record], keys: list[str]) -> None:
 
 def main(words: list[str]) -> int:
     given, others = _GRAMMAR.parse(words)
-    options, client = dict(given), site.connect()
+    options, client = dict(given), cluster_info.connect()
     ids = [value for name, value in given if name == "jobs"] + others
     layout = options.get("format") or next((_FORMATS[name] for name in _FORMATS if name in options), _DEFAULT_FORMAT)
     table = Table(options.get("Format") or layout, _FIELDS, by_name=bool(options.get("Format")))
     states = states_named(listed(given, "states")) or ({"PENDING"} if "start" in options else set(UNFINISHED))
-    wanted, since = lookup.Filter(client, given), time.time() - site.ENDED_JOBS_STAY_SECS
+    wanted, since = lookup.JobFilter(client, given), time.time() - cluster_info.ENDED_JOBS_STAY_SECS
     if named := lookup.id_words(ids):
         jobs = [job for job in lookup.named(client, named) if (job.moment("finished_at") or since) >= since]
         if not jobs and len(named) == 1:

@@ -3,9 +3,10 @@
 import os
 import sys
 
-from gflow.cli.slurm import job_options, site
-from gflow.cli.slurm.allocation import Allocation
-from gflow.cli.slurm.job_options import SRUN, Options
+from gflow.cli.slurm import cluster_info
+from gflow.cli.slurm.steps.enclosing_job import EnclosingJob
+from gflow.cli.slurm.submit import job_options
+from gflow.cli.slurm.submit.job_options import SRUN, Options
 from gflow.model.errors import Invalid
 
 # The rest have done their work once the job exists.
@@ -13,14 +14,14 @@ _OF_THE_STEP = ("output", "error", "input", "label", "kill-on-bad-exit", "wait",
 
 
 def _queue(options: Options, command: list[str]) -> int:
-    from gflow.cli.grun.turn import run_in_turn
-    from gflow.cli.slurm.request import Request
-    from gflow.model.shell import join_words
-    from gflow.model.text import to_wire
+    from gflow.cli.grun.queued import run_in_turn
+    from gflow.cli.slurm.submit.request import SlurmSubmission
+    from gflow.model.text.encoding import to_wire
+    from gflow.model.text.shell import join_words
 
-    client = site.connect()
+    client = cluster_info.connect()
     # Nobody could take over a waiting srun whose dependency has failed.
-    request = Request(client, options | {"kill-on-invalid-dep": "yes"}, os.path.basename(command[0]))
+    request = SlurmSubmission(client, options | {"kill-on-invalid-dep": "yes"}, os.path.basename(command[0]))
     request.variables.setdefault("SLURM_NTASKS", "1")
     passed = [f"--{name}={options[name]}" if options[name] else f"--{name}" for name in _OF_THE_STEP if name in options]
     request.job["command"] = to_wire(join_words([os.path.abspath(sys.argv[0]), *passed, "--", *command]))
@@ -36,11 +37,11 @@ def main(words: list[str]) -> int:
         raise Invalid("No command given to execute")
     if options.get("mpi", "none") != "none":
         raise Invalid("--mpi cannot be honoured by gflow; start the ranks of an MPI program with mpirun")
-    allocation = Allocation.around_us()
+    allocation = EnclosingJob.around_us()
     if "jobid" in options and (allocation is None or options["jobid"] != allocation.job_id):
         raise Invalid("--jobid cannot be honoured by gflow; tasks start only from inside their job")
     if allocation is None:
         return _queue(job_options.merged(job_options.from_variables("SLURM_"), given), command)
-    from gflow.cli.slurm.step import run_step
+    from gflow.cli.slurm.steps.step import run_step
 
     return run_step(allocation, options, command)

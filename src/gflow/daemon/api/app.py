@@ -7,30 +7,26 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from gflow.daemon.api import (
+from gflow.daemon.api import openapi
+from gflow.daemon.api.description import DESCRIPTIONS
+from gflow.daemon.api.exchange import BODY, SERVICE, error_reply
+from gflow.daemon.api.routes import (
     actions,
     controls,
     dashboard,
     debug,
     events,
-    identity,
     listing,
     logs,
     maintenance,
-    metrics,
-    notifications,
-    openapi,
-    pages,
     quotas,
     reservations,
     statistics,
     status,
     submissions,
     tokens,
-    waiting,
 )
-from gflow.daemon.api.description import DESCRIPTIONS
-from gflow.daemon.api.exchange import BODY, SERVICE, error_reply
+from gflow.daemon.server import identity
 from gflow.daemon.service import Service
 from gflow.model.errors import Forbidden, GflowError
 from gflow.store import damage
@@ -86,11 +82,10 @@ def make_app(service: Service) -> web.Application:
     dashboard.set_up(app)
     identity.set_up(app)
     events.set_up(app)
-    metrics.set_up(app)
+    statistics.set_up(app)
     for module in (
         submissions,
         actions,
-        waiting,
         listing,
         logs,
         status,
@@ -100,12 +95,9 @@ def make_app(service: Service) -> web.Application:
         debug,
         statistics,
         dashboard,
-        pages,
         events,
-        metrics,
         openapi,
         maintenance,
-        notifications,
         tokens,
     ):
         app.add_routes(module.routes)

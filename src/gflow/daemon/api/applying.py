@@ -5,30 +5,30 @@ from zlib import crc32
 
 from aiohttp import web
 
-from gflow.daemon.api import identity
 from gflow.daemon.api.exchange import BODY, SERVICE
-from gflow.daemon.receipts import Ticket
+from gflow.daemon.jobs.receipts import RequestKey
+from gflow.daemon.server import identity
 from gflow.model.errors import Invalid
-from gflow.model.references import format_ids
+from gflow.model.text.references import format_ids
 from gflow.scheduler.events import Event, Outcome
 
 _MAX_KEY_LENGTH = 200
 
 
-def _ticket(request: web.Request) -> Ticket | None:
+def _request_key(request: web.Request) -> RequestKey | None:
     key = request.headers.get("Idempotency-Key")
     if key is None:
         return None
     if not (0 < len(key) <= _MAX_KEY_LENGTH and key.isascii()):
         raise Invalid(f"An Idempotency-Key has 1 to {_MAX_KEY_LENGTH} ASCII characters")
     fingerprint = crc32(request.raw_path.encode(errors="replace"), crc32(request.get(BODY, b"")))
-    return Ticket(f"{key} {identity.caller(request).uid}", fingerprint)
+    return RequestKey(f"{key} {identity.caller(request).uid}", fingerprint)
 
 
 def earlier_outcome(request: web.Request) -> Outcome | None:
     """For a handler whose own checks would refuse a request that it has already carried out."""
-    engine, ticket = request.app[SERVICE].engine, _ticket(request)
-    return None if ticket is None else engine.receipts.recall(ticket, engine.books)
+    engine, request_key = request.app[SERVICE].engine, _request_key(request)
+    return None if request_key is None else engine.receipts.recall(request_key, engine.queue)
 
 
 async def apply(request: web.Request, event: Event | Callable[[], Event], blobs: Mapping[bytes, bytes] = {}) -> Outcome:
@@ -38,4 +38,4 @@ async def apply(request: web.Request, event: Event | Callable[[], Event], blobs:
         if outcome.privileged:
             identity.audit(request, f"jobs {format_ids(job.id for job in outcome.done)[:500]}")
 
-    return await request.app[SERVICE].engine.apply(event, blobs, record, _ticket(request))
+    return await request.app[SERVICE].engine.apply(event, blobs, record, _request_key(request))

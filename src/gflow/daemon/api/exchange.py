@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from gflow.daemon.api import wire
+from gflow.daemon.api.schemas import wire
 from gflow.daemon.service import Service
 from gflow.model.errors import GflowError, NotFound
 from gflow.model.job import Job
 from gflow.model.limits import MAX_ID, MAX_JSON_COMMAS, MAX_REQUEST_BYTES
-from gflow.model.units import is_count
+from gflow.model.text.units import is_count
 
 _T = TypeVar("_T")
 

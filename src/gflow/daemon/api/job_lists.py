@@ -6,10 +6,10 @@ from collections.abc import Callable
 from aiohttp import web
 
 from gflow.daemon.api.exchange import SERVICE, encode, stream
-from gflow.daemon.api.job_forms import job_form
-from gflow.daemon.pacing import paced
+from gflow.daemon.api.schemas.job_forms import job_form
+from gflow.daemon.jobs.pacing import paced
 from gflow.model.job import Job
-from gflow.scheduler.explain import Explainer
+from gflow.scheduler.explain.reasons import Explainer
 from gflow.store import search
 
 _PAGE = 250

@@ -9,9 +9,9 @@ import msgspec
 from aiohttp import web
 
 from gflow import __version__
-from gflow.daemon.api import wire
 from gflow.daemon.api.description import DESCRIPTIONS, JSON, Description, described
 from gflow.daemon.api.exchange import reply
+from gflow.daemon.api.schemas import wire
 
 routes = web.RouteTableDef()
 

@@ -4,9 +4,9 @@ import asyncio
 import os
 import stat
 
-from gflow.machine.errands import open_as
+from gflow.machine.run_as import open_as
 from gflow.model.limits import MAX_SCRIPT_BYTES
-from gflow.model.script import normalized
+from gflow.model.text.files import normalized
 
 
 def _read(path: bytes, owner: int) -> bytes | None:

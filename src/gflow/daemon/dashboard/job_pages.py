@@ -4,10 +4,10 @@ import time
 from typing import NamedTuple
 
 from gflow.daemon.engine import Engine
-from gflow.daemon.pacing import paced
+from gflow.daemon.jobs.pacing import paced
 from gflow.model.states import LIVE, WAITING, State
-from gflow.scheduler import outlook
-from gflow.store import browsing, search
+from gflow.scheduler.explain import queue_order
+from gflow.store import dashboard_queries, search
 
 _IDS_AT_ONCE = 500
 
@@ -19,22 +19,26 @@ class Head(NamedTuple):
 
 
 async def by_column(
-    engine: Engine, wanted: browsing.Filter, column: browsing.Column, descending: bool, needed: int
+    engine: Engine,
+    wanted: dashboard_queries.PageFilter,
+    column: dashboard_queries.Column,
+    descending: bool,
+    needed: int,
 ) -> Head:
-    ranking = browsing.Ranking(column, descending, needed, time.time())
+    ranking = dashboard_queries.Ranking(column, descending, needed, time.time())
     async for _ in paced(ranking.gather(engine.store, wanted)):
         pass
     return Head(ranking.ids, ranking.total, ranking.total_is_exact)
 
 
-async def in_queue_order(engine: Engine, wanted: browsing.Filter, needed: int) -> Head:
+async def in_queue_order(engine: Engine, wanted: dashboard_queries.PageFilter, needed: int) -> Head:
     states = set(wanted.states)
-    if wanted == browsing.Filter(states=wanted.states) and set(WAITING) <= states <= set(LIVE):
+    if wanted == dashboard_queries.PageFilter(states=wanted.states) and set(WAITING) <= states <= set(LIVE):
         return await _whole_queue(engine, State.RUNNING in states, needed)
-    place, total = outlook.place_in_line(engine.books, time.time()), 0
-    best: list[tuple[outlook.Place, int]] = []
-    async for ids in paced(browsing.matching(engine.store, wanted)):
-        jobs = engine.books.jobs
+    place, total = queue_order.queue_position_key(engine.queue, time.time()), 0
+    best: list[tuple[queue_order.Place, int]] = []
+    async for ids in paced(dashboard_queries.matching(engine.store, wanted)):
+        jobs = engine.queue.jobs
         found = [(place(jobs[job_id]), job_id) for job_id in ids if job_id in jobs]
         total += len(found)
         if found and (len(best) < needed or min(found) < best[-1]):
@@ -44,11 +48,15 @@ async def in_queue_order(engine: Engine, wanted: browsing.Filter, needed: int) -
 
 async def _whole_queue(engine: Engine, with_running: bool, needed: int) -> Head:
     """Looks only at the jobs that it returns, however many wait."""
-    books, store = engine.books, engine.store
-    running = [job_id for page in browsing.matching(store, browsing.Filter(states=[State.RUNNING])) for job_id in page]
-    total = len(books.jobs) - (0 if with_running else len(running))
+    queue, store = engine.queue, engine.store
+    running = [
+        job_id
+        for page in dashboard_queries.matching(store, dashboard_queries.PageFilter(states=[State.RUNNING]))
+        for job_id in page
+    ]
+    total = len(queue.jobs) - (0 if with_running else len(running))
     ids = dict.fromkeys(running[:needed] if with_running else ())
-    ids |= dict.fromkeys(job.id for job in outlook.next_in_line(books, time.time(), needed - len(ids)))
+    ids |= dict.fromkeys(job.id for job in queue_order.first_in_queue(queue, time.time(), needed - len(ids)))
     async for page in paced(search.pages(store, search.Query(states=WAITING), _IDS_AT_ONCE)):
         if len(ids) >= needed:
             break

@@ -4,10 +4,10 @@ from collections import Counter
 
 from msgspec import Struct
 
-from gflow.daemon.pacing import paced
+from gflow.daemon.jobs.pacing import paced
 from gflow.model.states import State
-from gflow.model.text import readable
-from gflow.store import browsing
+from gflow.model.text.encoding import readable
+from gflow.store import dashboard_queries
 from gflow.store.database import Store
 
 MOST_VALUES = 50
@@ -45,7 +45,7 @@ class _Tally:
         self._states: Counter[State] = Counter()
         self._timed, self._seconds = 0, 0.0
 
-    def count(self, task: browsing.TaskOutcome) -> None:
+    def count(self, task: dashboard_queries.TaskOutcome) -> None:
         self._states[task.state] += 1
         if task.state is State.FINISHED and task.run_secs is not None:
             self._timed += 1
@@ -58,8 +58,8 @@ class _Tally:
 async def sweep(store: Store, sweep_id: int) -> Sweep:
     whole, crowded = _Tally(), set()
     by_value: dict[str, dict[bytes, _Tally]] = {}
-    tasks: dict[int, browsing.TaskOutcome] = {}
-    async for page in paced(browsing.task_outcomes(store, sweep_id)):
+    tasks: dict[int, dashboard_queries.TaskOutcome] = {}
+    async for page in paced(dashboard_queries.task_outcomes(store, sweep_id)):
         for task in page:
             whole.count(task)
             if len(tasks) <= MOST_TASKS:

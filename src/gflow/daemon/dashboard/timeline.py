@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from gflow.daemon.engine import Engine
-from gflow.daemon.pacing import paced
+from gflow.daemon.jobs.pacing import paced
 from gflow.model.states import State
-from gflow.scheduler.outlook import Outlook
-from gflow.store import browsing
+from gflow.scheduler.explain.queue_order import GpuForecast
+from gflow.store import dashboard_queries
 
 MOST_JOBS = 10_000
 _FINEST = 1 / 300
@@ -55,7 +55,7 @@ class Timeline(Struct):
     reservations: list[Reserved]
 
 
-def _bars(engine: Engine, use: browsing.GpuUse) -> Iterator[tuple[tuple[int, ...], Bar]]:
+def _bars(engine: Engine, use: dashboard_queries.GpuUse) -> Iterator[tuple[tuple[int, ...], Bar]]:
     def bar(kind: str, start: float, end: float | None) -> Bar:
         return Bar(kind=kind, start=start, end=end, job=use.job, name=use.name_suffix, user=use.user)
 
@@ -63,14 +63,14 @@ def _bars(engine: Engine, use: browsing.GpuUse) -> Iterator[tuple[tuple[int, ...
         yield run.gpus, bar("Requeued" if run.requeued else "Preempted", run.start, run.end)
     if use.started_at is not None:
         end = use.finished_at
-        if (live := engine.books.jobs.get(use.job)) and live.spec.time_limit is not None:
+        if (live := engine.queue.jobs.get(use.job)) and live.spec.time_limit is not None:
             end = use.started_at + live.spec.time_limit
         yield use.gpus, bar(use.state, use.started_at, end)
 
 
 def _expected(engine: Engine, now: float, horizon: float) -> Iterator[tuple[tuple[int, ...], Bar]]:
-    for job_id, start, gpus in Outlook(engine.books, now).starts_until(horizon):
-        job = engine.books.jobs[job_id]
+    for job_id, start, gpus in GpuForecast(engine.queue, now).starts_until(horizon):
+        job = engine.queue.jobs[job_id]
         end = None if job.spec.time_limit is None else start + job.spec.time_limit
         name = job.name.removeprefix(f"gjob-{job_id}").removeprefix("-") or None
         yield gpus, Bar(kind="Expected", start=start, end=end, job=job_id, name=name, user=job.spec.user)
@@ -111,18 +111,18 @@ async def timeline(engine: Engine, now: float, back_secs: int, ahead_secs: int) 
 
     add(_expected(engine, now, end))
     complete_since, read = start, 0
-    async for page in paced(browsing.gpu_uses(engine.store, start)):
+    async for page in paced(dashboard_queries.gpu_uses(engine.store, start)):
         if read >= MOST_JOBS:
             complete_since = page[0].finished_at or now
             break
         read += len(page)
         for use in page:
             add(_bars(engine, use))
-    indices = sorted(on_gpu.keys() | {gpu.index for gpu in engine.books.machine.gpus})
+    indices = sorted(on_gpu.keys() | {gpu.index for gpu in engine.queue.machine.gpus})
     lanes = [Lane(index, _thinned(on_gpu[index], (end - start) * _FINEST)) async for index in paced(indices)]
     reservations = [
         Reserved(r.id, r.user, r.start, until, r.indices, r.count)
-        for r in engine.books.controls.reservations
+        for r in engine.queue.controls.reservations
         if (until := min(r.end, r.cancelled_at or r.end)) > max(start, r.start) and r.start < end
     ]
     return Timeline(start, now, end, complete_since, lanes, reservations)

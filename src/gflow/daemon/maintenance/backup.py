@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from gflow.config.paths import StateDir
 from gflow.daemon.maintenance import delivery
-from gflow.machine import errands
+from gflow.machine import run_as
 from gflow.model.errors import Invalid, Unavailable
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 from gflow.store import maintenance
 from gflow.store.database import Store
 
@@ -50,7 +50,7 @@ async def back_up(store: Store, state: StateDir, path: str, force: bool, uid: in
 
 def _target(state: StateDir, path: str, force: bool, uid: int) -> str:
     ours = os.path.realpath(state.root), os.path.realpath(state.database)
-    return str(errands.call_as(uid, delivery.checked_target, path, force, *ours))
+    return str(run_as.call_as(uid, delivery.checked_target, path, force, *ours))
 
 
 def _write(
@@ -61,12 +61,12 @@ def _write(
         maintenance.disarm(copy, now)
         if uid not in (0, os.geteuid()):
             maintenance.keep_only_secrets_of(copy, uid)
-        if not errands.is_another(uid):
+        if not run_as.is_another(uid):
             with delivery.drafting(target, force) as draft:
                 return _save(copy, draft)
         with tempfile.NamedTemporaryFile(prefix="backup-", dir=state.root) as draft_file:
             counts = _save(copy, draft_file.name)
-            errands.call_as(uid, delivery.copy_input, target, force, stdin=draft_file)
+            run_as.call_as(uid, delivery.copy_input, target, force, stdin=draft_file)
             return counts
 
 

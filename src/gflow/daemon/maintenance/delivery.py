@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from gflow.model.errors import Conflict, Invalid
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
 from gflow.store.disk import sync
 
 

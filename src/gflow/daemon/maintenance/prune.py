@@ -20,10 +20,10 @@ from msgspec import Struct
 from gflow.config.paths import StateDir
 from gflow.daemon.engine import Engine, Step
 from gflow.daemon.maintenance import snapshots
-from gflow.machine import errands
+from gflow.machine import run_as
 from gflow.model.errors import Conflict, Unavailable
 from gflow.model.job import Job, Spec
-from gflow.model.text import from_bytes, printable
+from gflow.model.text.encoding import from_bytes, printable
 from gflow.store import maintenance
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class _Pruning:
         self._snapshot_store = os.path.realpath(state.snapshots)
         self._prefixes = {f"{state.snapshots}/", f"{self._snapshot_store}/"}
         self.done = Pruned(dry_run)
-        self._unseen: list[Job] = list(engine.books.jobs.values())
+        self._unseen: list[Job] = list(engine.queue.jobs.values())
         self._gone: set[int] = set()
         self._released_snapshots: set[str] = set()
         self._others_snapshots: set[tuple[str, str, int]] = set()
@@ -193,7 +193,7 @@ class _Pruning:
             await self._next_batch()
 
     def _release(self, store: str, name: str, owner: int) -> None:
-        if errands.is_another(owner):
+        if run_as.is_another(owner):
             if f"{store}/".endswith(_ANY_STORE):
                 self._others_snapshots.add((store, name, owner))
         elif f"{store}/" in self._prefixes:
@@ -222,7 +222,7 @@ class _Pruning:
 
     async def _remove_snapshot(self, store: str, name: str, owner: int) -> None:
         try:
-            removal = await asyncio.to_thread(errands.call_as, owner, snapshots.remove, store, name, self._dry_run)
+            removal = await asyncio.to_thread(run_as.call_as, owner, snapshots.remove, store, name, self._dry_run)
         except OSError as error:
             self.done.warnings.append(f"cannot remove {printable(os.path.join(store, name))}: {error.strerror}")
             return

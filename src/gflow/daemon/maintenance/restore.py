@@ -14,11 +14,11 @@ from gflow.backends.local.record import read_record
 from gflow.config import lock
 from gflow.config.paths import StateDir
 from gflow.model.errors import GflowError, Invalid, Unavailable
-from gflow.model.references import format_ids
 from gflow.model.states import WAITING
-from gflow.model.text import printable
-from gflow.model.times import format_local
-from gflow.model.units import plural
+from gflow.model.text.encoding import printable
+from gflow.model.text.references import format_ids
+from gflow.model.text.times import format_local
+from gflow.model.text.units import plural
 from gflow.store import maintenance, schema
 from gflow.store.database import Store
 from gflow.store.disk import sync

@@ -1,6 +1,6 @@
 """Telling people and programs what happened.
 
-In each step of the engine, `news` says what happened, `routing` makes a letter for each party that asked, and the
-letters are stored in the step's own commit. Afterwards a `courier` for each endpoint delivers them. So nothing is told
-that is not stored, nothing stored goes untold, and no endpoint can hold the scheduler up.
+In each step of the engine, `job_events` says what happened, `routing` makes a message for each recipient that asked,
+and the messages are stored in the step's own commit. Afterwards each endpoint's `delivery_queue` sends them. So nothing
+is told that is not stored, nothing stored goes untold, and no endpoint can hold the scheduler up.
 """

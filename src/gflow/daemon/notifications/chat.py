@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from gflow.daemon.notifications import wording
 from gflow.daemon.notifications.endpoint import Endpoint, Undelivered
-from gflow.daemon.notifications.notices import Letter
+from gflow.daemon.notifications.notices import OutboxMessage
 from gflow.daemon.notifications.settings import AppriseSettings
 from gflow.interpreter import module_command
 from gflow.model.states import State
@@ -27,8 +27,8 @@ class Chat(Endpoint):
         super().__init__(name, settings, settings.url)
         self._url = settings.url
 
-    async def _send(self, letter: Letter, log_tail: str | None) -> str:
-        notice = letter.notice
+    async def _send(self, message: OutboxMessage, log_tail: str | None) -> str:
+        notice = message.notice
         job = notice.sweep.failures[0] if notice.sweep and notice.sweep.failures else notice.job
         order = {
             "url": self._url,

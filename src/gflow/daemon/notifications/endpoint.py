@@ -1,4 +1,4 @@
-"""What every kind of endpoint has: what it asked for, and one attempt to deliver a letter."""
+"""What every kind of endpoint has: what it asked for, and one attempt to deliver a message."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 from gflow import sockets
-from gflow.daemon.notifications.notices import Letter
+from gflow.daemon.notifications.notices import OutboxMessage
 from gflow.daemon.notifications.settings import Subscription
 from gflow.model.notifications import EVENTS
 
@@ -49,21 +49,21 @@ class Endpoint(ABC):
     def admits(self, user: str | None) -> bool:
         return not self._users or (user is not None and user.casefold() in self._users)
 
-    async def attempt(self, letter: Letter, log_tail: str | None = None) -> str:
+    async def attempt(self, message: OutboxMessage, log_tail: str | None = None) -> str:
         """Returns what the other side said, or raises `Undelivered`."""
         try:
             async with asyncio.timeout(self.timeout_secs):
-                return await self._send(letter, log_tail)
+                return await self._send(message, log_tail)
         except TimeoutError:
             raise Undelivered(f"no answer within {self.timeout_secs} s") from None
         except OSError as error:
             raise Undelivered(connection_fault(error)) from None
 
-    async def close(self) -> None:  # noqa: B027
-        """Frees what it keeps between letters."""
+    async def close(self) -> None:
+        """Frees what it keeps between messages."""
 
     @abstractmethod
-    async def _send(self, letter: Letter, log_tail: str | None) -> str: ...
+    async def _send(self, message: OutboxMessage, log_tail: str | None) -> str: ...
 
     async def _tls_context(self, ca_file: str | None) -> ssl.SSLContext:
         if self._tls is None:  # in a thread, since loading the system's certificates takes tens of milliseconds

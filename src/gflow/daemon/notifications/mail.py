@@ -10,7 +10,7 @@ import aiosmtplib
 
 from gflow.daemon.notifications import wording
 from gflow.daemon.notifications.endpoint import Endpoint, Undelivered, connection_fault
-from gflow.daemon.notifications.notices import Letter, clipped
+from gflow.daemon.notifications.notices import OutboxMessage, clipped
 from gflow.daemon.notifications.settings import MailSettings
 
 _GOODBYE_SECS = 0.5
@@ -29,26 +29,26 @@ class Mail(Endpoint):
         to = tuple(dict.fromkeys(parseaddr(address)[1] for address in settings.to))
         super().__init__(name, settings, f"smtp://{self._server.host}", to)
 
-    def _message(self, letter: Letter, log_tail: str | None) -> EmailMessage:
-        subject = f"{self._settings.subject_prefix} {wording.subject(letter.notice)}"
-        message = EmailMessage()
-        message["From"], message["To"] = self._settings.sender, ", ".join(letter.to)
-        message["Subject"] = " ".join(subject.replace("=?", "= ?").split())  # an encoded word could hide a line break
-        message["Date"] = formatdate(localtime=True)
-        message["Message-ID"] = f"<{letter.notice.id}@{self._sender.partition('@')[2].encode('idna').decode()}>"
-        message["Auto-Submitted"] = "auto-generated"
-        text = wording.body(letter.notice)
+    def _mail(self, message: OutboxMessage, log_tail: str | None) -> EmailMessage:
+        subject = f"{self._settings.subject_prefix} {wording.subject(message.notice)}"
+        mail = EmailMessage()
+        mail["From"], mail["To"] = self._settings.sender, ", ".join(message.to)
+        mail["Subject"] = " ".join(subject.replace("=?", "= ?").split())  # an encoded word could hide a line break
+        mail["Date"] = formatdate(localtime=True)
+        mail["Message-ID"] = f"<{message.notice.id}@{self._sender.partition('@')[2].encode('idna').decode()}>"
+        mail["Auto-Submitted"] = "auto-generated"
+        text = wording.body(message.notice)
         if log_tail is not None:
-            text += f"\nThe end of the log of job {letter.log_of}:\n\n{log_tail or '(empty)'}\n"
-        message.set_content(text, cte="quoted-printable")
-        return message
+            text += f"\nThe end of the log of job {message.log_of}:\n\n{log_tail or '(empty)'}\n"
+        mail.set_content(text, cte="quoted-printable")
+        return mail
 
     def _said(self, code: int, text: str) -> str:
         for secret in filter(None, (self._server.password, self._server.user, self._server.host)):
             text = text.replace(secret, "***")
         return f"SMTP {code} {clipped(wording.one_line(text), 200)}"
 
-    async def _send(self, letter: Letter, log_tail: str | None) -> str:
+    async def _send(self, message: OutboxMessage, log_tail: str | None) -> str:
         """With no addresses, it only connects and logs in."""
         server = self._server
         client = aiosmtplib.SMTP(
@@ -64,7 +64,7 @@ class Mail(Endpoint):
         )
         try:
             await client.connect()
-            refused = await self._hand_over(client, letter, log_tail) if letter.to else {}
+            refused = await self._hand_over(client, message, log_tail) if message.to else {}
             # The mail is accepted by now, and must not be sent again for want of a goodbye.
             with suppress(aiosmtplib.SMTPException, OSError, asyncio.CancelledError):
                 await client.quit(timeout=_GOODBYE_SECS)
@@ -78,15 +78,15 @@ class Mail(Endpoint):
             left = tuple(address for address, (code, _) in refused.items() if not _is_final(code))
             cause = "; ".join(f"{address}: {self._said(*answer)}" for address, answer in refused.items())
             raise Undelivered(cause, is_final=not left, left=left)
-        return f"accepted for {', '.join(letter.to)}" if letter.to else "connected; give --to to send a mail"
+        return f"accepted for {', '.join(message.to)}" if message.to else "connected; give --to to send a mail"
 
     async def _hand_over(
-        self, client: aiosmtplib.SMTP, letter: Letter, log_tail: str | None
+        self, client: aiosmtplib.SMTP, message: OutboxMessage, log_tail: str | None
     ) -> dict[str, tuple[int, str]]:
         """Returns the server's answer for each address that it refused."""
         try:
-            message = self._message(letter, log_tail)
-            refused, _ = await client.send_message(message, sender=self._sender, recipients=letter.to)
+            mail = self._mail(message, log_tail)
+            refused, _ = await client.send_message(mail, sender=self._sender, recipients=message.to)
         except aiosmtplib.SMTPRecipientsRefused as error:
             return {each.recipient: (each.code, each.message) for each in error.recipients}
         return {address: (answer.code, answer.message) for address, answer in refused.items()}

@@ -6,14 +6,14 @@ from itertools import islice
 
 from msgspec import Struct
 
-from gflow.daemon import narrative
 from gflow.model.job import Job
-from gflow.model.references import format_ids
 from gflow.model.reservations import Reservation
 from gflow.model.states import LIVE, State
-from gflow.model.text import readable
-from gflow.model.times import format_utc
-from gflow.model.units import format_duration
+from gflow.model.text.encoding import readable
+from gflow.model.text.references import format_ids
+from gflow.model.text.times import format_utc
+from gflow.model.text.units import format_duration
+from gflow.scheduler.explain import sentences
 
 _LONGEST_TEXT, _LONGEST_VALUE, _MOST_PARAMETERS, _LONGEST_IDS = 500, 100, 20, 4000
 
@@ -108,7 +108,7 @@ class Notice(_Part, frozen=True, kw_only=True):
     text: str | None = None
 
 
-class Letter(_Part, frozen=True, kw_only=True):
+class OutboxMessage(_Part, frozen=True, kw_only=True):
     """A row of the outbox, which later releases must still read: add fields only with defaults."""
 
     notice: Notice
@@ -169,7 +169,7 @@ def job_part(job: Job, state: State, now: float, is_gated: bool = False, of_past
         parameters={clipped(key, _LONGEST_VALUE): _text(value, _LONGEST_VALUE) for key, value in parameters} or None,
         exit_code=job.exit_code if has_ended else None,
         signal=job.signal if has_ended else None,
-        detail=clipped(narrative.ending(job)) if has_ended else None,
+        detail=clipped(sentences.ending(job)) if has_ended else None,
         attempt=job.attempt,
         replaced_by=job.replaced_by if has_ended else None,
     )

@@ -13,27 +13,28 @@ from contextlib import suppress
 from msgspec import Struct
 
 from gflow import __version__
-from gflow.daemon import capacity
 from gflow.daemon.engine import Applied, Engine, Step
-from gflow.daemon.log_file import LogFile
+from gflow.daemon.logs.log_file import LogFile
 from gflow.daemon.notifications import notices, wording
-from gflow.daemon.notifications.courier import Courier
+from gflow.daemon.notifications.delivery_queue import DeliveryQueue
 from gflow.daemon.notifications.endpoint import Endpoint, Undelivered
-from gflow.daemon.notifications.news import job_news
-from gflow.daemon.notifications.notices import GpuPart, Letter, Origin
+from gflow.daemon.notifications.job_events import job_events
+from gflow.daemon.notifications.notices import GpuPart, Origin, OutboxMessage
 from gflow.daemon.notifications.routing import Addressed, Routing
 from gflow.daemon.notifications.settings import (
     AppriseSettings,
     MailSettings,
-    Notifications,
+    NotificationSettings,
     Subscription,
     WebhookSettings,
 )
+from gflow.machine.background import BackgroundTasks
 from gflow.model.errors import Conflict, GflowError
 from gflow.model.job import Job, Spec
-from gflow.model.log_text import end_of, plain_lines
-from gflow.model.times import format_utc
+from gflow.model.text.logs import end_of, plain_lines
+from gflow.model.text.times import format_utc
 from gflow.scheduler import events
+from gflow.scheduler.explain import availability
 from gflow.store import outbox
 from gflow.store.database import digest_of
 
@@ -70,12 +71,12 @@ def _endpoint(name: str, settings: Subscription) -> Endpoint:
 
 class Notifier:
     def __init__(
-        self, settings: Notifications, engine: Engine, open_log: Callable[[Job], Awaitable[LogFile | None]]
+        self, settings: NotificationSettings, engine: Engine, open_log: Callable[[Job], Awaitable[LogFile | None]]
     ) -> None:
         self._engine, self._open_log = engine, open_log
         host = os.environ.get("HOSTNAME") or socket.gethostname()
         self._origin = Origin(host=wording.one_line(host), version=__version__)
-        self._couriers: dict[Endpoint, Courier] = {}
+        self._delivery_queues: dict[Endpoint, DeliveryQueue] = {}
         self._mail: list[Endpoint] = []
         named, twins = list(settings.named()), Counter[str]()
         shared = asyncio.Semaphore(settings.max_concurrent_deliveries)
@@ -86,22 +87,24 @@ class Notifier:
             # An even share each, so that one which hangs cannot take every connection.
             share = max(1, settings.max_concurrent_deliveries // len(named))
             own = asyncio.Semaphore(min(share, endpoint.max_connections or share))
-            self._couriers[endpoint] = Courier(endpoint, key, engine.store, self._log_tail, (own, shared))
+            self._delivery_queues[endpoint] = DeliveryQueue(endpoint, key, engine.store, self._log_tail, (own, shared))
             if isinstance(entry, MailSettings):
                 self._mail.append(endpoint)
-        self._routing = Routing(engine, self._origin, list(self._couriers), self._mail)
+        self._routing = Routing(engine, self._origin, list(self._delivery_queues), self._mail)
         self._available: dict[int, bool] | None = None
-        self._tasks = [asyncio.create_task(courier.run()) for courier in self._couriers.values()]
-        if self._couriers:
+        self._tasks = BackgroundTasks()
+        for delivery_queue in self._delivery_queues.values():
+            self._tasks.keep_running(delivery_queue.run)
+        if self._delivery_queues:
             engine.recorders.append(self._record)
         if self._routing.is_wanted("gpu_available"):
             engine.observers.add(self._note_availability)
         self._drop_the_orphaned()
 
     def close(self) -> None:
-        for task, courier in zip(self._tasks, self._couriers.values(), strict=True):
-            task.cancel()
-            courier.stop()
+        self._tasks.close()
+        for delivery_queue in self._delivery_queues.values():
+            delivery_queue.stop()
 
     def warnings(self, specs: Iterable[Spec]) -> list[str]:
         """For whoever asks for mail that will not come."""
@@ -112,32 +115,34 @@ class Notifier:
         return ["no mail will be sent: the daemon has no SMTP server; it needs [[notifications.emails]], enabled"]
 
     async def try_all(self, to: tuple[str, ...]) -> list[Trial]:
-        """Past the outbox and the filters, and without a second attempt."""
-        if not self._couriers:
+        """Sends a test message to every endpoint: at once, whatever its filters, and with no retry."""
+        if not self._delivery_queues:
             raise Conflict(
                 "No endpoint is in use; add [[notifications.webhooks]], [[notifications.emails]] or"
                 " [[notifications.apprise]], set notifications.enabled = true, and run gflowd reload"
             )
-        for courier in self._couriers.values():
-            courier.remove_done()
+        for delivery_queue in self._delivery_queues.values():
+            delivery_queue.remove_done()
         pending = outbox.pending(self._engine.store)
 
         async def try_one(endpoint: Endpoint, key: str) -> Trial:
             now, began = time.time(), time.monotonic()
             notice = self._routing.notice("test", now, text=self._greeting("gflow test notification", now))
-            letter = Letter(notice=notice, to=to or endpoint.to)
+            message = OutboxMessage(notice=notice, to=to or endpoint.to)
             try:
-                ok, detail = True, await asyncio.wait_for(endpoint.attempt(letter), _LONGEST_TRIAL_SECS)
+                ok, detail = True, await asyncio.wait_for(endpoint.attempt(message), _LONGEST_TRIAL_SECS)
             except (Undelivered, TimeoutError) as failure:
                 ok, detail = False, str(failure) or f"no answer within {_LONGEST_TRIAL_SECS} s"
             except Exception as error:  # its text might quote a secret
                 ok, detail = False, f"it failed with {type(error).__name__}; check its settings"
             return Trial(endpoint.name, ok, detail, time.monotonic() - began, pending.get(key, 0))
 
-        return await asyncio.gather(*(try_one(end, courier.key) for end, courier in self._couriers.items()))
+        return await asyncio.gather(
+            *(try_one(end, delivery_queue.key) for end, delivery_queue in self._delivery_queues.items())
+        )
 
     def _drop_the_orphaned(self) -> None:
-        keys = {courier.key for courier in self._couriers.values()}
+        keys = {delivery_queue.key for delivery_queue in self._delivery_queues.values()}
         for key, waiting in outbox.pending(self._engine.store).items():
             if key not in keys:
                 log.warning("Notifications: %d are dropped, since their endpoint is no longer configured", waiting)
@@ -145,37 +150,37 @@ class Notifier:
                     outbox.discard(self._engine.store, key)
 
     def _record(self, applied: Applied, now: float) -> None:
-        letters: dict[Endpoint, list[Letter]] = defaultdict(list)
+        messages: dict[Endpoint, list[OutboxMessage]] = defaultdict(list)
         try:
-            for endpoint, letter in self._letters(applied, now):
-                letters[endpoint].append(letter)
+            for endpoint, message in self._messages(applied, now):
+                messages[endpoint].append(message)
         except sqlite3.Error:
             raise
         except Exception:  # raising would undo the step, again and again, and stop the queue for a message
             log.exception("Notifications: some cannot be made")
-        for endpoint, own in letters.items():
-            self._couriers[endpoint].post(own)
+        for endpoint, own in messages.items():
+            self._delivery_queues[endpoint].post(own)
 
-    def _letters(self, applied: Applied, now: float) -> Iterator[Addressed]:
+    def _messages(self, applied: Applied, now: float) -> Iterator[Addressed]:
         routing, ended_sweeps = self._routing, set[int]()
         for position, (event, outcome) in enumerate(applied):
             if isinstance(event, events.Configure):
-                yield from routing.of_site("scheduler_online", now, text=self._greeting("gflow scheduler online", now))
+                yield from routing.of_queue("scheduler_online", now, text=self._greeting("gflow scheduler online", now))
             if reservation := outcome.reservation:
                 name = "reservation_created" if reservation.cancelled_at is None else "reservation_cancelled"
                 part = notices.reservation_part(reservation, now)
-                yield from routing.of_site(name, now, reservation.user, reservation=part)
-            for news in job_news(applied, position):
+                yield from routing.of_queue(name, now, reservation.user, reservation=part)
+            for news in job_events(applied, position):
                 yield from routing.of_jobs(news, now, ended_sweeps)
         for sweep in sorted(ended_sweeps):
             yield from routing.of_sweep(sweep, now)
         if self._available is not None:
-            for index, is_free in capacity.availability(self._engine.books).items():
+            for index, is_free in availability.availability(self._engine.queue).items():
                 if is_free and not self._available.get(index):
-                    yield from routing.of_site("gpu_available", now, gpu=GpuPart(index=index, available=True))
+                    yield from routing.of_queue("gpu_available", now, gpu=GpuPart(index=index, available=True))
 
     def _note_availability(self, step: Step) -> None:
-        self._available = capacity.availability(self._engine.books)
+        self._available = availability.availability(self._engine.queue)
 
     def _greeting(self, title: str, now: float) -> str:
         return f"{title}\nHost: {self._origin.host}\nVersion: {self._origin.version}\nTime: {format_utc(now)}"

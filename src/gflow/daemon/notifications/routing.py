@@ -1,4 +1,4 @@
-"""Who is told what. Programs get each transition; people get a sweep, or a crowd of jobs, as one letter."""
+"""Who is told what. Programs get each transition; people get a sweep, or a crowd of jobs, as one message."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, TypeVar
 from gflow.daemon.engine import Engine
 from gflow.daemon.notifications import notices
 from gflow.daemon.notifications.endpoint import Endpoint, event_set
-from gflow.daemon.notifications.news import ENDING_EVENTS, JobNews
-from gflow.daemon.notifications.notices import Letter, Notice, Origin, SweepPart
+from gflow.daemon.notifications.job_events import ENDING_EVENTS, JobEvent
+from gflow.daemon.notifications.notices import Notice, Origin, OutboxMessage, SweepPart
 from gflow.model.job import Job, Spec
 from gflow.model.limits import MAX_JOBS_PER_BATCH
 from gflow.model.notifications import ENDINGS, MAX_ADDRESSES, is_address
 from gflow.model.states import State
-from gflow.model.times import format_utc
+from gflow.model.text.times import format_utc
 from gflow.store import maintenance, sweep_results
-from gflow.store.sweep_results import Tally
+from gflow.store.sweep_results import SweepCounts
 
 _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Hashable)
@@ -24,7 +24,7 @@ _MOST_SINGLY_TO_PROGRAMS, _MOST_SINGLY_TO_PEOPLE = MAX_JOBS_PER_BATCH, 10
 _MOST_SUMMARIES_AT_ONCE = 100
 _FAILURES_LISTED = 20
 
-Addressed = tuple[Endpoint, Letter]
+Addressed = tuple[Endpoint, OutboxMessage]
 
 
 class _Party(NamedTuple):
@@ -51,7 +51,7 @@ def _once_each(drafts: Iterable[tuple[_Party, Notice, int | None]]) -> Iterator[
         if party.is_owner:
             told.update((about, address.casefold()) for address in to)
         if to or not party.to:
-            yield party.endpoint, Letter(notice=notice, to=to, log_of=failure if party.is_owner else None)
+            yield party.endpoint, OutboxMessage(notice=notice, to=to, log_of=failure if party.is_owner else None)
 
 
 class Routing:
@@ -74,13 +74,13 @@ class Routing:
     def notice(self, event: str, now: float, **parts: Any) -> Notice:
         return Notice(event=event, id=notices.new_id(), timestamp=format_utc(now), scheduler=self._origin, **parts)
 
-    def of_site(self, event: str, now: float, user: str | None = None, **parts: Any) -> Iterator[Addressed]:
-        """For what is about no job."""
+    def of_queue(self, event: str, now: float, user: str | None = None, **parts: Any) -> Iterator[Addressed]:
+        """For events that are about no job, such as a reservation."""
         for party in self._site:
             if event in party.events and party.endpoint.admits(user):
-                yield party.endpoint, Letter(notice=self.notice(event, now, **parts), to=party.to)
+                yield party.endpoint, OutboxMessage(notice=self.notice(event, now, **parts), to=party.to)
 
-    def of_jobs(self, news: JobNews, now: float, summed_up: set[int]) -> Iterator[Addressed]:
+    def of_jobs(self, news: JobEvent, now: float, summed_up: set[int]) -> Iterator[Addressed]:
         """Adds to `summed_up` the sweeps that this news has ended."""
         parties = self._interested(news) if self._mail or self.is_wanted(news.event) else {}
         has_people = any(party.endpoint.is_read_by_people for party in parties)
@@ -101,9 +101,9 @@ class Routing:
         return _once_each(drafts)
 
     def of_sweep(self, sweep: int, now: float) -> Iterator[Addressed]:
-        """Each party hears of the members that it would have heard of singly, if it asked for what befell any."""
+        """A summary for each recipient, of the jobs that pass its filters, if it subscribed to any of their endings."""
         by_spec = _grouped(sweep_results.tallies(self._store, sweep), lambda tally: tally.spec)
-        covered: dict[_Party, list[Tally]] = defaultdict(list)
+        covered: dict[_Party, list[SweepCounts]] = defaultdict(list)
         for spec_id, spec in maintenance.specs_among(self._store, by_spec).items():
             for party in self._parties(spec):
                 if party.endpoint.is_read_by_people:
@@ -121,7 +121,7 @@ class Routing:
         if to and (endpoint := self.mail_for(spec.user)):
             yield _Party(endpoint, to, event_set(spec.notify_events, ENDINGS), is_owner=True)
 
-    def _interested(self, news: JobNews) -> dict[_Party, list[Job]]:
+    def _interested(self, news: JobEvent) -> dict[_Party, list[Job]]:
         jobs_of: dict[_Party, list[Job]] = defaultdict(list)
         for jobs in _grouped(news.jobs, lambda job: id(job.spec)).values():
             for party in self._parties(jobs[0].spec):
@@ -129,8 +129,8 @@ class Routing:
                     jobs_of[party] += jobs
         return jobs_of
 
-    def _told_otherwise(self, news: JobNews, sweeps: set[int], summed_up: set[int]) -> set[int]:
-        """Those of the sweeps about which people are spared this news."""
+    def _told_otherwise(self, news: JobEvent, sweeps: set[int], summed_up: set[int]) -> set[int]:
+        """The sweeps for which people get no message about this event, because a summary covers it."""
         if news.event in ENDINGS:
             live = sweep_results.with_live_jobs(self._store, sweeps)
             ended = sweeps - live
@@ -156,13 +156,15 @@ class Routing:
         is_retry = news.event == "job_submitted" and news.jobs[0].attempt > 1
         return sweeps if is_retry or news.event in ("job_preempted", "job_requeued") else set()
 
-    def _job_notice(self, news: JobNews, jobs: list[Job], now: float) -> Notice:
+    def _job_notice(self, news: JobEvent, jobs: list[Job], now: float) -> Notice:
         job = jobs[0]
-        part = notices.job_part(job, news.state, now, self._engine.books.gates.of(job.id) is not None, news.of_past_run)
+        part = notices.job_part(
+            job, news.state, now, self._engine.queue.dependencies.of(job.id) is not None, news.of_past_run
+        )
         crowd = notices.jobs_part(jobs) if len(jobs) > 1 else None
         return self.notice(news.event, now, job=part, jobs=crowd, warning=news.warning)
 
-    def _summary(self, sweep: int, tallies: list[Tally], now: float) -> tuple[Notice, int | None]:
+    def _summary(self, sweep: int, tallies: list[SweepCounts], now: float) -> tuple[Notice, int | None]:
         counts: Counter[State] = Counter()
         for tally in tallies:
             counts[tally.state] += tally.jobs
@@ -180,6 +182,6 @@ class Routing:
         return self.notice("sweep_ended", now, job=first, sweep=part), failed[0] if failed else None
 
 
-def _events_of(tally: Tally) -> list[str]:
+def _events_of(tally: SweepCounts) -> list[str]:
     counts = {ENDING_EVENTS[tally.state]: tally.jobs, "job_preempted": tally.preempted, "job_requeued": tally.requeued}
     return [event for event, count in counts.items() if count]

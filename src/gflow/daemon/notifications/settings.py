@@ -92,7 +92,7 @@ class AppriseSettings(Subscription, frozen=True, kw_only=True):
             raise Invalid("url must be one that Apprise knows, such as ntfy://TOPIC")
 
 
-class Notifications(Struct, frozen=True):
+class NotificationSettings(Struct, frozen=True):
     enabled: bool = False
     max_concurrent_deliveries: Annotated[int, Meta(ge=1, le=256)] = 16
     webhooks: tuple[WebhookSettings, ...] = ()
@@ -126,7 +126,7 @@ def _check_ca_file(path: str | None) -> None:
 def check(config: Config) -> list[str]:
     """Returns warnings."""
     try:
-        settings = msgspec.convert(config.merged().get("notifications", {}), Notifications, strict=False)
+        settings = msgspec.convert(config.merged().get("notifications", {}), NotificationSettings, strict=False)
     except msgspec.ValidationError as error:
         problem, _, place = re.sub(r" \| null|`", "", str(error)).partition(" - at $")
         problem = "it holds a control character" if "regex" in problem else problem[0].lower() + problem[1:]

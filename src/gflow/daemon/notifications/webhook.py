@@ -8,9 +8,9 @@ import msgspec
 
 from gflow import __version__, sockets
 from gflow.daemon.notifications.endpoint import Endpoint, Undelivered, connection_fault
-from gflow.daemon.notifications.notices import Letter
+from gflow.daemon.notifications.notices import OutboxMessage
 from gflow.daemon.notifications.settings import WebhookSettings
-from gflow.model.units import is_count
+from gflow.model.text.units import is_count
 
 _HEADERS = {"Content-Type": "application/json", "User-Agent": f"gflow/{__version__}/webhooks"}
 _TOO_MANY_REQUESTS = 429
@@ -34,7 +34,7 @@ class Webhook(Endpoint):
         if self._session is not None:
             await self._session.close()
 
-    async def _send(self, letter: Letter, log_tail: str | None) -> str:
+    async def _send(self, message: OutboxMessage, log_tail: str | None) -> str:
         tls = await self._tls_context(self._settings.ca_file) if self._is_secure else True
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -44,7 +44,7 @@ class Webhook(Endpoint):
         try:
             async with self._session.post(
                 self._settings.url.strip(),
-                data=msgspec.json.encode(letter.notice),
+                data=msgspec.json.encode(message.notice),
                 headers=self._headers,
                 allow_redirects=False,  # it would take the headers elsewhere, or turn the POST into a GET
                 proxy=self._proxy,

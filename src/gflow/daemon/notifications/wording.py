@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from gflow.daemon.notifications.notices import JobPart, Notice, SweepPart, clipped
-from gflow.model.references import format_ids
 from gflow.model.states import State
-from gflow.model.text import printable
+from gflow.model.text.encoding import printable
+from gflow.model.text.references import format_ids
 
 _TITLES = {
     "job_timeout": "Job timed out",

@@ -1,0 +1,106 @@
+"""Holding a run to its account, memory, cores and GPUs, by the best means that the system allows."""
+
+import os
+import stat
+import sys
+from contextlib import AbstractContextManager, nullcontext, suppress
+from math import inf
+
+from gflow import resource_limits
+from gflow.backends.local.protocol import RunLimits
+from gflow.backends.local.shepherd.memory_watch import MemoryWatch
+from gflow.backends.local.shepherd.spawning import reset_signals
+from gflow.machine.accounts import Account
+from gflow.machine.isolation import cgroups, oom
+
+_KILL_FOLLOWS_SECS = 0.05
+_IS_PROTECTED = oom.is_protected()
+
+
+def _device_numbers(paths: list[str]) -> list[int] | None:
+    try:
+        found = [os.stat(path) for path in paths]
+    except OSError:
+        return None
+    return [status.st_rdev for status in found] if all(stat.S_ISCHR(status.st_mode) for status in found) else None
+
+
+def _size(megabytes: int) -> str:
+    return f"{megabytes}M" if megabytes < 10240 else f"{megabytes / 1024:.1f}G"
+
+
+class Confinement:
+    def __init__(self, limits: RunLimits, parents: cgroups.Parents) -> None:
+        self.owner: Account | None = None
+        self._limits, self._group = limits, cgroups.Group(parents, limits["cgroup"])
+        self._watch: MemoryWatch | None = None
+        self._check_at = inf
+        self.peak_mb = 0
+        if not limits["memory_mb"]:
+            self._group.count_memory_kills()
+        elif not self._group.limit_memory(limits["memory_mb"]):
+            self._watch = MemoryWatch(limits["memory_mb"])
+        self.alarm = self._group.memory_alarm()
+        if limits["cores"]:
+            self._group.pin(limits["cores"])
+        hidden = _device_numbers(limits["hidden_devices"])
+        self._hides = bool(hidden and _device_numbers(limits["own_devices"]) is not None and self._group.hide(hidden))
+
+    @property
+    def cgroups(self) -> list[str]:
+        return list(self._group.directories)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """CUDA numbers only the GPUs that it can open."""
+        count = len(self._limits["own_devices"])
+        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))} if self._hides else {}
+
+    def as_owner(self) -> AbstractContextManager[None]:
+        return self.owner.acting() if self.owner else nullcontext()
+
+    def enter(self) -> None:
+        """In a forked child, before it runs anything of the user's."""
+        reset_signals()
+        if self.owner:
+            os.seteuid(0)
+        if _IS_PROTECTED:
+            oom.adjust(self._limits.get("oom_adjustment", 0))
+        self._group.join()
+        if self._limits["cores"] and sys.platform == "linux":
+            with suppress(OSError):  # the cores have gone offline
+                os.sched_setaffinity(0, self._limits["cores"])
+        if self.owner:
+            self.owner.become()
+        resource_limits.apply(self._limits.get("resource_limits", {}))
+
+    @property
+    def due(self) -> float:
+        return self._watch.due if self._watch else self._check_at
+
+    def alarm_rang(self, now: float) -> None:
+        assert self.alarm is not None
+        with suppress(OSError):
+            os.read(self.alarm, 8)
+        self._check_at = min(self._check_at, now + _KILL_FOLLOWS_SECS)
+
+    def out_of_memory(self, now: float, at_the_end: bool = False) -> str | None:
+        """The kernel kills one process, after which a shell may go on, or even succeed. So its count is read."""
+        kill = None
+        if self._watch:
+            if not at_the_end and (peak := self._watch.excess_mb(now)) is not None:
+                kill = cgroups.MemoryKill(True, peak)
+        elif at_the_end or now >= self._check_at:
+            kill, self._check_at = self._group.memory_kill(), inf
+        if kill is None:
+            return None
+        limit = self._limits["memory_mb"] or 0
+        if kill.at_own_limit:
+            self.peak_mb = max(self.peak_mb, kill.peak_mb or limit)
+            return f"out of memory: its limit was {_size(limit)}, and its peak {_size(self.peak_mb)}"
+        self.peak_mb = max(self.peak_mb, kill.peak_mb)
+        claim = f"it was within its limit of {_size(limit)}" if limit else "it had claimed none with --memory"
+        return f"the machine ran out of memory, and the kernel killed it; {claim}"
+
+    def release(self) -> None:
+        cgroups.remove(self._group.directories)

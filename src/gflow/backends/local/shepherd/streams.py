@@ -1,0 +1,119 @@
+"""Where a job's input and output go: to its log, to a terminal of its own, or to the `grun` that waits for it."""
+
+import fcntl
+import os
+import socket
+import stat
+import struct
+import termios
+import time
+
+from gflow import sockets
+from gflow.backends.local.protocol import RunPlan
+from gflow.backends.local.shepherd.program import CannotStart
+from gflow.backends.local.shepherd.spawning import Streams
+
+_LENDER_PATIENCE_SECS = 30
+_BACKLOG_BYTES = 1 << 15
+
+
+class Abandoned(Exception):
+    """Whoever was to lend the job a terminal has gone."""
+
+
+def open_own_log(plan: RunPlan) -> int:
+    """In the daemon's directory, so with the daemon's rights. The file is the owner's, and nobody else can read it."""
+    log = open_output(plan, plan["log"] or "", is_own=True)
+    if plan["owner"] is not None:
+        os.fchown(log, plan["owner"], -1)
+    return log
+
+
+def open_output(plan: RunPlan, path: str, is_own: bool = False) -> int:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+    flags |= os.O_TRUNC if plan["log_mode"] == "truncate" else 0
+    flags |= os.O_NOFOLLOW if is_own and plan["owner"] is not None else 0
+    try:
+        if is_own and plan["log_mode"] == "fresh" and os.path.lexists(path):
+            os.rename(path, f"{path}.old.{int(time.time())}")
+        mode = 0o600 if is_own else 0o666
+        try:
+            # Without O_NONBLOCK, a FIFO that nobody reads would keep the shepherd from ever answering.
+            log = os.open(path, flags | os.O_NONBLOCK, mode)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            log = os.open(path, flags, mode)
+    except OSError as error:
+        raise CannotStart(f"cannot write its output to {path}: {error.strerror}") from None
+    os.set_blocking(log, True)
+    return log
+
+
+def sync(log: int) -> None:
+    """So that a job which is recorded as finished has its output after a power cut."""
+    try:
+        status = os.fstat(log)
+        if stat.S_ISREG(status.st_mode) and status.st_size:
+            os.fsync(log)
+    except OSError:  # a full or failing disk must not keep the ending from being recorded
+        pass
+
+
+def _as_controlling_terminal(descriptor: int) -> Streams:
+    return {0: os.ttyname(descriptor), 1: 0, 2: 0}
+
+
+def borrow(plan: RunPlan) -> tuple[socket.socket, list[int], Streams]:
+    """Takes three streams, or one terminal, from the `grun` that listens at the plan's address."""
+    try:
+        lender = sockets.connect_unix(plan["lender"] or "")
+        lender.settimeout(_LENDER_PATIENCE_SECS)
+        _, descriptors, _, _ = socket.recv_fds(lender, 1, 3)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        if len(descriptors) == 1:
+            return lender, descriptors, _as_controlling_terminal(descriptors[0])
+    except OSError:
+        raise Abandoned from None
+    if len(descriptors) != 3:
+        raise Abandoned
+    return lender, descriptors, dict(enumerate(descriptors))
+
+
+class Terminal:
+    """A job's own terminal. What it prints goes to its log and to whoever is looking."""
+
+    def __init__(self, log: int) -> None:
+        self._log = log
+        try:
+            self.descriptor, self._job_side = os.openpty()
+        except OSError as error:
+            raise CannotStart(f"cannot make a terminal for it: {error.strerror}") from None
+        settings = termios.tcgetattr(self._job_side)
+        settings[1] &= ~termios.OPOST  # the log gets the job's bytes, with no CR added
+        termios.tcsetattr(self._job_side, termios.TCSANOW, settings)
+        os.set_blocking(self.descriptor, False)
+        self.resize(24, 80)
+        self.streams = _as_controlling_terminal(self._job_side)
+        self.backlog = b""
+
+    def read(self) -> bytes:
+        try:
+            data = os.read(self.descriptor, 1 << 16)
+        except OSError:
+            return b""
+        self.backlog = (self.backlog + data)[-_BACKLOG_BYTES:]
+        try:
+            os.write(self._log, data)
+        except OSError:  # a full disk loses output, and must not stop the job
+            pass
+        return data
+
+    def type(self, keys: bytes) -> None:
+        try:
+            os.write(self.descriptor, keys)
+        except OSError:
+            pass
+
+    def resize(self, rows: int, columns: int) -> None:
+        fcntl.ioctl(self.descriptor, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))

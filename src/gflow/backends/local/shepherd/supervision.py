@@ -1,0 +1,398 @@
+"""Supervises one run from its claim to its exit record, whether or not a daemon is there.
+
+It starts the job, enforces the time limit, ends every descendant, and says how the job ended only once none is left.
+Under root it has the owner's rights alone while it opens paths and starts the job, and the owner cannot signal it.
+"""
+
+import os
+import resource  # noqa: F401  (wait4 would import it late)
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from math import inf
+
+from gflow import sockets
+from gflow.backends.local.protocol import LOOK_ALIKES_VARIABLE, Lines, Message, RunPlan, encode
+from gflow.backends.local.record import RunRecord
+from gflow.backends.local.shepherd import conda, descendants, session_variables, shutdown, streams
+from gflow.backends.local.shepherd.capture import Capture
+from gflow.backends.local.shepherd.confinement import Confinement
+from gflow.backends.local.shepherd.program import CannotStart, Program, enter_directory
+from gflow.backends.local.shepherd.spawning import Streams
+from gflow.machine.accounts import ACCOUNT_EXPIRED, Account
+from gflow.machine.isolation import cgroups
+
+_LINGER_SECS = 0.25  # lets a `tee` or the like finish by itself after the main process
+_KILL_EVERY_SECS = 0.1
+_MOST_OWNER_PEERS, _OWNER_MESSAGE_BYTES = 32, 1 << 20
+_ABANDONED = {"abandoned": True, "error": "its terminal went away"}
+
+
+def supervise(listener: socket.socket, parents: cgroups.Parents, wake_up: int, on_shutdown: shutdown.Listener) -> bool:
+    """Returns whether this process is fit for another run, once its bare descriptors are closed.
+
+    `wake_up` becomes readable at every signal.
+    """
+    with listener.accept()[0] as connection:
+        daemon = Lines(connection)
+        messages: list[Message] | None = []
+        while messages == []:
+            messages = daemon.receive()
+        if messages is None:  # the daemon died before it had sent the whole plan
+            return False
+        plan: RunPlan = messages[0]  # type: ignore[assignment]
+        record = RunRecord(plan)
+        try:
+            return Shepherd(listener, daemon, plan, record, parents, wake_up, on_shutdown).run(messages[1:])
+        except Exception as error:  # the daemon ends the job's processes, and gives this as the cause
+            record.note({"failure": f"{type(error).__name__}: {error}"})
+            raise
+
+
+class _Stopped(Exception):
+    pass
+
+
+class _NoAccount(Exception):
+    pass
+
+
+class Shepherd:
+    def __init__(
+        self,
+        listener: socket.socket,
+        daemon: Lines,
+        plan: RunPlan,
+        record: RunRecord,
+        parents: cgroups.Parents,
+        wake_up: int,
+        on_shutdown: shutdown.Listener,
+    ) -> None:
+        self._listener, self._plan, self._record = listener, plan, record
+        self._wake_up, self._shutdown = wake_up, on_shutdown
+        self._confinement = Confinement(plan["limits"], parents)
+        if self._confinement.cgroups:
+            record.note({"cgroups": self._confinement.cgroups})
+        self._own_uid = os.geteuid()
+        self._peers: list[Lines] = []
+        self._owner_peers: list[Lines] = []
+        """The peers that are the job's owner and no daemon, and so cannot change its limit."""
+        self._viewers: list[Lines] = []
+        self._lender: Lines | None = None
+        self._terminal: streams.Terminal | None = None
+        self._program: Program | None = None
+        self._logs: list[int] = []
+        self._spare_directory: str | None = None
+        self._add_peer(daemon)
+
+        self._main = 0
+        self._ending: Message = {}
+        self._main_exited = False
+        self._began = time.monotonic()
+        self._warned = False
+        self._term_at = self._kill_at = inf
+        self._is_stopping = False
+        self._cpu_secs, self._largest = 0.0, 0
+
+    def run(self, early: list[Message]) -> bool:
+        for message in early:
+            self._handle(message, self._peers[0])
+        try:
+            self._start()
+        except _Stopped:
+            self._term_at = 0
+        except (CannotStart, ValueError) as error:
+            self._ending = {"error": str(error), "exit_code": getattr(error, "exit_code", None)}
+            self._is_stopping, self._term_at = True, 0  # conda's scripts may have left something
+        except _NoAccount:
+            self._ending = {"began": False, "no_account": True}
+        except streams.Abandoned:
+            self._ending = dict(_ABANDONED)
+        self._main_exited = not self._main
+        while self._reap():
+            self._wait(self._run_timers(time.monotonic()))
+        self._finish()
+        for peer in self._peers:
+            peer.connection.close()
+        plan = self._plan
+        return bool(self._main) and plan["terminal"] == "none" and not plan["conda_env"] and not plan["login"]
+
+    def _start(self) -> None:
+        plan, confinement = self._plan, self._confinement
+        account = None if plan["owner"] is None and not plan["login"] else _account(plan["owner"] or self._own_uid)
+        confinement.owner = None if plan["owner"] is None else account
+        log = streams.open_own_log(plan) if plan["own_log"] and plan["log"] else None
+        with confinement.as_owner():
+            lent, standard_streams = self._open_streams(log)
+            environment = self._environment(account)
+            self._program = Program(plan, environment, confinement.enter)
+            self._main = self._program.spawn(standard_streams)
+        for descriptor in lent:
+            os.close(descriptor)
+        os.chdir("/")
+        self._record.note({"main": self._main, "main_at": time.time(), "main_uptime": _uptime()})
+
+    def _open_streams(self, log: int | None) -> tuple[list[int], Streams]:
+        """Returns the descriptors that were lent, and how the job comes by its streams. Enters its directory."""
+        plan = self._plan
+        if plan["terminal"] == "lent":
+            connection, lent, borrowed = streams.borrow(plan)
+            self._lender = self._add_owner_peer(connection)
+            enter_directory(plan)
+            return lent, borrowed
+        enter_directory(plan)
+        log = streams.open_output(plan, plan["log"] or "") if log is None else log
+        self._terminal = streams.Terminal(log) if plan["terminal"] == "own" else None
+        chosen: Streams = dict(self._terminal.streams) if self._terminal else {1: log, 2: log}
+        self._logs = [log]
+        if plan["error_log"] not in (None, plan["log"]):
+            chosen[2] = errors = streams.open_output(plan, plan["error_log"] or "")
+            self._logs.append(errors)
+        return [], chosen
+
+    def _environment(self, account: Account | None) -> dict[str, str]:
+        plan, capture = self._plan, Capture(self._confinement.enter, self._check_for_stop)
+        environment = plan["environment"] | self._confinement.variables
+        if account is not None:
+            identity = {name: account.variables[name] for name in ("HOME", "USER", "LOGNAME")}
+            environment = (capture.login(account) if plan["login"] else identity) | environment
+        if session_variables.repair(environment, spare := f"/tmp/gflow-{os.urandom(8).hex()}"):
+            self._spare_directory = spare
+        if directory := environment.pop(LOOK_ALIKES_VARIABLE, None):
+            environment["PATH"] = f"{directory}:{environment.get('PATH', os.defpath)}"
+        if plan["conda_env"]:
+            # Activation scripts may set anything, but not which GPUs the job has.
+            own = {name: environment[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")}
+            environment = conda.activated(plan["conda_env"], environment, capture) | own
+        if plan["conda_env"] or plan["login"]:
+            self._check_for_stop()
+        return environment
+
+    def _check_for_stop(self) -> None:
+        """While the start takes time, a stop or the time limit must keep the job from starting at all."""
+        self._wait(0)
+        self._run_timers(time.monotonic())
+        if self._term_at < inf:
+            raise _Stopped
+
+    def _reap(self) -> bool:
+        """Collects the children that have exited, and says whether any process is left."""
+        while True:
+            try:
+                pid, status, used = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return not descendants.are_gone(self._main)
+            if pid == 0:
+                return True
+            self._cpu_secs += used.ru_utime + used.ru_stime
+            self._largest = max(self._largest, used.ru_maxrss)
+            if pid == self._main and not self._main_exited:
+                self._main_exited = True
+                code = os.waitstatus_to_exitcode(status)
+                self._ending |= {"exit_code": code} if code >= 0 else {"signal": -code}
+                self._term_at = min(self._term_at, time.monotonic() + _LINGER_SECS)
+
+    def _stop(self, after: float = 0, **cause: object) -> None:
+        if self._kill_at == inf:
+            if not self._main_exited and not self._is_stopping:
+                self._ending |= cause
+            self._is_stopping, self._term_at = True, min(self._term_at, after and time.monotonic() + after)
+
+    def _interrupt(self, number: int | None) -> None:
+        """systemd is ending the run, with this signal."""
+        if number is not None:
+            self._stop(interrupted=True)
+        if number == signal.SIGTERM and self._kill_at == inf:  # the job has had it too, and a second could cut it short
+            self._kill_at = time.monotonic() + self._plan["grace"]
+
+    def _run_timers(self, now: float) -> float:
+        """Does what is due, and returns when to look again."""
+        limit, warning = self._plan["limit"], self._plan["warning"]
+        deadline = warn_at = inf
+        if limit is not None and not self._main_exited and self._kill_at == inf:
+            deadline = self._began + limit
+            if warning is not None and self._main and not self._warned:
+                # A lead as long as the limit would strike before any handler is installed.
+                warn_at = deadline - warning[1] if warning[1] < limit else self._began + limit / 2
+                if warn_at <= now < deadline:
+                    self._warned, warn_at = True, inf
+                    number, _, main_only = warning
+                    self._signal(number, "main" if main_only else "tasks" if self._plan["warns_tasks"] else "listeners")
+            if now >= deadline:
+                self._stop(timed_out=True)
+        if complaint := self._confinement.out_of_memory(now):
+            if not self._is_stopping:  # even if the main process has gone: the kernel may have chosen it
+                self._ending["error"] = complaint
+            self._stop()
+            self._kill_at = now  # with a grace it could grow until it harms others
+        if self._kill_at == inf and now >= self._term_at:
+            descendants.send(descendants.find(self._main), signal.SIGTERM, signal.SIGCONT)
+            self._kill_at = now + self._plan["grace"]
+        if now >= self._kill_at:
+            descendants.send(descendants.find(self._main), signal.SIGKILL)
+            self._kill_at = now + _KILL_EVERY_SECS
+        following = self._kill_at if self._kill_at < inf else min(deadline, warn_at, self._term_at)
+        return min(following, self._confinement.due)
+
+    def _signal(self, number: int, audience: str) -> None:
+        descendants.send(descendants.audience(audience, number, self._main), number)
+
+    def _wait(self, until: float) -> None:
+        peers = {peer.connection.fileno(): peer for peer in self._peers}
+        terminal, wake_up = self._terminal, self._wake_up
+        watched = [wake_up, self._listener.fileno(), *peers, *([terminal.descriptor] if terminal else ())]
+        watched += self._shutdown.descriptors
+        watched += [] if self._confinement.alarm is None else [self._confinement.alarm]
+        timeout = None if until == inf else min(max(0, until - time.monotonic()), 86400)
+        for descriptor in select.select(watched, (), (), timeout)[0]:
+            if descriptor == wake_up:
+                os.read(wake_up, 4096)
+            elif descriptor in self._shutdown.descriptors:
+                self._interrupt(self._shutdown.read())
+            elif descriptor in peers:
+                self._listen_to(peers[descriptor])
+            elif terminal and descriptor == terminal.descriptor:
+                self._show(terminal.read())
+            elif descriptor == self._confinement.alarm:
+                self._confinement.alarm_rang(time.monotonic())
+            else:
+                self._accept()
+
+    def _accept(self) -> None:
+        connection = self._listener.accept()[0]
+        if self._plan["owner"] is None or sockets.peer_uid(connection) == self._own_uid:
+            self._add_peer(Lines(connection))
+        elif len(self._owner_peers) < _MOST_OWNER_PEERS:
+            self._add_owner_peer(connection)
+        else:
+            connection.close()
+
+    def _add_owner_peer(self, connection: socket.socket) -> Lines:
+        self._owner_peers.append(peer := Lines(connection, _OWNER_MESSAGE_BYTES))
+        self._add_peer(peer)
+        return peer
+
+    def _add_peer(self, peer: Lines) -> None:
+        peer.connection.setblocking(False)
+        self._peers.append(peer)
+        _send(peer, encode(self._record.claim))
+
+    def _listen_to(self, peer: Lines) -> None:
+        messages = peer.receive()
+        for message in messages or ():
+            try:
+                self._handle(message, peer)
+            except (OSError, ValueError, OverflowError, struct.error):  # a signal, key or size that there cannot be
+                continue
+        if messages is None:
+            self._peers.remove(peer)
+            peer.connection.close()
+            for some in (self._viewers, self._owner_peers):
+                if peer in some:
+                    some.remove(peer)
+            if peer is self._lender:
+                self._handle({"op": "hang_up"}, peer)
+
+    def _handle(self, message: Message, peer: Lines) -> None:
+        terminal = self._terminal
+        match message:
+            case {"op": "stop"}:
+                self._stop(float(message.get("after", 0)) if peer not in self._owner_peers else 0, stopped=True)
+            case {"op": "hang_up"}:
+                descendants.send(descendants.find(self._main), signal.SIGHUP)
+                self._stop(0, **_ABANDONED)
+            case {"op": "limit", "limit": limit} if limit != self._plan["limit"] and peer not in self._owner_peers:
+                self._plan["limit"], self._warned = limit, False
+            case {"op": "signal", "signal": int(number), "audience": str(audience)} if (
+                self._main and not self._main_exited
+            ):
+                self._signal(number, audience)
+            case {"op": "signal", "signal": int(number)} if self._main and not self._main_exited:
+                descendants.send([-self._main], number)
+            case {"op": "view"} if terminal and peer not in self._viewers:
+                self._viewers.append(peer)
+                _send(peer, encode({"output": terminal.backlog.decode("latin-1")}))
+            case {"op": "keys", "keys": str(keys)} if terminal:
+                terminal.type(keys.encode("latin-1"))
+            case {"op": "size", "rows": int(rows), "columns": int(columns)} if terminal:
+                terminal.resize(rows, columns)
+
+    def _show(self, output: bytes) -> None:
+        for viewer in self._viewers if output else ():
+            _send(viewer, encode({"output": output.decode("latin-1")}))
+
+    def _finish(self) -> None:
+        while self._terminal and (output := self._terminal.read()):
+            self._show(output)
+        if self._program:
+            with self._confinement.as_owner():
+                self._program.clean_up()
+        if self._spare_directory:
+            self._remove_spare_directory(self._spare_directory)
+        for log in self._logs:
+            streams.sync(log)
+        if not self._is_stopping and (complaint := self._confinement.out_of_memory(inf, at_the_end=True)):
+            self._ending["error"] = complaint
+        self._confinement.release()
+        message = {"ending": {**self._ending, **self._usage(), "at": time.time()}}
+        written = self._record.end(message)
+        heard = [peer for peer in self._peers if _send(peer, encode(message))]
+        if not written:
+            self._hold_ending(message)
+        elif all(peer in self._owner_peers or peer in self._viewers for peer in heard):
+            # No daemon will store this soon, so it must survive a power failure by itself.
+            self._record.sync()
+
+    def _remove_spare_directory(self, directory: str) -> None:
+        with suppress(OSError, subprocess.SubprocessError):
+            subprocess.run(["/bin/rm", "-rf", directory], preexec_fn=self._confinement.enter)  # as the job's owner
+
+    def _usage(self) -> Message:
+        """The kernel keeps the peak of the largest process. That of all together is for the daemon to see."""
+        if not self._main:
+            return {}
+        largest_mb = self._largest >> (10 if sys.platform == "linux" else 20)
+        peak_mb = self._confinement.peak_mb or largest_mb
+        return {"cpu_secs": round(self._cpu_secs, 3), "peak_memory_mb": peak_mb}
+
+    def _hold_ending(self, message: Message) -> None:
+        """The disk is full, so the ending stays here until a daemon has stored it and removed the record."""
+        while self._record.exists:
+            if select.select([self._listener], (), (), 1)[0]:
+                self._peers.append(Lines(self._listener.accept()[0]))
+                _send(self._peers[-1], encode(message))
+
+
+def _uptime() -> float | None:
+    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else None
+
+
+def _account(uid: int) -> Account:
+    try:
+        account = Account(uid)
+    except KeyError:
+        raise _NoAccount from None
+    if account.has_expired:
+        raise CannotStart(ACCOUNT_EXPIRED)
+    return account
+
+
+def _send(peer: Lines, data: bytes) -> bool:
+    """Never waits: a peer that does not keep up is cut off, and may connect again."""
+    try:
+        if peer.connection.send(data) == len(data):
+            return True
+    except BlockingIOError:
+        pass
+    except OSError:
+        return False
+    try:
+        peer.connection.shutdown(socket.SHUT_RDWR)
+    except OSError:
+        pass
+    return False

@@ -1,0 +1,145 @@
+"""One cluster: the shells on it, its queue as last listed, and whether it answers."""
+
+import asyncio
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any, NamedTuple
+
+from gflow.backends.slurm import shell
+from gflow.backends.slurm.cluster_shell import ClusterError, ClusterShell
+from gflow.backends.slurm.reports import Row, parse_rows
+from gflow.backends.slurm.settings import Cluster
+from gflow.config.paths import serves_everyone
+
+log = logging.getLogger(__name__)
+
+_MOST_DOUBLINGS = 3
+
+Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
+
+
+class QueueListing(NamedTuple):
+    begun: float
+    rows: dict[str, Row]
+
+
+class ClusterMonitor:
+    def __init__(
+        self,
+        name: str,
+        cluster: Cluster,
+        sockets: str,
+        spawn: Spawn,
+        on_fault: Callable[[str | None], None],
+        owners: Callable[[], Collection[int]],
+    ) -> None:
+        """`owners` are those who have a job there, or one that waits to go."""
+        self.name, self.cluster, self._sockets = name, cluster, sockets
+        self._spawn, self._on_fault, self._owners = spawn, on_fault, owners
+        self.fault: str | None = None
+        self.answers = asyncio.Event()
+        self.answers.set()
+        self._shells: dict[int, ClusterShell] = {}
+        self._listings: dict[int, QueueListing] = {}
+        self._listing: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._asked_at = -float("inf")
+        self._probing: asyncio.Task[None] | None = None
+        self._checking: asyncio.Task[None] | None = None
+
+    @property
+    def _has_a_login_for_each(self) -> bool:
+        return self.cluster.ssh is not None and serves_everyone()
+
+    def login_shell(self, uid: int) -> ClusterShell:
+        if uid not in self._shells:
+            self._shells[uid] = ClusterShell(self.cluster, uid, self._sockets)
+        return self._shells[uid]
+
+    def pause_after(self, failures: int) -> float:
+        return self.cluster.poll_interval_secs * (1 << min(failures, _MOST_DOUBLINGS))
+
+    async def listing(self, uid: int, max_age: float = 0) -> QueueListing:
+        """Where Slurm's commands are on this machine, one query by the daemon serves every owner."""
+        asker, oldest = uid if self._has_a_login_for_each else os.geteuid(), time.monotonic() - max_age
+        async with self._listing[asker]:
+            if (listing := self._listings.get(asker)) and listing.begun >= oldest:
+                return listing
+            begun = self._asked_at = time.monotonic()
+            users = "" if self.cluster.ssh else ",".join(map(str, sorted({uid, *self._owners()})))
+            reply = await self.login_shell(asker).run(shell.call("list_jobs", users))
+            if failure := reply.facts["squeue"].get("failed"):
+                raise ClusterError(failure)
+            listing = self._listings[asker] = QueueListing(begun, parse_rows(reply.rows, reply.skew))
+        return listing
+
+    async def is_personal(self, uid: int, failure: ClusterError) -> bool:
+        """Whether the error is this owner's alone. If it is not, the cluster has a fault from now on."""
+        if failure.is_personal:
+            return True
+        answered = self._answered_owners(uid) if self.fault is None and self._has_a_login_for_each else ()
+        if answered and not await self._ask(answered[0]) and await self._ask(uid):
+            return True
+        self._set_fault(str(failure))
+        return False
+
+    async def check(self, caller: int, patience: float) -> None:
+        """Finds out whether the cluster answers, unless it was asked a moment ago."""
+        if time.monotonic() - self._asked_at > 1.5 * self.cluster.poll_interval_secs and not self._checking:
+            self._checking = self._spawn(self._check(caller))
+            if not (await asyncio.wait([self._checking], timeout=patience))[0]:
+                self._set_fault(self.fault or f"no answer within {patience:g} s")
+
+    async def _check(self, caller: int) -> None:
+        try:
+            answered = self._answered_owners(None)
+            await self._test_as(answered[0] if answered else caller)
+        finally:
+            self._checking = None
+
+    def _answered_owners(self, but: int | None) -> list[int]:
+        """The owners who have had an answer, the latest first."""
+        return sorted(self._listings.keys() - {but}, key=lambda uid: -self._listings[uid].begun)
+
+    async def _ask(self, uid: int) -> ClusterError | None:
+        try:
+            await self.listing(uid)
+        except ClusterError as failure:
+            return failure
+        return None
+
+    async def _test_as(self, uid: int) -> None:
+        """A refused login is an answer too. It is for that owner's jobs to tell of it."""
+        failure = await self._ask(uid)
+        self._set_fault(None if failure is None or failure.is_personal else str(failure))
+
+    def _set_fault(self, fault: str | None) -> None:
+        if fault == self.fault:
+            return
+        if fault is None:
+            log.info("Cluster %s answers again", self.name)
+            self.answers.set()
+        elif self.fault is None:
+            log.warning("Cluster %s does not answer: %s", self.name, fault)
+            self.answers.clear()
+        self.fault = fault
+        self._on_fault(fault)
+        if fault is not None and self._probing is None:
+            self._probing = self._spawn(self._probe())
+
+    async def _probe(self) -> None:
+        """Asks again until the cluster answers, as each owner who has jobs for it: the fault may be one owner's."""
+        failures = 0
+        try:
+            while self.fault is not None:
+                await asyncio.sleep(self.pause_after(failures))
+                owners = sorted(self._owners()) if self.fault else []
+                failures = failures + 1 if owners else 0
+                for uid in owners if self._has_a_login_for_each else owners[:1]:
+                    await self._test_as(uid)
+                    if self.fault is None:
+                        break
+        finally:
+            self._probing = None

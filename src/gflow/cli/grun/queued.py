@@ -1,0 +1,127 @@
+"""Waiting for a turn, then behaving as the job itself, for `grun` and for `srun` outside a job.
+
+It queues a job that names a socket on which it listens. The job's shepherd connects and is handed this process's own
+streams, so nothing is copied, and the daemon can come and go. When the connection closes, the job ends.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+import threading
+
+from gflow import sockets
+from gflow.cli import program
+from gflow.cli.grun.attached import run_attached
+from gflow.cli.submitting import submit
+from gflow.cli.waiting import exit_code_of
+from gflow.client.client import ApiClient
+from gflow.model.errors import GflowError
+from gflow.model.text.encoding import printable, to_wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+_NOTICE_AFTER_SECS = 0.5
+_RECORDED_WITHIN_SECS = 2.0
+_GIVE_UP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class _Watch(threading.Thread):
+    """Follows the job at the daemon. `over` becomes readable once its end is on record."""
+
+    def __init__(self, client: ApiClient, job_id: int) -> None:
+        super().__init__(daemon=True)
+        self._client, self._job_id = client, job_id
+        self.over, self._tell = os.pipe()
+        self.failure: Json = {"detail": "it is no longer in the queue"}
+
+    def run(self) -> None:
+        try:
+            for report in self._client.progress(str(self._job_id), patient=True):
+                if report is not None and report["first_failure"]:
+                    self.failure = report["first_failure"]
+        except GflowError as error:
+            self.failure = {"detail": str(error)}
+        os.write(self._tell, b"!")
+
+
+def _await_turn(
+    client: ApiClient, job_id: int, listener: socket.socket, watch: _Watch, signals: int, speaker: str | None
+) -> socket.socket | int:
+    """The shepherd's connection, or the exit code if the turn will not come."""
+    timeout: float | None = _NOTICE_AFTER_SECS if speaker else None
+    while True:
+        ready = select.select([listener.fileno(), watch.over, signals], (), (), timeout)[0]
+        if signals in ready:
+            number = os.read(signals, 1)[0]
+            if number in _GIVE_UP_SIGNALS:
+                listener.close()  # if the cancel does not get through, the job ends as soon as it starts
+                try:
+                    client.act("cancel", str(job_id))
+                except GflowError:
+                    pass
+                return 128 + number
+        elif listener.fileno() in ready:
+            connection = listener.accept()[0]
+            if sockets.peer_uid(connection) in (0, os.geteuid()):
+                return connection
+            connection.close()
+        elif ready:
+            program.complain(f"Job {job_id} did not run: {watch.failure['detail']}")
+            return exit_code_of(watch.failure)
+        else:
+            timeout = None
+            try:
+                print(f"{speaker}: {printable(client.call('GET', f'/jobs/{job_id}/why')['text'])}", file=sys.stderr)
+            except GflowError:
+                pass
+
+
+def _report(job_id: int, ending: Json | None) -> int:
+    if ending is None:
+        program.complain(f"Job {job_id} was lost: the process that supervised it was killed")
+        return 1
+    cause = ending.get("error") or (
+        "it reached its time limit"
+        if ending.get("timed_out")
+        else "it was cancelled"
+        if ending.get("stopped")
+        else None
+    )
+    if cause:
+        program.complain(f"Job {job_id}: {cause}")
+    elif ending.get("signal") == signal.SIGINT:  # a shell stops a loop only if the command died of the signal
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return exit_code_of(ending) if cause or ending.get("exit_code") != 0 else 0
+
+
+def run_in_turn(
+    client: ApiClient, job: Json, environment: dict[bytes, bytes], own_terminal: bool, speaker: str | None
+) -> int:
+    """Returns the exit code. If the job has to wait, the reason is given under the `speaker`'s name."""
+    signals, alarm = os.pipe()
+    os.set_blocking(alarm, False)
+    with tempfile.TemporaryDirectory(prefix="grun-") as private:
+        address = os.path.join(private, "terminal.sock")
+        listener = sockets.listen_unix(address, backlog=1)
+        signal.set_wakeup_fd(alarm)
+        for number in _GIVE_UP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda number, frame: None)
+        job_id = submit(client, job | {"terminal": to_wire(address)}, None, environment)["jobs"][0]["id"]
+        watch = _Watch(client, job_id)
+        watch.start()
+        turn = _await_turn(client, job_id, listener, watch, signals, speaker)
+        listener.close()
+    if isinstance(turn, int):
+        return turn
+    ending = run_attached(turn, signals, own_terminal)
+    watch.join(_RECORDED_WITHIN_SECS)  # so that the next command sees the job as ended
+    return _report(job_id, ending)

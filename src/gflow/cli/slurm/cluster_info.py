@@ -1,0 +1,35 @@
+"""The cluster that tools are shown: one node in one partition."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import ApiClient, Json
+
+CLUSTER = "gflow"
+PARTITION = "local"
+ENDED_JOBS_STAY_SECS = 300
+
+
+def node_name() -> str:
+    """It becomes MASTER_ADDR, so it is one that resolves without asking any server."""
+    name = os.uname().nodename.partition(".")[0]
+    try:
+        with open("/etc/hosts", errors="replace") as hosts:
+            is_listed = any(name in line.partition("#")[0].split()[1:] for line in hosts)
+    except OSError:
+        is_listed = False
+    return name if is_listed else "localhost"
+
+
+def connect() -> ApiClient:
+    from gflow.client.client import ApiClient
+    from gflow.config.sources import Config
+
+    return ApiClient(Config())
+
+
+def usable_gpus(info: Json) -> list[Json]:
+    return [gpu for gpu in info["gpus"] if not gpu["restricted"] and not gpu["fault"]]

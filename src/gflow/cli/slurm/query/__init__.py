@@ -1,0 +1,1 @@
+"""Jobs and this machine, as Slurm would describe them."""

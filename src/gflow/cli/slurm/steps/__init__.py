@@ -1,0 +1,1 @@
+"""Running the tasks of an `srun` inside a job."""

@@ -1,0 +1,169 @@
+"""From the options of `sbatch` or `srun` to a request for the daemon."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+
+from gflow.cli.slurm import cluster_info
+from gflow.cli.slurm.command import say
+from gflow.cli.slurm.submit import variables
+from gflow.cli.slurm.submit.job_options import Options, appends, asks_for_requeue
+from gflow.cli.slurm.submit.resources import TOKEN_MEMORY_MB, Resources, time_limit
+from gflow.client.client import ApiClient, wire_duration, wire_time
+from gflow.client.job_values import warning_signal, working_directory
+from gflow.client.submitting import with_a_daemon
+from gflow.model.errors import Invalid
+from gflow.model.text.encoding import printable, to_wire
+from gflow.model.text.units import is_count
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import Json
+
+_LABELS = ("partition", "account", "qos", "wckey", "comment", "constraint", "reservation", "dependency")
+_LONGEST_LABEL = 4096
+_USUAL_PRIORITY, _NICE_STEP = 10, 1000
+_CLOCK_WORDS = {"midnight": "0:00", "elevenses": "11:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
+_MAIL_EVENTS = {
+    "BEGIN": ["job_started"],
+    "END": ["job_completed", "job_failed", "job_timeout", "job_cancelled"],
+    "FAIL": ["job_failed", "job_timeout"],
+    "TIME_LIMIT": ["job_timeout"],
+    "REQUEUE": ["job_requeued", "job_preempted"],
+}
+
+
+class SlurmSubmission:
+    """`job` lacks only what to run, and `variables` what is particular to an array."""
+
+    def __init__(self, client: ApiClient, options: Options, default_name: str) -> None:
+        self._client, self._options = client, options
+        self._info: Json | None = None
+        self.warn: Callable[[str], None] = lambda text: None if "quiet" in options else say(f"warning: {text}")
+        resources = Resources(options)
+        name, here = options.get("job-name") or default_name, working_directory()
+        limit = time_limit(options.get("time", "0"))
+        umask = os.umask(0o077)
+        os.umask(umask)
+        job = {
+            "run_name": to_wire(name),
+            "run_dir": to_wire(self._directory(here)),
+            "umask": umask,
+            "time_limit": limit and wire_duration(limit),
+            "warning_signal": _warning(options["signal"]) if options.get("signal") else None,
+            "scheduled_at": wire_time(start_time(options["begin"])) if options.get("begin") else None,
+            "hold": "hold" in options,
+            "requeue": asks_for_requeue(options),
+            "priority": _priority(options["nice"]) if "nice" in options else None,
+            "append_output": appends(options),
+            "notifications": _mail(options) if options.get("mail-user") else None,
+            "project": self._project(),
+            **self._sizes(resources),
+            **self._dependencies(),
+        }
+        self.job: Json = {field: value for field, value in job.items() if value is not None}
+        labels = {label: printable(options[label])[:_LONGEST_LABEL] for label in _LABELS if options.get(label)}
+        labels["ntasks"] = str(resources.tasks or 1)
+        self.job["slurm"] = {"requeue": "no-requeue" not in options, "labels": labels}
+        partition = options.get("partition", "").partition(",")[0] or cluster_info.PARTITION
+        self.variables = {
+            **variables.of_the_node(name, self.job.get("cpus") or resources.counted_cpus, here, partition),
+            **variables.of_the_options(options, resources),
+            "SLURM_JOB_USER": client.user,
+        }
+
+    def environment(self) -> dict[bytes, bytes]:
+        export = self._options.get("export", "")
+        environment = variables.environment_of(export, self.variables)
+        if self.job.get("login_environment") and b"PATH" not in environment:
+            environment[b"GFLOW_SLURM_BIN"] = os.fsencode(os.path.dirname(os.path.abspath(sys.argv[0])))
+        return environment
+
+    def _machine(self) -> Json:
+        self._info = self._info or with_a_daemon(self._client, lambda: self._client.call("GET", "/info"))
+        return self._info
+
+    def _directory(self, here: str) -> str:
+        if not self._options.get("chdir"):
+            return here
+        directory = os.path.join(here, self._options["chdir"])
+        if not os.path.isdir(directory):
+            self.warn(f"--chdir: there is no directory {directory}; the job fails unless it is made before the start")
+        # Tidying `..` away would change the meaning after a symbolic link.
+        return os.path.realpath(directory) if ".." in directory.split("/") else os.path.normpath(directory)
+
+    def _sizes(self, resources: Resources) -> Json:
+        gpus, cpus, memory = resources.gpus, resources.cpus, resources.memory_mb
+        if resources.has_token_memory:
+            self.warn(f"no job fits in {memory}M, so a request under {TOKEN_MEMORY_MB}M counts as none")
+            memory = None
+        elif memory == 0:
+            memory = self._machine()["memory_total_mb"]
+        if "exclusive" in self._options:
+            cpus = max(cpus or 0, self._machine()["cpus_total"])
+            gpus = gpus if resources.gpu_model else max(gpus or 0, len(cluster_info.usable_gpus(self._machine())))
+        return {
+            "gpus": gpus,
+            "gpu_model": resources.gpu_model if gpus else None,
+            "cpus": cpus,
+            "memory_limit_mb": memory,
+        }
+
+    def _project(self) -> str | None:
+        account = printable(self._options.get("account", ""))
+        if not account:
+            return None
+        known = self._machine()["known_projects"]
+        if account in known or self._machine()["require_project"]:
+            return account
+        if known:
+            self.warn(f"--account: {account} is none of the projects {', '.join(known)}, so the job counts under none")
+        return None
+
+    def _dependencies(self) -> Json:
+        cancels = self._options.get("kill-on-invalid-dep", "no").lower()
+        if cancels not in ("yes", "no"):
+            raise Invalid(f"Invalid --kill-on-invalid-dep {cancels!r}; use yes or no")
+        fields: Json = {"auto_cancel_on_dependency_failure": cancels == "yes"}
+        if text := self._options.get("dependency", "").strip():
+            from gflow.cli.slurm.submit.dependencies import fields_of
+
+            fields |= with_a_daemon(self._client, lambda: fields_of(self._client, text))
+        return fields
+
+
+def start_time(text: str) -> float:
+    from gflow.model.text.times import parse_start
+
+    word = re.sub(r"^(now\+[0-9]+)$", r"\1s", text.strip().lower())
+    if clock := re.fullmatch(r"(1[0-2]|0?[1-9])((?::[0-9]{2}){0,2}) ?([ap])m", word):
+        word = f"{int(clock[1]) % 12 + 12 * (clock[3] == 'p')}{clock[2] or ':00'}"
+    return parse_start("now" if word == "today" else _CLOCK_WORDS.get(word, word), time.time(), what="--begin")
+
+
+def _warning(text: str) -> Json:
+    """`R` lets the job overlap a reservation's end, which means nothing here."""
+    flags, _, rest = text.strip().upper().rpartition(":")
+    return warning_signal(f"{'B:' * ('B' in flags)}{rest}" if set(flags) <= set("BR:") else text)
+
+
+def _priority(nice: str) -> int:
+    """Each thousand begun is one step."""
+    text = nice.strip() or "100"
+    if not is_count(text.removeprefix("-")):
+        raise Invalid(f"Invalid --nice {nice!r}; give a whole number")
+    steps = -(-abs(int(text)) // _NICE_STEP)
+    return min(255, _USUAL_PRIORITY + steps) if int(text) < 0 else max(0, _USUAL_PRIORITY - steps)
+
+
+def _mail(options: Options) -> Json | None:
+    from gflow.model.notifications import is_address
+
+    kinds = options.get("mail-type", "").upper().split(",")
+    events = {event for kind, own in _MAIL_EVENTS.items() if kind in kinds or "ALL" in kinds for event in own}
+    addresses = [address for address in options["mail-user"].split(",") if is_address(address)]
+    return {"emails": addresses, "events": sorted(events)} if addresses and events else None

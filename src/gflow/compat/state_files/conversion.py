@@ -1,0 +1,184 @@
+"""From gflow's records to our jobs and controls."""
+
+import os
+import re
+from collections import defaultdict
+from functools import cache
+
+from msgspec import Struct
+
+from gflow.compat.state_files import lineage, ownership, records
+from gflow.compat.state_files.decoding import OldState
+from gflow.compat.state_files.files import Found
+from gflow.compat.state_files.ownership import Accounts, HoldReason
+from gflow.compat.state_files.records import JobRuntime, JobSpec, OldReservation, seconds_of
+from gflow.model.job import Dependency, Job, Spec, Task
+from gflow.model.limits import MAX_DURATION_SECS, MAX_ID, MAX_MEMORY_MB, MAX_UNIX_TIME
+from gflow.model.reservations import Reservation, ReservationStatus
+from gflow.model.rules import Controls, FairShareUsage
+from gflow.model.states import WAITING, State
+
+_RECOVERY_ID = 2_000_000_000
+"""Where gflow counts from when it cannot read its state, to stay clear of the ids in it."""
+_ASSIGNED_NAME = re.compile(r"gjob-([0-9]+)(?:-(.*))?|gflow-job-([0-9]+)", re.DOTALL)
+
+
+class Converted(Struct, kw_only=True):
+    jobs: list[Job]
+    """In the order of their ids."""
+    last_id: int
+    controls: Controls
+    usage: dict[str, FairShareUsage]
+    held: dict[HoldReason, list[int]]
+    sessions: dict[int, str | None]
+    """Of each Running job, the name that its tmux session has if there is one."""
+
+
+def convert(found: Found, accounts: Accounts, now: float) -> Converted:
+    old = found.state
+    owner = cache(lambda name: ownership.owner(name, accounts))
+    specs: dict[Spec, Spec] = {}
+    held: dict[HoldReason, list[int]] = defaultdict(list)
+    jobs = []
+    for saved, runtime in old.jobs:
+        uid, hold = owner(saved.submitted_by)
+        spec = _spec(saved, runtime, uid, may_start=hold is None)
+        job = _job(saved, runtime, specs.setdefault(spec, spec), found.saved_at)
+        if job.state is State.QUEUED and (hold := hold if _can_run(job) else HoldReason.UNRUNNABLE):
+            job.state = State.HOLD
+            held[hold].append(job.id)
+        jobs.append(job)
+    lineage.link(jobs, timed=any(saved.submitted_at for saved, _ in old.jobs))
+    return Converted(
+        jobs=jobs,
+        last_id=_last_id(found, jobs),
+        controls=_controls(old, now),
+        usage={user: FairShareUsage(usage.gpu_seconds, min(usage.at, now)) for user, usage in old.usage.items()},
+        held=dict(held),
+        sessions={runtime.id: saved.run_name for saved, runtime in old.jobs if runtime.state is State.RUNNING},
+    )
+
+
+def _moment(time: records.Time | None) -> float | None:
+    return None if time is None else min(seconds_of(time), MAX_UNIX_TIME)
+
+
+def _at_most(value: int | None, limit: int) -> int | None:
+    return value and min(value, limit)
+
+
+def _spec(saved: JobSpec, runtime: JobRuntime, uid: int, may_start: bool) -> Spec:
+    is_running = runtime.state is State.RUNNING
+    ids = saved.depends_on_ids if saved.depends_on is None else (*saved.depends_on_ids, saved.depends_on)
+    notifications = records.record(saved.notifications, records.OldNotifications)
+    return Spec(
+        uid=uid,
+        user=saved.submitted_by,
+        project=saved.project,
+        command=saved.command.encode() if saved.command else None,
+        script=saved.script.encode() if saved.script else None,
+        directory=saved.run_dir.encode(),
+        conda_env=saved.conda_env or None,
+        gpus=len(set(runtime.gpu_ids or ())) if is_running else runtime.gpus,
+        shared=runtime.gpu_sharing_mode == "Shared",
+        gpu_memory_mb=_at_most(runtime.gpu_memory_limit_mb, MAX_MEMORY_MB),
+        memory_mb=_at_most(runtime.memory_limit_mb, MAX_MEMORY_MB),
+        time_limit=None if runtime.time_limit is None else min(seconds_of(runtime.time_limit), MAX_DURATION_SECS),
+        priority=runtime.priority,
+        group=None if runtime.group_id is None else str(runtime.group_id),
+        max_concurrent=_at_most(runtime.max_concurrent, MAX_ID),
+        dependencies=tuple(map(Dependency, dict.fromkeys(ids))),
+        any_dependency=saved.dependency_mode == "Any",
+        auto_cancel=saved.auto_cancel_on_dependency_failure,
+        max_retries=saved.max_retries,
+        retry_failure=may_start or not is_running,  # a retry would start with nobody having released it
+        imported=True,
+        auto_close=saved.auto_close_tmux,
+        notify_emails=notifications.emails,
+        notify_events=notifications.events,
+    )
+
+
+def _name(run_name: str | None, job_id: int) -> bytes | None:
+    assigned = _ASSIGNED_NAME.fullmatch(run_name or "")
+    name = assigned[2] if assigned and (assigned[1] or assigned[3]) == str(job_id) else run_name
+    return name.encode() if name else None
+
+
+def _job(saved: JobSpec, runtime: JobRuntime, spec: Spec, saved_at: float) -> Job:
+    parameters = {name: value.encode() for name, value in saved.parameters.items()}
+    started_at, finished_at = _moment(runtime.started_at), _moment(runtime.finished_at)
+    job = Job(
+        id=runtime.id,
+        spec=spec,
+        task=Task(_name(saved.run_name, runtime.id), saved.task_id, parameters or None),
+        sweep=runtime.id,
+        submitted_at=_moment(saved.submitted_at) or started_at or finished_at or saved_at,
+        state=runtime.state,
+        begin_at=_moment(saved.scheduled_at),
+        retried_from=saved.retried_from,
+        redone_from=saved.redone_from,
+    )
+    if job.state in WAITING:
+        return job
+    if job.state is State.RUNNING:
+        job.run, job.started_at = 1, started_at or saved_at
+        job.gpu_ids = tuple(dict.fromkeys(runtime.gpu_ids or ()))
+        return job
+    job.run, job.started_at, job.gpu_ids = int(started_at is not None), started_at, runtime.gpu_ids
+    job.finished_at = finished_at or started_at or job.submitted_at
+    job.exit_code = 0 if job.state is State.FINISHED else None
+    if isinstance(cause := runtime.reason, records.OldReason):
+        job.failed_dependency, job.error = cause.dependency, cause.error
+        if cause.dependency is not None:
+            job.error = f"its dependency {cause.dependency} cannot be met: job {cause.dependency} did not succeed"
+    return job
+
+
+def _can_run(job: Job) -> bool:
+    """gflow accepts jobs that no program could be started for."""
+    spec, parameters = job.spec, job.task.parameters or {}
+    texts = (spec.script, spec.command, spec.directory, (spec.conda_env or "").encode(), *parameters.values())
+    return (
+        bool(spec.script or spec.command)
+        and not any(b"\0" in text for text in texts if text)
+        and not any("=" in name or "\0" in name for name in parameters)
+    )
+
+
+def _last_id(found: Found, jobs: list[Job]) -> int:
+    highest, counted = jobs[-1].id if jobs else 0, found.state.next_job_id - 1
+    if counted == _RECOVERY_ID - 1 and highest < counted:
+        # No job has such an id. The logs tell which ids the lost jobs had, and those stay spent.
+        logs = os.path.join(found.directory, "logs")
+        names = os.listdir(logs) if os.path.isdir(logs) else []
+        counted = max((int(log[1]) for name in names if (log := re.fullmatch(r"([0-9]{1,9})\.log", name))), default=0)
+    # A dependency that is gone must not come to mean some new job.
+    awaited = (dependency.job for job in jobs if job.state in WAITING for dependency in job.spec.dependencies)
+    return max(highest, counted, max(awaited, default=0))
+
+
+def _reservation(saved: OldReservation) -> Reservation:
+    start, created_at = _moment(saved.start_time) or 0, _moment(saved.created_at) or 0
+    is_cancelled = saved.status is ReservationStatus.CANCELLED
+    return Reservation(
+        id=saved.id,
+        user=saved.user,
+        start=start,
+        end=min(start + seconds_of(saved.duration), MAX_UNIX_TIME),
+        created_at=created_at,
+        count=0 if saved.gpu_spec.indices else saved.gpu_spec.count,
+        indices=tuple(sorted(set(saved.gpu_spec.indices))),
+        cancelled_at=(_moment(saved.cancelled_at) or created_at) if is_cancelled else None,
+    )
+
+
+def _controls(old: OldState, now: float) -> Controls:
+    every = sorted(map(_reservation, old.reservations), key=lambda reservation: (reservation.start, reservation.id))
+    return Controls(
+        allowed_gpus=None if old.allowed_gpus is None else tuple(sorted(set(old.allowed_gpus))),
+        configured_gpus=None,  # so that a `daemon.gpus` counts as changed, and wins
+        quotas=old.quotas,
+        reservations=tuple(each for each in every if each.end > now and (each.count or each.indices)),
+        next_reservation_id=max(old.next_reservation_id, 1, *(each.id + 1 for each in every)),
+    )

@@ -1,0 +1,160 @@
+"""Routes that change jobs: one job by its path, as gflow has them, or any selection in one commit."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from aiohttp import web
+from msgspec import Struct
+
+from gflow.daemon.api.applying import apply
+from gflow.daemon.api.description import described
+from gflow.daemon.api.exchange import SERVICE, body, error_reply, path_id, query, reply
+from gflow.daemon.api.schemas import wire
+from gflow.daemon.api.schemas.job_forms import JobForm, job_form
+from gflow.daemon.api.schemas.request_forms import Blobs, Patch, changes_of, given_fields, parameters_of
+from gflow.daemon.api.scripts import read_script
+from gflow.daemon.jobs import selection
+from gflow.daemon.jobs.waiting import until_ended
+from gflow.daemon.server import identity
+from gflow.model.errors import Conflict, Invalid, NotFound
+from gflow.model.job import Audience, Job, Stop
+from gflow.model.limits import MAX_UNIX_TIME
+from gflow.model.states import ENDED, LIVE, WAITING, State
+from gflow.scheduler.events import Cancel, Conclude, Event, Hold, Outcome, Release, Requeue, SendSignal, Update
+
+routes = web.RouteTableDef()
+
+_STOP_WAIT_SECS = 2.0
+_Maker = Callable[[Sequence[int]], Event]
+
+
+class Selected(Struct):
+    ids: str
+    user: str = "unknown"
+    at: wire.UnixSeconds | None = None
+    changes: Patch = Patch()
+    signal: wire.SignalNumber | None = None
+    audience: Audience = Audience.ALL
+
+
+class _ReleaseQuery(Struct):
+    at: int | None = None
+
+
+class Updated(Struct):
+    job: JobForm
+    updated_fields: list[str]
+    warnings: list[str]
+
+
+class Refused(Struct):
+    id: int
+    error: str
+    status: int
+
+
+class Acted(Struct):
+    done: list[int]
+    stopping: list[int]
+    refused: list[Refused]
+    updated_fields: list[str]
+    warnings: list[str]
+
+
+def _ends_soon(job: Job) -> bool:
+    return job.stop not in (None, Stop.REQUEUE, Stop.PREEMPT)
+
+
+async def _apply(request: web.Request, event: Callable[[], Event], blobs: Blobs | None = None) -> Outcome:
+    engine = request.app[SERVICE].engine
+    outcome = await apply(request, event, blobs or {})
+    # Most jobs stop at once, and whoever asked expects to see that in the next read.
+    await until_ended(engine, [job.id for job in outcome.done if _ends_soon(job)], _STOP_WAIT_SECS)
+    return outcome
+
+
+async def _update(request: web.Request, patch: Patch, user: str, blobs: Blobs) -> _Maker:
+    changes, by = changes_of(patch, request.app[SERVICE].resolver(user)), identity.caller(request)
+    if changes.get("script") is not None:
+        text = await read_script(changes["script"], by.uid)
+        changes["script_text"] = None if text is None else blobs.keep(text)
+    parameters = parameters_of(patch.parameters) if isinstance(patch.parameters, dict) else None
+    return lambda ids: Update(ids, changes, parameters, patch.merge_parameters, by)
+
+
+async def _act(request: web.Request, event: Event) -> web.Response:
+    outcome = await _apply(request, lambda: event)
+    return error_reply(next(iter(outcome.refused.values()))) if outcome.refused else reply(None)
+
+
+@routes.post("/jobs/{id}/{verb:cancel|hold|finish|fail}")
+@described("Cancel or hold one job, or stop it and record a result", checks_rights=True)
+async def act_on_one(request: web.Request) -> web.Response:
+    ids, verb, by = [path_id(request)], request.match_info["verb"], identity.caller(request)
+    events = {"cancel": Cancel(ids, by), "hold": Hold(ids, by)}
+    return await _act(request, events.get(verb) or Conclude(ids, verb == "finish", by))
+
+
+@routes.post("/jobs/{id}/release")
+@described("Release one held job", query=_ReleaseQuery, checks_rights=True)
+async def release_one(request: web.Request) -> web.Response:
+    job_id, at = path_id(request), query(request, _ReleaseQuery).at
+    if at is not None and not 0 <= at <= MAX_UNIX_TIME:
+        raise Invalid("Invalid release time: 'at' must be a non-negative unix timestamp")
+    return await _act(request, Release([job_id], at, identity.caller(request)))
+
+
+@routes.patch("/jobs/{id}")
+@described("Change one job", body=Patch, reply=Updated, checks_rights=True)
+async def update_one(request: web.Request) -> web.Response:
+    job_id, patch, blobs = path_id(request), await body(request, Patch), Blobs()
+    engine = request.app[SERVICE].engine
+    job = engine.job(job_id)
+    update = await _update(request, patch, job.spec.user if job else "unknown", blobs)
+    outcome = await _apply(request, lambda: update([job_id]), blobs)
+    if error := outcome.refused.get(job_id):
+        return error_reply(error, 400 if isinstance(error, NotFound | Conflict) else None)
+    form = job_form(engine.job(job_id) or outcome.done[0], engine.scheduler.explainer(time.time()))
+    return reply(Updated(form, list(given_fields(patch)), outcome.warnings))
+
+
+@routes.post("/jobs/{verb:cancel|hold|release|update|requeue|signal}")
+@described("Act on a selection of jobs in one commit", body=Selected, reply=Acted, checks_rights=True)
+async def act_on_selection(request: web.Request) -> web.Response:
+    selected, verb, blobs = await body(request, Selected), request.match_info["verb"], Blobs()
+    fields, by = list(given_fields(selected.changes)), identity.caller(request)
+    selected.user = identity.counted_name(request, selected.user)
+    make: _Maker
+    states: Sequence[State]
+    if verb == "cancel":
+        make, states = lambda ids: Cancel(ids, by), LIVE
+    elif verb == "hold":
+        make, states = lambda ids: Hold(ids, by), [State.QUEUED]
+    elif verb == "release":
+        make, states = lambda ids: Release(ids, selected.at, by), [State.HOLD]
+    elif verb == "requeue":
+        make, states = lambda ids: Requeue(ids, by), [State.RUNNING, *ENDED]
+    elif verb == "signal":
+        if (number := selected.signal) is None:
+            raise Invalid("No signal was given; give its number")
+        make, states = lambda ids: SendSignal(ids, number, selected.audience, by), [State.RUNNING]
+    else:
+        make = await _update(request, selected.changes, selected.user, blobs)
+        states = LIVE if fields == ["time_limit"] else WAITING
+
+    def event() -> Event:
+        ids = selection.select(request.app[SERVICE].store, selected.ids, selected.user, states)
+        if not ids:
+            raise Conflict(f"No job of {selected.ids} is {' or '.join(states)}, so there is nothing to {verb}")
+        return make(ids)
+
+    outcome = await _apply(request, event, blobs)
+    return reply(
+        Acted(
+            done=[job.id for job in outcome.done],
+            stopping=[job.id for job in outcome.done if job.stop],
+            refused=[Refused(job_id, str(error), error.status) for job_id, error in outcome.refused.items()],
+            updated_fields=fields,
+            warnings=outcome.warnings,
+        )
+    )

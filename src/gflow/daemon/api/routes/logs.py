@@ -1,0 +1,120 @@
+"""Routes that read a job's log."""
+
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from gflow.daemon.api.description import described
+from gflow.daemon.api.exchange import SERVICE, path_id, path_job, query, reply, stream
+from gflow.daemon.api.schemas import wire
+from gflow.daemon.jobs.waiting import until_ended
+from gflow.daemon.logs.log_file import LogFile
+from gflow.daemon.server import identity
+from gflow.machine import run_as
+from gflow.model.errors import NotFound
+from gflow.model.job import Job
+from gflow.model.text.encoding import readable
+from gflow.scheduler.handlers import rights
+
+routes = web.RouteTableDef()
+
+_GROWTH_EVERY_SECS = 0.1
+_Count = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class _ContentQuery(Struct):
+    tail: wire.Count = 1000
+    max_bytes: wire.Count = 262144
+
+
+class _RawQuery(Struct):
+    first: _Count | None = None
+    last: _Count | None = None
+    offset: _Count = 0
+    follow: bool = False
+
+
+class LogContent(Struct):
+    job_id: int
+    path: str
+    size: int
+    truncated: bool
+    content: str
+
+
+def _permitted(request: web.Request, job: Job) -> Job:
+    if rights.check_manages(job, identity.caller(request), "read its log"):
+        identity.audit(request)
+    return job
+
+
+async def _open(request: web.Request) -> LogFile | None:
+    service = request.app[SERVICE]
+    job = service.engine.job(path_id(request))
+    return None if job is None else await service.open_log(_permitted(request, job))
+
+
+@routes.get("/jobs/{id}/log")
+@described("The path of a job's log", reply=str)
+async def log_path(request: web.Request) -> web.Response:
+    log = await _open(request)
+    if log is None:
+        return reply(None, 404)
+    with log:
+        spec = path_job(request).spec
+        if spec.output is None and run_as.is_another(spec.uid):  # gflow's client opens the file itself
+            log.hand_to(spec.uid)
+        return reply(readable(log.path))
+
+
+@routes.get("/jobs/{id}/log/content")
+@described("The end of a job's log, as text", query=_ContentQuery, reply=LogContent)
+async def log_content(request: web.Request) -> web.Response:
+    job_id, wanted = path_id(request), query(request, _ContentQuery)
+    log = await _open(request)
+    if log is None:
+        return reply(None, 404)
+    lines, max_bytes = min(max(wanted.tail, 1), 20000), min(max(wanted.max_bytes, 1), 4 << 20)
+    with log:
+        size, truncated, content = await log.do(log.excerpt, lines, max_bytes)
+    return reply(LogContent(job_id, readable(log.path), size, truncated, readable(content)))
+
+
+@routes.get("/jobs/{id}/log/raw")
+@described("A job's log, byte for byte", query=_RawQuery, media="application/octet-stream")
+async def log_bytes(request: web.Request) -> web.StreamResponse:
+    service, job, wanted = request.app[SERVICE], _permitted(request, path_job(request)), query(request, _RawQuery)
+    engine = service.engine
+
+    def may_grow() -> bool:
+        return wanted.follow and job.id in engine.queue.jobs
+
+    while True:
+        was_live, log = may_grow(), await service.open_log(job)
+        if log is not None or not was_live:
+            break
+        await until_ended(engine, [job.id], _GROWTH_EVERY_SECS)
+        job = path_job(request)
+    if log is None:
+        cause = "it has not started" if job.is_live and job.started_at is None else job.error or "there is no such file"
+        cause = "it wrote to the terminal of a grun" if job.spec.terminal else cause
+        raise NotFound(f"Log for job {job.id} is not available: {cause}")
+    with log:
+        start = wanted.offset if wanted.last is None else await log.do(log.start_of_last, wanted.last)
+        response = await stream(request, "application/octet-stream", {"x-log-offset": str(start)})
+        at, lines_left = start, wanted.first
+        end = None if wanted.follow else await log.do(log.size)
+        while lines_left != 0 and (end is None or at < end):
+            was_live = may_grow()
+            data = await log.do(log.read, at, lines_left)
+            if data:
+                await response.write(data)
+                at += len(data)
+                lines_left = lines_left and lines_left - data.count(b"\n")
+            elif was_live:
+                await until_ended(engine, [job.id], _GROWTH_EVERY_SECS)
+                await service.backend.refresh_log(path_job(request))
+            else:
+                break
+    return response

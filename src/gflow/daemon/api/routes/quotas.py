@@ -1,0 +1,123 @@
+"""Routes for quotas."""
+
+from aiohttp import web
+from msgspec import Struct, structs
+
+from gflow.daemon.api.description import described
+from gflow.daemon.api.exchange import SERVICE, body, query, reply
+from gflow.daemon.api.schemas import wire
+from gflow.model.errors import NotFound
+from gflow.model.quotas import QuotaLimits, Quotas, Scope
+from gflow.scheduler import events
+
+routes = web.RouteTableDef()
+
+_NAMED = (Scope.USER, Scope.PROJECT)
+
+
+class QuotaSubject(Struct):
+    scope: Scope
+    name: wire.Name | None = None
+
+    @property
+    def key(self) -> tuple[Scope, str]:
+        return self.scope, (self.name or "").strip() if self.scope in _NAMED else ""
+
+
+class Quota(QuotaSubject, kw_only=True):
+    limits: QuotaLimits
+
+
+class LimitsForm(Struct, frozen=True, omit_defaults=True):
+    """Stock clients read only numbers, so the limits that an override lifts are named apart."""
+
+    max_running_jobs: int | None = None
+    max_running_gpus: int | None = None
+    max_queued_jobs: int | None = None
+    unlimited: tuple[str, ...] = ()
+
+
+class QuotaOverrides(Struct, omit_defaults=True):
+    default_user: LimitsForm | None = None
+    default_project: LimitsForm | None = None
+    users: dict[str, LimitsForm] = {}
+    projects: dict[str, LimitsForm] = {}
+
+
+class QuotaEntry(Struct):
+    scope: Scope
+    name: str
+    limits: LimitsForm
+    running_jobs: int
+    running_gpus: int
+    queued_jobs: int
+
+
+class QuotaList(Struct):
+    quotas: list[QuotaEntry]
+    overrides: QuotaOverrides
+
+
+class QuotaSet(Struct):
+    scope: Scope
+    name: str | None
+    overrides: QuotaOverrides
+
+
+class QuotaRemoved(QuotaSet):
+    removed: bool
+
+
+def _numbers(limits: QuotaLimits) -> LimitsForm:
+    jobs, gpus, queued = (limit if isinstance(limit, int) else None for limit in structs.astuple(limits))
+    return LimitsForm(jobs, gpus, queued)
+
+
+def _override(limits: QuotaLimits) -> LimitsForm:
+    lifted = tuple(name for name, limit in structs.asdict(limits).items() if limit == "unlimited")
+    return structs.replace(_numbers(limits), unlimited=lifted)
+
+
+def _overrides(quotas: Quotas) -> QuotaOverrides:
+    return QuotaOverrides(
+        None if quotas.default_user == QuotaLimits() else _override(quotas.default_user),
+        None if quotas.default_project == QuotaLimits() else _override(quotas.default_project),
+        {name: _override(limits) for name, limits in quotas.users.items()},
+        {name: _override(limits) for name, limits in quotas.projects.items()},
+    )
+
+
+@routes.get("/quotas")
+@described("Limits and their use", reply=QuotaList)
+async def list_quotas(request: web.Request) -> web.Response:
+    queue = request.app[SERVICE].engine.queue
+    quota_tracker = queue.quota_tracker
+    entries = [
+        QuotaEntry(
+            *subject,
+            limits=_numbers(quota_tracker.limits(*subject)),
+            running_jobs=quota_tracker.running_jobs.get(subject, 0),
+            running_gpus=quota_tracker.running_gpus.get(subject, 0),
+            queued_jobs=quota_tracker.waiting.get(subject, 0),
+        )
+        for subject in quota_tracker.listed()
+    ]
+    return reply(QuotaList(entries, _overrides(queue.controls.quotas)))
+
+
+@routes.put("/quotas")
+@described("Override some of a subject's limits", body=Quota, reply=QuotaSet)
+async def set_quota(request: web.Request) -> web.Response:
+    engine, quota = request.app[SERVICE].engine, await body(request, Quota)
+    await engine.apply(events.SetQuota(*quota.key, quota.limits))
+    return reply(QuotaSet(quota.scope, quota.name, _overrides(engine.queue.controls.quotas)))
+
+
+@routes.delete("/quotas")
+@described("Remove a subject's override", query=QuotaSubject, reply=QuotaRemoved)
+async def remove_quota(request: web.Request) -> web.Response:
+    engine, subject = request.app[SERVICE].engine, query(request, QuotaSubject)
+    if subject.name is None and subject.scope in _NAMED:  # gflow tells a missing name from a blank one
+        raise NotFound("no matching quota override")
+    await engine.apply(events.RemoveQuota(*subject.key))
+    return reply(QuotaRemoved(subject.scope, subject.name, _overrides(engine.queue.controls.quotas), removed=True))

@@ -1,0 +1,129 @@
+"""Routes for usage statistics and for Prometheus."""
+
+import asyncio
+import sys
+from collections import Counter
+from importlib import import_module
+from typing import Any
+
+from aiohttp import web
+from msgspec import UNSET, Struct, UnsetType
+
+from gflow.daemon.api.description import described
+from gflow.daemon.api.exchange import SERVICE, query, reply
+from gflow.daemon.api.schemas import wire
+from gflow.daemon.engine import Engine
+from gflow.daemon.jobs.pacing import paced
+from gflow.daemon.metrics.meters import Meters
+from gflow.daemon.stats import usage
+from gflow.daemon.stats.sums import JobSums
+from gflow.model.states import ENDED, State
+from gflow.store.statistics import By
+
+routes = web.RouteTableDef()
+
+
+class _StatsQuery(Struct):
+    user: str | None = None
+    since: wire.AnySeconds | None = None
+    by: By | None = None
+
+
+class TopJob(Struct):
+    id: int
+    name: str | None
+    runtime_secs: float
+    gpus: int
+
+
+class _Figures(Struct, kw_only=True):
+    total_jobs: int
+    completed_jobs: int
+    failed_jobs: int
+    cancelled_jobs: int
+    timeout_jobs: int
+    running_jobs: int
+    queued_jobs: int
+    avg_wait_secs: float | None
+    avg_runtime_secs: float | None
+    total_gpu_hours: float
+    jobs_with_gpus: int
+    avg_gpus_per_job: float
+    peak_gpu_usage: int
+    success_rate: float
+    top_jobs: list[TopJob]
+    measured_gpu_hours: float
+    """Held while their load could be read."""
+    used_gpu_hours: float
+    """Those, weighted by load."""
+
+
+# msgspec puts positional fields ahead of inherited keyword-only ones, which gives gflow's order of keys.
+class GroupStats(_Figures):
+    name: str | None
+
+
+class Stats(_Figures):
+    user: str | None
+    since: int | None
+    by: By | UnsetType = UNSET
+    groups: list[GroupStats] | UnsetType = UNSET
+
+
+def _figures(engine: Engine, tally: JobSums) -> dict[str, Any]:
+    states, total = Counter(tally.states), sum(tally.states.values())
+    ended = sum(states[state] for state in ENDED)
+    return {
+        "total_jobs": total,
+        "completed_jobs": states[State.FINISHED],
+        "failed_jobs": states[State.FAILED],
+        "cancelled_jobs": states[State.CANCELLED],
+        "timeout_jobs": states[State.TIMEOUT],
+        "running_jobs": states[State.RUNNING],
+        "queued_jobs": states[State.QUEUED],
+        "avg_wait_secs": tally.wait_secs / tally.started if tally.started else None,
+        "avg_runtime_secs": tally.run_secs / tally.ran if tally.ran else None,
+        "total_gpu_hours": tally.gpu_secs / 3600,
+        "measured_gpu_hours": tally.measured_gpu_secs / 3600,
+        "used_gpu_hours": tally.used_gpu_secs / 3600,
+        "jobs_with_gpus": tally.with_gpus,
+        "avg_gpus_per_job": tally.gpus / total if total else 0.0,
+        "peak_gpu_usage": tally.peak_gpus,
+        "success_rate": 100 * states[State.FINISHED] / ended if ended else 0.0,
+        "top_jobs": [
+            TopJob(-negated_id, job.name if (job := engine.job(-negated_id)) else None, seconds, gpus)
+            for seconds, negated_id, gpus in sorted(tally.longest, reverse=True)
+        ],
+    }
+
+
+@routes.get("/stats")
+@described("Usage statistics", query=_StatsQuery, reply=Stats)
+async def stats(request: web.Request) -> web.Response:
+    engine, wanted = request.app[SERVICE].engine, query(request, _StatsQuery)
+    found = await usage.survey(engine.store, wanted.user, wanted.since, wanted.by)
+    form = Stats(wanted.user, wanted.since, **_figures(engine, found.total))
+    if wanted.by is not None:
+        ranked = sorted(found.groups.items(), key=lambda group: (-group[1].gpu_secs, group[0] is None, group[0]))
+        form.by = wanted.by
+        form.groups = [GroupStats(name, **_figures(engine, tally)) async for name, tally in paced(ranked)]
+    return reply(form)
+
+
+_METERS = web.AppKey("meters", Meters)
+
+
+def set_up(app: web.Application) -> None:
+    app[_METERS] = meters = Meters()
+    app[SERVICE].engine.observers.add(meters.observe)
+
+
+@routes.get("/metrics")
+@described("Metrics in Prometheus's text format", reply=str, media="text/plain")
+async def scrape(request: web.Request) -> web.Response:
+    if "prometheus_client" not in sys.modules:  # it is slow to import, and most daemons are never scraped
+        await asyncio.to_thread(import_module, "prometheus_client")
+    from gflow.daemon.metrics.exposition import exposition
+
+    text = exposition(request.app[SERVICE].engine, request.app[_METERS])
+    return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

@@ -1,0 +1,248 @@
+"""Routes that describe the daemon and its GPUs."""
+
+import os
+import time
+from typing import Literal
+
+from aiohttp import web
+from msgspec import UNSET, Struct, UnsetType
+
+from gflow import __version__
+from gflow.daemon.api.description import described
+from gflow.daemon.api.exchange import SERVICE, reply
+from gflow.daemon.api.schemas import wire
+from gflow.daemon.engine import Engine
+from gflow.daemon.server import identity
+from gflow.daemon.setup.enforcement import Enforcement, enforcement
+from gflow.model.rules import Strategy
+from gflow.scheduler.cluster_queue import ClusterQueue
+from gflow.scheduler.explain import availability, sentences
+from gflow.scheduler.policy import inventory
+from gflow.scheduler.state import QueueState
+
+routes = web.RouteTableDef()
+
+
+class JobOnGpu(Struct):
+    id: int
+    run_name: str
+    user: str
+    shared: bool
+    gpu_memory_limit_mb: int | None
+
+
+class ReservationOnGpu(Struct):
+    id: int
+    user: str
+    end_time: wire.Time
+
+
+class GpuForm(Struct, kw_only=True):
+    uuid: str
+    index: int
+    available: bool
+    reason: str | UnsetType = UNSET
+
+    model: str | None
+    memory_total_mb: int | None
+    memory_used_mb: int | None
+    load_percent: int | None
+    jobs: list[JobOnGpu]
+    outside_pids: list[int]
+    restricted: bool
+    fault: str | None
+    reservation: ReservationOnGpu | None
+    held_for: int | None
+    warnings: list[str]
+
+
+class ReservedCount(Struct):
+    id: int
+    user: str
+    count: int
+    end_time: wire.Time
+
+
+class ClusterForm(Struct):
+    name: str
+    answering: bool
+    detail: str | None
+    queued: int
+    running: int
+
+
+class Info(Struct, kw_only=True):
+    gpus: list[GpuForm]
+    allowed_gpu_indices: tuple[int, ...] | None
+    gpu_allocation_strategy: Literal["sequential", "random"]
+    """All that gflow's clients can read. `placement` has the strategy's true name."""
+    executor: str
+
+    gpu_fault: str | None
+    draining: bool
+    memory_total_mb: int
+    memory_free_mb: int
+    unified_memory: bool
+    reserved_counts: list[ReservedCount]
+    placement: Strategy
+    cpus_total: int
+    cpus_free: int
+    clusters: list[ClusterForm]
+    enforcement: Enforcement
+    known_projects: tuple[str, ...]
+    require_project: bool
+
+
+class Status(Struct, kw_only=True):
+    version: str
+    pid: int
+    uptime_secs: int
+    executor: str
+    gpu_total: int
+    gpu_available: int
+
+    draining: bool
+    gpu_fault: str | None
+    incarnation: str
+    store_fault: str | None
+    state_dir: str
+    uid: int
+
+
+class Health(Struct):
+    status: Literal["ok", "read_only"]
+    pid: int
+    detail: str | UnsetType = UNSET
+
+
+def _gpu_forms(engine: Engine) -> list[GpuForm]:
+    queue, now = engine.queue, time.time()
+    on_gpu, allowed = inventory.allocations_by_gpu(queue), queue.controls.allowed_gpus
+    plan = engine.scheduler.explainer(now).plan
+    held = dict.fromkeys(plan.reserved.gpus, plan.reserved.job.id) if plan.reserved else {}
+    held |= {index: job_id for job_id, gpus in plan.claims.items() for index in gpus}
+    reserved = {
+        index: ReservationOnGpu(r.id, r.user, wire.time_of(r.end))
+        for r in plan.capacity.inventory.reservations
+        if r.start <= now
+        for index in r.indices
+    }
+    forms, available = [], availability.availability(queue)
+    for gpu in queue.machine.gpus:
+        allocations = on_gpu.get(gpu.index, [])
+        outside = sorted(process.pid for process in inventory.outside_processes(queue, gpu, bool(allocations)))
+        ignored = sorted(pid for index, pid in queue.ignored if index == gpu.index)
+        reason: str | Literal[UnsetType.UNSET] = UNSET
+        if gpu.fault:
+            reason = "nvml_query_failed"
+        elif outside and not allocations:
+            reason = f"unmanaged(pid={','.join(map(str, outside))})"
+        elif ignored:
+            reason = f"manual_ignore(gpu={gpu.index},pid={','.join(map(str, ignored))})"
+        forms.append(
+            GpuForm(
+                uuid=gpu.uuid,
+                index=gpu.index,
+                available=available[gpu.index],
+                reason=reason,
+                model=gpu.model,
+                memory_total_mb=gpu.memory_mb,
+                memory_used_mb=gpu.used_mb,
+                load_percent=gpu.load,
+                jobs=[
+                    JobOnGpu(t.job.id, t.job.name, t.shape.user, t.shape.shared, t.job.spec.gpu_memory_mb)
+                    for t in allocations
+                ],
+                outside_pids=outside,
+                restricted=allowed is not None and gpu.index not in allowed,
+                fault=gpu.fault,
+                reservation=reserved.get(gpu.index),
+                held_for=held.get(gpu.index),
+                warnings=[f"Job {job_id} uses it, and was not given it." for job_id in inventory.stray_jobs(queue, gpu)]
+                + [f"Job {t.job.id}: {warning}" for t in allocations for warning in sentences.warnings(t.job)],
+            )
+        )
+    return forms
+
+
+def _cluster_form(queue: QueueState, cluster_queue: ClusterQueue) -> ClusterForm:
+    running = sum(queue.sent[job_id].started_at is not None for job_id in cluster_queue.sent)
+    return ClusterForm(
+        cluster_queue.cluster.name,
+        not cluster_queue.fault,
+        cluster_queue.fault,
+        len(cluster_queue.sent) - running,
+        running,
+    )
+
+
+@routes.get("/")
+@described("A greeting", reply=str, media="text/plain")
+async def greet(request: web.Request) -> web.Response:
+    return web.Response(text="Hello, World!")
+
+
+@routes.get("/health")
+@described("Whether the daemon can store changes; 503 with the same shape if not", reply=Health)
+async def health(request: web.Request) -> web.Response:
+    fault = request.app[SERVICE].engine.store_fault
+    if fault is not None:
+        return reply(Health("read_only", os.getpid(), fault), 503)
+    return reply(Health("ok", os.getpid()))
+
+
+@routes.get("/status")
+@described("The daemon's version and condition", reply=Status)
+async def status(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    gpus = availability.availability(service.engine.queue)
+    return reply(
+        Status(
+            version=f"{__version__} (pygflow)",
+            pid=os.getpid(),
+            uptime_secs=int(time.monotonic() - service.started_at),
+            executor=service.settings.executor.type,
+            gpu_total=len(gpus),
+            gpu_available=sum(gpus.values()),
+            draining=service.engine.queue.controls.draining,
+            gpu_fault=service.engine.queue.machine.fault,
+            incarnation=service.incarnation,
+            store_fault=service.engine.store_fault,
+            uid=os.geteuid(),
+            state_dir=service.state.root.encode(errors="replace").decode(),
+        )
+    )
+
+
+@routes.get("/info")
+@described("The GPUs, and who or what holds each", reply=Info)
+async def info(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    await service.backend.check(identity.caller(request).uid)
+    queue, now = service.engine.queue, time.time()
+    capacity = service.engine.scheduler.explainer(now).plan.capacity
+    return reply(
+        Info(
+            gpus=_gpu_forms(service.engine),
+            allowed_gpu_indices=queue.controls.allowed_gpus,
+            gpu_allocation_strategy="random" if queue.policy.strategy == "random" else "sequential",
+            executor=service.settings.executor.type,
+            gpu_fault=queue.machine.fault,
+            draining=queue.controls.draining,
+            memory_total_mb=queue.machine.memory_mb,
+            memory_free_mb=max(0, capacity.free_mb),
+            unified_memory=queue.machine.unified_memory,
+            reserved_counts=[
+                ReservedCount(r.id, r.user, r.count, wire.time_of(r.end))
+                for r in capacity.inventory.reservations
+                if r.count and r.start <= now
+            ],
+            placement=queue.policy.strategy,
+            known_projects=queue.policy.known_projects,
+            require_project=queue.policy.require_project,
+            cpus_total=queue.machine.cpus,
+            cpus_free=max(0, capacity.free_cpus),
+            clusters=[_cluster_form(queue, cluster_queue) for cluster_queue in queue.cluster_queues.values()],
+            enforcement=enforcement(service.settings, queue.machine, service.backend.cgroup_versions()),
+        )
+    )

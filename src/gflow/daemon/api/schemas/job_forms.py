@@ -1,0 +1,280 @@
+"""The Job object of replies: gflow's fields, then ours."""
+
+from msgspec import UNSET, Struct, UnsetType
+
+from gflow.daemon.api.schemas import wire
+from gflow.machine import accounts
+from gflow.model.job import Job, Snapshot, Stop
+from gflow.model.measures import Measured
+from gflow.model.states import WAITING, State
+from gflow.model.text.encoding import readable
+from gflow.scheduler.explain import sentences
+from gflow.scheduler.explain.reasons import Explainer
+
+# Stock clients fail on a reason that they do not know, so each rule takes the nearest of theirs.
+_REASONS = {
+    "begin_time": "WaitingForStartTime",
+    "dependency": "WaitingForDependency",
+    "memory": "WaitingForMemory",
+    "cpus": "WaitingForResources",
+    "cluster": "WaitingForResources",
+    "group": "WaitingForResources",
+    "cpu_slot": "WaitingForResources",
+    "drain": "WaitingForResources",
+    "quota": "WaitingForQuota",
+    "held": None,
+    "starting": None,
+}
+
+Reason = str | dict[str, int | str] | None
+
+
+class SnapshotForm(Struct):
+    path: str
+    source: str
+    commit: str | None
+    dirty: bool
+
+
+class UsageForm(Struct, gc=False):
+    cpu_secs: float | None
+    peak_memory_mb: int | None
+    gpu_load_percent: float | None
+    peak_gpu_memory_mb: int | None
+
+
+class RemoteForm(Struct, gc=False):
+    cluster: str
+    id: str | None
+    reason: str | None
+
+
+class JobForm(Struct, kw_only=True, gc=False):
+    id: int
+    script: str | None
+    command: str | None
+    gpus: int
+    conda_env: str | None
+    run_dir: str
+    priority: int
+    depends_on: int | None
+    depends_on_ids: list[int]
+    dependency_mode: wire.DependencyMode | None
+    auto_cancel_on_dependency_failure: bool
+    task_id: int | None
+    gpu_sharing_mode: wire.SharingMode
+    gpu_memory_limit_mb: int | None
+    time_limit: wire.Duration | None
+    memory_limit_mb: int | None
+    submitted_by: str
+    redone_from: int | None
+    retried_from: int | None
+    max_retries: int
+    auto_close_tmux: bool
+    parameters: dict[str, str]
+    group_id: str | None
+    max_concurrent: int | None
+    run_name: str
+    project: str | None
+    state: State
+    gpu_ids: tuple[int, ...] | None
+    submitted_at: wire.Time
+    started_at: wire.Time | None
+    finished_at: wire.Time | None
+    reason: Reason
+    alive: bool | UnsetType = UNSET
+    notifications: wire.Notifications | UnsetType = UNSET
+    scheduled_at: wire.Time | None
+
+    exit_code: int | None
+    signal: int | None
+    estimated_start: wire.Time | None
+    waiting_for: str | None
+    detail: str | None
+    stopping: Stop | None
+    name: str | None
+    sweep: int
+    attempt: int
+    replaced_by: int | None
+    dependencies: list[str]
+    arguments: list[str]
+    output: str | None
+    grace_secs: int | None
+    warning_signal: wire.Signal | None
+    retry_on: list[str]
+    retry_delay_secs: int
+    preemptible: bool
+    requeue: bool
+    preemptions: int
+    snapshot: SnapshotForm | None
+    interactive: bool
+    owner: str
+    cpus: int
+    cpu_ids: tuple[int, ...] | None
+    gpu_model: str | None
+    usage: UsageForm | None
+    warnings: list[str]
+    restarts: int
+    error_output: str | None
+    cluster: str | None
+    nodes: int
+    remote: RemoteForm | None
+    slurm: wire.Slurm | UnsetType = UNSET
+
+
+class BriefForm(Struct, gc=False):
+    """What a listing needs, at a tenth of the cost."""
+
+    id: int
+    run_name: str
+    state: State
+    gpus: int
+    priority: int
+    submitted_by: str
+    gpu_ids: tuple[int, ...] | None
+    started_at: wire.Time | None
+    finished_at: wire.Time | None
+    reason: Reason
+    alive: bool | UnsetType = UNSET
+    warnings: list[str] | UnsetType = UNSET
+    remote: RemoteForm | UnsetType = UNSET
+
+
+def _text(data: bytes | None) -> str | None:
+    return None if data is None else readable(data)
+
+
+def _time(seconds: float | None) -> wire.Time | None:
+    return None if seconds is None else wire.time_of(seconds)
+
+
+def _snapshot(snapshot: Snapshot | None) -> SnapshotForm | None:
+    if snapshot is None:
+        return None
+    return SnapshotForm(readable(snapshot.path), readable(snapshot.source), snapshot.commit, snapshot.dirty)
+
+
+def _usage(measured: Measured) -> UsageForm:
+    load = measured.gpu_load_percent
+    return UsageForm(measured.cpu_secs, measured.peak_memory_mb, load and round(load, 1), measured.peak_gpu_memory_mb)
+
+
+def ended_reason(job: Job) -> Reason:
+    if job.failed_dependency is not None:
+        return {"DependencyFailed": job.failed_dependency}
+    if job.state is State.CANCELLED:
+        return "CancelledByUser"
+    return None if job.error is None else {"SystemError": job.error}
+
+
+def _waiting_reason(job: Job, rule: str) -> Reason:
+    return _REASONS.get(rule, "WaitingForGpu" if job.spec.gpus else "WaitingForMemory")
+
+
+def _remote(job: Job) -> RemoteForm | None:
+    return None if job.remote is None else RemoteForm(job.remote.cluster, job.remote.id, job.remote.reason)
+
+
+def brief_form(job: Job, explainer: Explainer) -> BriefForm:
+    spec = job.spec
+    form = BriefForm(job.id, job.name, job.state, spec.gpus, spec.priority, spec.user, job.gpu_ids, None, None, None)
+    if job.state in WAITING:
+        form.reason = _waiting_reason(job, explainer.wait(job).rule)
+    else:
+        form.started_at, form.finished_at = _time(job.started_at), _time(job.finished_at)
+        if job.state is State.RUNNING:
+            form.alive, form.warnings = True, sentences.warnings(job)
+        else:
+            form.reason = ended_reason(job)
+    if job.remote is not None:
+        form.remote = _remote(job) or UNSET
+    return form
+
+
+def _standing(job: Job, explainer: Explainer) -> tuple[Reason, str | None, str | None]:
+    """gflow's reason, the rule that the job waits for, and the detail."""
+    if job.state in WAITING:
+        wait = explainer.wait(job)
+        return _waiting_reason(job, wait.rule), wait.rule, wait.cause
+    if job.state is State.RUNNING:
+        return None, None, sentences.stopping(job)
+    return ended_reason(job), None, sentences.ending(job)
+
+
+def job_form(job: Job, explainer: Explainer) -> JobForm:
+    spec, task = job.spec, job.task
+    reason, waiting_for, detail = _standing(job, explainer)
+    ids = list(dict.fromkeys(dependency.job for dependency in spec.dependencies if not dependency.sweep))
+    warning = spec.warning
+    return JobForm(
+        id=job.id,
+        # A job from sbatch has its script's path, or what --wrap gave, as its command.
+        script=_text(spec.script) or ("<stdin>" if spec.script_text and not (spec.slurm and job.command) else None),
+        command=_text(job.command),
+        gpus=spec.gpus,
+        conda_env=spec.conda_env,
+        run_dir=readable(spec.directory),
+        priority=spec.priority,
+        depends_on=ids[0] if len(ids) == 1 else None,
+        depends_on_ids=ids,
+        dependency_mode="Any" if spec.any_dependency else "All" if spec.dependencies else None,
+        auto_cancel_on_dependency_failure=spec.auto_cancel,
+        task_id=task.index,
+        gpu_sharing_mode="Shared" if spec.shared else "Exclusive",
+        gpu_memory_limit_mb=spec.gpu_memory_mb,
+        time_limit=None if spec.time_limit is None else wire.duration_of(spec.time_limit),
+        memory_limit_mb=spec.memory_mb,
+        submitted_by=spec.user,
+        redone_from=job.redone_from,
+        retried_from=job.retried_from,
+        max_retries=spec.max_retries,
+        auto_close_tmux=spec.auto_close,
+        parameters={name: readable(value) for name, value in task.parameters.items()} if task.parameters else {},
+        group_id=spec.group,
+        max_concurrent=spec.max_concurrent,
+        run_name=job.name,
+        project=spec.project,
+        state=job.state,
+        gpu_ids=job.gpu_ids,
+        submitted_at=wire.time_of(job.submitted_at),
+        started_at=_time(job.started_at),
+        finished_at=_time(job.finished_at),
+        reason=reason,
+        alive=True if job.state is State.RUNNING else UNSET,
+        notifications=wire.Notifications(spec.notify_emails, spec.notify_events) if spec.notify_emails else UNSET,
+        scheduled_at=_time(job.begin_at),
+        exit_code=job.exit_code,
+        signal=job.signal,
+        estimated_start=_time(explainer.estimated_start(job)),
+        waiting_for=waiting_for,
+        detail=detail,
+        stopping=job.stop,
+        name=_text(task.name),
+        sweep=job.sweep,
+        attempt=job.attempt,
+        replaced_by=job.replaced_by,
+        dependencies=list(map(str, spec.dependencies)),
+        arguments=list(map(readable, spec.arguments)),
+        output=_text(spec.output),
+        grace_secs=spec.grace_secs,
+        warning_signal=wire.Signal(warning.signal, warning.lead_secs, warning.main_only) if warning else None,
+        retry_on=["failure"] * spec.retry_failure + ["timeout"] * spec.retry_timeout,
+        retry_delay_secs=spec.retry_delay,
+        preemptible=spec.preemptible,
+        requeue=spec.requeue,
+        preemptions=job.preemptions,
+        snapshot=_snapshot(spec.snapshot),
+        interactive=spec.terminal is not None,
+        owner=accounts.name_of(spec.uid),
+        cpus=spec.cpus,
+        cpu_ids=job.cpu_ids,
+        gpu_model=spec.gpu_model,
+        usage=None if job.measured is None else _usage(job.measured),
+        warnings=sentences.warnings(job),
+        restarts=job.restarts,
+        error_output=_text(spec.error_output),
+        cluster=spec.cluster,
+        nodes=spec.nodes,
+        remote=_remote(job),
+        slurm=UNSET if spec.slurm is None else wire.Slurm(spec.slurm.requeue, dict(spec.slurm.labels)),
+    )

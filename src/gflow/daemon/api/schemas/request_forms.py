@@ -1,0 +1,338 @@
+"""What callers send to make or change a job, and its translation into the model."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+from uuid import UUID
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from gflow import resource_limits
+from gflow.daemon.api.schemas import wire
+from gflow.daemon.api.schemas.wire import U32, Text, bytes_of, seconds_of
+from gflow.daemon.service import Service
+from gflow.model.errors import Invalid, TooLarge
+from gflow.model.job import DEFAULT_PRIORITY, LOCAL, Dependency, SlurmOrigin, Snapshot, Spec, Task, WarningSignal
+from gflow.model.limits import MAX_COMMAND_BYTES, MAX_ENVIRONMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES
+from gflow.model.notifications import check_wishes
+from gflow.model.text.encoding import from_bytes
+from gflow.model.text.parameters import check_bulk
+from gflow.model.text.shell import fill_command, fill_texts
+from gflow.scheduler.events import JobBatch
+from gflow.store.database import digest_of
+
+Resolver = Callable[[list[str]], list[Dependency]]
+_SoftLimit = Annotated[int, Meta(ge=resource_limits.UNLIMITED, le=2**63 - 1)]
+RetryOn = list[Literal["failure", "timeout"]]
+
+
+class SnapshotRequest(Struct):
+    path: Text
+    source: Text
+    commit: wire.Name | None = None
+    dirty: bool = False
+
+
+class TaskRequest(Struct, gc=False):
+    run_name: Text | None = None
+    task_id: U32 | None = None
+    parameters: dict[str, Text] = {}
+    command: Text | None = None
+
+
+class JobRequest(TaskRequest, gc=True):
+    """gflow's Job object less what the daemon assigns, then our own fields."""
+
+    script: Text | None = None
+    gpus: U32 = 0
+    conda_env: str | None = None
+    run_dir: Text = "."
+    priority: wire.Priority = DEFAULT_PRIORITY
+    depends_on: U32 | None = None
+    depends_on_ids: list[U32] = []
+    dependency_mode: wire.DependencyMode | None = None
+    auto_cancel_on_dependency_failure: bool = False
+    gpu_sharing_mode: wire.SharingMode = "Exclusive"
+    gpu_memory_limit_mb: wire.Megabytes | None = None
+    time_limit: wire.DurationIn | None = None
+    memory_limit_mb: wire.Megabytes | None = None
+    submitted_by: Annotated[str, Meta(max_length=256)] = "unknown"
+    redone_from: U32 | None = None
+    retried_from: U32 | None = None
+    max_retries: U32 = 0
+    auto_close_tmux: bool = False
+    group_id: UUID | None = None
+    max_concurrent: U32 | None = None
+    project: str | None = None
+    notifications: wire.Notifications = wire.Notifications()
+    scheduled_at: wire.TimeIn | None = None
+
+    script_text: Text | None = None
+    arguments: list[Text] = []
+    environment: dict[str, Text] | list[Text] | None = None
+    umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+    resource_limits: dict[str, _SoftLimit] = {}
+    output: Text | None = None
+    grace_secs: wire.Seconds | None = None
+    warning_signal: wire.Signal | None = None
+    dependencies: list[str] = []
+    hold: bool = False
+    retry_on: RetryOn | None = None
+    retry_delay_secs: wire.Seconds = 0
+    preemptible: bool = False
+    requeue: bool = False
+    snapshot: SnapshotRequest | None = None
+    terminal: Text | None = None
+    cpus: U32 = 0
+    gpu_model: wire.Name | None = None
+    error_output: Text | None = None
+    append_output: bool | None = None
+    login_environment: bool = False
+    singleton: bool = False
+    slurm: wire.Slurm | None = None
+    cluster: wire.Name | None = None
+    nodes: Annotated[int, Meta(ge=1, le=100_000)] = 1
+    export: Annotated[list[wire.Name], Meta(max_length=1000)] = []
+
+
+class SubmissionRequest(Struct):
+    job: JobRequest
+    tasks: list[TaskRequest] | None = None
+
+
+class Patch(Struct, frozen=True):
+    """A field left out stays as it is. The order is that of `updated_fields`."""
+
+    command: Text | UnsetType | None = UNSET
+    script: Text | UnsetType | None = UNSET
+    gpus: U32 | UnsetType | None = UNSET
+    conda_env: str | UnsetType | None = UNSET
+    priority: wire.Priority | UnsetType | None = UNSET
+    parameters: dict[str, Text] | UnsetType | None = UNSET
+    time_limit: wire.DurationIn | UnsetType | None = UNSET
+    memory_limit_mb: wire.Megabytes | UnsetType | None = UNSET
+    gpu_memory_limit_mb: wire.Megabytes | UnsetType | None = UNSET
+    depends_on_ids: list[U32] | UnsetType | None = UNSET
+    dependency_mode: wire.DependencyMode | UnsetType | None = UNSET
+    auto_cancel_on_dependency_failure: bool | UnsetType | None = UNSET
+    max_concurrent: U32 | UnsetType | None = UNSET
+    max_retries: U32 | UnsetType | None = UNSET
+    notifications: wire.Notifications | UnsetType | None = UNSET
+    dependencies: list[str] | UnsetType | None = UNSET
+    preemptible: bool | UnsetType | None = UNSET
+    requeue: bool | UnsetType | None = UNSET
+    cpus: U32 | UnsetType | None = UNSET
+    gpu_model: wire.Name | UnsetType | None = UNSET
+    cluster: wire.Name | UnsetType | None = UNSET
+    merge_parameters: bool = False
+
+
+_CLEARABLE = {
+    "conda_env", "time_limit", "memory_limit_mb", "gpu_memory_limit_mb", "dependency_mode", "max_concurrent",
+    "max_retries", "gpu_model", "cluster",
+}  # fmt: skip
+
+
+class Blobs(dict[bytes, bytes]):
+    """Environments and scripts by digest, to be stored with the jobs that refer to them."""
+
+    def keep(self, data: bytes) -> bytes:
+        digest = digest_of(data)
+        self[digest] = data
+        return digest
+
+
+def _environment(variables: dict[str, Text] | list[Text]) -> bytes:
+    if isinstance(variables, dict):
+        entries = [name.encode() + b"=" + bytes_of(value) for name, value in variables.items()]
+    else:
+        entries = list(map(bytes_of, variables))
+    if any(entry.find(b"=") < 1 or b"\0" in entry for entry in entries):
+        raise Invalid("Each variable of the environment must be NAME=value, with no NUL byte")
+    if len(environment := b"\0".join(entries)) > MAX_ENVIRONMENT_BYTES:
+        raise TooLarge(f"The environment can have at most {MAX_ENVIRONMENT_BYTES >> 20} MiB; unset its long variables")
+    return environment
+
+
+def parameters_of(parameters: dict[str, Text]) -> dict[str, bytes]:
+    check_bulk(names=len(parameters))
+    for name in parameters:
+        if len(name) > MAX_NAME_BYTES:
+            raise Invalid(f"A parameter's name can have at most {MAX_NAME_BYTES} characters; shorten it")
+        if not name or "=" in name or "\0" in name:
+            raise Invalid(f"Invalid parameter name {name!r}; use letters, digits and _")
+    return {name: bytes_of(value, "value of a parameter") for name, value in parameters.items()}
+
+
+def _optional(text: Text | None, what: str) -> bytes | None:
+    return None if text is None else bytes_of(text, what) or None
+
+
+def _command(text: Text | None) -> bytes | None:
+    return None if text is None else bytes_of(text, "command", MAX_COMMAND_BYTES) or None
+
+
+def _arguments(texts: list[Text]) -> tuple[bytes, ...]:
+    arguments = tuple(bytes_of(text, "argument") for text in texts)
+    if sum(map(len, arguments)) + len(arguments) > MAX_COMMAND_BYTES:
+        raise TooLarge(f"The arguments can have at most {MAX_COMMAND_BYTES >> 20} MiB; list them in a file")
+    return arguments
+
+
+def _conda_env(name: str | None) -> str | None:
+    return name if name and bytes_of(name, "conda environment") else None
+
+
+def _resource_limits(limits: dict[str, int]) -> tuple[tuple[str, int], ...]:
+    if unknown := limits.keys() - resource_limits.NAMES:
+        raise Invalid(f"Unknown resource limit {min(unknown)[:40]!r}; use {', '.join(resource_limits.NAMES)}")
+    return tuple(limits.items())
+
+
+def _cluster(name: str | None) -> str | None:
+    return None if name in ("", LOCAL) else name
+
+
+def _snapshot(sent: SnapshotRequest | None) -> Snapshot | None:
+    if sent is None:
+        return None
+    return Snapshot(bytes_of(sent.path, "snapshot's path"), bytes_of(sent.source, "path"), sent.commit, sent.dirty)
+
+
+def _task_of(task: TaskRequest, job: JobRequest) -> Task:
+    name = _optional(job.run_name if task.run_name is None else task.run_name, "name")
+    if name is not None and len(name) > MAX_NAME_BYTES:
+        raise Invalid(f"A job's name can have at most {MAX_NAME_BYTES} bytes, not {len(name)}; shorten it")
+    command = None if task is job else _command(task.command)
+    if not (command or job.command or job.script or job.script_text):
+        raise Invalid("The job has neither a command nor a script; give one")
+    parameters = {**job.parameters, **task.parameters} if job.parameters else task.parameters
+    index = job.task_id if task.task_id is None else task.task_id
+    return Task(name, index, parameters_of(parameters) or None, command)
+
+
+def tasks_of(tasks: list[TaskRequest], job: JobRequest) -> list[Task]:
+    """Each gets a copy of the job's own parameters."""
+    if job.parameters:
+        size = sum(len(name) + len(bytes_of(value)) for name, value in job.parameters.items())
+        check_bulk(values=len(tasks) * len(job.parameters), size=len(tasks) * size)
+    return [_task_of(task, job) for task in tasks]
+
+
+def _check_it_can_be_filled(spec: Spec, task: Task) -> None:
+    """For the first task alone, as filling takes time. A later one that is too large fails at its launch."""
+    if task.parameters:
+        values = {name: from_bytes(value) for name, value in task.parameters.items()}
+        fill_command(from_bytes(task.command or spec.command or b""), values)
+        fill_texts(map(from_bytes, (*spec.arguments, spec.output or b"", spec.error_output or b"")), values)
+
+
+def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, blobs: Blobs) -> JobBatch:
+    environment = None if job.environment is None else _environment(job.environment)
+    script_text = None if job.script_text is None else bytes_of(job.script_text)
+    if script_text is not None and len(script_text) > MAX_SCRIPT_BYTES:
+        raise TooLarge(f"A script can have at most {MAX_SCRIPT_BYTES >> 20} MiB; run it from a shorter one")
+    ids = [*job.depends_on_ids, *([] if job.depends_on is None else [job.depends_on])]
+    retry_on = ["failure"] if job.retry_on is None else job.retry_on
+    warning = job.warning_signal
+    check_wishes(job.notifications.emails, job.notifications.events)
+    spec = Spec(
+        uid=uid,
+        user=job.submitted_by,
+        project=(job.project or "").strip() or None,
+        command=_command(job.command),
+        script=_optional(job.script, "script's path"),
+        script_text=None if script_text is None else blobs.keep(script_text),
+        arguments=_arguments(job.arguments),
+        directory=bytes_of(job.run_dir, "directory"),
+        environment=None if environment is None else blobs.keep(environment),
+        parent=service.parent_of(environment or b""),
+        umask=job.umask,
+        resource_limits=_resource_limits(job.resource_limits),
+        conda_env=_conda_env(job.conda_env),
+        output=_optional(job.output, "output path"),
+        snapshot=_snapshot(job.snapshot),
+        terminal=_optional(job.terminal, "terminal's address"),
+        error_output=_optional(job.error_output, "error output's path"),
+        append=job.append_output,
+        on_login_environment=job.login_environment,
+        slurm=SlurmOrigin(job.slurm.requeue, tuple(job.slurm.labels.items())) if job.slurm else None,
+        cluster=_cluster(job.cluster),
+        nodes=job.nodes,
+        exports=tuple(job.export),
+        cpus=job.cpus,
+        gpu_model=job.gpu_model or None,
+        gpus=job.gpus,
+        shared=job.gpu_sharing_mode == "Shared",
+        gpu_memory_mb=job.gpu_memory_limit_mb,
+        memory_mb=job.memory_limit_mb,
+        time_limit=None if job.time_limit is None else seconds_of(job.time_limit),
+        grace_secs=job.grace_secs,
+        warning=WarningSignal(warning.signal, warning.lead_secs, warning.main_only) if warning else None,
+        priority=job.priority,
+        preemptible=job.preemptible,
+        requeue=job.requeue,
+        group=str(job.group_id) if job.group_id else None,
+        max_concurrent=job.max_concurrent,
+        dependencies=(*map(Dependency, ids), *service.resolver(job.submitted_by)(job.dependencies)),
+        any_dependency=job.dependency_mode == "Any",
+        auto_cancel=job.auto_cancel_on_dependency_failure,
+        max_retries=job.max_retries,
+        retry_failure="failure" in retry_on,
+        retry_timeout="timeout" in retry_on,
+        retry_delay=job.retry_delay_secs,
+        auto_close=job.auto_close_tmux,
+        notify_emails=job.notifications.emails,
+        notify_events=job.notifications.events,
+    )
+    for task in tasks[:1]:
+        _check_it_can_be_filled(spec, task)
+    begin_at = None if job.scheduled_at is None else seconds_of(job.scheduled_at)
+    return JobBatch(spec, tasks, begin_at, job.hold, job.redone_from, job.retried_from, job.singleton)
+
+
+def given_fields(patch: Patch) -> dict[str, Any]:
+    """The fields that a patch sets or clears. A null for one that cannot be cleared means nothing."""
+    values = {name: getattr(patch, name) for name in patch.__struct_fields__ if name != "merge_parameters"}
+    return {
+        name: value for name, value in values.items() if value is not UNSET if value is not None or name in _CLEARABLE
+    }
+
+
+def changes_of(patch: Patch, resolve: Resolver) -> dict[str, Any]:
+    """The patch as fields of the spec. A new script's text is for the caller to add."""
+    changes: dict[str, Any] = {}
+    for name, value in given_fields(patch).items():
+        match name:
+            case "command":
+                command = _command(value)
+                if command is None:
+                    raise Invalid("The command cannot be empty")
+                changes |= {"command": command, "script": None, "script_text": None, "arguments": ()}
+            case "script":
+                changes |= {"script": bytes_of(value, "script's path"), "script_text": None}
+            case "conda_env":
+                changes[name] = _conda_env(value)
+            case "time_limit":
+                changes[name] = None if value is None else seconds_of(value)
+            case "memory_limit_mb" | "gpu_memory_limit_mb":
+                changes[name.replace("_limit", "")] = value
+            case "depends_on_ids":
+                changes["dependencies"] = tuple(map(Dependency, value))
+            case "dependencies":
+                changes[name] = (*changes.get(name, ()), *resolve(value))
+            case "dependency_mode":
+                changes["any_dependency"] = value == "Any"
+            case "auto_cancel_on_dependency_failure":
+                changes["auto_cancel"] = value
+            case "max_retries":
+                changes[name] = value or 0
+            case "notifications":
+                check_wishes(value.emails, value.events)
+                changes |= {"notify_emails": value.emails, "notify_events": value.events}
+            case "cluster":
+                changes[name] = _cluster(value)
+            case "gpu_model":
+                changes[name] = value or None
+            case "gpus" | "cpus" | "priority" | "max_concurrent" | "preemptible" | "requeue":
+                changes[name] = value
+    return changes

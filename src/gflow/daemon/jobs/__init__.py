@@ -1,0 +1,1 @@
+"""What works with the engine: storing outcomes, selecting jobs, waiting for them and measuring them."""

@@ -1,0 +1,48 @@
+"""Looking at the running jobs now and then, for as long as there are any."""
+
+import asyncio
+import logging
+from functools import partial
+
+from gflow.daemon.engine import Engine, Step
+from gflow.machine.accounts import ACCOUNT_EXPIRED, expired_among
+from gflow.machine.background import in_own_thread
+from gflow.machine.job_usage import UsageSampler
+from gflow.machine.run_as import is_another
+from gflow.scheduler.events import AccountsExpired, Observed
+
+log = logging.getLogger(__name__)
+
+
+async def observe(engine: Engine, every_secs: float) -> None:
+    survey, has_jobs = UsageSampler(every_secs), asyncio.Event()
+
+    def note(step: Step | None = None) -> None:
+        (has_jobs.set if engine.queue.allocations else has_jobs.clear)()
+
+    engine.observers.add(note)
+    note()
+    while True:
+        await has_jobs.wait()
+        await asyncio.sleep(every_secs)
+        jobs = [allocation.job for allocation in engine.queue.allocations.values()]
+        runs = {job.id: job.run for job in jobs}
+        peaks = {job.id: job.measured.peak_memory_mb or 0 for job in jobs if job.measured}
+        try:
+            uses = await asyncio.to_thread(survey.take, engine.backend.supervisors(), peaks)
+        except Exception:  # the GPUs are still worth watching
+            log.exception("Measuring the jobs failed")
+            uses = {}
+        if engine.store_fault is None:  # or they would pile up until the disk has room
+            live = engine.queue.jobs
+            engine.post(Observed({i: use for i, use in uses.items() if i in live and live[i].run == runs.get(i)}))
+
+
+async def watch_accounts(engine: Engine, every_secs: float) -> None:
+    """Cancels the jobs of an account that expires while one of them runs. Any other finds out as it starts."""
+    while True:
+        await asyncio.sleep(every_secs)
+        placed = (*(allocation.job for allocation in engine.queue.allocations.values()), *engine.queue.sent.values())
+        owners = {job.spec.uid for job in placed if job.stop is None and is_another(job.spec.uid)}
+        if owners and (expired := await in_own_thread(partial(expired_among, owners))) and engine.store_fault is None:
+            engine.post(AccountsExpired(expired, ACCOUNT_EXPIRED))

@@ -1,0 +1,72 @@
+"""Waiting for jobs to end, on the engine's word and without polling."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from gflow.daemon.engine import Engine, Step
+from gflow.model.errors import NotFound
+from gflow.model.job import Job
+from gflow.model.states import ENDED, State
+from gflow.scheduler.handlers.admission import last_attempt
+
+
+class JobWaiter:
+    """Follows some jobs, each through its retries, until all have ended."""
+
+    def __init__(self, engine: Engine, ids: Iterable[int], follow_retries: bool = True) -> None:
+        self._engine, self._follow_retries = engine, follow_retries
+        self.live: set[int] = set()
+        self.ended: Counter[State] = Counter()
+        self.first_failure: Job | None = None
+        self.over = asyncio.Event()
+        self._counted: set[int] = set()
+        for job_id in ids:
+            job = engine.job(job_id)
+            if job is None:
+                raise NotFound(f"Job {job_id} not found")
+            self._take(job)
+        self._see_if_over()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._engine.observers.add(self._observe)
+        try:
+            yield
+        finally:
+            self._engine.observers.discard(self._observe)
+
+    async def wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.over.wait()
+
+    def _observe(self, step: Step) -> None:
+        for _, outcome in step.applied:
+            for move in outcome.transitions:
+                if move.after in ENDED and move.job.id in self.live:
+                    self.live.remove(move.job.id)
+                    self._take(move.job)
+        self._see_if_over()
+
+    def _take(self, job: Job) -> None:
+        job = last_attempt(self._engine.queue, job) if self._follow_retries else job
+        if job.is_live:
+            self.live.add(job.id)
+        elif job.id not in self._counted:
+            self._counted.add(job.id)
+            self.ended[job.state] += 1
+            if job.state is not State.FINISHED and (self.first_failure is None or job.id < self.first_failure.id):
+                self.first_failure = job
+
+    def _see_if_over(self) -> None:
+        if not self.live:
+            self.over.set()
+
+
+async def until_ended(engine: Engine, ids: Collection[int], seconds: float) -> None:
+    if ids:
+        waiter = JobWaiter(engine, ids, follow_retries=False)
+        with waiter.watching():
+            await waiter.wait(seconds)

@@ -1,0 +1,121 @@
+"""Reading parts of a log that may be gigabytes long."""
+
+import asyncio
+import errno
+import os
+import stat
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from io import FileIO
+from typing import Self, TypeVar
+
+from gflow.backends.interface import Backend
+from gflow.machine.background import in_own_thread
+from gflow.machine.run_as import open_as
+from gflow.model.errors import Unavailable
+from gflow.model.job import Job
+
+T = TypeVar("T")
+
+_CHUNK = 1 << 18
+_PATIENCE_SECS = 15
+_NO_ANSWER = "The log's file system does not answer"
+_threads_of: dict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(8))
+
+
+async def _patiently(owner: int | None, work: Callable[[], T]) -> T:
+    """A dead mount holds a few threads for each owner at most, and never the loop."""
+    try:
+        async with asyncio.timeout(_PATIENCE_SECS):
+            await _threads_of[owner].acquire()
+            result = in_own_thread(work)
+            result.add_done_callback(lambda _: _threads_of[owner].release())
+            return await asyncio.shield(result)
+    except TimeoutError:
+        raise Unavailable(_NO_ANSWER) from None
+
+
+class LogFile:
+    """Its plain methods block, so the daemon calls them through `do`."""
+
+    def __init__(self, path: bytes, descriptor: int, owner: int | None) -> None:
+        self.path, self._file, self._owner = path, FileIO(descriptor), owner
+
+    @property
+    def _descriptor(self) -> int:
+        return self._file.fileno()
+
+    @classmethod
+    def open(cls, path: bytes, owner: int | None = None, is_ours: bool = False) -> Self | None:
+        """Only a file that the daemon made, and no link in its place, is opened with the daemon's rights."""
+        try:
+            is_trusted = is_ours and not os.path.islink(path)
+            descriptor = open_as(os.geteuid() if is_trusted or owner is None else owner, path)
+        except OSError as error:
+            if error.errno == errno.ETIMEDOUT:
+                raise Unavailable(_NO_ANSWER) from None
+            return None
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            return cls(path, descriptor, owner)
+        os.close(descriptor)
+        return None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        threading.Thread(target=self._file.close, daemon=True).start()  # closing, too, may wait for the server
+
+    async def do(self, method: Callable[..., T], *arguments: object) -> T:
+        return await _patiently(self._owner, lambda: method(*arguments))
+
+    def hand_to(self, owner: int) -> None:
+        """For a log from before its owner could open it. One with a second name is still gflow's too."""
+        status = os.fstat(self._descriptor)
+        if status.st_uid != owner and status.st_nlink == 1 and not os.path.islink(self.path):
+            os.fchown(self._descriptor, owner, -1)
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read(self, offset: int, max_lines: int | None = None) -> bytes:
+        data = os.pread(self._descriptor, _CHUNK, offset)
+        if max_lines is not None and data.count(b"\n") >= max_lines:
+            return data[: len(data) - len(data.split(b"\n", max_lines)[-1])]
+        return data
+
+    def start_of_last(self, lines: int) -> int:
+        size = self.size()
+        end = size - 1  # a final line end closes the last line and begins none
+        while end > 0 and lines:
+            start = max(0, end - _CHUNK)
+            data = os.pread(self._descriptor, end - start, start)
+            if data.count(b"\n") >= lines:
+                return start + len(data.rsplit(b"\n", lines)[0]) + 1
+            lines -= data.count(b"\n")
+            end = start
+        return 0 if lines else size
+
+    def excerpt(self, lines: int, max_bytes: int) -> tuple[int, bool, bytes]:
+        """The file's size, whether anything was cut, and its end, cut as gflow does."""
+        size = self.size()
+        start = max(0, size - max_bytes)
+        data = os.pread(self._descriptor, size - start, start)
+        if start and b"\n" in data:
+            data = data.partition(b"\n")[2]
+        all_lines = data.removesuffix(b"\n").split(b"\n")
+        if len(all_lines) > lines:
+            return size, True, b"\n".join(all_lines[-lines:])
+        return size, start > 0, data
+
+
+async def open_log(backend: Backend, logs_directory: str, job: Job) -> LogFile | None:
+    """None before the job's first start: a file of that name would be some other queue's."""
+    await backend.refresh_log(job)
+    path = backend.log_path(job) if job.run else None
+    if path is None:
+        return None
+    is_ours = job.spec.output is None and os.path.dirname(path) == os.fsencode(logs_directory)
+    return await _patiently(job.spec.uid, partial(LogFile.open, path, job.spec.uid, is_ours))

@@ -1,0 +1,1 @@
+"""Listening for connections, and finding out who is calling."""

@@ -1,0 +1,1 @@
+"""The daemon's settings and command line, and checks of the machine that it runs on."""

@@ -1,0 +1,1 @@
+"""Usage statistics over the history, for `gstats`."""

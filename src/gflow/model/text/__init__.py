@@ -1,0 +1,1 @@
+"""Sizes, times, id lists, parameters and commands, as people type them and as they are shown."""

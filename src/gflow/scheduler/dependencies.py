@@ -1,0 +1,217 @@
+"""Which jobs still wait for other jobs, kept as counters.
+
+Jobs that share a list of dependencies are one wait group, which counts how many of those are met and how many can no
+longer be. Each job or sweep that a group depends on has a watch, which updates the counts when that job or sweep
+starts or ends. So an array that depends on a sweep costs one link, whatever their sizes.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+
+from gflow.model.history import History
+from gflow.model.job import After, Dependency, Job
+from gflow.model.states import State
+
+Target = tuple[int, bool]
+"""An id, and whether it stands for a whole sweep."""
+
+
+class DependencyStatus(IntEnum):
+    PENDING = 0
+    MET = 1
+    BROKEN = 2
+
+
+_PENDING, _MET, _BROKEN = DependencyStatus
+_STATUSES = {
+    # Whether the target is live, and whether it has a failure.
+    (True, False): {After.OK: _PENDING, After.ANY: _PENDING, After.NOT_OK: _PENDING, After.STARTED: _PENDING},
+    (True, True): {After.OK: _BROKEN, After.ANY: _PENDING, After.NOT_OK: _PENDING, After.STARTED: _PENDING},
+    (False, False): {After.OK: _MET, After.ANY: _MET, After.NOT_OK: _BROKEN, After.STARTED: _MET},
+    (False, True): {After.OK: _BROKEN, After.ANY: _MET, After.NOT_OK: _MET, After.STARTED: _MET},
+}
+_BEGUN = _STATUSES[True, False] | {After.STARTED: _MET}
+"""For a live job that has started at least once."""
+
+
+class _Watch:
+    __slots__ = ("failures", "groups", "statuses")
+
+    def __init__(self, live: bool, failures: Sequence[int]) -> None:
+        self.failures = dict.fromkeys(failures)
+        self.statuses = _STATUSES[live, bool(failures)]
+        self.groups: dict[WaitGroup, list[After]] = {}
+
+
+class WaitGroup:
+    __slots__ = ("any", "counts", "dependencies", "jobs")
+
+    def __init__(self, dependencies: tuple[Dependency, ...], any_one: bool) -> None:
+        self.dependencies, self.any = dependencies, any_one
+        self.counts = [0, 0, 0]
+        """Of its dependencies, by status."""
+        self.jobs: dict[int, Job] = {}
+
+    @property
+    def status(self) -> DependencyStatus:
+        pending, met, broken = self.counts
+        if self.any:
+            return _MET if met else _PENDING if pending else _BROKEN
+        return _BROKEN if broken else _PENDING if pending else _MET
+
+
+class DependencyTracker:
+    def __init__(self, past: History) -> None:
+        self._past = past
+        self._live_in_sweep: dict[int, int] = {}
+        self._watches: dict[Target, _Watch] = {}
+        # Keyed by identity: the tasks of a submission share one tuple, and hashing it would cost its length.
+        self._groups: dict[tuple[int, bool], WaitGroup] = {}
+        self._group_of: dict[int, WaitGroup] = {}
+        self._moved: dict[WaitGroup, None] = {}
+
+    def of(self, job_id: int) -> WaitGroup | None:
+        return self._group_of.get(job_id)
+
+    def added(self, job: Job, replaces: int | None = None) -> None:
+        """A job is live from now on, perhaps in the place of an ended member of its sweep."""
+        self._live_in_sweep[job.sweep] = self._live_in_sweep.get(job.sweep, 0) + 1
+        if watch := self._watches.get((job.sweep, True)):
+            self._change(watch, live=True, replaced=replaces)
+
+    def started(self, job: Job) -> None:
+        if watch := self._watches.get((job.id, False)):
+            self._judge(watch, _BEGUN)
+
+    def revived(self, job: Job) -> None:
+        self.added(job, replaces=job.id)
+        if watch := self._watches.get((job.id, False)):
+            watch.failures.clear()
+            self._judge(watch, _BEGUN if job.preempted_runs else _STATUSES[True, False])
+
+    def unstarted(self, job: Job) -> None:
+        """Its launch came to nothing."""
+        if not job.preempted_runs and (watch := self._watches.get((job.id, False))):
+            self._judge(watch, _STATUSES[True, False])
+
+    def ended(self, job: Job) -> None:
+        failed = job.id if job.state is not State.FINISHED and job.replaced_by is None else None
+        self._live_in_sweep[job.sweep] -= 1
+        if not self._live_in_sweep[job.sweep]:
+            del self._live_in_sweep[job.sweep]
+        for target, live in (((job.id, False), False), ((job.sweep, True), job.sweep in self._live_in_sweep)):
+            if watch := self._watches.get(target):
+                self._change(watch, live=live, failed=failed)
+
+    def enter(self, job: Job) -> None:
+        """Puts a waiting job into its group. If its dependencies are already decided, `take_moved` reports that."""
+        dependencies, any_one = job.spec.dependencies, job.spec.any_dependency
+        group = self._groups.get((id(dependencies), any_one))
+        if group is None:
+            group = self._groups[id(dependencies), any_one] = WaitGroup(dependencies, any_one)
+            for dependency in dependencies:
+                watch = self._watch(dependency)
+                watch.groups.setdefault(group, []).append(dependency.after)
+                group.counts[watch.statuses[dependency.after]] += 1
+        group.jobs[job.id] = job
+        self._group_of[job.id] = group
+        if group.status is not _PENDING:
+            self._moved[group] = None
+
+    def leave(self, job: Job) -> None:
+        group = self._group_of.pop(job.id, None)
+        if group is None:
+            return
+        del group.jobs[job.id]
+        if not group.jobs:
+            del self._groups[id(group.dependencies), group.any]
+            for target in {(dependency.job, dependency.sweep) for dependency in group.dependencies}:
+                del self._watches[target].groups[group]
+                if not self._watches[target].groups:
+                    del self._watches[target]
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self._moved)
+
+    def take_moved(self) -> WaitGroup | None:
+        """A group whose dependencies have been met or broken since it was last taken."""
+        return self._moved.popitem()[0] if self._moved else None
+
+    def waiting_for(self, job_id: int) -> list[WaitGroup]:
+        watch = self._watches.get((job_id, False))
+        return list(watch.groups) if watch else []
+
+    def unmet(self, group: WaitGroup, status: DependencyStatus) -> Iterator[Dependency]:
+        return (d for d in group.dependencies if self._watches[d.job, d.sweep].statuses[d.after] is status)
+
+    def cause_of_break(self, group: WaitGroup) -> tuple[Dependency, int]:
+        """The dependency that broke a wait group, and the job to blame."""
+        broken = list(self.unmet(group, _BROKEN))
+        dependency = broken[-1] if group.any else broken[0]
+        return dependency, next(iter(self._watches[dependency.job, dependency.sweep].failures), dependency.job)
+
+    def downstream(self, *targets: Target) -> set[Target]:
+        """These jobs and sweeps, and all that wait for them, however indirectly."""
+        found, frontier = set(targets), list(targets)
+        seen: set[WaitGroup] = set()
+        while frontier:
+            watch = self._watches.get(frontier.pop())
+            for group in watch.groups.keys() - seen if watch else ():
+                seen.add(group)
+                waiting = {target for job in group.jobs.values() for target in ((job.id, False), (job.sweep, True))}
+                frontier += waiting - found
+                found |= waiting
+        return found
+
+    def _watch(self, dependency: Dependency) -> _Watch:
+        target = (dependency.job, dependency.sweep)
+        if target not in self._watches:
+            self._watches[target] = self._look_up(*target)
+        return self._watches[target]
+
+    def _look_up(self, job_id: int, sweep: bool) -> _Watch:
+        if sweep:
+            return _Watch(job_id in self._live_in_sweep, self._past.sweep_failures(job_id))
+        job = self._past.job(job_id)
+        if job is not None and (job.is_live or job.state is State.FINISHED):
+            watch = _Watch(job.is_live, ())
+            if job.is_live and (job.started_at is not None or job.preempted_runs):
+                watch.statuses = _BEGUN
+            return watch
+        return _Watch(False, (job_id,))
+
+    def _change(self, watch: _Watch, live: bool, failed: int | None = None, replaced: int | None = None) -> None:
+        if failed is not None:
+            watch.failures[failed] = None
+        if replaced is not None:
+            watch.failures.pop(replaced, None)
+        self._judge(watch, _STATUSES[live, bool(watch.failures)])
+
+    def _judge(self, watch: _Watch, now: dict[After, DependencyStatus]) -> None:
+        before = watch.statuses
+        if now is before:
+            return
+        watch.statuses = now
+        for group, kinds in watch.groups.items():
+            for after in kinds:
+                group.counts[before[after]] -= 1
+                group.counts[now[after]] += 1
+            if group.status is not _PENDING:
+                self._moved[group] = None
+
+    def check(self, jobs: dict[int, Job]) -> None:
+        assert not self._moved
+        assert self._live_in_sweep == Counter(job.sweep for job in jobs.values())
+        assert self._group_of == {job_id: group for group in self._groups.values() for job_id in group.jobs}
+        watched = set()
+        for group in self._groups.values():
+            assert group.jobs
+            assert group.status is not _MET
+            assert all(jobs[job.id] is job for job in group.jobs.values())
+            assert all(job.spec.dependencies == group.dependencies for job in group.jobs.values())
+            statuses = Counter(self._look_up(d.job, d.sweep).statuses[d.after] for d in group.dependencies)
+            assert group.counts == [statuses[status] for status in DependencyStatus]
+            watched |= {(d.job, d.sweep) for d in group.dependencies}
+        assert watched == self._watches.keys()

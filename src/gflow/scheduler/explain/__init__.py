@@ -1,0 +1,1 @@
+"""Reasons and forecasts for people, worked out from the policy's own answers."""

@@ -1,0 +1,24 @@
+"""How much of the machine is free, cheaply enough to ask after every step."""
+
+from gflow.scheduler.policy import inventory
+from gflow.scheduler.state import QueueState
+
+
+def availability(queue: QueueState) -> dict[int, bool]:
+    """In gflow's sense: a GPU stays available under shared jobs, and outside the allowed set."""
+    on_gpu = inventory.allocations_by_gpu(queue)
+    available = {}
+    for gpu in queue.machine.gpus:
+        allocations = on_gpu.get(gpu.index)
+        is_open = (
+            all(t.shape.shared for t in allocations)
+            if allocations
+            else not inventory.outside_processes(queue, gpu, False)
+        )
+        available[gpu.index] = is_open and not gpu.fault and not (gpu.processes and inventory.stray_jobs(queue, gpu))
+    return available
+
+
+def free_memory_mb(queue: QueueState, now: float) -> int:
+    here = inventory.Inventory(queue, now)
+    return max(0, queue.machine.memory_mb - sum(here.host_memory(t.shape, t.size) for t in queue.allocations.values()))

@@ -1,0 +1,296 @@
+"""Why a job waits, worked out on request by the code that decides."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import islice
+from math import inf
+from typing import NamedTuple
+
+from gflow.model.job import Job, Spec
+from gflow.model.states import State
+from gflow.model.text.references import format_ids
+from gflow.model.text.units import format_memory, format_span, plural
+from gflow.scheduler.dependencies import DependencyStatus, WaitGroup
+from gflow.scheduler.explain.forecast import Forecast
+from gflow.scheduler.policy import inventory
+from gflow.scheduler.policy.capacity import PendingReason
+from gflow.scheduler.policy.demand import Shape, Size, demand_of
+from gflow.scheduler.policy.plan import Plan
+from gflow.scheduler.policy.planner import make_plan
+from gflow.scheduler.state import QueueState
+
+
+class WaitExplanation(NamedTuple):
+    rule: str
+    """`held`, `begin_time`, `dependency`, `preemption`, `starting`, `cluster`, or the value of a `PendingReason`."""
+    cause: str
+    """Who or what is in the way."""
+    remedy: str | None = None
+
+
+def _jobs(ids: Iterable[int]) -> str:
+    listed = sorted(set(ids))
+    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
+    return f"job{'s' if len(listed) > 1 else ''} {', '.join(map(str, listed[:8]))}{more}"
+
+
+def _gpus_are(indices: Iterable[int]) -> str:
+    listed = set(indices)
+    return f"GPU {format_ids(listed)} is" if len(listed) == 1 else f"GPUs {format_ids(listed)} are"
+
+
+class Explainer:
+    """Valid until the next event."""
+
+    def __init__(self, queue: QueueState, now: float) -> None:
+        self._queue, self.now = queue, now
+        self._known: dict[tuple[Shape, Size], WaitExplanation] = {}
+        self._last: tuple[Spec, Shape, Size, WaitExplanation] | None = None
+
+    @cached_property
+    def plan(self) -> Plan:
+        return make_plan(self._queue, self.now, find_reservation=True)
+
+    @cached_property
+    def _forecast(self) -> Forecast:
+        return Forecast(self._queue, self.now)
+
+    def estimated_start(self, job: Job) -> float | None:
+        return self._forecast.start_of(job.id) if job.state is State.QUEUED else None
+
+    def position(self, job: Job) -> int | None:
+        """Its place, from 1, among the jobs that wait for resources."""
+        queue = self._queue
+        if job.id not in queue.ready:
+            return None
+        factor = queue.factors(self.now)
+        ahead = queue.ready.count_ahead(job, factor)
+        kept = [queue.jobs[turn.job] for turn in queue.turns.kept if turn.job in queue.ready]
+        rivals = [other for other in kept if other.spec.priority == job.spec.priority]
+        if job in rivals:
+            return queue.ready.count_above(job.spec.priority) + rivals.index(job) + 1
+        return ahead + sum(queue.ready.count_ahead(other, factor) > ahead for other in rivals) + 1
+
+    def wait(self, job: Job) -> WaitExplanation:
+        """For a job that is Queued or held."""
+        if job.state is State.HOLD:
+            return WaitExplanation("held", "it is on hold", f"gjob release {job.id} puts it back in the queue")
+        if job.begin_at is not None and job.begin_at > self.now:
+            left = format_span(job.begin_at - self.now)
+            if job.error is not None:
+                return WaitExplanation("begin_time", f"{job.error}; it is tried again in {left}")
+            return WaitExplanation("begin_time", f"its begin time is {left} away")
+        if group := self._queue.dependencies.of(job.id):
+            return self._for_dependencies(job, group)
+        if job.spec.cluster is not None and job.id not in self._queue.ready:
+            return self._for_cluster(job)
+        plan = self.plan
+        if job.id in plan.claims:
+            leaving = [allocation.job.id for allocation in self._queue.allocations.values() if allocation.job.stop]
+            return WaitExplanation(
+                "preemption", f"it starts as soon as {_jobs(leaving or (v.id for v in plan.victims))} stopped"
+            )
+        if self._last is None or self._last[0] is not job.spec:  # a sweep's tasks come in a row
+            shape, size = demand = demand_of(job.spec, self._queue.policy)
+            if demand not in self._known:
+                self._known[demand] = self._for_reason(plan.reason(shape, size), shape, size)
+            self._last = job.spec, shape, size, self._known[demand]
+        _, shape, size, wait = self._last
+        if plan.reserved is not None and plan.reserved.job is job:
+            if wait.rule in ("hold", "starting"):
+                wait = self._for_gpus(shape, size)
+            return WaitExplanation(wait.rule, f"{wait.cause}; what comes free is held for it", wait.remedy)
+        return wait
+
+    def _for_cluster(self, job: Job) -> WaitExplanation:
+        queue, remote = self._queue, job.remote
+        if remote is not None:
+            fault = (cluster_queue := queue.cluster_queues.get(remote.cluster)) and cluster_queue.fault
+            if job.stop is not None:
+                cause = f"its cancellation is on the way to cluster {remote.cluster}"
+            elif remote.id is None:
+                cause = f"it is being sent to cluster {remote.cluster}"
+            else:
+                cause = f"it is job {remote.id} in the queue of cluster {remote.cluster}"
+                cause += f", which gives the reason {remote.reason}" if remote.reason else ""
+            return WaitExplanation("cluster", cause + (f"; the cluster does not answer ({fault})" if fault else ""))
+        cluster_queues = [cluster_queue for cluster_queue in queue.cluster_queues.values() if job.id in cluster_queue]
+        if not cluster_queues:
+            return WaitExplanation(
+                "cluster", "its cluster is no longer configured", f"gjob update {job.id} --cluster NAME"
+            )
+        shape = demand_of(job.spec, queue.policy)[0]
+        if queue.starts_nothing:
+            return self._for_reason(PendingReason.DRAIN, shape, Size(0, 0, 0))
+        if queue.quota_tracker.blocks(shape, self.plan.planned):
+            reason = (
+                PendingReason.GROUP
+                if queue.quota_tracker.group_is_full(shape, self.plan.planned)
+                else PendingReason.QUOTA
+            )
+            return self._for_reason(reason, shape, Size(0, 0, 0))
+        causes = (
+            f"cluster {out.cluster.name} does not answer ({out.fault})"
+            if out.fault
+            else f"cluster {out.cluster.name} has {plural(len(out.sent), 'job')} from here, the most at once (max_jobs)"
+            for out in cluster_queues
+        )
+        return WaitExplanation("cluster", ", and ".join(causes))
+
+    def _for_dependencies(self, job: Job, group: WaitGroup) -> WaitExplanation:
+        dependencies = self._queue.dependencies
+        if group.status is DependencyStatus.BROKEN:
+            dependency, cause_of_break = dependencies.cause_of_break(group)
+            remedy = f"give it other dependencies with gjob update {job.id} --depends-on, or cancel it"
+            return WaitExplanation(
+                "dependency", f"its dependency {dependency} cannot be met, because of job {cause_of_break}", remedy
+            )
+        pending = [str(dependency) for dependency in islice(dependencies.unmet(group, DependencyStatus.PENDING), 8)]
+        count = group.counts[DependencyStatus.PENDING]
+        more = f" and {count - len(pending)} more" if count > len(pending) else ""
+        return WaitExplanation(
+            "dependency",
+            f"it depends on {'one of ' if group.any and count > 1 else ''}{', '.join(pending)}{more}",
+        )
+
+    def _for_reason(self, reason: PendingReason | None, shape: Shape, size: Size) -> WaitExplanation:
+        queue, capacity = self._queue, self.plan.capacity
+        match reason:
+            case PendingReason.DRAIN if queue.is_shutting_down:
+                return WaitExplanation("drain", "the machine or the daemon is shutting down")
+            case PendingReason.DRAIN:
+                return WaitExplanation("drain", "the queue is draining", "gctl resume lets jobs start again")
+            case PendingReason.MEMORY:
+                users = [t.job.id for t in capacity.allocations if capacity.inventory.host_memory(t.shape, t.size)]
+                cause = (
+                    f"it needs {format_memory(capacity.inventory.host_memory(shape, size))} of memory and"
+                    f" {format_memory(max(0, capacity.free_mb))} is free"
+                )
+                return WaitExplanation(
+                    "memory",
+                    cause + (f"; the rest is claimed by {_jobs(users)}" if users else ""),
+                    "a lower --memory",
+                )
+            case PendingReason.CPUS:
+                users = [allocation.job.id for allocation in capacity.allocations if allocation.shape.cpus]
+                free = max(0, capacity.free_cpus)
+                cause = f"it needs {plural(shape.cpus, 'CPU')} and {free} {'is' if free == 1 else 'are'} free"
+                return WaitExplanation(
+                    "cpus", cause + (f"; the rest is claimed by {_jobs(users)}" if users else ""), "fewer --cpus"
+                )
+            case PendingReason.GROUP:
+                cause = f"its group may run {plural(shape.group_limit or 0, 'job')} at once"
+                placed = (*(allocation.job for allocation in capacity.allocations), *queue.sent.values())
+                running = [job.id for job in placed if job.spec.group == shape.group]
+                remedy = f"gctl set-limit {shape.group} N raises the limit"
+                return WaitExplanation("group", cause + (f", and runs {_jobs(running)}" if running else ""), remedy)
+            case PendingReason.QUOTA:
+                return self._for_quota(shape)
+            case PendingReason.CPU_SLOT:
+                cause = f"{queue.policy.max_cpu_jobs} jobs without a GPU are running, the most at once"
+                return WaitExplanation("cpu_slot", cause, "limits.max_cpu_jobs sets that number")
+            case PendingReason.GPUS:
+                return self._for_gpus(shape, size)
+            case PendingReason.RESERVATION:
+                return self._for_reservation(shape, size)
+            case PendingReason.BACKFILL:
+                return self._for_hold(shape, size)
+            case None:
+                return WaitExplanation("starting", "it is about to start")
+
+    def _for_quota(self, shape: Shape) -> WaitExplanation:
+        quota_tracker = self._queue.quota_tracker
+        subject = quota_tracker.quota_in_the_way(shape, self.plan.planned)
+        assert subject is not None
+        scope, name = subject
+        caps, jobs = quota_tracker.caps(subject), quota_tracker.running_jobs.get(subject, 0)
+        if jobs >= caps.running_jobs or caps.running_gpus == inf:
+            use = f"may run {plural(int(caps.running_jobs), 'job')} at once and runs {jobs}"
+        else:
+            use = (
+                f"may use {plural(int(caps.running_gpus), 'GPU')} at once and uses"
+                f" {quota_tracker.running_gpus.get(subject, 0)}, and this job needs {shape.gpus}"
+            )
+        never = shape.gpus > caps.running_gpus or not caps.running_jobs
+        remedy = (
+            "it can never start unless gctl quota set raises the quota" if never else "gctl quota set raises the quota"
+        )
+        return WaitExplanation("quota", f"the quota of {scope} '{name}' is reached: it {use}", remedy)
+
+    def _for_gpus(self, shape: Shape, size: Size) -> WaitExplanation:
+        queue, capacity = self._queue, self.plan.capacity
+        if queue.machine.fault:
+            return WaitExplanation(
+                "gpus",
+                f"the GPUs cannot be read: {queue.machine.fault}",
+                "an administrator must mend the driver",
+            )
+        free = capacity.candidates(shape, size)
+        on_gpu = inventory.allocations_by_gpu(queue)
+        causes: dict[str, list[int]] = {}
+        remedy = None
+        for gpu in queue.machine.gpus:
+            if gpu.index in free:
+                continue
+            if gpu.fault:
+                cause = f"unreadable ({gpu.fault})"
+            elif gpu.index not in capacity.inventory.order:
+                cause, remedy = "not in the allowed set", "gctl set-gpus allows more GPUs"
+            elif not capacity.inventory.is_model(gpu.index, shape.gpu_model):
+                cause = f"not of model {shape.gpu_model}"
+            elif strays := inventory.stray_jobs(queue, gpu):
+                cause, remedy = f"used without leave by {_jobs(strays)}", "cancel that job"
+            elif gpu.index in on_gpu:
+                cause = ""
+            elif pids := [str(process.pid) for process in inventory.outside_processes(queue, gpu, False)]:
+                cause = f"used by an outside process (pid {', '.join(pids)})"
+                remedy = "end the outside process, or exempt it with gctl gpu-process ignore"
+            else:
+                cause = "short of memory for it" if gpu.index in capacity.open else "promised to another job"
+            causes.setdefault(cause, []).append(gpu.index)
+        if busy := causes.pop("", None):
+            causes = {f"used by {_jobs(t.job.id for index in busy for t in on_gpu[index])}": busy, **causes}
+        memory = f" with {format_memory(size.gpu_memory_mb)} to spare" if size.gpu_memory_mb else ""
+        have = f"{len(free) or 'none'} {'are' if len(free) > 1 else 'is'} free"
+        need = f"it needs {plural(shape.gpus, 'GPU')}{memory} and {have}"
+        if shape.gpus > len(queue.machine.gpus):
+            return WaitExplanation("gpus", f"{need}: the machine now has {len(queue.machine.gpus)}", "fewer --gpus")
+        return WaitExplanation(
+            "gpus",
+            f"{need}: " + ", ".join(f"{_gpus_are(on)} {cause}" for cause, on in causes.items()),
+            remedy,
+        )
+
+    def _for_reservation(self, shape: Shape, size: Size) -> WaitExplanation:
+        theirs = [r for r in self.plan.capacity.reservations_ahead(shape, size) if r.user != shape.user]
+        parts = []
+        for reservation in theirs[:3]:
+            what = _gpus_are(reservation.indices) if reservation.indices else plural(reservation.count, "GPU")
+            verb = "" if reservation.indices else " is" if reservation.count == 1 else " are"
+            when = (
+                f"for another {format_span(reservation.end - self.now)}"
+                if reservation.start <= self.now
+                else f"in {format_span(reservation.start - self.now)}"
+            )
+            parts.append(f"{what}{verb} reserved for {reservation.user} {when} (reservation {reservation.id})")
+        if running := [allocation.job.id for allocation in self.plan.capacity.allocations if allocation.gpus]:
+            parts.append(f"and others are used by {_jobs(running)}")
+        gap = theirs[0].start - self.now - shape.grace
+        return WaitExplanation(
+            "reservation", ", ".join(parts), f"a --time under {format_span(gap)}" if gap > 0 else None
+        )
+
+    def _for_hold(self, shape: Shape, size: Size) -> WaitExplanation:
+        reserved, capacity = self.plan.reserved, self.plan.capacity
+        assert reserved is not None
+        if self.plan.quota_is_held(shape):
+            what = "the rest of its quota or group limit is"
+        elif reserved.reserves_on_host(shape, size):
+            what = "the free memory or CPUs are" if shape.cpus else "the free memory is"
+        else:
+            free = capacity.candidates(shape, size)
+            what = _gpus_are(set(reserved.gpus).intersection(free) or free)
+        cause = f"{what} held for job {reserved.job.id}"
+        gap = reserved.longest_fill(shape)
+        shorter = f"a --time of at most {format_span(gap)}, or " if gap >= 1 else ""
+        return WaitExplanation("hold", cause, f"{shorter}--preemptible, would let it fill in")

@@ -1,0 +1,81 @@
+"""A job's situation in a sentence or two."""
+
+import signal
+
+from gflow.model.job import Job, Stop
+from gflow.model.states import State
+from gflow.model.text.references import format_ids
+from gflow.model.text.units import format_span, plural
+from gflow.scheduler.explain.reasons import Explainer
+
+_STOPS = {
+    Stop.CANCEL: "it was cancelled",
+    Stop.PREEMPT: "it gives way to another job and will be queued again",
+    Stop.REQUEUE: "it was requeued by request",
+    Stop.FINISH: "it was marked as finished",
+    Stop.FAIL: "it was marked as failed",
+}
+
+
+def _exit(job: Job) -> str | None:
+    if job.signal is None:
+        return None if job.exit_code is None else f"it exited with code {job.exit_code}"
+    name = signal.Signals(job.signal).name if job.signal in tuple(signal.Signals) else "a real-time signal"
+    return f"it was ended by signal {job.signal} ({name})"
+
+
+def ending(job: Job) -> str:
+    """Why an ended job ended."""
+    if job.error is not None:
+        return job.error
+    if job.state is State.TIMEOUT:
+        return f"it reached its time limit of {format_span(job.spec.time_limit or 0)}"
+    if job.state is State.CANCELLED:
+        return "it was cancelled by request"
+    if (job.exit_code == 0) != (job.state is State.FINISHED):
+        return f"it was marked as {job.state.lower()}"
+    return _exit(job) or "its result is unknown"
+
+
+def stopping(job: Job) -> str | None:
+    return job.stop and f"{job.error or _STOPS[job.stop]}; it keeps its resources until its processes are gone"
+
+
+def warnings(job: Job) -> list[str]:
+    """Sentences. An ended job keeps those that stood at its end."""
+    return [f"{alert.text[0].upper()}{alert.text[1:]}." for alert in job.measured.alerts] if job.measured else []
+
+
+def why(job: Job, explainer: Explainer, waiting: int) -> str:
+    if job.state is State.RUNNING:
+        return _running(job, explainer.now)
+    if not job.is_live:
+        verb = {State.FINISHED: "finished", State.FAILED: "failed"}.get(job.state, "ended")
+        after = "" if job.started_at is None else f" after {format_span((job.finished_at or 0) - job.started_at)}"
+        successor = f" Job {job.replaced_by} took its place." if job.replaced_by else ""
+        return f"Job {job.id} {verb}{after}: {ending(job)}.{successor}"
+    wait = explainer.wait(job)
+    position, start = explainer.position(job), explainer.estimated_start(job)
+    again = f" again, having given way {plural(job.preemptions, 'time')}," if job.preemptions else ""
+    text = f"Job {job.id} waits{again} because {wait.cause}."
+    prospects = [] if position is None else [f"is number {position:,} of {waiting:,} in the queue"]
+    if start is not None:
+        prospects.append(f"should start within {format_span(start - explainer.now)}")
+    elif position is not None:
+        prospects.append("has no estimated start")
+    if prospects:
+        text += f" It {' and '.join(prospects)}."
+    return text + (f" What would help: {wait.remedy}." if wait.remedy else "")
+
+
+def _running(job: Job, now: float) -> str:
+    if job.stop:
+        return f"Job {job.id} is stopping: {stopping(job)}."
+    elapsed = now - (job.started_at or now)
+    where = f" on GPU{'s' if len(job.gpu_ids) > 1 else ''} {format_ids(job.gpu_ids)}" if job.gpu_ids else ""
+    if job.remote is not None:
+        where = f" on cluster {job.remote.cluster}, as its job {job.remote.id},"
+    limit = job.spec.time_limit
+    left = "It has no time limit." if limit is None else f"{format_span(limit - elapsed)} of its time limit is left."
+    warned = "".join(f" Warning: {warning}" for warning in warnings(job))
+    return f"Job {job.id} has been running{where} for {format_span(elapsed)}. {left}{warned}"

@@ -1,0 +1,227 @@
+"""What may enter the queue. Nothing here changes the queue state, so a refusal leaves them as they were."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from msgspec import structs
+
+from gflow.model.errors import Invalid
+from gflow.model.gpus import is_model
+from gflow.model.job import ANYWHERE, After, Dependency, Job, Spec
+from gflow.model.limits import MAX_PROJECT_BYTES, check_dependency_count
+from gflow.model.text.units import format_duration, format_memory, plural
+from gflow.scheduler.policy.demand import host_memory_mb, suitable_gpus
+from gflow.scheduler.policy.quotas import Subject, subjects_of
+from gflow.scheduler.state import QueueState
+
+
+def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__struct_fields__) -> Spec:
+    """The spec with the site's defaults filled in and its dependencies resolved.
+
+    Only the `changed` fields are judged: a rule that has tightened since does not bar an unrelated update.
+    """
+    policy = queue.policy
+    changes: dict[str, Any] = {}
+    if "time_limit" in changed and spec.time_limit is None and (policy.default_time or policy.max_time):
+        changes["time_limit"] = float(policy.default_time or policy.max_time or 0)
+    if "memory_mb" in changed and spec.memory_mb is None and policy.default_memory_mb:
+        changes["memory_mb"] = policy.default_memory_mb
+    if "dependencies" in changed and (resolved := _resolved(queue, spec.dependencies)) != spec.dependencies:
+        changes["dependencies"] = resolved
+    spec = structs.replace(spec, **changes) if changes else spec
+    if spec.terminal is not None and (spec.max_retries or spec.preemptible or spec.requeue):
+        raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried, requeued or preempted")
+    if "project" in changed:
+        _check_project(queue, spec)
+    if not {"gpus", "gpu_model", "cpus", "memory_mb", "gpu_memory_mb", "cluster"}.isdisjoint(changed):
+        if spec.cluster is None:
+            _check_resources(queue, spec)
+        else:
+            _check_cluster(queue, spec)
+        _warn_if_it_cannot_start(queue, spec)
+    if "time_limit" in changed:
+        check_times(queue, spec)
+    return spec
+
+
+def last_attempt(queue: QueueState, job: Job) -> Job:
+    while job.replaced_by and (successor := queue.job(job.replaced_by)) and successor.retried_from == job.id:
+        job = successor
+    return job
+
+
+def _resolved(queue: QueueState, dependencies: tuple[Dependency, ...]) -> tuple[Dependency, ...]:
+    check_dependency_count(len(dependencies))
+    resolved: dict[Dependency, None] = {}
+    for dependency in dependencies:
+        if dependency.after is After.SAME_TASK:
+            raise Invalid("aftercorr can be given only when an array is submitted")
+        job = queue.job(dependency.job)
+        if job is None:
+            raise Invalid(f"Dependency job {dependency.job} does not exist")
+        # Naming a failed attempt means its retry, whether the failure came before the submission or after.
+        target = job.sweep if dependency.sweep else last_attempt(queue, job).id
+        resolved[structs.replace(dependency, job=target)] = None
+    return tuple(resolved)
+
+
+def _check_project(queue: QueueState, spec: Spec) -> None:
+    known = queue.policy.known_projects
+    if spec.project is None:
+        if queue.policy.require_project:
+            choice = f" (one of {', '.join(known)})" if known else ""
+            raise Invalid(f"Project is required by configuration. Give --project{choice}")
+    elif len(spec.project.encode()) > MAX_PROJECT_BYTES:
+        raise Invalid(f"Project name too long (max {MAX_PROJECT_BYTES} characters): '{spec.project}'")
+    elif known and spec.project not in known:
+        raise Invalid(f"Unknown project '{spec.project}'. Known projects: {', '.join(known)}")
+
+
+def _check_cluster(queue: QueueState, spec: Spec) -> None:
+    """The job's size is not checked: the cluster refuses what it cannot run."""
+    clusters = queue.policy.clusters
+    if spec.cluster != ANYWHERE and spec.cluster not in queue.cluster_queues:
+        known = (
+            f"use {', '.join(queue.cluster_queues)} or auto"
+            if clusters
+            else "none is set up under [clusters] in gflow.toml"
+        )
+        raise Invalid(f"Unknown cluster {spec.cluster!r}; {known}")
+    if spec.terminal is not None or spec.shared or spec.slurm is not None:
+        what = "A job on a terminal" if spec.terminal else "A --shared job" if spec.shared else "A job from sbatch"
+        raise Invalid(f"{what} runs only on this machine; drop --cluster")
+    if spec.cluster == ANYWHERE and all(cluster.overflow_after_secs is None for cluster in clusters):
+        _check_resources(queue, spec)
+        queue.out.warn("no cluster takes the overflow, so the job runs on this machine")
+
+
+def _check_resources(queue: QueueState, spec: Spec) -> None:
+    machine = queue.machine
+    if spec.nodes > 1:
+        raise Invalid(f"The job asks for {spec.nodes} nodes, and this is one machine; give --cluster, or drop --nodes")
+    if spec.cpus > machine.cpus:
+        raise Invalid(f"The job asks for {spec.cpus} CPUs, but this machine offers {machine.cpus}; ask for fewer")
+    if spec.shared and not spec.gpus:
+        queue.out.warn("the job is --shared but asks for no GPU, so it gets none; add --gpus 1")
+    if spec.shared and not spec.gpu_memory_mb:
+        raise Invalid("Shared jobs must include a GPU memory limit (--gpu-memory / --max-gpu-mem).")
+    wanted = spec.gpu_memory_mb or 0
+    if machine.fault is None and spec.gpus > len(machine.gpus):
+        remedy = "ask for fewer" if machine.gpus else "drop --gpus, or declare some with resources.gpus in gflow.toml"
+        raise Invalid(
+            f"The job asks for {plural(spec.gpus, 'GPU')}, but this machine has {len(machine.gpus) or 'none'}; {remedy}"
+        )
+    alike = [gpu for gpu in machine.gpus if is_model(spec.gpu_model, gpu.model)]
+    if machine.fault is None and spec.gpus > len(alike):
+        models = ", ".join(
+            f"{n} {model}" for model, n in Counter(gpu.model or "unknown" for gpu in machine.gpus).items()
+        )
+        raise Invalid(
+            f"The job asks for {plural(spec.gpus, 'GPU')} of model {spec.gpu_model!r}, but this machine has {models}"
+        )
+    large = suitable_gpus(spec, machine)
+    if machine.fault is None and spec.gpus > len(large):
+        largest = max(gpu.memory_mb or 0 for gpu in alike)
+        raise Invalid(
+            f"The job asks for {format_memory(wanted)} on {plural(spec.gpus, 'GPU')}, but {len(large)} have that much"
+            f" (the largest has {format_memory(largest)}); lower --gpu-memory"
+        )
+    memory = host_memory_mb(spec, machine)
+    if memory > machine.memory_mb:
+        raise Invalid(
+            f"The job asks for {format_memory(memory)} of memory, but this machine has"
+            f" {format_memory(machine.memory_mb)}; lower --memory"
+        )
+
+
+def check_times(queue: QueueState, spec: Spec) -> None:
+    policy = queue.policy
+    if spec.time_limit == 0:
+        queue.out.warn("a time limit of 0 ends the job at once; for no limit, give none")
+    if policy.max_time and (spec.time_limit is None or spec.time_limit > policy.max_time):
+        raise Invalid(
+            f"The longest time limit here is {format_duration(policy.max_time)} (limits.max_time); lower --time"
+        )
+    if spec.grace_secs is not None and spec.grace_secs > policy.max_grace_secs:
+        raise Invalid(
+            f"The longest grace time here is {policy.max_grace_secs} s (limits.max_grace_secs); lower --grace"
+        )
+    if spec.warning is not None and spec.time_limit is None and spec.slurm is None:  # Slurm allows it
+        raise Invalid("--signal warns a job before its time limit, but the job has none; give --time")
+
+
+def _warn_if_it_cannot_start(queue: QueueState, spec: Spec) -> None:
+    """These can all change while the job waits, so it is accepted."""
+    warn = queue.out.warn
+    for scope, name in subjects_of(spec.user, spec.project):
+        caps = queue.quota_tracker.caps((scope, name))
+        if spec.gpus > caps.running_gpus or not caps.running_jobs:
+            allowed = "no running jobs" if not caps.running_jobs else plural(int(caps.running_gpus), "running GPU")
+            warn(f"the quota of {scope} '{name}' allows {allowed}, so the job can never start unless it is raised")
+    allowed_gpus = queue.controls.allowed_gpus
+    if spec.cluster is None and allowed_gpus is not None and spec.gpus > len(allowed_gpus):
+        warn(f"only {plural(len(allowed_gpus), 'GPU')} may be used, so the job waits until gctl set-gpus allows more")
+    if spec.cluster is None and spec.gpus and queue.machine.fault:
+        warn(f"the job waits until the GPUs can be read: {queue.machine.fault}")
+    if queue.controls.draining:
+        warn("the queue is draining, so nothing starts until gctl resume")
+
+
+def check_queue_quotas(queue: QueueState, specs: Iterable[tuple[Spec, int]]) -> None:
+    """Takes each spec with its number of jobs."""
+    adding: Counter[Subject] = Counter()
+    for spec, count in specs:
+        for scope, name in subjects_of(spec.user, spec.project):
+            adding[scope, name] += count
+            waiting, cap = (
+                queue.quota_tracker.waiting.get((scope, name), 0),
+                queue.quota_tracker.caps((scope, name)).queued_jobs,
+            )
+            if waiting + adding[scope, name] > cap:
+                raise Invalid(
+                    f"quota exceeded for {scope} '{name}': {max(waiting, int(cap))}/{cap} queued jobs;"
+                    " submit fewer, or wait until some have started"
+                )
+
+
+def could_close_a_cycle(queue: QueueState, ids: Sequence[int], dependencies: tuple[Dependency, ...]) -> bool:
+    """A quick test for all these jobs together. Only if it is true must each be checked with `check_no_cycle`."""
+    jobs = [queue.jobs[job_id] for job_id in ids if job_id in queue.jobs]
+    downstream = queue.dependencies.downstream(
+        *{target for job in jobs for target in ((job.id, False), (job.sweep, True))}
+    )
+    return any((dependency.job, dependency.sweep) in downstream for dependency in dependencies)
+
+
+def check_no_cycle(queue: QueueState, job: Job, dependencies: tuple[Dependency, ...]) -> None:
+    downstream = queue.dependencies.downstream((job.id, False), (job.sweep, True)) if dependencies else set()
+    for back in dependencies:
+        if (back.job, back.sweep) in downstream:
+            other = f"sweep {back.job}" if back.sweep else f"Job {back.job}"
+            raise Invalid(
+                f"Circular dependency detected: Job {job.id} depends on {other}, which has a path back to Job {job.id}"
+            )
+
+
+def check_no_cycle_through_sweeps(queue: QueueState, jobs: Sequence[Job]) -> None:
+    """For redone jobs: each joins a sweep for which others, perhaps its own dependencies, may be waiting."""
+    specs = {id(job.spec): job.spec for job in jobs if job.spec.dependencies}
+    if not specs:
+        return
+    waits: TopologicalSorter[object] = TopologicalSorter()
+    for key, spec in specs.items():
+        waits.add(key, *((dependency.job, dependency.sweep) for dependency in spec.dependencies))
+    for job in jobs:
+        waits.add((job.sweep, True), (job.id, False))
+        waits.add((job.id, False), id(job.spec))
+    for sweep in {(job.sweep, True) for job in jobs}:
+        for target in queue.dependencies.downstream(sweep) - {sweep}:
+            waits.add(target, sweep)
+    try:
+        waits.prepare()
+    except CycleError:
+        raise Invalid(
+            "Circular dependency detected: a redone job would wait for its own sweep; give --clear-deps or other ids"
+        ) from None

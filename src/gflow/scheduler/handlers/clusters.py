@@ -1,0 +1,59 @@
+"""Sending jobs on to clusters, and taking in what becomes of them there."""
+
+from collections.abc import Container
+from heapq import heapify, heappop, heappush
+
+from msgspec import structs
+
+from gflow.model.job import Job
+from gflow.model.states import State
+from gflow.scheduler.cluster_queue import ClusterQueue
+from gflow.scheduler.events import ClusterSeen, RemoteSeen
+from gflow.scheduler.policy.lane import JobLane
+from gflow.scheduler.policy.quotas import JobCounts
+from gflow.scheduler.policy.ready import level_of
+from gflow.scheduler.state import QueueState
+
+
+def send_on(queue: QueueState, starting_here: Container[int], planned: JobCounts, now: float) -> None:
+    """Follows the local pass, so a job that may run anywhere goes only if it cannot start here."""
+    for cluster_queue in queue.cluster_queues.values():
+        for job_id in cluster_queue.timers.pop_due(now):
+            cluster_queue.ready.add(queue.jobs[job_id])
+        if cluster_queue.ready and cluster_queue.has_room and not queue.starts_nothing:
+            _fill(queue, cluster_queue, starting_here, planned, now)
+
+
+def _fill(
+    queue: QueueState, cluster_queue: ClusterQueue, starting_here: Container[int], planned: JobCounts, now: float
+) -> None:
+    factor = queue.factors(now)
+
+    def head(lane: JobLane) -> list[tuple[int, float, int, Job, JobLane]]:
+        found = next(((key, job) for key, job in lane if job.id not in starting_here), None)
+        return [] if found is None else [(level_of(found[0]), -factor(lane.shape.user), *found, lane)]
+
+    lanes = [lane for lane in cluster_queue.ready.lanes() if not queue.quota_tracker.blocks(lane.shape, planned)]
+    heads = [entry for lane in lanes for entry in head(lane)]
+    heapify(heads)
+    while heads and cluster_queue.has_room:
+        *_, job, lane = heappop(heads)
+        if not queue.quota_tracker.blocks(lane.shape, planned):
+            queue.send(job, cluster_queue.cluster.name, now)
+            for entry in head(lane):
+                heappush(heads, entry)
+
+
+def seen(queue: QueueState, event: RemoteSeen, now: float) -> None:
+    job = queue.sent.get(event.job)
+    if job is None or job.remote is None or job.run != event.run:
+        return
+    has_started = event.started_at is not None or job.state is State.RUNNING
+    remote = structs.replace(job.remote, id=event.id or job.remote.id, reason=None if has_started else event.reason)
+    started_at = event.started_at and min(max(event.started_at, remote.sent_at), now)  # the cluster has its own clock
+    queue.update_remote(job, remote, started_at, now)
+
+
+def cluster_seen(queue: QueueState, event: ClusterSeen, now: float) -> None:
+    if cluster_queue := queue.cluster_queues.get(event.cluster):
+        cluster_queue.fault = event.fault

@@ -1,0 +1,219 @@
+"""Changes to jobs that exist. Each acts on the ids that it can, and says why it refused the others."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from math import inf
+
+from msgspec import structs
+
+from gflow.model.access import Actor
+from gflow.model.errors import Conflict, Forbidden, GflowError, NotFound
+from gflow.model.job import Job, Stop
+from gflow.model.states import ENDED, LIVE, State
+from gflow.scheduler.events import (
+    AccountsExpired,
+    Cancel,
+    Conclude,
+    DeliverSignal,
+    Hold,
+    Release,
+    Requeue,
+    Retime,
+    SendSignal,
+    SetGroupLimit,
+    Update,
+)
+from gflow.scheduler.handlers import admission, rights
+from gflow.scheduler.handlers.submissions import AdmittingEditor, SpecEditor, updated_task
+from gflow.scheduler.policy import backfill
+from gflow.scheduler.policy.capacity import Capacity, PendingReason
+from gflow.scheduler.policy.demand import demand_of
+from gflow.scheduler.policy.planner import make_plan
+from gflow.scheduler.state import QueueState
+
+
+def _each(queue: QueueState, ids: Sequence[int], by: Actor, states: Collection[State], refusal: str) -> Iterator[Job]:
+    """The jobs that are in one of `states`; the rest are refused. What the caller does not refuse is done."""
+    for job_id in ids:
+        job = queue.job(job_id)
+        try:
+            if job is None:
+                raise NotFound(f"Job {job_id} not found")
+            is_anothers = rights.check_manages(job, by)
+            if job.state not in states:
+                last = admission.last_attempt(queue, job)
+                hint = f" Its retry is job {last.id}." if last.is_live and last is not job else ""
+                raise Conflict(f"Job {job_id} is in state '{job.state}' and cannot be {refusal}{hint}")
+        except GflowError as error:
+            queue.out.refused[job_id] = error.with_traceback(None)
+            continue
+        yield job
+        if job_id not in queue.out.refused:
+            queue.out.done.append(job)
+            queue.out.privileged |= is_anothers
+
+
+@contextmanager
+def _refusable(queue: QueueState, job: Job) -> Iterator[None]:
+    try:
+        yield
+    except GflowError as error:
+        queue.out.refused[job.id] = error.with_traceback(None)
+
+
+def _check_is_here(job: Job) -> None:
+    if job.remote is not None:
+        raise Conflict(f"Job {job.id} is already in the queue of cluster {job.remote.cluster}; cancel it and redo it")
+
+
+def cancel(queue: QueueState, event: Cancel, now: float) -> None:
+    for job in _each(queue, event.ids, event.by, LIVE, "cancelled. It has already ended."):
+        _cancel(queue, job, None if job.spec.uid == event.by.uid else f"it was cancelled by {event.by.account}", now)
+
+
+def cancel_for_expired_accounts(queue: QueueState, event: AccountsExpired, now: float) -> None:
+    for job in [job for job in queue.jobs.values() if job.spec.uid in event.uids and job.stop is not Stop.CANCEL]:
+        _cancel(queue, job, event.reason, now)
+
+
+def _cancel(queue: QueueState, job: Job, reason: str | None, now: float) -> None:
+    if job.is_placed:
+        queue.stop(job, Stop.CANCEL, now, reason)
+    else:
+        queue.end(job, State.CANCELLED, now, now, reason)
+
+
+def conclude(queue: QueueState, event: Conclude, now: float) -> None:
+    for job in _each(queue, event.ids, event.by, (State.RUNNING,), "given a result. Only Running jobs can be."):
+        if job.stop is not Stop.CANCEL:
+            queue.stop(job, Stop.FINISH if event.success else Stop.FAIL, now)
+
+
+def requeue(queue: QueueState, event: Requeue, now: float) -> None:
+    for job in _each(queue, event.ids, event.by, (State.RUNNING, *ENDED), "requeued. It is waiting already."):
+        with _refusable(queue, job):
+            spec = job.spec
+            rights.check_may_run_imported(queue, job, event.by)
+            if spec.terminal is not None or (spec.slurm is not None and not spec.slurm.requeue):
+                cause = "runs on a terminal" if spec.terminal else "was submitted with --no-requeue"
+                raise Conflict(f"Job {job.id} {cause}, so it cannot be requeued")
+            if job.is_live and job.stop not in (None, Stop.PREEMPT, Stop.REQUEUE):
+                raise Conflict(f"Job {job.id} is being stopped for good, so it cannot be requeued")
+            if job.is_live:
+                queue.stop(job, Stop.REQUEUE, now)
+                continue
+            if job.replaced_by is not None:
+                raise Conflict(f"Job {job.replaced_by} has taken the place of job {job.id}; requeue that one")
+            if spec.uid != event.by.uid:  # that would be a redo with the stored environment
+                raise Forbidden(f"Job {job.id} has ended, and only {spec.user} can requeue it; use gjob redo")
+            admission.admitted(queue, spec, ("gpus",))
+            admission.check_queue_quotas(queue, [(spec, 1)])
+            if not job.dependencies_met:
+                admission.check_no_cycle(queue, job, spec.dependencies)
+            queue.revive(job, now)
+
+
+def send_signal(queue: QueueState, event: SendSignal, now: float) -> None:
+    for job in _each(queue, event.ids, event.by, (State.RUNNING,), "signalled. Only Running jobs can be."):
+        queue.out.effects.append(DeliverSignal(job.id, event.signal, event.audience))
+
+
+def hold(queue: QueueState, event: Hold, now: float) -> None:
+    for job in _each(queue, event.ids, event.by, (State.QUEUED,), "held. Only Queued jobs can be held."):
+        with _refusable(queue, job):
+            _check_is_here(job)
+            queue.hold(job, now)
+
+
+def release(queue: QueueState, event: Release, now: float) -> None:
+    for job in _each(queue, event.ids, event.by, (State.HOLD,), "released. Only held jobs can be released."):
+        with _refusable(queue, job):
+            rights.check_may_run_imported(queue, job, event.by)
+            queue.release(job, event.at, now)
+
+
+def update(queue: QueueState, event: Update, now: float) -> None:
+    only_the_limit = event.changes.keys() == {"time_limit"} and event.parameters is None
+    states = LIVE if only_the_limit else (State.QUEUED, State.HOLD)
+    refusal = "updated. Only queued or held jobs can be updated, but for a running job's time limit."
+    editor = AdmittingEditor(queue, event.changes.keys(), **event.changes)
+    may_cycle: bool | None = None
+    fields = {*event.changes, *(() if event.parameters is None else ("parameters",))}
+    for job in _each(queue, event.ids, event.by, states, refusal):
+        with _refusable(queue, job):
+            rights.check_may_change(job, event.by, fields)
+            if job.state is State.RUNNING:
+                _retime(queue, job, event, now)
+                continue
+            _check_is_here(job)
+            spec = editor.edited(job.spec)
+            if spec.priority > job.spec.priority:
+                rights.check_priority(queue, spec.priority, event.by)
+            if "dependencies" in event.changes:
+                if may_cycle is None:
+                    may_cycle = admission.could_close_a_cycle(queue, event.ids, spec.dependencies)
+                if may_cycle:
+                    admission.check_no_cycle(queue, job, spec.dependencies)
+            task = updated_task(job.task, event)
+            if event.dry_run:
+                queue.out.previews.append(structs.replace(job, spec=spec, task=task))
+            else:
+                (queue.set_dependencies if "dependencies" in event.changes else queue.edit)(job, now, spec, task)
+
+
+def _retime(queue: QueueState, job: Job, event: Update, now: float) -> None:
+    spec = structs.replace(job.spec, **event.changes)
+    admission.check_times(queue, spec)
+    if job.stop is not None:
+        raise Conflict(f"Job {job.id} is being stopped, so its time limit cannot change")
+    if harm := _harm_of_extending(queue, job, inf if spec.time_limit is None else spec.time_limit, now):
+        if not event.by.is_admin:
+            raise Forbidden(f"Extending job {job.id} {harm}; only an administrator can do that")
+        queue.out.privileged = True
+        queue.out.warn(f"extending job {job.id} {harm}")
+    if event.dry_run:
+        queue.out.previews.append(structs.replace(job, spec=spec))
+    else:
+        queue.edit(job, now, spec=spec)
+        queue.out.effects.append(Retime(job.id))
+
+
+def _harm_of_extending(queue: QueueState, job: Job, limit: float, now: float) -> str | None:
+    allocation = queue.allocations.get(job.id)
+    if allocation is None or limit <= allocation.size.limit:
+        return None
+    plan = make_plan(queue, now, find_reservation=True)
+    inventory = plan.capacity.inventory
+    others = [other for other in plan.capacity.allocations if other.job is not job]
+    end = allocation.end + limit - allocation.size.limit
+    if plan.reserved is not None:
+        later = backfill.plan_reservation(
+            plan.reserved.job, Capacity(inventory, [*others, allocation._replace(end=end)], now), False
+        )
+        if plan.reserved.start is None:
+            delays = bool(set(allocation.gpus) & set(plan.reserved.gpus))
+        else:
+            delays = later is None or later.start is None or later.start > plan.reserved.start
+        if delays:
+            return f"delays job {plan.reserved.job.id}"
+    if allocation.gpus:
+        # The added time is judged as a new job that takes over the same GPUs when the old limit ends.
+        then = Capacity(inventory, (other for other in others if other.end > allocation.end), allocation.end)
+        shape, size = demand_of(structs.replace(job.spec, time_limit=None if limit == inf else limit), inventory.policy)
+        size = size._replace(limit=limit - allocation.size.limit - shape.grace)
+        if then.place(shape, size, avoid=set(inventory.order) - set(allocation.gpus)) is PendingReason.RESERVATION:
+            theirs = [r for r in then.reservations_ahead(shape, size) if r.user != shape.user]
+            return f"runs into reservation {theirs[0].id} of {theirs[0].user}"
+    return None
+
+
+def set_group_limit(queue: QueueState, event: SetGroupLimit, now: float) -> None:
+    members = list(queue.group_members(event.group))
+    if not members:
+        raise NotFound(f"No jobs found with group_id '{event.group}'")
+    for job in members:
+        queue.out.privileged |= rights.check_manages(job, event.by, "change its group's limit")
+    editor = SpecEditor(max_concurrent=event.limit)
+    for job in members:
+        queue.edit(job, now, spec=editor.edited(job.spec))
+    queue.out.done = members

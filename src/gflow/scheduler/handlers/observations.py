@@ -1,0 +1,74 @@
+"""What running jobs use, and what is wrong with that."""
+
+from collections.abc import Collection, Iterator
+
+from msgspec import structs
+
+from gflow.model.gpus import Gpu
+from gflow.model.job import Job, Stop
+from gflow.model.measures import Alert, HostUse, Measured, highest, with_host_use
+from gflow.model.text.references import format_ids
+from gflow.model.text.units import format_memory, format_span
+from gflow.scheduler.events import Observed
+from gflow.scheduler.state import Observation, QueueState
+
+IDLE_LOAD_PERCENT = 2
+_MISSED_LOOKS = 3
+
+
+def observed(queue: QueueState, event: Observed, now: float) -> None:
+    held_mb: dict[int, dict[int, int]] = {}
+    for gpu in queue.machine.gpus:
+        for process in gpu.processes if gpu.fault is None else ():
+            if process.job is not None:
+                on = held_mb.setdefault(process.job, {})
+                on[gpu.index] = on.get(gpu.index, 0) + (process.memory_mb or 0)
+    earlier, queue.observations = queue.observations, {}
+    for job in [allocation.job for allocation in queue.allocations.values()]:
+        last = earlier.get((job.id, job.run)) or Observation(job.started_at or now, {})
+        if not 0 <= now - last.at <= _MISSED_LOOKS * queue.policy.watch_every_secs:  # what happened since is unknown
+            last = Observation(now, {})
+        gpus = [gpu for gpu in queue.machine.gpus if gpu.index in (job.gpu_ids or ()) and gpu.load is not None]
+        idle = {gpu.index: last.idle_since.get(gpu.index, now) for gpu in gpus if (gpu.load or 0) <= IDLE_LOAD_PERCENT}
+        own_mb = held_mb.get(job.id, {})
+        alerts = tuple(_alerts(queue, job, idle, own_mb, now))
+        queue.observations[job.id, job.run] = Observation(now, idle, frozenset(alert.kind for alert in alerts))
+        measured = with_host_use(job.measured, event.uses.get(job.id, HostUse())) or Measured()
+        known = {alert.kind for alert in measured.alerts}
+        queue.out.alerts += [(job, alert) for alert in alerts if alert.kind not in known]
+        measured = structs.replace(
+            measured,
+            peak_gpu_memory_mb=highest(measured.peak_gpu_memory_mb, *(mb or None for mb in own_mb.values())),
+            watched_gpu_secs=measured.watched_gpu_secs + (now - last.at) * len(gpus),
+            busy_gpu_secs=measured.busy_gpu_secs + (now - last.at) * sum(_load_of(job, gpu) for gpu in gpus),
+            alerts=alerts,
+        )
+        queue.update_measured(job, measured)
+        for alert in alerts:
+            # One reading may be a passing state, or a pid that has gone to another process.
+            if alert.kind in queue.policy.cancel_on and alert.kind in last.alerts and job.stop is None:
+                queue.stop(job, Stop.CANCEL, now, f"it was cancelled because {alert.text}")
+
+
+def _load_of(job: Job, gpu: Gpu) -> float:
+    """NVML gives the load of a whole GPU, so the jobs that have a process on a shared one divide it."""
+    load, users = (gpu.load or 0) / 100, {process.job for process in gpu.processes}
+    if not job.spec.shared or not users:
+        return load
+    return load / len(users) if job.id in users or users == {None} else 0
+
+
+def _alerts(queue: QueueState, job: Job, idle: dict[int, float], own_mb: dict[int, int], now: float) -> Iterator[Alert]:
+    window, given, allowed_mb = queue.policy.idle_after_secs, job.gpu_ids or (), job.spec.gpu_memory_mb
+    if unused := {index: since for index, since in idle.items() if now - since >= window}:
+        yield Alert("idle", f"it has left {_gpus(unused)} idle for {format_span(now - max(unused.values()))}")
+    if strayed := {index: mb for index, mb in own_mb.items() if index not in given}:
+        yield Alert("wrong_gpu", f"it uses {_gpus(strayed)}, which it was not given")
+    most, index = max(((mb, index) for index, mb in own_mb.items() if index in given), default=(0, 0))
+    if job.spec.shared and allowed_mb and most > allowed_mb and not job.spec.imported:
+        excess = f"{format_memory(most)} of GPU {index}, above its --gpu-memory of {format_memory(allowed_mb)}"
+        yield Alert("over_memory", f"it uses {excess}")
+
+
+def _gpus(indices: Collection[int]) -> str:
+    return f"GPU{'s' if len(indices) > 1 else ''} {format_ids(indices)}"

@@ -1,0 +1,1 @@
+"""Which waiting jobs start, and where. It only proposes: `handlers/dispatch.py` applies its plan."""

@@ -1,0 +1,142 @@
+"""The machine with a given set of jobs on it, now or in a plan, and whether one more fits."""
+
+from collections.abc import Collection, Iterable
+from enum import Enum
+
+from gflow.model.reservations import Reservation
+from gflow.scheduler.policy import calendar, topology
+from gflow.scheduler.policy.demand import Allocation, Shape, Size
+from gflow.scheduler.policy.inventory import Inventory
+
+
+class PendingReason(Enum):
+    """The first rule that keeps a ready job from starting."""
+
+    DRAIN = "drain"
+    MEMORY = "memory"
+    CPUS = "cpus"
+    GROUP = "group"
+    QUOTA = "quota"
+    CPU_SLOT = "cpu_slot"
+    GPUS = "gpus"
+    RESERVATION = "reservation"
+    BACKFILL = "hold"
+
+
+Placement = tuple[int, ...] | PendingReason
+
+
+class Capacity:
+    def __init__(self, inventory: Inventory, allocations: Iterable[Allocation], now: float) -> None:
+        self.inventory, self.now = inventory, now
+        self.allocations: list[Allocation] = []
+        self.free_mb = inventory.machine.memory_mb
+        self.free_cpus = inventory.machine.cpus
+        self.cpu_slots = inventory.policy.max_cpu_jobs
+        self._declared_mb: dict[int, int] = {}
+        self._exclusive: set[int] = set()
+        self.add(*allocations)
+
+    def add(self, *allocations: Allocation) -> None:
+        for allocation in allocations:
+            self.free_mb -= self.inventory.host_memory(allocation.shape, allocation.size)
+            self.free_cpus -= allocation.shape.cpus
+            self.cpu_slots -= not allocation.gpus
+            if allocation.shape.shared:
+                for index in allocation.gpus:
+                    self._declared_mb[index] = self._declared_mb.get(index, 0) + allocation.size.gpu_memory_mb
+            else:
+                self._exclusive.update(allocation.gpus)
+        self.allocations += allocations
+        shared, foreign = self._declared_mb, self.inventory.foreign
+        closed = self._exclusive | self.inventory.with_stray_jobs if self.inventory.with_stray_jobs else self._exclusive
+        self.open = [i for i in self.inventory.order if i not in closed and (i in shared or i not in foreign)]
+        """The GPUs that are idle or in shared use."""
+        self.idle = [index for index in self.open if index not in shared]
+        self._reserved_by_user: dict[tuple[str, int], calendar.ReservedGpus] = {}
+
+    def host_shortage(self, shape: Shape, size: Size) -> PendingReason | None:
+        memory = self.inventory.host_memory(shape, size)
+        if memory and memory > self.free_mb:
+            return PendingReason.MEMORY
+        if shape.cpus and shape.cpus > self.free_cpus:
+            return PendingReason.CPUS
+        return PendingReason.CPU_SLOT if not shape.gpus and self.cpu_slots <= 0 else None
+
+    def place(self, shape: Shape, size: Size, avoid: Collection[int] = (), first: Collection[int] = ()) -> Placement:
+        """The GPUs that such a job would get, none of `avoid` and preferably of `first`, or what it lacks."""
+        if reason := self.host_shortage(shape, size):
+            return reason
+        if not shape.gpus:
+            return ()
+        candidates = self.candidates(shape, size)
+        if avoid:
+            candidates = [index for index in candidates if index not in avoid]
+        if len(candidates) < shape.gpus:
+            return PendingReason.GPUS
+        ahead = self.inventory.reservations and self.reservations_ahead(shape, size)
+        reserved_gpus = self._reserved_gpus(shape.user, ahead) if ahead else None
+        if first:
+            candidates = [i for i in first if i in candidates] + [i for i in candidates if i not in first]
+        elif self.inventory.distances:
+            allowed = tuple(index for index in candidates if reserved_gpus is None or index not in reserved_gpus.barred)
+            candidates = topology.best_first(self.inventory.distances, allowed, tuple(self.idle), shape.gpus)
+        if reserved_gpus is not None:
+            candidates = reserved_gpus.pick(candidates, shape.gpus)
+            if len(candidates) < shape.gpus:
+                return PendingReason.RESERVATION
+        return tuple(sorted(candidates[: shape.gpus]))
+
+    def most_memory(self, shape: Shape, avoid: Collection[int] = ()) -> float:
+        """The most host memory with which a job of this shape could fit; negative if none could."""
+        if shape.gpus > sum(index not in avoid for index in self._of_kind(shape)):
+            return -1
+        if (not shape.gpus and self.cpu_slots <= 0) or (shape.cpus and shape.cpus > self.free_cpus):
+            return -1
+        return max(0, self.free_mb)
+
+    def candidates(self, shape: Shape, size: Size) -> list[int]:
+        """The GPUs that could take such a job, reservations aside."""
+        wanted, usable = size.gpu_memory_mb, self._of_kind(shape)
+        if shape.shared:
+            return [index for index in usable if (free := self.free_gpu_mb(index)) is None or wanted <= free]
+        if wanted:
+            return [index for index in usable if wanted <= (self.inventory.capacity_mb[index] or wanted)]
+        return usable
+
+    def _of_kind(self, shape: Shape) -> list[int]:
+        usable = self.open if shape.shared else self.idle
+        return usable if shape.gpu_model is None else [i for i in usable if self.inventory.is_model(i, shape.gpu_model)]
+
+    def free_gpu_mb(self, index: int) -> int | None:
+        capacity = self.inventory.capacity_mb[index]
+        if capacity is None:
+            return None
+        if index in self._declared_mb:
+            return capacity - self._declared_mb[index] - self.inventory.undeclared_mb.get(index, 0)
+        return capacity - self.inventory.outside_mb.get(index, 0)
+
+    def reservations_ahead(self, shape: Shape, size: Size) -> list[Reservation]:
+        """Those that such a job, started now, must be taken to live to see."""
+        span = self.inventory.policy.reservation_lookahead_secs if shape.endless else size.limit + shape.grace
+        now = self.now
+        return [r for r in self.inventory.reservations if r.end > now and (r.start <= now or r.start < now + span)]
+
+    def set_aside_for(self, shape: Shape) -> Collection[int]:
+        """The GPUs on which such a job would run within its user's present reservations."""
+        own = [r for r in self.inventory.reservations if r.user == shape.user and r.start <= self.now]
+        if any(reservation.count for reservation in own):
+            _, owed = calendar.unused_counts(
+                self.inventory.reservations, self.inventory.order, self.allocations, self.now, self.now
+            )
+            if owed[shape.user] >= shape.gpus:
+                return self.inventory.order
+        return [index for reservation in own for index in reservation.indices]
+
+    def _reserved_gpus(self, user: str, ahead: list[Reservation]) -> calendar.ReservedGpus:
+        # Everyone who holds none of these reservations meets the same fence.
+        key = (user if any(reservation.user == user for reservation in ahead) else "", len(ahead))
+        if key not in self._reserved_by_user:
+            gpus = [*self.open, *self._exclusive.intersection(self.inventory.order)]
+            self._reserved_by_user[key] = calendar.reserved_gpus(user, ahead, gpus, self.allocations, self.now)
+        return self._reserved_by_user[key]

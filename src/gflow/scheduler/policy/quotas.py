@@ -1,0 +1,126 @@
+"""What each user, project and group has in use, kept as counters, and the limits on it."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from math import inf
+from typing import NamedTuple, TypeVar
+
+from gflow.model.job import Job
+from gflow.model.quotas import Limit, QuotaLimits, Quotas, Scope
+from gflow.scheduler.policy.demand import Shape
+
+Subject = tuple[Scope, str]
+_Key = TypeVar("_Key")
+
+
+class QuotaCaps(NamedTuple):
+    running_jobs: float
+    running_gpus: float
+    queued_jobs: float
+
+
+@lru_cache(maxsize=4096)
+def subjects_of(user: str, project: str | None) -> tuple[Subject, ...]:
+    return ((Scope.USER, user),) if project is None else ((Scope.USER, user), (Scope.PROJECT, project))
+
+
+class JobCounts:
+    """Counts of live jobs. A pass keeps a second one for the starts that it plans."""
+
+    def __init__(self) -> None:
+        self.running_jobs: dict[Subject, int] = {}
+        self.running_gpus: dict[Subject, int] = {}
+        self.waiting: dict[Subject, int] = {}
+        self.groups: dict[str, int] = {}
+
+    def count(self, job: Job, step: int, running: bool | None = None) -> None:
+        spec = job.spec
+        running = job.is_placed if running is None else running
+        for subject in subjects_of(spec.user, spec.project):
+            _add(self.running_jobs if running else self.waiting, subject, step)
+            if running:
+                _add(self.running_gpus, subject, step * spec.gpus)
+        if running and spec.group is not None:
+            _add(self.groups, spec.group, step)
+
+    def copy(self) -> "JobCounts":
+        twin = JobCounts()
+        vars(twin).update({name: dict(counts) for name, counts in vars(self).items()})
+        return twin
+
+
+def _add(counts: dict[_Key, int], key: _Key, step: int) -> None:
+    total = counts.get(key, 0) + step
+    if total:
+        counts[key] = total
+    else:
+        counts.pop(key, None)
+
+
+def _cap(limit: Limit) -> float:
+    return limit if isinstance(limit, int) else inf
+
+
+class QuotaTracker(JobCounts):
+    def __init__(self, configured: Quotas, overrides: Quotas) -> None:
+        super().__init__()
+        self._configured, self._overrides = configured, overrides
+        self._caps: dict[Subject, QuotaCaps] = {}
+
+    def override(self, overrides: Quotas) -> None:
+        self._overrides = overrides
+        self._caps.clear()
+
+    def limits(self, scope: Scope, name: str = "") -> QuotaLimits:
+        """Field by field: the named override, the named entry, the default override, the default entry."""
+        default = {Scope.USER: Scope.DEFAULT_USER, Scope.PROJECT: Scope.DEFAULT_PROJECT}.get(scope, scope)
+        named = self._overrides.entry(scope, name).over(self._configured.entry(scope, name))
+        return named.over(self._overrides.entry(default)).over(self._configured.entry(default))
+
+    def caps(self, subject: Subject) -> QuotaCaps:
+        caps = self._caps.get(subject)
+        if caps is None:
+            limits = self.limits(*subject)
+            caps = self._caps[subject] = QuotaCaps(
+                _cap(limits.max_running_jobs), _cap(limits.max_running_gpus), _cap(limits.max_queued_jobs)
+            )
+        return caps
+
+    def group_is_full(self, shape: Shape, planned: JobCounts) -> bool:
+        if shape.group is None or shape.group_limit is None:
+            return False
+        return self.groups.get(shape.group, 0) + planned.groups.get(shape.group, 0) >= shape.group_limit
+
+    def gpus_left(self, subject: Subject, planned: JobCounts) -> float:
+        """How many GPUs one more job may have; negative if there may be no more jobs."""
+        max_jobs, max_gpus, _ = self._caps.get(subject) or self.caps(subject)
+        if max_jobs < inf and self.running_jobs.get(subject, 0) + planned.running_jobs.get(subject, 0) >= max_jobs:
+            return -1
+        if max_gpus == inf:
+            return inf
+        return max(0, max_gpus - self.running_gpus.get(subject, 0) - planned.running_gpus.get(subject, 0))
+
+    def quota_in_the_way(self, shape: Shape, planned: JobCounts) -> Subject | None:
+        for subject in subjects_of(shape.user, shape.project):
+            if shape.gpus > self.gpus_left(subject, planned):
+                return subject
+        return None
+
+    def blocks(self, shape: Shape, planned: JobCounts) -> bool:
+        return self.group_is_full(shape, planned) or self.quota_in_the_way(shape, planned) is not None
+
+    def listed(self) -> Iterator[Subject]:
+        """Users, then projects, that have a limit of their own or a live job; then the defaults."""
+        busy = self.running_jobs.keys() | self.waiting.keys()
+        for scope, named in (
+            (Scope.USER, self._configured.users.keys() | self._overrides.users.keys()),
+            (Scope.PROJECT, self._configured.projects.keys() | self._overrides.projects.keys()),
+        ):
+            yield from ((scope, name) for name in sorted(named | {n for s, n in busy if s is scope}))
+        yield from ((Scope.DEFAULT_USER, ""), (Scope.DEFAULT_PROJECT, ""))
+
+    def check(self, jobs: dict[int, Job]) -> None:
+        recount = JobCounts()
+        for job in jobs.values():
+            recount.count(job, 1)
+        assert all(getattr(self, name) == counts for name, counts in vars(recount).items())

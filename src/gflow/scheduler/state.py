@@ -1,0 +1,421 @@
+"""The scheduler's state: the live jobs, their indexes, and the only code that changes a job.
+
+Handlers decide what happens to a job, and call a method here to make it so. Every change of state goes through
+`_set_state`, which allows only what `TRANSITIONS` lists.
+
+Each live job is in these indexes:
+
+    Queued     `dependencies`, `timers`, `sent`, or else `ready` and the queue of each cluster that may take it
+    Hold       `dependencies` if it has unmet ones, or else none
+    Running    `allocations`, or `sent` if it runs on a cluster
+
+An ended job is gone from here, and lives in the store.
+"""
+
+from collections.abc import Iterable, Sequence
+from random import Random
+
+from msgspec import Struct, field, structs
+
+from gflow.model.gpus import Machine
+from gflow.model.history import History
+from gflow.model.job import ANYWHERE, LOCAL, REMOTE, After, Ending, Job, PastRun, Remote, Spec, Stop, Task
+from gflow.model.measures import AlertKind, HostUse, Measured, with_host_use
+from gflow.model.rules import Controls, FairShareUsage, Policy, Turns
+from gflow.model.states import ENDED, State
+from gflow.scheduler.cluster_queue import ClusterQueue
+from gflow.scheduler.dependencies import DependencyStatus, DependencyTracker, WaitGroup
+from gflow.scheduler.events import Launch, Outcome, Terminate, Transition
+from gflow.scheduler.policy import fair_share, seniority, topology
+from gflow.scheduler.policy.demand import Allocation, allocation_of, could_fit
+from gflow.scheduler.policy.quotas import QuotaTracker
+from gflow.scheduler.policy.ready import Factor, ReadyQueue
+from gflow.scheduler.timers import Timers
+
+TRANSITIONS: dict[State | None, tuple[State, ...]] = {
+    None: (State.QUEUED, State.HOLD),
+    # A job on a cluster can run and end between two polls, and so goes from Queued straight to its end.
+    State.QUEUED: (State.HOLD, State.RUNNING, *ENDED),
+    State.HOLD: (State.QUEUED, State.CANCELLED),
+    State.RUNNING: (State.QUEUED, *ENDED),
+    **dict.fromkeys(ENDED, (State.QUEUED,)),
+}
+"""The states that may follow each state. A new job comes from None."""
+
+
+class SavedState(Struct):
+    """All that the scheduler needs to go on after a restart."""
+
+    jobs: Iterable[Job] = ()
+    next_id: int = 1
+    controls: Controls = Controls()
+    usage: dict[str, FairShareUsage] = field(default_factory=dict)
+    turns: Turns = Turns()
+
+
+class Observation(Struct, frozen=True):
+    """A run as it was last observed."""
+
+    at: float
+    idle_since: dict[int, float]
+    alerts: frozenset[AlertKind] = frozenset()
+
+
+class QueueState:
+    def __init__(self, policy: Policy, machine: Machine, history: History, saved: SavedState, now: float) -> None:
+        self.policy, self.machine, self.history = policy, machine, history
+        self.controls, self.usage, self.turns = saved.controls, dict(saved.usage), saved.turns
+        self.next_id = saved.next_id
+        self.ignored: set[tuple[int, int]] = set()
+        self.observations: dict[tuple[int, int], Observation] = {}
+        self.is_shutting_down = False
+        self.random = Random(now)
+        self.out = Outcome()
+
+        self.jobs: dict[int, Job] = {}
+        self.allocations: dict[int, Allocation] = {}
+        self.ready = ReadyQueue(policy, self.jobs)
+        self.sent: dict[int, Job] = {}
+        self.cluster_queues = {cluster.name: ClusterQueue(cluster, policy, self.jobs) for cluster in policy.clusters}
+        self.timers = Timers()
+        self.dependencies = DependencyTracker(self)
+        self.quota_tracker = QuotaTracker(policy.quotas, self.controls.quotas)
+
+        for job in saved.jobs:
+            self.jobs[job.id] = job
+            self.dependencies.added(job)
+        for job in self.jobs.values():
+            self._index(job, now)
+        self.settle(now)
+
+    # History, with what the event in hand has changed so far laid over it.
+
+    def job(self, job_id: int) -> Job | None:
+        return self.jobs.get(job_id) or self.out.jobs.get(job_id) or self.history.job(job_id)
+
+    def sweep_failures(self, sweep: int) -> Sequence[int]:
+        changed = self.out.jobs
+        return [job_id for job_id in self.history.sweep_failures(sweep) if job_id not in changed] + [
+            job.id
+            for job in changed.values()
+            if job.sweep == sweep and job.replaced_by is None
+            if not job.is_live and job.state is not State.FINISHED
+        ]
+
+    def cancelled_by(self, dependency: int) -> Sequence[Job]:
+        return self.history.cancelled_by(dependency)
+
+    def group_members(self, group: str) -> Sequence[Job]:
+        return [self.jobs.get(job.id, job) for job in self.history.group_members(group)]
+
+    def group_owner(self, group: str) -> int | None:
+        return self.history.group_owner(group)
+
+    def array_tasks(self, sweep: int) -> dict[int, int]:
+        return self.history.array_tasks(sweep)
+
+    def live_namesakes(self, user: str, name: bytes | None) -> Sequence[int]:
+        return self.history.live_namesakes(user, name)
+
+    @property
+    def starts_nothing(self) -> bool:
+        return self.controls.draining or self.is_shutting_down
+
+    def factors(self, now: float) -> Factor:
+        return fair_share.factors(self.usage, self.allocations.values(), self.policy, now)
+
+    # Changes.
+
+    def _set_state(self, job: Job, state: State, is_new: bool = False) -> None:
+        """The job must be out of the indexes meanwhile."""
+        before = None if is_new else job.state
+        assert state in TRANSITIONS[before], f"job {job.id} cannot go from {before} to {state}"
+        job.state = state
+        self.out.transitions.append(Transition(job, before, state))
+
+    def _move(self, job: Job, state: State, now: float) -> None:
+        self._unindex(job)
+        self._set_state(job, state)
+        self._index(job, now)
+        self._save(job)
+
+    def _save(self, job: Job) -> None:
+        self.out.jobs[job.id] = job
+
+    def set_controls(self, **changes: object) -> None:
+        self.controls = self.out.controls = structs.replace(self.controls, **changes)
+        self.quota_tracker.override(self.controls.quotas)
+
+    def set_turns(self, turns: Turns) -> None:
+        if turns is not self.turns and turns != self.turns:
+            self.turns = self.out.turns = turns
+
+    def add(self, jobs: Sequence[Job], now: float, replacing: Sequence[Job | None] = ()) -> None:
+        """Takes in new jobs. Each may take the place of an ended one in its sweep."""
+        for position, job in enumerate(jobs):
+            self.jobs[job.id] = job
+            self._save(job)
+            self._set_state(job, job.state, is_new=True)
+            old = replacing[position] if replacing else None
+            if old is not None:
+                old.replaced_by = job.id
+                self._save(old)
+            self.dependencies.added(job, old.id if old else None)
+        self.next_id = jobs[-1].id + 1
+        for job in jobs:
+            self._index(job, now)
+
+    def edit(self, job: Job, now: float, spec: Spec | None = None, task: Task | None = None) -> None:
+        if job.is_live:
+            self._unindex(job)
+        if spec is not None:
+            self.out.respecified.add(job.id)
+        job.spec, job.task = spec or job.spec, task or job.task
+        if job.is_live:
+            self._index(job, now)
+        self._save(job)
+
+    def set_dependencies(self, job: Job, now: float, spec: Spec, task: Task) -> None:
+        """As `edit`, for a spec whose dependencies must be met afresh."""
+        job.dependencies_met = False
+        self.edit(job, now, spec, task)
+
+    def hold(self, job: Job, now: float) -> None:
+        self._move(job, State.HOLD, now)
+
+    def release(self, job: Job, begin_at: float | None, now: float) -> None:
+        job.begin_at = job.begin_at if begin_at is None else begin_at
+        self._move(job, State.QUEUED, now)
+
+    def start(self, job: Job, gpus: tuple[int, ...], fills_for: int | None, now: float) -> None:
+        job.backend, job.run, job.error = LOCAL, job.run + 1, None
+        job.gpu_ids, job.started_at, job.fills_for = gpus, now, fills_for
+        if job.spec.cpus:
+            taken = (core for allocation in self.allocations.values() for core in allocation.job.cpu_ids or ())
+            job.cpu_ids = topology.choose_cores(self.machine, taken, gpus, job.spec.cpus)
+        self._move(job, State.RUNNING, now)
+        self.dependencies.started(job)
+        self.out.effects.append(Launch(job.id, gpus))
+
+    def send(self, job: Job, cluster: str, now: float) -> None:
+        self._unindex(job)
+        job.backend, job.run, job.remote, job.error = REMOTE, job.run + 1, Remote(cluster, now), None
+        self._index(job, now)
+        self._save(job)
+        self.out.effects.append(Launch(job.id))
+
+    def update_remote(self, job: Job, remote: Remote, started_at: float | None, now: float) -> None:
+        if remote != job.remote:
+            job.remote = remote
+            self._save(job)
+        if started_at is not None and job.state is State.QUEUED:
+            job.started_at = started_at
+            self._move(job, State.RUNNING, now)
+            self.dependencies.started(job)
+
+    def update_measured(self, job: Job, measured: Measured) -> None:
+        if measured != (job.measured or Measured()):
+            job.measured = measured
+            self._save(job)
+
+    def stop(self, job: Job, cause: Stop, now: float, reason: str | None = None) -> None:
+        """The job stays Running, with its resources, until its back end reports the end."""
+        if job.stop is None:
+            self.out.effects.append(Terminate(job.id))
+        job.stop, job.error = cause, reason or job.error
+        self.edit(job, now)
+
+    def requeue(self, job: Job, ran_until: float | None, now: float) -> None:
+        self._unindex(job)
+        if ran_until is not None:
+            end = (job.started_at or ran_until) + self._charge(job, ran_until, now)
+            self._note_run(job, end, requeued=job.stop is not Stop.PREEMPT)
+        self.dependencies.unstarted(job)
+        self._queue_again(job, now)
+
+    def postpone(self, job: Job, ending: Ending, now: float) -> None:
+        """For a run that never began."""
+        if ending.retry_after_secs:
+            job.begin_at = now + ending.retry_after_secs
+        self.requeue(job, None, now)
+        job.error = ending.error
+
+    def revive(self, job: Job, now: float) -> None:
+        """An ended job is queued again under its own id."""
+        if job.started_at is not None:
+            self._note_run(job, job.finished_at or now, requeued=True)
+        job.finished_at = job.exit_code = job.signal = job.failed_dependency = None
+        self.jobs[job.id] = job
+        self.out.revived.append(job.id)
+        self.dependencies.revived(job)
+        self._queue_again(job, now)
+
+    def _note_run(self, job: Job, end: float, requeued: bool) -> None:
+        job.preempted_runs += (PastRun(job.started_at or end, end, job.gpu_ids or (), requeued),)
+
+    def _queue_again(self, job: Job, now: float) -> None:
+        if job.state is not State.QUEUED:
+            self._set_state(job, State.QUEUED)
+        job.gpu_ids = job.cpu_ids = job.started_at = job.stop = job.fills_for = None
+        job.remote = job.measured = job.error = None
+        self._index(job, now)
+        self._save(job)
+
+    def end_run(self, job: Job, state: State, ending: Ending, now: float) -> None:
+        job.exit_code, job.signal = ending.exit_code, ending.signal
+        job.measured = with_host_use(job.measured, HostUse(ending.cpu_secs, ending.peak_memory_mb))
+        self.end(job, state, ending.at, now, job.error or ending.error)
+
+    def end(self, job: Job, state: State, at: float, now: float, reason: str | None = None) -> None:
+        self._unindex(job)
+        del self.jobs[job.id]
+        self._charge(job, at, now)
+        self._set_state(job, state)
+        job.finished_at, job.stop, job.error = max(at, job.started_at or at), None, reason
+        self._save(job)
+        self.dependencies.ended(job)
+
+    def settle(self, now: float) -> None:
+        """Releases the jobs whose dependencies are now met, and cancels those whose dependencies have failed.
+
+        A cancellation may fail further dependencies. They join the same work list, so there is no recursion.
+        """
+        while group := self.dependencies.take_moved():
+            status = group.status
+            if status is DependencyStatus.MET:
+                may_reopen = any(d.sweep or d.after is After.STARTED for d in group.dependencies)
+                not_before = self._end_of_delays(group) if may_reopen else 0
+                for job in list(group.jobs.values()):
+                    self.dependencies.leave(job)
+                    if not_before > max(now, job.begin_at or 0):
+                        job.begin_at = not_before
+                    if may_reopen:
+                        job.dependencies_met = True
+                        self._save(job)
+                    self._make_ready(job, now)
+            elif status is DependencyStatus.BROKEN and group.jobs:
+                self._cancel_at(group, now)
+
+    def release_due_jobs(self, now: float) -> None:
+        for job_id in self.timers.pop_due(now):
+            self._make_ready(self.jobs[job_id], now)
+
+    def reindex_overflow_jobs(self, now: float) -> None:
+        """The machine is another, so jobs that may run anywhere may now fit on it, or no longer."""
+        for job in [job for job in self.jobs.values() if job.spec.cluster == ANYWHERE and not job.is_placed]:
+            self._unindex(job)
+            self._index(job, now)
+
+    def _end_of_delays(self, group: WaitGroup) -> float:
+        delayed = [d for d in self.dependencies.unmet(group, DependencyStatus.MET) if d.delay or group.any]
+        ends = []
+        for dependency in delayed:
+            job = self.job(dependency.job) if dependency.delay else None
+            ends.append(0 if job is None else (job.started_at or job.finished_at or 0) + dependency.delay)
+        return (min if group.any else max)(ends, default=0)
+
+    def _cancel_at(self, group: WaitGroup, now: float) -> None:
+        dependency, cause_of_break = self.dependencies.cause_of_break(group)
+        result = "succeeded" if dependency.after is After.NOT_OK else "did not succeed"
+        subject = (
+            f"sweep {cause_of_break}"
+            if dependency.sweep and dependency.after is After.NOT_OK
+            else f"job {cause_of_break}"
+        )
+        for job in [job for job in group.jobs.values() if job.state is State.QUEUED and job.spec.auto_cancel]:
+            job.failed_dependency = cause_of_break
+            self.end(job, State.CANCELLED, now, now, f"its dependency {dependency} cannot be met: {subject} {result}")
+
+    def _charge(self, job: Job, until: float, now: float) -> float:
+        if job.started_at is None:
+            return 0
+        seconds = max(0.0, until - job.started_at)
+        if seconds and job.gpu_ids:
+            user = job.spec.user
+            usage = fair_share.charged(self.usage.get(user), seconds * len(job.gpu_ids), self.policy, now)
+            self.usage[user] = self.out.usage[user] = usage
+        self.set_turns(seniority.charged(self.turns, job, seconds, len(self.machine.gpus)))
+        return seconds
+
+    def _index(self, job: Job, now: float) -> None:
+        self.quota_tracker.count(job, 1)
+        if job.remote is not None:
+            self.sent[job.id] = job
+            if cluster_queue := self.cluster_queues.get(job.remote.cluster):
+                cluster_queue.sent.add(job.id)
+        elif job.state is State.RUNNING:
+            assert job.gpu_ids is not None
+            assert job.started_at is not None
+            allocation = allocation_of(job, self.policy, job.gpu_ids, job.started_at)
+            if job.stop is not None:
+                allocation = allocation._replace(end=min(allocation.end, now + allocation.shape.grace))
+            self.allocations[job.id] = allocation
+        elif job.spec.dependencies and not job.dependencies_met:
+            self.dependencies.enter(job)
+        else:
+            self._make_ready(job, now)
+
+    def _make_ready(self, job: Job, now: float) -> None:
+        if job.state is not State.QUEUED:
+            return
+        if job.begin_at is not None and job.begin_at > now:
+            self.timers.add(job.id, job.begin_at)
+        elif job.spec.cluster is None:
+            self.ready.add(job)
+        else:
+            cluster_queues = [
+                cluster_queue for cluster_queue in self.cluster_queues.values() if cluster_queue.takes(job)
+            ]
+            here = job.spec.cluster == ANYWHERE and (could_fit(job.spec, self.machine) or not cluster_queues)
+            if here and job.spec.nodes == 1:
+                self.ready.add(job)
+            for cluster_queue in cluster_queues:
+                cluster_queue.add(job, here, now)
+
+    def _unindex(self, job: Job) -> None:
+        self.quota_tracker.count(job, -1)
+        self.allocations.pop(job.id, None)
+        self.ready.discard(job)
+        self.timers.discard(job.id)
+        self.dependencies.leave(job)
+        if job.spec.cluster is not None:
+            self.sent.pop(job.id, None)
+            for cluster_queue in self.cluster_queues.values():
+                cluster_queue.discard(job)
+
+    def check(self) -> None:
+        """Recomputes every index from the jobs."""
+        self.ready.check()
+        self.dependencies.check(self.jobs)
+        self.quota_tracker.check(self.jobs)
+        places = 0
+        for job in self.jobs.values():
+            assert job.is_live
+            assert job.id < self.next_id
+            group = self.dependencies.of(job.id)
+            lined_up = (job.id in self.ready) + (job.id in self.timers)
+            waits = job.state is State.QUEUED and group is None and job.remote is None
+            assert lined_up == waits or (waits and not lined_up and job.spec.cluster is not None)
+            for name, cluster_queue in self.cluster_queues.items():
+                assert (job.id in cluster_queue) == (waits and job.id not in self.timers and cluster_queue.takes(job))
+                assert (job.id in cluster_queue.sent) == (job.remote is not None and job.remote.cluster == name)
+            assert (job.id in self.sent) == (job.remote is not None)
+            assert (job.id in self.allocations) == (job.state is State.RUNNING and job.remote is None)
+            if group is not None:
+                assert job.state is not State.RUNNING
+                doomed = job.state is State.QUEUED and job.spec.auto_cancel
+                assert not (doomed and group.status is DependencyStatus.BROKEN)
+            places += lined_up + (job.id in self.allocations)
+        assert places == len(self.ready) + len(self.timers) + len(self.allocations)
+        assert self.sent.keys() <= self.jobs.keys()
+        for cluster_queue in self.cluster_queues.values():
+            cluster_queue.ready.check()
+        pinned = [core for allocation in self.allocations.values() for core in allocation.job.cpu_ids or ()]
+        assert len(pinned) == len(set(pinned))
+        holders: dict[int, list[Allocation]] = {}
+        for allocation in self.allocations.values():
+            assert allocation.gpus == allocation.job.gpu_ids
+            assert len(set(allocation.gpus)) == allocation.job.spec.gpus
+            for index in allocation.gpus:
+                holders.setdefault(index, []).append(allocation)
+        assert all(len(on) == 1 or all(allocation.shape.shared for allocation in on) for on in holders.values())

@@ -1,0 +1,73 @@
+"""What the engine does when our own code fails, and that background tasks do not fail unseen."""
+
+import asyncio
+
+import pytest
+
+from gflow.backends.router import Router
+from gflow.daemon.engine import Engine
+from gflow.machine import background
+from gflow.model.errors import Unavailable
+from gflow.model.gpus import Machine
+from gflow.model.job import Spec
+from gflow.model.rules import Policy
+from gflow.scheduler import core, events
+from gflow.store.database import IN_MEMORY, Store
+
+HELD = events.Submit([events.JobBatch(Spec(uid=0, user="u1", command=b"true"), hold=True)])
+
+
+def broken(queue, event, now):
+    queue.set_controls(next_token_id=99)  # half of a change, which must not stay
+    raise KeyError("a bug")
+
+
+def started_engine():
+    engine = Engine(Store(IN_MEMORY), Policy(), Machine(1000), Router({}))
+    engine.step()
+    return engine
+
+
+def test_event_that_meets_a_bug_is_dropped_and_the_others_go_on(monkeypatch, caplog):
+    monkeypatch.setitem(core._HANDLERS, events.Drain, broken)
+
+    async def run():
+        engine = started_engine()
+        before = engine.apply(HELD)
+        engine.post(events.Drain(True))
+        refused, after = engine.apply(events.Drain(True)), engine.apply(HELD)
+        assert [(await reply).done[0].id for reply in (before, after, engine.apply(HELD))] == [1, 2, 3]
+        with pytest.raises(Unavailable, match="internal error"):
+            await refused
+        assert (engine.store_fault, engine.queue.controls.next_token_id) == (None, 1)
+
+    asyncio.run(run())
+    assert caplog.text.count("KeyError: 'a bug'") == 1
+
+
+def test_jobs_can_still_be_cancelled_while_the_scheduling_pass_fails(monkeypatch):
+    async def run():
+        engine = started_engine()
+        await engine.apply(HELD)
+        monkeypatch.setitem(core._HANDLERS, events.Schedule, broken)
+        await engine.apply(events.Cancel([1]))
+        assert engine.store.job(1).state == "Cancelled"
+
+    asyncio.run(run())
+
+
+def test_background_work_that_fails_is_logged_and_started_again(monkeypatch, caplog):
+    monkeypatch.setattr(background, "_RETRY_SECS", 0.001)
+
+    async def run():
+        tries, succeeded = iter((0, 1)), asyncio.Event()
+
+        async def work():
+            1 / next(tries)
+            succeeded.set()
+
+        background.BackgroundTasks().keep_running(work)
+        await succeeded.wait()
+
+    asyncio.run(run())
+    assert "ZeroDivisionError" in caplog.text
