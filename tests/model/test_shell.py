@@ -1,10 +1,13 @@
+import shlex
 import subprocess
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gflow.model.text.shell import command_of, fill_command, fill_text, join_words, placeholders, plain_words
+from gflow.model.errors import Invalid
+from gflow.model.text.shell import command_of, plain_words
+from gflow.model.text.templates import check_values_stay_text, fill_command, fill_text, placeholders
 
 TEXT = st.text("ab2 \t\n'\"\\$`!*?~#&|;<>(){}[]=,%é\udcff", max_size=10)
 SHOW = r"printf '%s\0' "
@@ -18,7 +21,7 @@ def printed(command):
 
 @given(st.lists(TEXT, min_size=1, max_size=4))
 def test_joined_words_come_back(words):
-    assert plain_words(join_words(words)) == printed(SHOW + join_words(words)) == words
+    assert plain_words(shlex.join(words)) == printed(SHOW + shlex.join(words)) == words
 
 
 @given(st.text("ab '\\!=", max_size=8))
@@ -56,10 +59,14 @@ PLACES = {
     "# it's a comment\n" + SHOW + "{x}": "@",
     "/bin/cat <<END\n<{x}> it's\nEND\n" + SHOW + "{x}": "<@> it's\n@",
     "/bin/cat <<'END'\n<{x}>\nEND\n" + SHOW + "{x}": "<@>\n@",
-    join_words(["bash", "-c", SHOW + "{x}"]): "@",
-    "cd . && " + join_words(["bash", "-c", SHOW + "{x}"]) + ">&1": "@",
+    shlex.join(["bash", "-c", SHOW + "{x}"]): "@",
+    "cd . && " + shlex.join(["bash", "-c", SHOW + "{x}"]) + ">&1": "@",
     f'bash -c "{SHOW}\\"{{x}}\\""': "@",
-    join_words(["/bin/sh", "-ec", SHOW + '"{x}$0"', "{x}"]): "@@",
+    shlex.join(["/bin/sh", "-ec", SHOW + '"{x}$0"', "{x}"]): "@@",
+    **{
+        f"{call} {shlex.quote(SHOW + '{x}')}": "@"
+        for call in ("bash -e -c", "bash --norc -c", "bash -eo pipefail -c", "bash -c -e", "env bash -c --")
+    },
 }
 
 
@@ -81,6 +88,43 @@ def test_a_value_arrives_exactly_wherever_it_stands(value):
 )
 def test_the_shells_own_braces_and_arithmetic_still_work(template, value, words):
     assert printed(fill_command(template, {"x": value})) == words
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "eval echo {x}",
+        "cd a && timeout 5 ssh host train --name '{x}' 2>&1",
+        'bash -c "echo $HOME {x}"',
+        "\"$SHELL\" -lc 'echo {x}'",
+        "fish -c 'echo {x}'",
+        "v=`sh -c 'echo {x}'`",
+        "bash -c 'eval echo {x}'",
+        "echo $(ssh host bash -c 'echo {x}')",
+        "echo ls {x} | sudo bash -e",
+        "bash <<END\necho {x}\nEND",
+        "trap 'rm {x}' EXIT",
+    ],
+)
+def test_value_that_a_second_shell_would_run_is_refused_unless_it_is_harmless(template):
+    check_values_stay_text(template, {"x": b"runs/lr=0.1"})
+    with pytest.raises(Invalid, match=r"\$GFLOW_PARAM_X"):
+        check_values_stay_text(template, {"x": b"a; touch b"})
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        *PLACES,
+        "python train.py --mode eval --name {x}",
+        'eval "$(conda shell.bash hook)"; train {x}',
+        "echo $(ssh host date) {x}",
+        'bash -c "echo $HOME \\$0" {x}',
+        "echo {x} | bash filter.sh",
+    ],
+)
+def test_other_places_take_any_value(template):
+    assert check_values_stay_text(template, {"x": b"a; touch b"}) is None
 
 
 def test_plain_values_stay_readable():

@@ -15,10 +15,6 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 
-# No message is translated, and looking for translations is a twentieth of a command's start-up time.
-vars(argparse)["_"] = lambda message: message
-
-
 class UsageError(GflowError):
     """The command line itself is wrong."""
 

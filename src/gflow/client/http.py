@@ -6,24 +6,21 @@ import _socket
 import io
 from collections.abc import Iterator, Mapping
 
-from gflow.model.text.encoding import to_bytes
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_UNRESERVED = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~,")
 _MAX_LINE = 1 << 16
 _CHUNK = 1 << 18
 
 
 def target(path: str, query: Mapping[str, object]) -> str:
-    def quoted(value: object) -> str:
-        data = to_bytes(str(value).lower() if isinstance(value, bool) else str(value))
-        return "".join(chr(byte) if byte in _UNRESERVED else f"%{byte:02X}" for byte in data)
+    given = {name: str(v).lower() if isinstance(v, bool) else v for name, v in query.items() if v is not None}
+    if not given:
+        return path
+    from urllib.parse import quote, urlencode
 
-    pairs = [f"{name}={quoted(value)}" for name, value in query.items() if value is not None]
-    return f"{path}?{'&'.join(pairs)}" if pairs else path
+    return f"{path}?{urlencode(given, safe=',', errors='surrogateescape', quote_via=quote)}"
 
 
 class _Incoming(io.RawIOBase):

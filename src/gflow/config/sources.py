@@ -6,8 +6,8 @@ import sys
 
 from gflow.config import paths
 from gflow.model.errors import Invalid
+from gflow.model.text.files import decode_text
 from gflow.model.text.units import is_count
-from gflow.model.textfile import decode_text
 
 DEFAULT_HOST = "localhost"
 DEFAULT_PORT = 59000
@@ -139,7 +139,7 @@ def _read_file(path: str) -> bytes | None:
 
 
 def _table_of(path: str, data: bytes) -> Table:
-    """Parsed files are kept by their exact bytes, since importing the TOML parser is a quarter of a command's time."""
+    """Parsed files are kept by their exact bytes, since importing the parser would double a command's time."""
     cache = paths.StateDir().parsed_config
     try:
         with open(cache, "rb") as file:
@@ -149,7 +149,8 @@ def _table_of(path: str, data: bytes) -> Table:
     if data not in known:
         known = dict(list(known.items())[-_FILES_KEPT:]) | {data: _parse(path, data)}
         try:
-            if os.path.dirname(path) == paths.SYSTEM_CONFIG_DIR:  # a user of root's daemon has no state directory
+            # A user of root's daemon, or of one on another machine, has no state directory yet.
+            if os.path.dirname(path) == paths.SYSTEM_CONFIG_DIR or "client" in known[data]:
                 os.makedirs(os.path.dirname(cache), mode=0o700, exist_ok=True)
             draft, content = f"{cache}.{os.getpid()}", marshal.dumps(known)
             with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from math import ceil
@@ -18,7 +19,6 @@ from gflow.model.limits import MAX_ID
 from gflow.model.notifications import ENDINGS, JOB_EVENTS, is_address
 from gflow.model.text.encoding import to_wire
 from gflow.model.text.parameters import NAME_RULE, is_name, refuse_case_twins
-from gflow.model.text.shell import join_words
 from gflow.model.text.times import parse_start
 from gflow.model.text.units import parse_duration, parse_gpus, parse_memory, parse_seconds
 
@@ -262,7 +262,7 @@ def command_text(command: object) -> object:
     if isinstance(command, str):
         text = _text(command)
     elif isinstance(command, Sequence) and not isinstance(command, bytes):
-        text = join_words(str(word) if isinstance(word, int | float) else _text(word) for word in command)
+        text = shlex.join(str(word) if isinstance(word, int | float) else _text(word) for word in command)
     else:
         raise Invalid(f"{command!r} is not a command; give shell text or a list of words")
     if not text.strip():

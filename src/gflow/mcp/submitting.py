@@ -14,7 +14,7 @@ from gflow.model.errors import GflowError, Invalid, TooLarge
 from gflow.model.limits import MAX_JOBS_PER_BATCH
 from gflow.model.text.encoding import to_wire
 from gflow.model.text.parameters import grid, parse_axes
-from gflow.model.text.shell import fill_command
+from gflow.model.text.templates import fill_command
 
 tools = Tools()
 

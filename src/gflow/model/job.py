@@ -13,7 +13,7 @@ from msgspec import Struct
 from gflow.model.measures import Measured
 from gflow.model.states import LIVE, State
 from gflow.model.text.encoding import from_bytes, readable, to_bytes
-from gflow.model.text.shell import fill_command
+from gflow.model.text.templates import fill_command
 
 DEFAULT_PRIORITY = 10
 LOCAL = "local"

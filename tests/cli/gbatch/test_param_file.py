@@ -1,3 +1,5 @@
+import csv
+import io
 import os
 import zipfile
 
@@ -90,9 +92,6 @@ def test_single_columns_and_commas_that_are_meant(read, text, placeholders, valu
         ("lr;bs\n1;8\n0,001;32\n", 3, "'0,001' in column lr may have a decimal"),
         ("sep=;\nlr;bs\n12,75;32\n", 3, "decimal"),
         ("lr\tbs\n1,5E-05\t32\n", 2, "decimal"),
-        ('lr,bs\n"0,5",32\n', 2, "decimal"),
-        ('lr,n\n0.5,"10,000"\n', 2, "thousands"),
-        ('lr,bs\n1.5,8\n"12,75",32\n', 3, "decimal"),
         ("lr\n0,1\n0,2\n", 2, "decimal comma"),
         ("lr,bs\n0,1,32\n", 2, "3 cells, but the header on line 1 has 2; if a number has a decimal comma"),
         ("lr,bs,note\n0,001,32,\n", 2, "decimal comma"),
@@ -124,6 +123,15 @@ def test_what_is_ambiguous_is_refused_with_its_line(read, text, line, cause):
     assert f"runs.csv, line {line}: " in message
     assert cause in message
     assert "\n" not in message
+
+
+@pytest.mark.parametrize("cell", ["0,1", "4,8", "64,128", "0,5", "10,000", "12,75"])
+def test_quoted_cell_is_text_with_a_warning_if_it_may_be_a_number(read, capsys, cell):
+    written = io.StringIO()
+    csv.writer(written).writerows([("x", "y"), ("1.5", "a,b"), (cell, "c"), (cell, "d")])
+    assert [job["x"] for job in read(written.getvalue())] == ["1.5", cell, cell]
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert f"line 3: '{cell}' in column x is passed on as it is" in warning
 
 
 def test_a_placeholder_in_another_case(read):

@@ -12,7 +12,8 @@ from gflow.model import slurm_names
 from gflow.model.gpus import Machine
 from gflow.model.job import Job
 from gflow.model.text.encoding import from_bytes
-from gflow.model.text.shell import fill_command, fill_text, fill_texts, placeholders, plain_words
+from gflow.model.text.shell import plain_words
+from gflow.model.text.templates import check_values_stay_text, fill_command, fill_text, fill_texts, placeholders
 
 _PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT")
 _OUR_PORT = "GFLOW_MASTER_PORT"
@@ -124,10 +125,12 @@ def output_directory(job: Job) -> str:
 
 
 def shell_text(job: Job) -> str:
-    typed = plain_words(from_bytes(job.command or b"")) or []
+    template = from_bytes(job.command or b"")
+    typed = plain_words(template) or []
     if len(typed) == 1 and " " in typed[0]:  # gflow's gbatch quotes shell text as if it were one word
-        return fill_command(typed[0], job.parameters)
-    return from_bytes(job.filled_command or b"")
+        template = typed[0]
+    check_values_stay_text(template, job.task.parameters)
+    return fill_command(template, job.parameters)
 
 
 def starts_its_log(job: Job) -> bool:

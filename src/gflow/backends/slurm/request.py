@@ -14,7 +14,7 @@ from gflow.backends.slurm.run import Run
 from gflow.backends.slurm.settings import Cluster
 from gflow.model.job import Job, Spec
 from gflow.model.text.encoding import from_bytes
-from gflow.model.text.shell import fill_text
+from gflow.model.text.templates import fill_text
 
 # These describe this machine's GPUs, or a Slurm job that the submitter was in.
 _LEFT_BEHIND = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from gflow.client.client import ApiClient
 from gflow.client.job_values import working_directory
 from gflow.model.notifications import ENDINGS
 from gflow.model.text.encoding import printable, to_wire
-from gflow.model.text.shell import fill_command, fill_text, join_words
+from gflow.model.text.templates import fill_command, fill_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def _show_dry_run(options: Namespace, work: Work, tasks: list[TaskValues] | None
         if work.text is None:
             what = fill_command(task.command or work.command, task.parameters)
         else:
-            arguments = join_words(fill_text(argument, task.parameters) for argument in work.arguments)
+            arguments = shlex.join(fill_text(argument, task.parameters) for argument in work.arguments)
             values = " ".join(f"{name}={value}" for name, value in task.parameters.items())
             what = " ".join(filter(None, [work.path or "<stdin>", arguments, values and f"[{values}]"]))
         index = f", task_id: {task.index}" if options.array else ""

@@ -1,39 +1,46 @@
 """Parameter files as people and spreadsheets save them. What could be read two ways is refused."""
 
+import csv
+import io
 import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from gflow.cli.program import warn
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_FILE_LINES, MAX_JOBS_PER_SUBMISSION
 from gflow.model.text.encoding import printable
+from gflow.model.text.files import decode_text
 from gflow.model.text.parameters import NAME_RULE, check_bulk, excerpt, is_name
-from gflow.model.textfile import decode_text
 
 MAX_PARAM_FILE_BYTES = 64 << 20
 
 _SEPARATORS = ",;\t"
 _SPACES = " \t\n\v\f\xa0\u2007\u2009\u200b\u202f\u3000\ufeff"
 _MOST_CELLS = 16_384  # a spreadsheet may save all of its columns
+_MOST_SEPARATORS = 1 << 20  # in one row, with those in quotes
+_TOO_MANY_CELLS = f"more than {_MOST_CELLS:,} cells; write one row for each job"
 _HEADER_WITHIN_ROWS = 30
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _SEPARATOR_LINE = re.compile(r'(?i) *"?sep=([,;\t|])"?[,;\t ]*(?:\n|\Z)')
 _COMMA_NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}(?:[. \xa0\u202f']\d{3})+),\d+([eE][-+]?\d+| ?%)?")
-_POINT_NUMBER = re.compile(r"[-+]?(0?\.\d+|\d+\.(\d\d?|\d{4,}))([eE][-+]?\d+)?")  # 1.000 may be a thousand
+_NO_DECIMAL_COMMA = re.compile(r"[-+]?(0?\.\d+|\d+\.(\d\d?|\d{4,}))([eE][-+]?\d+)?|\d+(,\d+){2,}")
 _PAIR = re.compile(r"(0|[1-9]\d*),(0|[1-9]\d*)")
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _UNIT = re.compile(r"|-+|%|\[[^\d\]]+\]|\([^\d)]+\)")
 _NOTE = re.compile(r"#\s*\w+(:|\s+\w)")  # prose after the #, unlike the commented header "# lr,bs"
-_LONG_LIST = re.compile(r"\d+(,\d+){2,}")
 
 
 class _Row(NamedTuple):
     line: int
     cells: list[str]
     after_gap: bool
-    quoted: Collection[int] = ()
-    badly_quoted: bool = False
+    source: str
+    """As it stands in the file."""
+
+    def quotes(self, cell: str) -> bool:
+        return f'"{cell}"' in self.source
 
     @property
     def filled(self) -> list[str]:
@@ -84,6 +91,7 @@ def _parse(text: str, file: str, placeholders: Collection[str]) -> list[dict[str
         raise _BadLine(text.count("\n", 0, damage.start()) + 1, f"{what}; save the file as CSV in UTF-8")
     if text.count("\n") > MAX_FILE_LINES:
         raise TooLarge(f"{file} has more than {MAX_FILE_LINES:,} lines; split it, or remove the empty ones")
+    text = text.replace('\xa0"', ' "')  # as pasted from a web page
     declared = _SEPARATOR_LINE.match(text)
     if declared:
         text = "\n" + text[declared.end() :]
@@ -103,7 +111,7 @@ def _parse(text: str, file: str, placeholders: Collection[str]) -> list[dict[str
     _check_units_and_total(rows, columns.values())
     if len(columns) == 1 and not declared and not header.mentions(wanted):
         _check_single_column(header, rows)
-    _check_decimal_commas(rows, columns, separator, quotes_are_deliberate=bool(declared))
+    _check_decimal_commas(rows, columns, file)
     return [{name: row.cells[index] for name, index in columns.items()} for row in rows]
 
 
@@ -111,50 +119,44 @@ def _within_limits(rows: Iterator[_Row]) -> Iterator[_Row]:
     cells = 0
     for number, row in enumerate(rows):
         if len(row.cells) > _MOST_CELLS:
-            raise _BadLine(row.line, f"more than {_MOST_CELLS:,} cells; write one row for each job")
+            raise _BadLine(row.line, _TOO_MANY_CELLS)
         check_bulk(values=(cells := cells + (number and len(row.cells))))
         yield row
 
 
 def _split_rows(text: str, separator: str) -> Iterator[_Row]:
-    """The rows that hold anything. The csv module would not say which cells were quoted, or badly.
+    """The rows that hold anything."""
+    source: list[str] = []
 
-    A row is cut off past the most cells. That is no error yet, since the separator may be only a guess.
-    """
-    pad = "[" + _SPACES.replace(separator, "").replace("\n", "") + "]*"
-    cell_pattern = re.compile(rf'{pad}"([^"]*(?:""[^"]*)*)"{pad}(?![^{separator}\n])|[^{separator}\n]*')
-    nothing = _SPACES + separator
-    at, line, after_gap = 0, 1, False
-    while at < len(text):
-        end = text.find("\n", at)
-        end = len(text) if end < 0 else end
-        plain = text[at:end]
-        row = None
-        if '"' in plain:
-            cells: list[str] = []
-            quoted, badly_quoted, end = set(), False, at - 1
-            while not cells or text.startswith(separator, end):
-                if len(cells) > _MOST_CELLS:
-                    yield _Row(line, cells, after_gap)
-                    return
-                cell = cell_pattern.match(text, end + 1)
-                assert cell is not None
-                end = cell.end()
-                if cell[1] is None:
-                    cells.append(cell[0].strip(_SPACES))
-                    badly_quoted |= cells[-1].startswith('"')
-                else:
-                    quoted.add(len(cells))
-                    cells.append(cell[1].replace('""', '"').strip(_SPACES))
-            if any(cells):
-                row = _Row(line, cells, after_gap, quoted, badly_quoted)
-        elif plain.strip(nothing):
-            row = _Row(line, [part.strip(_SPACES) for part in plain.split(separator, _MOST_CELLS)], after_gap)
-        if row:
-            yield row
-        after_gap = row is None
-        line += text.count("\n", at, end) + 1
-        at = end + 1
+    def lines() -> Iterator[str]:
+        separators = 0
+        for line in io.StringIO(text):
+            separators = (separators if source else 0) + line.count(separator)
+            if separators > _MOST_SEPARATORS:  # before their cells take memory
+                raise _BadLine(reader.line_num + 1, _TOO_MANY_CELLS)
+            source.append(line)
+            yield line
+
+    reader, after_gap = csv.reader(lines(), delimiter=separator, skipinitialspace=True), False
+    try:
+        for cells in reader:
+            row = _Row(reader.line_num - len(source) + 1, [c.strip(_SPACES) for c in cells], after_gap, "".join(source))
+            source.clear()
+            if not (after_gap := not any(row.cells)):
+                yield row
+    except csv.Error:
+        line = reader.line_num - len(source) + 1
+        raise _BadLine(line, "a cell is longer than 128 KiB, or opens a quote that does not close") from None
+
+
+def _is_badly_quoted(row: _Row, separator: str) -> bool:
+    """The rows are read leniently, which allows spaces after a closing quote but also lets anything else follow it."""
+    try:
+        unpadded = re.sub(f'"[{_SPACES.replace(separator, "")}]+(?={separator}|$)', '"', row.source)
+        list(csv.reader([unpadded], delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    return False
 
 
 def _find_layout(text: str, separators: str, wanted: Collection[str]) -> tuple[str, int]:
@@ -236,7 +238,7 @@ def _check_shape(header: _Row, rows: Sequence[_Row], separator: str) -> None:
     width = 1 + max(index for index, name in enumerate(header.cells) if name)
     unnamed = [index for index in range(width) if not header.cells[index]]
     for row in rows:
-        if row.badly_quoted:
+        if '"' in row.source and _is_badly_quoted(row, separator):
             raise _BadLine(
                 row.line,
                 "a cell opens a quote that does not close at its end; "
@@ -279,11 +281,11 @@ def _check_units_and_total(rows: Sequence[_Row], indices: Collection[int]) -> No
 
     first, last = rows[0], rows[-1]
     remedy = "remove the line, or put its cells in double quotes if it is a job"
-    all_units = not first.quoted and all(map(_UNIT.fullmatch, first.cells))
+    all_units = '"' not in first.source and all(map(_UNIT.fullmatch, first.cells))
     if all_units and any(first.cells[index] and numeric(index, rows[1:]) for index in indices):
         raise _BadLine(first.line, f"this looks like a row of units; {remedy}")
     label, *rest = last.filled
-    labelled = not last.quoted and label.lower().rstrip(":") in ("total", "totals", "grand total")
+    labelled = '"' not in last.source and label.lower().rstrip(":") in ("total", "totals", "grand total")
     if labelled and rest and all(map(_PLAIN_NUMBER.fullmatch, rest)) and len(rows) > 2:
         raise _BadLine(last.line, f"this looks like a row of totals; {remedy}")
 
@@ -291,7 +293,7 @@ def _check_units_and_total(rows: Sequence[_Row], indices: Collection[int]) -> No
 def _check_single_column(header: _Row, rows: Sequence[_Row]) -> None:
     """A one-word title above a header with bad names would otherwise pass for a single column."""
     for separator in _SEPARATORS[1:]:
-        if len(rows) > 1 and all(separator in row.cells[0] and not row.quoted for row in rows):
+        if len(rows) > 1 and all(separator in row.cells[0] and '"' not in row.source for row in rows):
             raise _BadLine(
                 header.line,
                 f"{header.filled[0]} may be a title or the only column; if it is a title, give the header "
@@ -299,41 +301,22 @@ def _check_single_column(header: _Row, rows: Sequence[_Row]) -> None:
             )
 
 
-def _check_decimal_commas(
-    rows: Sequence[_Row], columns: dict[str, int], separator: str, quotes_are_deliberate: bool
-) -> None:
-    """Refuses digits around a comma, unless something shows that they are a list and not a number.
-
-    Quotes alone show little: spreadsheets put them around every cell that holds a comma.
-    """
+def _check_decimal_commas(rows: Sequence[_Row], columns: dict[str, int], file: str) -> None:
+    """A cell such as 0,5 may be a number or a list. It stays text, with a warning, if it is quoted or a likely list."""
     suspects = [
-        (row, name, index)
+        (row, name, cell)
         for row in rows
         for name, index in columns.items()
-        if "," in row.cells[index]
-        and _COMMA_NUMBER.fullmatch(row.cells[index])
-        and not (quotes_are_deliberate and index in row.quoted)
+        if "," in (cell := row.cells[index]) and _COMMA_NUMBER.fullmatch(cell)
     ]
-    if not suspects:
-        return
-
-    def columns_with(pattern: re.Pattern[str]) -> set[int]:
-        return {index for index in columns.values() if any(pattern.fullmatch(r.cells[index]) for r in rows)}
-
-    with_points, with_lists = columns_with(_POINT_NUMBER), columns_with(_LONG_LIST)
-    for row, name, index in suspects:
-        value = row.cells[index]
-        pair = _PAIR.fullmatch(value)
-        if pair and index not in with_points:
-            sizes = min(len(pair[1]), len(pair[2])) > 1 and (
-                index in row.quoted or all(int(part[-3:]) % 8 == 0 for part in pair.groups())
-            )
-            if sizes or index in with_lists or (with_points and pair[1] != "0"):
-                continue
-        declaration = "sep= followed by a tab" if separator == "\t" else f"'sep={separator}'"
-        raise _BadLine(
-            row.line,
-            f"{excerpt(value)} in column {name} may have a decimal or thousands comma; write numbers as "
-            f"0.5 or 1000, or to keep the comma, put the cell in double quotes and make {declaration} "
-            "the file's first line",
-        )
+    # Decimal points, or lists of three, show that this file's commas are no decimal commas.
+    has_lists = bool(suspects) and any(_NO_DECIMAL_COMMA.fullmatch(cell) for row in rows for cell in row.cells)
+    for row, name, cell in suspects:
+        pair = _PAIR.fullmatch(cell)
+        are_sizes = pair and all(len(part) > 1 and int(part[-3:]) % 8 == 0 for part in pair.groups())  # 64,128
+        if not (row.quotes(cell) or are_sizes or (pair and has_lists)):
+            doubt = f"{excerpt(cell)} in column {name} may have a decimal or thousands comma"
+            raise _BadLine(row.line, f"{doubt}; write numbers as 0.5 or 1000, or put the cell in double quotes")
+    for name, (row, cell) in {name: (row, cell) for row, name, cell in reversed(suspects)}.items():
+        advice = "if it is a number with a decimal or thousands comma, write it as 0.5 or 1000"
+        warn([f"{file}, line {row.line}: {excerpt(cell)} in column {name} is passed on as it is; {advice}"])

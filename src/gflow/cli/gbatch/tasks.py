@@ -10,7 +10,7 @@ from gflow.cli.gbatch.work import Work
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_FILE_LINES, MAX_JOBS_PER_SUBMISSION, MAX_NAME_BYTES, MAX_SUBMISSION_BYTES
 from gflow.model.text.encoding import from_bytes, to_wire
-from gflow.model.text.shell import fill_text, placeholders
+from gflow.model.text.templates import fill_text, placeholders
 
 _INVISIBLE = r"[\x00-\x08\x0b-\x1f\xa0\u200b\u202f\ufeff]"
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""

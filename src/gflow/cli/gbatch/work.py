@@ -1,13 +1,14 @@
 """What the words after the options mean: a script, shell text, or a command."""
 
 import os
+import shlex
 import sys
 
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_SCRIPT_BYTES
 from gflow.model.text.encoding import from_bytes
 from gflow.model.text.files import normalized
-from gflow.model.text.shell import command_of, join_words
+from gflow.model.text.shell import command_of
 
 _MISTAKEN = {"list": "gqueue", "status": "gqueue, or gjob show ID", "log": "gjob log ID"}
 
@@ -69,7 +70,7 @@ def work_of(words: list[str], directory: str) -> Work:
         if script := _from_file(first, directory):
             script.arguments = rest
             return script
-        return Work(join_words([first if "/" in first or _on_path(first) else f"./{first}", *rest]))
+        return Work(shlex.join([first if "/" in first or _on_path(first) else f"./{first}", *rest]))
     if first in _MISTAKEN and not _on_path(first):
         raise Invalid(f"gbatch has no {first!r} command and would queue a job of that name; use {_MISTAKEN[first]}")
     return Work(command_of(words) if rest else first)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from argparse import Namespace
 
@@ -11,7 +12,7 @@ from gflow.model.errors import TooLarge
 from gflow.model.states import SHORT
 from gflow.model.text.encoding import printable
 from gflow.model.text.references import format_ids
-from gflow.model.text.shell import fill_command, join_words
+from gflow.model.text.templates import fill_command
 from gflow.model.text.units import format_duration, format_memory
 
 TYPE_CHECKING = False
@@ -71,7 +72,7 @@ def _details(job: Json) -> Section:
         "GroupID": job["group_id"],
         "MaxConcurrent": job["max_concurrent"],
         "Script": job["script"],
-        "Arguments": join_words(job["arguments"]) or None,
+        "Arguments": shlex.join(job["arguments"]) or None,
         **commands,
     }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 
 from gflow.cli.slurm import cluster_info
@@ -14,7 +15,6 @@ from gflow.client.submitting import submit_or_start
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_SCRIPT_BYTES
 from gflow.model.text.encoding import from_bytes, to_wire
-from gflow.model.text.shell import join_words
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def _options_and_work(words: list[str]) -> tuple[Options, Json, str]:
         script = _read_script(path)
         directives = job_options.from_script(script, path or "standard input")
         name = os.path.basename(path or "sbatch")
-        shown = join_words([os.path.abspath(path), *rest[1:]]) if path else ""
+        shown = shlex.join([os.path.abspath(path), *rest[1:]]) if path else ""
     if barred := {"wrap", "help", "usage", "version"}.intersection(dict(directives)):
         raise Invalid(f"--{barred.pop()} belongs on the command line, not in a script")
     # The path is only shown: tools rename or delete the file at once, so the job runs the daemon's copy.

@@ -14,17 +14,18 @@ _OF_THE_STEP = ("output", "error", "input", "label", "kill-on-bad-exit", "wait",
 
 
 def _queue(options: Options, command: list[str]) -> int:
+    import shlex
+
     from gflow.cli.grun.queued import run_in_turn
     from gflow.cli.slurm.submit.request import SlurmSubmission
     from gflow.model.text.encoding import to_wire
-    from gflow.model.text.shell import join_words
 
     client = cluster_info.connect()
     # Nobody could take over a waiting srun whose dependency has failed.
     request = SlurmSubmission(client, options | {"kill-on-invalid-dep": "yes"}, os.path.basename(command[0]))
     request.variables.setdefault("SLURM_NTASKS", "1")
     passed = [f"--{name}={options[name]}" if options[name] else f"--{name}" for name in _OF_THE_STEP if name in options]
-    request.job["command"] = to_wire(join_words([os.path.abspath(sys.argv[0]), *passed, "--", *command]))
+    request.job["command"] = to_wire(shlex.join([os.path.abspath(sys.argv[0]), *passed, "--", *command]))
     environment = request.environment()
     environment.setdefault(b"PATH", os.environb.get(b"PATH", b""))  # to find the command, whatever --export says
     return run_in_turn(client, request.job, environment, "pty" in options, None if "quiet" in options else "srun")

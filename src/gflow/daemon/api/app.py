@@ -1,7 +1,7 @@
 """The application: every route, behind one guard and one translation of errors."""
 
 import logging
-import os
+import uuid
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -64,8 +64,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    text = os.urandom(16).hex()
-    response.headers["x-request-id"] = f"{text[:8]}-{text[8:12]}-4{text[13:16]}-a{text[17:20]}-{text[20:]}"
+    response.headers["x-request-id"] = str(uuid.uuid4())
     response.headers["x-content-type-options"] = "nosniff"
 
 

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client import Metric, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gflow.daemon.engine import Engine
@@ -62,26 +62,15 @@ def _gauges(engine: Engine) -> Iterator[Metric]:
     yield from (load, used)
 
 
-def _histograms(meters: Meters) -> Iterator[Metric]:
-    for name, meaning, histogram, labels in (
-        ("scheduler_latency", "Time of a scheduling pass", meters.pass_secs, {"operation": "trigger_scheduling"}),
-        ("job_wait", "Time from submission to the first start", meters.wait_secs, {}),
-        ("commit", "Time to make a change durable", meters.commit_secs, {}),
-    ):
-        family = HistogramMetricFamily(f"gflow_{name}_seconds", meaning, labels=list(labels))
-        family.add_metric(list(labels.values()), histogram.buckets(), histogram.sum)
-        yield family
-
-
-class _Collector(Collector):
-    def __init__(self, engine: Engine, meters: Meters) -> None:
-        self._engine, self._meters = engine, meters
+class Exposition(Collector):
+    def __init__(self, engine: Engine) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._engine, self._meters = engine, Meters()
+        self._meters.registry.register(self)
+        engine.observers.add(self._meters.observe)
 
     def collect(self) -> list[Metric]:
-        return [*_counters(self._meters), *_gauges(self._engine), *_histograms(self._meters)]
+        return [*_counters(self._meters), *_gauges(self._engine)]
 
-
-def exposition(engine: Engine, meters: Meters) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Collector(engine, meters))
-    return generate_latest(registry)
+    def text(self) -> bytes:
+        return generate_latest(self._meters.registry)

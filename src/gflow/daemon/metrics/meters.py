@@ -1,26 +1,16 @@
-"""What has happened since the daemon started, in plain numbers, so that counting needs no metrics library."""
+"""What has happened since the daemon started."""
 
-from bisect import bisect_left
 from collections import Counter
-from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Histogram
 
 from gflow.daemon.engine import Step
 from gflow.model.states import ENDED, State
 from gflow.scheduler.events import Exited
 
-
-class Histogram:
-    def __init__(self, *bounds: float) -> None:
-        self._bounds = bounds
-        self._counts = [0] * (len(bounds) + 1)
-        self.sum = 0.0
-
-    def observe(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
-        self.sum += value
-
-    def buckets(self) -> list[tuple[str, float]]:
-        return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True))
+_PASS_BUCKETS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 2, 5)
+_COMMIT_BUCKETS = (0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5)
+_WAIT_BUCKETS = (0.1, 1, 10, 60, 300, 1800, 3600, 14400, 43200, 86400, 259200)
 
 
 class Meters:
@@ -28,9 +18,15 @@ class Meters:
         self.submitted: Counter[str] = Counter()
         self.preempted: Counter[str] = Counter()
         self.ended: dict[State, Counter[str]] = {state: Counter() for state in ENDED}
-        self.pass_secs = Histogram(0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 2, 5)
-        self.commit_secs = Histogram(0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5)
-        self.wait_secs = Histogram(0.1, 1, 10, 60, 300, 1800, 3600, 14400, 43200, 86400, 259200)
+        self.registry = CollectorRegistry()
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"gflow_{name}_seconds", meaning, labels, buckets=buckets, registry=self.registry)
+
+        passes = histogram("scheduler_latency", "Time of a scheduling pass", _PASS_BUCKETS, "operation")
+        self.pass_secs = passes.labels("trigger_scheduling")
+        self.commit_secs = histogram("commit", "Time to make a change durable", _COMMIT_BUCKETS)
+        self.wait_secs = histogram("job_wait", "Time from submission to the first start", _WAIT_BUCKETS)
 
     def observe(self, step: Step) -> None:
         self.pass_secs.observe(step.pass_secs)

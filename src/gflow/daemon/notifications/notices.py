@@ -1,6 +1,7 @@
 """What is told. A webhook gets a `Notice` as JSON, and people get its wording. All of it is bounded in size."""
 
 import os
+import uuid
 from collections.abc import Sequence
 from itertools import islice
 
@@ -118,7 +119,7 @@ class OutboxMessage(_Part, frozen=True, kw_only=True):
 
 
 def new_id() -> str:
-    return os.urandom(16).hex()
+    return uuid.uuid4().hex
 
 
 def clipped(text: str, length: int = _LONGEST_TEXT) -> str:

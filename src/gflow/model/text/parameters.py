@@ -13,6 +13,7 @@ MAX_RANGE_VALUES = 10_000
 NAME_RULE = "use ASCII letters, digits and _, with no digit first"
 
 _MAX_DIGITS = 400  # past what any float holds, and cheap to compute with
+_CLOSING = {"[": "]", "{": "}", "(": ")"}
 _NUMBER = r"([-+]?)(?=\.?[0-9])([0-9]*)(?:\.([0-9]*))?(?:[eE]([-+]?[0-9]+))?"
 
 
@@ -38,10 +39,24 @@ def parse_param(spec: str) -> tuple[str, list[str]]:
         numbers = [re.fullmatch(_NUMBER, part.strip()) for part in text.split(":")]
         if all(numbers):
             return name, _expand_range([_exact(number, where) for number in numbers if number], where)
-    values = [value for item in text.split(",") if (value := item.strip())]
+    values = [value for item in _split_values(text) if (value := item.strip())]
     if not values:
         raise Invalid(f"{where} has no values; write {name}=a,b,c or {name}=start:stop[:step]")
     return name, values
+
+
+def _split_values(text: str) -> list[str]:
+    """At the commas that are outside any pair of brackets, as in Hydra. A bracket with no partner is plain text."""
+    commas: list[int] = []
+    open_brackets: list[tuple[str, int]] = []
+    for mark in re.finditer(r"[][(){},]", text):
+        if mark[0] == ",":
+            commas.append(mark.start())
+        elif mark[0] in _CLOSING:
+            open_brackets.append((_CLOSING[mark[0]], len(commas)))
+        elif open_brackets and open_brackets[-1][0] == mark[0]:
+            del commas[open_brackets.pop()[1] :]
+    return [text[start + 1 : end] for start, end in zip([-1, *commas], [*commas, len(text)], strict=True)]
 
 
 def _exact(number: "re.Match[str]", where: str) -> tuple[int, int]:

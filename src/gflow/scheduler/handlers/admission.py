@@ -9,8 +9,10 @@ from msgspec import structs
 
 from gflow.model.errors import Invalid
 from gflow.model.gpus import is_model
-from gflow.model.job import ANYWHERE, After, Dependency, Job, Spec
+from gflow.model.job import ANYWHERE, After, Dependency, Job, Spec, Task
 from gflow.model.limits import MAX_PROJECT_BYTES, check_dependency_count
+from gflow.model.text.encoding import from_bytes
+from gflow.model.text.templates import check_values_stay_text
 from gflow.model.text.units import format_duration, format_memory, plural
 from gflow.scheduler.policy.demand import host_memory_mb, suitable_gpus
 from gflow.scheduler.policy.quotas import Subject, subjects_of
@@ -44,6 +46,12 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
     if "time_limit" in changed:
         check_times(queue, spec)
     return spec
+
+
+def check_parameters(spec: Spec, task: Task) -> Task:
+    if task.parameters and spec.script is None and spec.script_text is None:
+        check_values_stay_text(from_bytes(task.command or spec.command or b""), task.parameters)
+    return task
 
 
 def last_attempt(queue: QueueState, job: Job) -> Job:

@@ -155,6 +155,8 @@ def update(queue: QueueState, event: Update, now: float) -> None:
                 if may_cycle:
                     admission.check_no_cycle(queue, job, spec.dependencies)
             task = updated_task(job.task, event)
+            if not fields.isdisjoint(("command", "parameters")):
+                admission.check_parameters(spec, task)
             if event.dry_run:
                 queue.out.previews.append(structs.replace(job, spec=spec, task=task))
             else:

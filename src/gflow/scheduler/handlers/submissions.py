@@ -50,7 +50,7 @@ def submit(queue: QueueState, event: Submit, now: float) -> None:
                 Job(
                     id=first + len(jobs),
                     spec=spec,
-                    task=task,
+                    task=admission.check_parameters(spec, task),
                     sweep=first,
                     submitted_at=now,
                     state=State.HOLD if request.hold else State.QUEUED,
@@ -204,12 +204,12 @@ def redo(queue: QueueState, event: Redo, now: float) -> None:
             dependencies = admitted.dependencies if keep else _moved(admitted.dependencies, moves)
             text = event.scripts.get((admitted.uid, admitted.script or b""), admitted.script_text)
             specs[id(admitted)] = structs.replace(admitted, dependencies=dependencies, script_text=text)
-        spec = specs[id(admitted)]
+        spec, task = specs[id(admitted)], updated_task(source.task, event) if position < len(named) else source.task
         jobs.append(
             Job(
                 id=new_ids[source.id],
                 spec=spec,
-                task=updated_task(source.task, event) if position < len(named) else source.task,
+                task=admission.check_parameters(spec, task),
                 sweep=sweep,
                 submitted_at=now,
                 redone_from=source.id,

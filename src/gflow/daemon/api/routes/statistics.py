@@ -1,9 +1,6 @@
 """Routes for usage statistics and for Prometheus."""
 
-import asyncio
-import sys
 from collections import Counter
-from importlib import import_module
 from typing import Any
 
 from aiohttp import web
@@ -14,7 +11,7 @@ from gflow.daemon.api.exchange import SERVICE, query, reply
 from gflow.daemon.api.schemas import wire
 from gflow.daemon.engine import Engine
 from gflow.daemon.jobs.pacing import paced
-from gflow.daemon.metrics.meters import Meters
+from gflow.daemon.metrics.exposition import Exposition
 from gflow.daemon.stats import usage
 from gflow.daemon.stats.sums import JobSums
 from gflow.model.states import ENDED, State
@@ -110,20 +107,15 @@ async def stats(request: web.Request) -> web.Response:
     return reply(form)
 
 
-_METERS = web.AppKey("meters", Meters)
+_METRICS = web.AppKey("metrics", Exposition)
 
 
 def set_up(app: web.Application) -> None:
-    app[_METERS] = meters = Meters()
-    app[SERVICE].engine.observers.add(meters.observe)
+    app[_METRICS] = Exposition(app[SERVICE].engine)
 
 
 @routes.get("/metrics")
 @described("Metrics in Prometheus's text format", reply=str, media="text/plain")
 async def scrape(request: web.Request) -> web.Response:
-    if "prometheus_client" not in sys.modules:  # it is slow to import, and most daemons are never scraped
-        await asyncio.to_thread(import_module, "prometheus_client")
-    from gflow.daemon.metrics.exposition import exposition
-
-    text = exposition(request.app[SERVICE].engine, request.app[_METERS])
+    text = request.app[_METRICS].text()
     return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

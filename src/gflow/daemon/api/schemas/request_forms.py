@@ -16,7 +16,7 @@ from gflow.model.limits import MAX_COMMAND_BYTES, MAX_ENVIRONMENT_BYTES, MAX_NAM
 from gflow.model.notifications import check_wishes
 from gflow.model.text.encoding import from_bytes
 from gflow.model.text.parameters import check_bulk
-from gflow.model.text.shell import fill_command, fill_texts
+from gflow.model.text.templates import fill_command, fill_texts
 from gflow.scheduler.events import JobBatch
 from gflow.store.database import digest_of
 
