@@ -12,7 +12,7 @@ from bench.http_submission import submissions
 from bench.load import add_history, others_wait
 from bench.queues import Gflow, HttpQueue, Ours, busy, present
 from bench.series import stamped
-from tests.store.old_states import SAMPLES, save
+from tests.compat.old_states import SAMPLES, save
 
 _GROWTH, _WAIT_SECS, _MEMORY_MB, _RESTART_SECS = 1.5, 0.1, 143, 3  # 143 MiB are 150 MB
 

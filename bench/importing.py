@@ -8,7 +8,7 @@ import msgspec
 import psutil
 
 from bench.figures import duration, print_table, verdict
-from tests.store.old_states import SAMPLES, save
+from tests.compat.old_states import SAMPLES, save
 from tests.support.lab import Lab
 
 _TARGET_SECS = 15

@@ -119,7 +119,9 @@ def test_when_the_machine_runs_out_of_memory_the_job_that_claimed_none_goes(serv
 
     server.ssh("u2", "gbatch --memory 200M take 100")
     server.until_logged(3, "taken")
-    server.run("choom -n 1000 -p $(pgrep -u u2 -f 'take 100'); take 700 &")  # as if nothing else were left to kill
+    server.run(
+        "choom -n 1000 -p $(pgrep -u u2 -f 'take 100'); choom -n 0 take 700 &"
+    )  # as if nothing else were left to kill
     detail = server.until_state(3, "Failed")["detail"]
     assert detail == "the machine ran out of memory, and the kernel killed it; it was within its limit of 200M"
     server.run("touch /tmp/go")

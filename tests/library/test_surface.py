@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import gflow
-from gflow.library import options
+from gflow.model.options import OPTIONS
 
 
 def _python(*arguments):
@@ -32,7 +32,7 @@ def test_type_checkers_see_the_names_that_exist():
 
 
 def test_every_option_and_name_is_translated_and_documented():
-    assert set(gflow.JobOptions.__annotations__) == set(options._OPTIONS)
+    assert set(gflow.JobOptions.__annotations__) == {*OPTIONS, "cwd", "env"}
     page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
-    names = [*options._OPTIONS, *gflow.__all__[1:], *gflow.Job.__dataclass_fields__]
+    names = [*gflow.JobOptions.__annotations__, *gflow.__all__[1:], *gflow.Job.__dataclass_fields__]
     assert [name for name in names if f"`{name}`" not in page] == []

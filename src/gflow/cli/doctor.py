@@ -12,6 +12,7 @@ from gflow import __version__
 from gflow.cli import program
 from gflow.cli.parser import Parser
 from gflow.client.client import ApiClient
+from gflow.client.submitting import job_request
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.config import lock, units
 from gflow.config.paths import StateDir
@@ -24,7 +25,9 @@ from gflow.model.text.units import plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from typing import Any
+
+    from gflow.client import wire
 
 _Finding = tuple[str, str, str]
 _ORDER = (
@@ -46,7 +49,7 @@ _ANSWER_SECS, _JOB_SECS, _CHECKS_SECS = 5, 30, 60
 _OTHER_PORT = "set another daemon.port in gflow.toml"
 
 
-def _get(client: ApiClient, path: str) -> Json:
+def _get(client: ApiClient, path: str) -> Any:
     with client.transport.connect() as connection:
         connection.socket.settimeout(_ANSWER_SECS)
         reply = client.transport.call_on(connection, "GET", path)
@@ -74,11 +77,11 @@ def _unanswered(client: ApiClient, error: GflowError | None) -> tuple[str, str]:
     return "problem", f"another program has {address}; stop it, or {_OTHER_PORT}"
 
 
-def _is_roots(status: Json) -> bool:
+def _is_roots(status: wire.Status) -> bool:
     return os.geteuid() != 0 and status.get("uid") == 0
 
 
-def _judge_status(status: Json, address: str) -> Iterator[tuple[str, str]]:
+def _judge_status(status: wire.Status, address: str) -> Iterator[tuple[str, str]]:
     version, root = str(status["version"]).partition("\n")[0], StateDir().root
     if not version.endswith("(pygflow)"):
         yield "problem", f"gflow's own daemon ({version}) has {address}; stop it as docs/from-gflow.md describes"
@@ -95,10 +98,11 @@ def _judge_status(status: Json, address: str) -> Iterator[tuple[str, str]]:
         yield "warning", f"it keeps its state in {status['state_dir']}, not {root}; check XDG_DATA_HOME and daemon.port"
 
 
-def _run_a_job(client: ApiClient, info: Json) -> _Finding:
+def _run_a_job(client: ApiClient, info: wire.Info) -> _Finding:
     """Through the queue, since only that shows whether this account's jobs start under this daemon."""
     project = (info["known_projects"] or ["doctor"])[0] if info["require_project"] else None
-    request = {"command": "exit 0", "run_name": "doctor", "run_dir": "/", "output": os.devnull, "project": project}
+    request = job_request({"name": "doctor", "output": os.devnull, "project": project}, "/")
+    request["command"] = "exit 0"
     try:
         reply = client.submit(request, None, dict(os.environb))
         job_id, deadline = str(reply["jobs"][0]["id"]), time.monotonic() + _JOB_SECS
@@ -119,27 +123,35 @@ def _run_a_job(client: ApiClient, info: Json) -> _Finding:
     return "job", "problem", f"a trivial job, {job_id}, failed: {job['detail'] or f'it took over {_JOB_SECS} s'}"
 
 
-def _check_daemon(config_file: str | None) -> tuple[list[_Finding], Json | None]:
-    """Also returns its view of the GPUs, if it gave one, with `roots_state` if it is root's on this machine."""
+def _check_daemon(config_file: str | None) -> tuple[list[_Finding], wire.Info | None, str | None]:
+    """Also returns its view of the GPUs, if it gave one, and its state directory if it is root's on this machine."""
     try:
         client = ApiClient(Config(config_file if config_file and os.path.exists(config_file) else None))
     except GflowError:
-        return [("daemon", "warning", "not checked, because its address is unknown; mend the configuration")], None
+        return (
+            [("daemon", "warning", "not checked, because its address is unknown; mend the configuration")],
+            None,
+            None,
+        )
     try:
-        status, address = _get(client, "/status"), client.transport.address
+        status: wire.Status = _get(client, "/status")
+        address = client.transport.address
         found = list(_judge_status(status, address))
-        info = _get(client, "/info") if "incarnation" in status else None
-        if info is not None and _is_roots(status) and client.transport.is_local:
-            info["roots_state"] = status["state_dir"]
+        info: wire.Info | None = _get(client, "/info") if "incarnation" in status else None
+        roots_state = status["state_dir"] if info and _is_roots(status) and client.transport.is_local else None
         found = found or [("ok", f"{status['version']}, PID {status['pid']}, at {address}")]
-        return [*(("daemon", *each) for each in found), *([_run_a_job(client, info)] if info else [])], info
+        return (
+            [*(("daemon", *each) for each in found), *([_run_a_job(client, info)] if info else [])],
+            info,
+            roots_state,
+        )
     except GflowError as error:
-        return [("daemon", *_unanswered(client, error))], None
+        return [("daemon", *_unanswered(client, error))], None, None
     except KeyError:
-        return [("daemon", *_unanswered(client, None))], None
+        return [("daemon", *_unanswered(client, None))], None, None
 
 
-def _judge_gpus(info: Json) -> _Finding:
+def _judge_gpus(info: wire.Info) -> _Finding:
     gpus = info["gpus"]
     faults = [f"GPU {gpu['index']}: {gpu['fault']}" for gpu in gpus if gpu["fault"]]
     if fault := info["gpu_fault"] or ", ".join(faults):
@@ -150,9 +162,9 @@ def _judge_gpus(info: Json) -> _Finding:
     return "driver", "ok", f"{plural(len(gpus), 'GPU')} ({models})"
 
 
-def _diagnose(config_file: str | None, info: Json | None) -> Iterator[_Finding]:
+def _diagnose(config_file: str | None, info: wire.Info | None, roots_state: str | None) -> Iterator[_Finding]:
     flags = ["--no-daemon"] * (info is None) + ([f"--config={config_file}"] if config_file else [])
-    flags += [f"--roots-state={info['roots_state']}"] if info and "roots_state" in info else []
+    flags += [f"--roots-state={roots_state}"] if roots_state else []
     command, failure = module_command("gflow.daemon.setup.diagnosis", *flags), None
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CHECKS_SECS)
@@ -163,7 +175,7 @@ def _diagnose(config_file: str | None, info: Json | None) -> Iterator[_Finding]:
     except subprocess.TimeoutExpired as late:
         output, failure = late.stdout or b"", f"the checks took over {_CHECKS_SECS} s; look for a disk that hangs"
     for finding in map(json.loads, output.splitlines()):
-        yield _judge_gpus(finding) if isinstance(finding, dict) else tuple(finding)
+        yield tuple(finding) if isinstance(finding, list) else _judge_gpus(finding)
     if failure:
         yield "data directory", "problem", failure
 
@@ -174,11 +186,11 @@ def main(words: Sequence[str] | None = None) -> int:
 
     def body(words: list[str]) -> int:
         config_file = getattr(parser.parse_args(words), "config", None)
-        findings, info = _check_daemon(config_file)
+        findings, info, roots_state = _check_daemon(config_file)
         installed = (units.Installed(), units.Installed(system=True))
         findings += [("unit", "warning", unit.update_advice) for unit in installed if unit.is_outdated]
-        findings += [*_diagnose(config_file, info), *([_judge_gpus(info)] if info else [])]
-        for name, means in (info or {}).get("enforcement", {}).items():
+        findings += [*_diagnose(config_file, info, roots_state), *([_judge_gpus(info)] if info else [])]
+        for name, means in info.get("enforcement", {}).items() if info else ():
             findings.append((name, "ok" if means["in_force"] else "off", means["how"]))
         for name, verdict, text in sorted(findings, key=lambda finding: _ORDER.index(finding[0])):
             print(f"{verdict:<9}{name + ':':<16}{printable(text)}")

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gflow.cli import program, table
 from gflow.cli.parser import Parser
-from gflow.client.client import seconds_of
 from gflow.model.errors import Invalid
+from gflow.model.options import seconds_of
 from gflow.model.text.encoding import printable
 from gflow.model.text.units import format_memory, format_span, plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _IDLE = "idle"
 
@@ -25,7 +25,7 @@ def _joined(numbers: Iterable[int]) -> str:
     return ",".join(map(str, numbers))
 
 
-def gpu_standing(gpu: Json, info: Json) -> tuple[str, str]:
+def gpu_standing(gpu: wire.GpuForm, info: wire.Info) -> tuple[str, str]:
     """STATE and JOB(REASON): the first thing that would keep a new job off this GPU."""
     if jobs := gpu["jobs"]:
         names = ", ".join(f"{job['id']} ({job['run_name']})" for job in jobs)
@@ -47,7 +47,7 @@ def gpu_standing(gpu: Json, info: Json) -> tuple[str, str]:
     return _IDLE, f"(reserved_by_count({counts}))" if counts else ""
 
 
-def _summary(info: Json) -> str:
+def _summary(info: wire.Info) -> str:
     """gflow's table. Every GPU is in exactly one row."""
     groups: dict[tuple[str, str], list[int]] = {}
     for gpu in info["gpus"]:
@@ -57,12 +57,12 @@ def _summary(info: Json) -> str:
     return table.render([["PARTITION", "GPUS", "NODES", "STATE", "JOB(REASON)"], *rows], gap=2)
 
 
-def _time_left(reservation: Json) -> str:
+def _time_left(reservation: wire.ReservationOnGpu) -> str:
     span = format_span(seconds_of(reservation["end_time"]) - time.time())
     return f"for another {span} (reservation {reservation['id']})"
 
 
-def _holders(gpu: Json) -> Iterator[str]:
+def _holders(gpu: wire.GpuForm) -> Iterator[str]:
     for job in gpu["jobs"]:
         claim = f", shared, claims {format_memory(job['gpu_memory_limit_mb'] or 0)}" if job["shared"] else ""
         yield f"job {job['id']} ({job['run_name']}, {job['user']}{claim})"
@@ -80,12 +80,12 @@ def _holders(gpu: Json) -> Iterator[str]:
         yield f"held for job {gpu['held_for']}"
 
 
-def _memory(gpu: Json) -> str:
+def _memory(gpu: wire.GpuForm) -> str:
     sizes = (gpu["memory_used_mb"], gpu["memory_total_mb"])
     return "-" if sizes == (None, None) else "/".join("-" if size is None else format_memory(size) for size in sizes)
 
 
-def _details(info: Json) -> str:
+def _details(info: wire.Info) -> str:
     rows = [
         [
             str(gpu["index"]),
@@ -101,7 +101,7 @@ def _details(info: Json) -> str:
     return "".join(f"{line.rstrip()}\n" for line in lines)
 
 
-def _notes(info: Json) -> Iterator[str]:
+def _notes(info: wire.Info) -> Iterator[str]:
     for gpu in info["gpus"]:
         yield from (f"Warning on GPU {gpu['index']}: {warning}" for warning in gpu.get("warnings", ()))
     for cluster in info.get("clusters", ()):
@@ -115,7 +115,7 @@ def _notes(info: Json) -> Iterator[str]:
         yield f"The GPUs cannot be read: {info['gpu_fault']}. Jobs that need one wait; others run."
 
 
-def _report(info: Json) -> None:
+def _report(info: wire.Info) -> None:
     notes = "".join(f"{printable(note)}\n" for note in _notes(info))
     if not info["gpus"] and not info["gpu_fault"]:
         advice = "No GPUs were found. To declare some, set resources.gpus = N in gflow.toml and run gflowd restart."
@@ -140,7 +140,7 @@ def main(words: Sequence[str] | None = None) -> int:
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)
         client = program.client_for(options)
-        info = client.call("GET", "/info")
+        info = client.info()
         if options.output == "json":
             print(json.dumps(info, indent=2))
         elif "draining" in info:

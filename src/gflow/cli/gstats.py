@@ -16,7 +16,7 @@ from gflow.model.text.units import format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _OUTPUTS = ("table", "json", "csv")
 _CSV_DECIMALS = {
@@ -40,7 +40,7 @@ def _share(count: int, whole: int) -> str:
     return f"{count} ({100 * count / whole:.0f}%)" if whole else str(count)
 
 
-def _load(figures: Json) -> str:
+def _load(figures: wire.Figures) -> str:
     watched = figures.get("measured_gpu_hours")
     return f"{100 * figures['used_gpu_hours'] / watched:.0f}%" if watched else "-"
 
@@ -51,7 +51,7 @@ def _section(title: str, lines: dict[str, str]) -> Iterator[str]:
         yield f"  {_styled(f'{label}:'.ljust(16), _DIM)} {value}"
 
 
-def _top_jobs(jobs: list[Json]) -> Iterator[str]:
+def _top_jobs(jobs: list[wire.TopJob]) -> Iterator[str]:
     yield from ("", _styled("Top Jobs by Runtime", _BOLD))
     yield _styled(f"  #    JOBID  {'NAME':<{_NAME_WIDTH}}   RUNTIME  GPUS", _BOLD)
     yield _styled(f"  {'─' * 62}", _DIM)
@@ -63,15 +63,16 @@ def _top_jobs(jobs: list[Json]) -> Iterator[str]:
         yield f"  {place}.  {job['id']:>6}  {table.padded(name, _NAME_WIDTH)}  {runtime}  {job['gpus']:>4}"
 
 
-def _summary(stats: Json) -> Iterator[str]:
+def _summary(stats: wire.Stats) -> Iterator[str]:
     """gflow's report."""
     from gflow.model.text.times import format_local
 
     total, active = stats["total_jobs"], stats["running_jobs"] + stats["queued_jobs"]
-    ends = {label: stats[f"{label.lower()}_jobs"] for label in ("Completed", "Failed", "Cancelled", "Timeout")}
+    ends = {"Completed": stats["completed_jobs"], "Failed": stats["failed_jobs"]}
+    ends |= {"Cancelled": stats["cancelled_jobs"], "Timeout": stats["timeout_jobs"]}
     states = {label: _share(count, sum(ends.values())) for label, count in ends.items() if count or label != "Timeout"}
     if active:
-        states |= {label: _share(stats[f"{label.lower()}_jobs"], total) for label in ("Running", "Queued")}
+        states |= {"Running": _share(stats["running_jobs"], total), "Queued": _share(stats["queued_jobs"], total)}
     user = "all users" if stats["user"] is None else printable(stats["user"])
     since = "all time" if stats["since"] is None else format_local(stats["since"], "%Y-%m-%d %H:%M")
     yield f"{_styled('Usage Statistics', _BOLD)}  {_styled(f'user: {user}  since: {since}  active: {active}', _DIM)}"
@@ -98,12 +99,12 @@ def _summary(stats: Json) -> Iterator[str]:
         yield from _top_jobs(stats["top_jobs"])
 
 
-def _breakdown(stats: Json) -> str:
-    def row(name: str, figures: Json) -> list[str]:
+def _breakdown(stats: wire.Stats) -> str:
+    def row(name: str, figures: wire.Figures) -> list[str]:
         hours, all_hours = figures["total_gpu_hours"], stats["total_gpu_hours"]
         return [
             name,
-            *(str(figures[f"{kind}_jobs"]) for kind in ("total", "running", "queued")),
+            *map(str, (figures["total_jobs"], figures["running_jobs"], figures["queued_jobs"])),
             f"{figures['success_rate']:.1f}%",
             _duration(figures["avg_wait_secs"]),
             _duration(figures["avg_runtime_secs"]),
@@ -120,11 +121,9 @@ def _breakdown(stats: Json) -> str:
     return table.render([[stats["by"].upper(), *titles], *groups, row("(total)", stats)], gap=2)
 
 
-def _csv_rows(stats: Json) -> list[Sequence[str]]:
-    def cells(figures: Json) -> list[str]:
-        return [
-            "" if figures.get(key) is None else f"{figures[key]:.{places}f}" for key, places in _CSV_DECIMALS.items()
-        ]
+def _csv_rows(stats: wire.Stats) -> list[Sequence[str]]:
+    def cells(figures: wire.Figures) -> list[str]:
+        return ["" if (n := figures.get(key)) is None else f"{n:.{places}f}" for key, places in _CSV_DECIMALS.items()]
 
     if "by" in stats:
         return [[stats["by"], *_CSV_DECIMALS], *([group["name"] or "", *cells(group)] for group in stats["groups"])]
@@ -160,7 +159,7 @@ def main(words: Sequence[str] | None = None) -> int:
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)
         client = program.client_for(options)
-        stats = client.call("GET", "/stats", query=_filters(options, client.user))
+        stats: wire.Stats = client.call("GET", "/stats", query=_filters(options, client.user))
         if options.by and "by" not in stats:
             raise Invalid(f"The daemon at {client.transport.address} is gflow's own; stop it and run gflowd start")
         if options.output not in _OUTPUTS:  # gflow gives the table, and scripts may rely on that

@@ -17,7 +17,7 @@ from gflow.model.text.encoding import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 
 def run(parser: Parser, words: Sequence[str] | None, body: Callable[[list[str]], int]) -> int:
@@ -57,7 +57,7 @@ def warn(messages: Iterable[str]) -> None:
         print(f"Warning: {printable(message)}", file=sys.stderr)
 
 
-def report_action(reply: Json, done: Callable[[int], str]) -> int:
+def report_action(reply: wire.Acted, done: Callable[[int], str]) -> int:
     """Prints a line for each job that an action changed or refused, and returns the exit code."""
     sys.stdout.write("".join(f"{done(job_id)}\n" for job_id in reply["done"]))
     sys.stdout.flush()

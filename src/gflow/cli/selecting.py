@@ -10,10 +10,10 @@ from gflow.model.text.references import parse_references
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 
-def jobs_named(client: ApiClient, ids: str) -> tuple[list[Json], int]:
+def jobs_named(client: ApiClient, ids: str) -> tuple[list[wire.JobForm], int]:
     """The jobs, and the exit code. An id that does not exist is reported; of a range, only the first."""
     references = parse_references(ids)
     jobs = client.jobs(id=ids)

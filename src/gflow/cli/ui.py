@@ -40,7 +40,7 @@ def main(words: Sequence[str] | None = None) -> int:
         client = program.client_for(options)
         if client.transport.token and not client.transport.is_local:
             raise Invalid("A browser cannot send your token; run gflow ui on the server, which prints an SSH tunnel")
-        client.call("GET", "/status")
+        client.status()
         address, port = client.transport.address, options.local_port or client.transport.port
         tunnel = shlex.join(["ssh", "-N", "-L", f"{port}:{address}", *_ssh_destination()])
         print(f"http://{address}/ui\n\nFrom another machine, run this there and open http://localhost:{port}/ui")

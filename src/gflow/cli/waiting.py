@@ -11,18 +11,18 @@ from gflow.model.text.units import format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _BAR = 24
 _AWAY_NOTICE_SECS = 5
 
 
-def exit_code_of(ending: Json) -> int:
+def exit_code_of(ending: wire.ExitStatus | None) -> int:
     """As a shell would report a job that did not succeed. Never 0."""
-    return exit_status(ending) or 1
+    return (None if ending is None else exit_status(ending)) or 1
 
 
-def _line(report: Json, elapsed: float) -> str:
+def _line(report: wire.Progress, elapsed: float) -> str:
     ended = sum(report["ended"].values())
     total = ended + report["running"] + report["waiting"]
     filled = _BAR * ended // max(total, 1)
@@ -36,7 +36,6 @@ def wait_for(client: ApiClient, ids: str, patient: bool = False) -> int:
     on_terminal = sys.stderr.isatty()
     began = heard = time.monotonic()
     noticed = drawn = False
-    last: Json = {}
     try:
         for report in client.progress(ids, patient):
             now = time.monotonic()

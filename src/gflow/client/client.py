@@ -5,24 +5,27 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from gflow import resource_limits
 from gflow.client.http import Connection, target
-from gflow.client.transport import ConnectionLost, NoDaemon, Transport
+from gflow.client.transport import Transport, is_outage, reconnecting
 from gflow.config.sources import Config
-from gflow.model.errors import Invalid, NotFound
+from gflow.model.errors import Invalid, NotFound, Unavailable
+from gflow.model.options import seconds_of
+from gflow.model.states import State
 from gflow.model.text.encoding import from_bytes, to_wire
 from gflow.model.text.references import parse_reference, parse_references
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from gflow.client import wire
 
-    Json = dict[str, Any]
+    Tasks = Sequence[wire.TaskRequest] | None
+    """None for a single job."""
 
-_RECONNECT_EVERY_SECS = 0.1
 _FIRST_REPORT_SECS = 5
+_WAITS = {"WaitingForStartTime": "BeginTime", "WaitingForDependency": "Dependency", "WaitingForQuota": "Quota"}
 
 
 def current_user() -> str:
@@ -38,30 +41,37 @@ def current_user() -> str:
     return name.encode(errors="replace").decode()
 
 
-def seconds_of(value: Json) -> float:
-    """Of a Time or a Duration."""
-    suffix = "" if "secs" in value else "_since_epoch"
-    return float(value[f"secs{suffix}"] + value[f"nanos{suffix}"] / 1e9)
-
-
-def wire_time(seconds: float) -> Json:
-    return {"secs_since_epoch": int(seconds), "nanos_since_epoch": int(seconds % 1 * 1e9)}
-
-
-def wire_duration(seconds: int) -> Json:
-    return {"secs": seconds, "nanos": 0}
-
-
-def run_time(job: Json, now: float) -> float | None:
+def run_time(job: wire.JobForm, now: float) -> float | None:
     if job["started_at"] is None:
         return None
     return (now if job["finished_at"] is None else seconds_of(job["finished_at"])) - seconds_of(job["started_at"])
 
 
-def exit_status(job: Json) -> int | None:
+def exit_status(job: wire.ExitStatus) -> int | None:
     """As a shell reports it."""
-    status: int | None = 128 + job["signal"] if job.get("signal") else job.get("exit_code")
-    return status
+    return 128 + number if (number := job.get("signal")) else job.get("exit_code")
+
+
+def shown_reason(job: wire.JobForm) -> str | None:
+    """In gflow's words, which scripts look for."""
+    stored = job["reason"]
+    if job["state"] == State.HOLD:
+        return "JobHeldUser"
+    if job["state"] == State.QUEUED:
+        return _WAITS.get(str(stored), "Resources")
+    if isinstance(stored, dict) and "DependencyFailed" in stored:
+        return f"DependencyFailed:{stored['DependencyFailed']}"
+    return None
+
+
+def _umask() -> int:
+    """Setting it to learn it would touch the files that other threads are making, so that comes last."""
+    try:
+        with open("/proc/self/status", "rb") as status:
+            return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
+    except (OSError, StopIteration):
+        os.umask(umask := os.umask(0o077))
+        return umask
 
 
 def _time_until(deadline: float | None, at_least: float) -> float | None:
@@ -73,20 +83,30 @@ class ApiClient:
         self.config, self.transport, self.user = config, Transport(config), current_user()
         self.call = self.transport.call
 
-    def submit(self, job: Json, tasks: list[Json] | None, environment: dict[bytes, bytes]) -> Json:
+    def status(self) -> wire.Status:
+        reply: wire.Status = self.call("GET", "/status")
+        return reply
+
+    def info(self) -> wire.Info:
+        reply: wire.Info = self.call("GET", "/info")
+        return reply
+
+    def why(self, job_id: int) -> wire.Why:
+        reply: wire.Why = self.call("GET", f"/jobs/{job_id}/why")
+        return reply
+
+    def submit(self, job: wire.JobRequest, tasks: Tasks, environment: Mapping[bytes, bytes]) -> wire.Submitted:
         """The environment holds secrets, so it goes only to a daemon that this account trusts."""
         trusted = False
 
-        def body_for(connection: Connection) -> Json:
+        def body_for(connection: Connection) -> object:
             nonlocal trusted
-            trusted, sent = self.transport.is_trusted(connection), {**job, "submitted_by": self.user}
+            trusted, sent = self.transport.is_trusted(connection), self._from_here(job)
             if trusted:
                 sent["environment"] = [to_wire(from_bytes(b"=".join(pair))) for pair in environment.items() if pair[0]]
-            if self.transport.is_local:  # those of a laptop would say nothing about the server
-                sent["resource_limits"] = resource_limits.soft_limits()
             return {"job": sent, "tasks": tasks}
 
-        reply: Json = self.transport.call_with("POST", "/submissions", body_for)
+        reply: wire.Submitted = self.transport.call_with("POST", "/submissions", body_for)
         if not trusted and not self.transport.is_local:
             reply["warnings"].append("the connection is not encrypted, so the job does not get your environment")
         elif not trusted:
@@ -96,10 +116,33 @@ class ApiClient:
             )
         return reply
 
-    def jobs(self, brief: object = False, **filters: object) -> list[Json]:
-        """`id` takes any list of references; `state`, `user` and `name` take comma lists."""
+    def _from_here(self, job: wire.JobRequest) -> wire.JobRequest:
+        """With what a job takes over from the process that submits it."""
+        sent: wire.JobRequest = {"submitted_by": self.user, "umask": _umask(), **job}
+        if self.transport.is_local:  # those of a laptop would say nothing about the server
+            sent["resource_limits"] = resource_limits.soft_limits()
+        return sent
+
+    def preview(self, job: wire.JobRequest, tasks: Tasks) -> wire.Previewed:
+        self._check_takes_dry_run()
+        body = {"job": self._from_here(job), "tasks": tasks, "dry_run": True}
+        reply: wire.Previewed = self.call("POST", "/submissions", body)
+        return reply
+
+    def patch(self, job_id: int, changes: wire.Patch, dry_run: bool = False) -> wire.Updated:
+        if dry_run:
+            self._check_takes_dry_run()
+        reply: wire.Updated = self.call("PATCH", f"/jobs/{job_id}", {**changes, "dry_run": dry_run})
+        return reply
+
+    def _check_takes_dry_run(self) -> None:
+        if not self.status().get("takes_dry_run"):
+            raise Unavailable("The daemon is too old to check a request without carrying it out; run gflowd restart")
+
+    def jobs(self, brief: object = False, **filters: object) -> list[wire.JobForm]:
+        """`id` takes any references; `state`, `user` and `name` take comma lists. Brief jobs have only a few keys."""
         try:
-            found: list[Json] = self.call(
+            found: list[wire.JobForm] = self.call(
                 "GET", f"/jobs{'/brief' if brief else ''}", query=filters | {"caller": self.user}
             )
         except Invalid:
@@ -108,7 +151,7 @@ class ApiClient:
             return self.jobs(**filters)  # an older daemon takes the word for an id
         return found
 
-    def job(self, reference: str) -> Json:
+    def job(self, reference: str) -> wire.JobForm:
         parsed = parse_reference(reference)
         if parsed.sweep or parsed.first != parsed.last:
             raise Invalid(f"{reference!r} may name several jobs, and this takes one; give an id or @")
@@ -117,58 +160,60 @@ class ApiClient:
             raise NotFound(f"Job {parsed.first} not found")
         return found[0]
 
-    def act(self, verb: str, ids: str, **details: object) -> Json:
-        """`cancel`, `hold`, `release`, `update` or `redo`, for a list of references."""
+    def act(self, verb: str, ids: str, **details: object) -> wire.Acted:
+        """`cancel`, `hold`, `release`, `update`, `requeue` or `signal`, for a list of references."""
         parse_references(ids)
-        reply: Json = self.call("POST", f"/jobs/{verb}", {"ids": ids, "user": self.user, **details})
+        reply: wire.Acted = self.call("POST", f"/jobs/{verb}", {"ids": ids, "user": self.user, **details})
         return reply
 
-    def progress(self, ids: str, patient: bool = False, deadline: float | None = None) -> Iterator[Json | None]:
+    def redo(self, ids: str, changes: wire.Patch, cascade: bool, failed_only: bool = False) -> wire.Redone:
+        parse_references(ids)
+        body = {"ids": ids, "user": self.user, "changes": changes, "cascade": cascade, "failed_only": failed_only}
+        reply: wire.Redone = self.call("POST", "/jobs/redo", body)
+        return reply
+
+    def progress(
+        self, ids: str, patient: bool = False, deadline: float | None = None
+    ) -> Iterator[wire.Progress | None]:
         """Reports until the jobs have ended, through restarts of the daemon; None while it is away.
 
         Unless `patient`, it is an error if the daemon is away from the start. At the monotonic `deadline` the
         caller gets a turn, even if the daemon is silent.
         """
-        while True:
-            try:
-                silence = _time_until(deadline, _FIRST_REPORT_SECS)
-                with self._stream("/jobs/wait", silence, not patient, ids=ids, user=self.user) as connection:
-                    pending = b""
-                    for chunk in self._chunks(connection):
-                        *lines, pending = (pending + chunk).split(b"\n")
-                        for report in map(json.loads, lines):
-                            ids, patient = report["ids"], True
-                            yield report
-                            if report["done"]:
-                                return
-                            connection.socket.settimeout(_time_until(deadline, 0.001))
-            except (NoDaemon, ConnectionLost):
-                if not patient:
-                    raise
-            yield None
-            time.sleep(_RECONNECT_EVERY_SECS)
+
+        def read() -> Iterator[wire.Progress]:
+            nonlocal ids, patient
+            silence, pending = _time_until(deadline, _FIRST_REPORT_SECS), b""
+            with self._stream("/jobs/wait", silence, not patient, ids=ids, user=self.user) as connection:
+                for chunk in self._chunks(connection):
+                    *lines, pending = (pending + chunk).split(b"\n")
+                    for report in map(json.loads, lines):
+                        ids, patient = report["ids"], True
+                        yield report
+                        if report["done"]:
+                            return
+                        connection.socket.settimeout(_time_until(deadline, 0.001))
+            raise self.transport.lost(ConnectionError("the daemon is stopping"))
+
+        return reconnecting(read, lambda error: patient and is_outage(error))
 
     def log(
         self, job_id: int, first: int | None = None, last: int | None = None, follow: bool = False
     ) -> Iterator[bytes]:
         """The log's bytes. Following goes on through restarts of the daemon."""
         offset = 0
-        while True:
-            try:
-                path = f"/jobs/{job_id}/log/raw"
-                with self._stream(
-                    path, None, not follow, first=first, last=last, offset=offset, follow=follow
-                ) as connection:
-                    offset, last = int(connection.headers["x-log-offset"]), None
-                    for chunk in self._chunks(connection):
-                        offset += len(chunk)
-                        first = first and first - chunk.count(b"\n")
-                        yield chunk
-                    return
-            except (NoDaemon, ConnectionLost):
-                if not follow:
-                    raise
-            time.sleep(_RECONNECT_EVERY_SECS)
+
+        def read() -> Iterator[bytes]:
+            nonlocal offset, first, last
+            query = {"first": first, "last": last, "offset": offset, "follow": follow}
+            with self._stream(f"/jobs/{job_id}/log/raw", None, not follow, **query) as connection:
+                offset, last = int(connection.headers["x-log-offset"]), None
+                for chunk in self._chunks(connection):
+                    offset += len(chunk)
+                    first = first and first - chunk.count(b"\n")
+                    yield chunk
+
+        return filter(None, reconnecting(read, lambda error: follow and is_outage(error)))
 
     def _stream(self, path: str, silence: float | None, is_only_try: bool, /, **query: object) -> Connection:
         connection = self.transport.connect_patiently() if is_only_try else self.transport.connect()

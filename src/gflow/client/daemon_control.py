@@ -19,6 +19,10 @@ from gflow.interpreter import module_command
 from gflow.model.errors import Conflict, Invalid, Unavailable
 from gflow.model.text.encoding import printable
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client import wire
+
 _STOP_PATIENCE_SECS = 15
 _START_PATIENCE_SECS = 10
 _LOOK_EVERY_SECS = 0.01
@@ -62,7 +66,7 @@ def start(client: ApiClient, arguments: Sequence[str] = ()) -> int | None:
                 " use that port, or run gflowd restart"
             )
         try:
-            client.call("GET", "/status")
+            client.status()
             return None
         except (NoDaemon, ConnectionLost):
             if time.monotonic() > deadline:
@@ -121,11 +125,11 @@ def _local_holder(state: StateDir) -> lock.Holder | None:
 
 def reload(client: ApiClient, overrides: dict[str, str]) -> list[str]:
     """Returns warnings, once the daemon answers with its new configuration."""
-    reply = client.call("POST", "/reload", overrides)
+    reply: wire.Reloading = client.call("POST", "/reload", overrides)
     deadline = time.monotonic() + _START_PATIENCE_SECS
     while time.monotonic() < deadline:
         try:
-            if client.call("GET", "/status")["incarnation"] != reply["incarnation"]:
+            if client.status()["incarnation"] != reply["incarnation"]:
                 return list(reply["warnings"])
         except ConnectionLost:  # it was accepted just as the old program ended
             pass

@@ -1,18 +1,51 @@
-"""Sending a submission, to a daemon that may have to be started first."""
+"""From the values of a job's options to a submission, sent to a daemon that may have to be started first."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 
 from gflow.client.client import ApiClient
-from gflow.client.transport import NoDaemon
+from gflow.client.transport import ConnectionLost, NoDaemon
+from gflow.config.paths import StateDir
+from gflow.model.errors import GflowError, Invalid
+from gflow.model.options import cleared_fields, request_fields
+from gflow.model.text.encoding import to_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from typing import TypeVar
+
+    from gflow.client import wire
+    from gflow.client.client import Tasks
+
+    _T = TypeVar("_T")
 
 
-def with_a_daemon(client: ApiClient, call: Callable[[], Json]) -> Json:
+def working_directory() -> str:
+    """By the name that the shell uses for it, through symbolic links."""
+    try:
+        physical, logical = os.getcwd(), os.environ.get("PWD", "")
+    except FileNotFoundError:
+        raise Invalid("The current directory no longer exists; change to one that does") from None
+    return logical if os.path.isabs(logical) and os.path.realpath(logical) == physical else physical
+
+
+def job_request(values: Mapping[str, object], directory: str) -> wire.JobRequest:
+    """Takes values by the names in `model/options.py`. What to run is for the caller to add."""
+    job: wire.JobRequest = {"run_dir": to_wire(directory), "auto_cancel_on_dependency_failure": True}
+    job.update(request_fields(values))  # type: ignore[typeddict-item]
+    return job
+
+
+def job_patch(values: Mapping[str, object], cleared: list[str]) -> wire.Patch:
+    fields = request_fields(values)
+    for name in cleared:
+        fields |= cleared_fields(name)
+    return fields  # type: ignore[return-value]
+
+
+def with_a_daemon(client: ApiClient, call: Callable[[], _T]) -> _T:
     try:
         return call()
     except NoDaemon:
@@ -23,5 +56,36 @@ def with_a_daemon(client: ApiClient, call: Callable[[], Json]) -> Json:
         return call()
 
 
-def submit_or_start(client: ApiClient, job: Json, tasks: list[Json] | None, environment: dict[bytes, bytes]) -> Json:
+def submit_or_start(
+    client: ApiClient, job: wire.JobRequest, tasks: Tasks, environment: Mapping[bytes, bytes]
+) -> wire.Submitted:
     return with_a_daemon(client, lambda: client.submit(job, tasks, environment))
+
+
+def submit_in_snapshot(
+    client: ApiClient,
+    job: wire.JobRequest,
+    tasks: Tasks,
+    environment: Mapping[bytes, bytes],
+    directory: str,
+    script: str | None = None,
+) -> tuple[wire.Submitted, str]:
+    """Runs the job in a frozen copy of the git working tree around `directory`. Also returns where that is."""
+    from gflow.client.snapshot import discard, take_snapshot
+
+    state = StateDir()
+    state.create()
+    copy = take_snapshot(directory, state.snapshots)
+    where = {"path": to_wire(copy.root), "source": to_wire(copy.source), "commit": copy.commit, "dirty": copy.dirty}
+    job = {**job, "run_dir": to_wire(copy.locate(directory)), "snapshot": where}
+    if script is not None:
+        job["script"] = to_wire(copy.locate(script))
+    if entries := environment.get(b"PYTHONPATH"):  # or imports would reach the live code
+        moved = ":".join(map(copy.locate, os.fsdecode(entries).split(":")))
+        environment = {**environment, b"PYTHONPATH": os.fsencode(moved)}
+    try:
+        return submit_or_start(client, job, tasks, environment), copy.locate(directory)
+    except GflowError as error:
+        if not isinstance(error, ConnectionLost):  # after which the job may exist
+            discard(copy)
+        raise

@@ -6,7 +6,7 @@ import _socket
 import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from gflow import sockets
 from gflow.client.http import Connection, target
@@ -17,10 +17,12 @@ from gflow.model import errors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, TypeVar
+
+    _T = TypeVar("_T")
 
 _PATIENCE_SECS = 120
-_LOOK_EVERY_SECS = 0.05
+_RECONNECT_EVERY_SECS = 0.1
 _ATTEMPTS = 8
 _KEYED = ("/jobs", "/submissions", "/groups", "/reservations")
 _ERRORS: dict[int, type[errors.GflowError]] = {
@@ -36,6 +38,30 @@ class ConnectionLost(errors.Unavailable):
     """The request may or may not have been carried out."""
 
     may_have_changed = timed_out = False
+
+
+def reconnecting(
+    read: Callable[[], Iterable[_T]], tries_again: Callable[[errors.Unavailable], bool]
+) -> Iterator[_T | None]:
+    """All that `read` gives. If it finds the daemon away and `tries_again` agrees, it is called anew, after a None."""
+    while True:
+        try:
+            yield from read()
+            return
+        except errors.Unavailable as error:
+            if not tries_again(error):
+                raise
+        yield None
+        time.sleep(_RECONNECT_EVERY_SECS)
+
+
+def retried(call: Callable[[], _T], tries_again: Callable[[errors.Unavailable], bool]) -> _T:
+    """As `reconnecting`, for one result."""
+    return next(filter(None, reconnecting(lambda: [(call(),)], tries_again)))[0]
+
+
+def is_outage(error: Exception) -> bool:
+    return isinstance(error, NoDaemon | ConnectionLost)
 
 
 def _parse_url(url: str) -> tuple[bool, str, int]:
@@ -111,13 +137,9 @@ class Transport:
     def connect_patiently(self, expected: bool = False) -> Connection:
         """Waits a little for a daemon that is `expected` back, or that went without being stopped."""
         deadline = time.monotonic() + self.wait_secs
-        while True:
-            try:
-                return self.connect()
-            except NoDaemon:
-                if time.monotonic() >= deadline or not (expected or self._has_left_its_socket()):
-                    raise
-            time.sleep(_LOOK_EVERY_SECS)
+        return retried(
+            self.connect, lambda _: time.monotonic() < deadline and (expected or self._has_left_its_socket())
+        )
 
     def _has_left_its_socket(self) -> bool:
         booted = time.time() - time.monotonic()
@@ -135,19 +157,23 @@ class Transport:
         """After a lost reply it asks again, wherever that cannot do anything twice."""
         # The time comes first so that the daemon's index of keys grows at one end.
         key = f"{time.time_ns():x}{os.urandom(8).hex()}" if method != "GET" and path.startswith(_KEYED) else None
-        lost: ConnectionLost | None = None
-        for _ in range(_ATTEMPTS):
-            try:
-                with self.connect_patiently(expected=lost is not None) as connection:
-                    return self.call_on(connection, method, path, body_for(connection), key)
-            except NoDaemon as error:
-                raise lost or error from None
-            except ConnectionLost as error:
-                if error.timed_out or not self.wait_secs or (key is None and method != "GET"):
-                    raise
-                lost = error if lost is None or error.may_have_changed else lost
-        assert lost is not None
-        raise lost
+        lost: list[ConnectionLost] = []
+
+        def call() -> Any:
+            with self.connect_patiently(expected=bool(lost)) as connection:
+                return self.call_on(connection, method, path, body_for(connection), key)
+
+        def tries_again(error: Exception) -> bool:
+            if not isinstance(error, ConnectionLost):
+                return False
+            lost.append(error)
+            is_safe = key is not None or method == "GET"
+            return is_safe and self.wait_secs > 0 and not error.timed_out and len(lost) < _ATTEMPTS
+
+        try:
+            return retried(call, tries_again)
+        except (NoDaemon, ConnectionLost) as error:  # above all, the caller must hear that it may have taken effect
+            raise next((each for each in lost if each.may_have_changed), lost[0] if lost else error) from None
 
     def call_on(
         self, connection: Connection, method: str, path: str, body: object = None, key: str | None = None

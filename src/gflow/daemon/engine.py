@@ -106,8 +106,9 @@ class Engine:
         self._enqueue(_Entry(event, blobs, reply, on_stored, request_key))
         return reply
 
-    def preview(self, event: Submit | Update) -> Outcome:
+    def preview(self, event: Event) -> Outcome:
         """For a dry run, which has nothing to store."""
+        assert isinstance(event, Submit | Update)
         assert event.dry_run
         return self.scheduler.handle(event, time.time())
 

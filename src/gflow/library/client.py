@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar, Unpack, overload
 
-from gflow.client import client as wire
-from gflow.client.submitting import submit_or_start
-from gflow.client.transport import ConnectionLost
+from gflow.client.client import ApiClient
+from gflow.client.submitting import submit_in_snapshot, submit_or_start
+from gflow.client.transport import ConnectionLost, retried
 from gflow.config.sources import Config
 from gflow.library.errors import failure_of, warn
 from gflow.library.job import Job, job_from
@@ -36,18 +36,17 @@ from gflow.model.text.encoding import readable
 from gflow.model.text.references import format_ids, parse_references
 
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _Item = TypeVar("_Item")
 _REFUSALS = {kind.status: kind for kind in (Invalid, Forbidden, NotFound, Conflict, Unavailable)}
 _RESTART_PATIENCE_SECS = 30
-_LOOK_EVERY_SECS = 0.1
 
 
-def wire_client(config: Path | None) -> wire.ApiClient:
+def wire_client(config: Path | None) -> ApiClient:
     if config is not None and not os.path.exists(config):
         raise Invalid(f"The config file {os.fspath(config)!r} does not exist")
-    return wire.ApiClient(Config(None if config is None else os.fspath(config)))
+    return ApiClient(Config(None if config is None else os.fspath(config)))
 
 
 def for_one_submission(items: Iterable[_Item], remedy: str) -> list[_Item]:
@@ -191,14 +190,17 @@ class Client:
         return self._act("update", jobs, changes=fields)
 
     def _submit(
-        self, request: CheckedOptions, command: Command | None, tasks: builtins.list[Json] | None
+        self, request: CheckedOptions, command: Command | None, tasks: builtins.list[wire.TaskRequest] | None
     ) -> builtins.list[Job]:
         job = request.job()
         if command is not None or tasks is None:
             job["command"] = command_text(command)
         if tasks == []:
             return []
-        reply = submit_or_start(self._wire, job, tasks, request.environment())
+        if request.values.get("snapshot"):
+            reply, _ = submit_in_snapshot(self._wire, job, tasks, request.environment(), request.directory())
+        else:
+            reply = submit_or_start(self._wire, job, tasks, request.environment())
         warn(reply["warnings"])
         ids = format_ids(each["id"] for each in reply["jobs"])
         try:
@@ -206,23 +208,17 @@ class Client:
         except Unavailable as error:
             raise ConnectionLost(f"The submission was accepted as job {ids}, but: {error}") from None
 
-    def _read_patiently(self, ids: str) -> builtins.list[Json]:
+    def _read_patiently(self, ids: str) -> builtins.list[wire.JobForm]:
         """For the second half of a call, which a restart of the daemon should not spoil."""
         deadline = time.monotonic() + _RESTART_PATIENCE_SECS
-        while True:
-            try:
-                return self._wire.jobs(id=ids)
-            except Unavailable:
-                if time.monotonic() > deadline:
-                    raise
-            time.sleep(_LOOK_EVERY_SECS)
+        return retried(lambda: self._wire.jobs(id=ids), lambda _: time.monotonic() < deadline)
 
     def _last_attempts(self, ids: str) -> dict[int, Job]:
         """By the id that was asked for."""
         latest = {form["id"]: form for form in self._read_patiently(ids)}
         replaced = [job_id for job_id, form in latest.items() if form["replaced_by"]]
         while replaced:
-            successors = self._read_patiently(format_ids(latest[job_id]["replaced_by"] for job_id in replaced))
+            successors = self._read_patiently(format_ids(latest[job_id]["replaced_by"] or 0 for job_id in replaced))
             retries = {form["retried_from"]: form for form in successors}
             moved = {job_id: retries[latest[job_id]["id"]] for job_id in replaced if latest[job_id]["id"] in retries}
             latest |= moved
@@ -240,7 +236,7 @@ class Client:
         if reply is None:
             return []
         warn(reply["warnings"])
-        refusals = [_REFUSALS.get(each.get("status"), GflowError)(each["error"]) for each in reply["refused"]]
+        refusals = [_REFUSALS.get(each["status"], GflowError)(each["error"]) for each in reply["refused"]]
         if errors := [error for error in refusals if not isinstance(error, harmless)]:
             if len(errors) > 1 or reply["done"]:
                 errors[0].add_note(f"Refused: {len(errors):,} in all. Changed: {format_ids(reply['done']) or 'none'}.")

@@ -33,7 +33,7 @@ from gflow.model.states import ENDED, State
 from gflow.model.text.references import format_ids
 
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _LOG = logging.getLogger("gflow")
 _RETRY_SECS = 0.2
@@ -177,7 +177,7 @@ class Collector:
             self._wire.act("cancel", format_ids(ids))  # one that is refused has ended, and its event will say so
         self._to_cancel.clear()
 
-    def _see(self, job_id: int, form: Json | None) -> None:
+    def _see(self, job_id: int, form: wire.JobForm | None) -> None:
         call = self._by_id[job_id]
         if form is None or not call.payloads.is_named_in(form["command"] or ""):
             if not self._succeed(call, None):

@@ -1,23 +1,16 @@
 """The daemon's event stream, read by a thread of its own and opened again whenever it breaks."""
 
-from __future__ import annotations
-
 import json
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Any
 
 from gflow.client.http import Connection
-from gflow.client.transport import Transport
-from gflow.model.errors import Unavailable
-
-if TYPE_CHECKING:
-    from gflow.client.client import Json
+from gflow.client.transport import Transport, reconnecting
 
 _SILENCE_SECS = 60  # the daemon sends a keep-alive four times in this time
-_FIRST_PAUSE_SECS = 0.05
 _LONGEST_PAUSE_SECS = 1.0
 
 
@@ -27,7 +20,7 @@ class EventStream:
     Two names are its own: `away` after each failed try, and `refused`, with an `error`, if waiting will not help.
     """
 
-    def __init__(self, transport: Transport, tell: Callable[[str, Json], None]) -> None:
+    def __init__(self, transport: Transport, tell: Callable[[str, dict[str, Any]], None]) -> None:
         self._transport, self._tell = transport, tell
         self._closed = threading.Event()
         self._lock = threading.Lock()
@@ -44,21 +37,16 @@ class EventStream:
         self._thread.join(_LONGEST_PAUSE_SECS)
 
     def _run(self) -> None:
-        pause = _FIRST_PAUSE_SECS
         while not self._closed.is_set():
             try:
-                for name, data in self._events():
-                    pause = _FIRST_PAUSE_SECS
-                    self._tell(name, data)
-            except (Unavailable, OSError):
-                pass
+                for event in reconnecting(self._events, lambda _: not self._closed.is_set()):
+                    self._tell(*event or ("away", {}))
             except Exception as error:
-                self._tell("refused", {"error": error})
-            if not self._closed.wait(pause):
-                self._tell("away", {})
-            pause = min(2 * pause, _LONGEST_PAUSE_SECS)
+                if not self._closed.is_set():
+                    self._tell("refused", {"error": error})
+                    self._closed.wait(_LONGEST_PAUSE_SECS)
 
-    def _events(self) -> Iterator[tuple[str, Json]]:
+    def _events(self) -> Iterator[tuple[str, dict[str, Any]]]:
         with self._transport.connect() as connection:
             with self._lock:
                 if self._closed.is_set():
@@ -74,6 +62,9 @@ class EventStream:
                         name, _, data = frame.partition(b"\ndata: ")
                         if name.startswith(b"event: "):
                             yield name.removeprefix(b"event: ").decode(), json.loads(data)
+                raise ConnectionError("the daemon is stopping")
+            except OSError as error:
+                raise self._transport.lost(error) from None
             finally:
                 with self._lock:
                     self._connection = None

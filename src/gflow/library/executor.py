@@ -17,7 +17,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, Unpack
 
 from gflow.client.submitting import submit_or_start
-from gflow.client.transport import ConnectionLost, NoDaemon
+from gflow.client.transport import ConnectionLost, NoDaemon, is_outage, retried
 from gflow.config.paths import cache_dir
 from gflow.library.client import for_one_submission, wire_client
 from gflow.library.collector import Collector
@@ -31,12 +31,11 @@ from gflow.model.limits import MAX_NAME_BYTES
 from gflow.model.text.encoding import to_wire
 
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _RESTART_PATIENCE_SECS = 30
-_LOOK_EVERY_SECS = 0.1
 
 _collectors: weakref.WeakSet[Collector] = weakref.WeakSet()
 _exiting = threading.Event()
@@ -52,8 +51,10 @@ class Executor(concurrent.futures.Executor):
     def __init__(self, *, config: Path | None = None, scratch: Path | None = None, **options: Unpack[JobOptions]):
         if options.get("conda_env") is not None:
             raise Invalid("conda_env: an Executor's jobs run in the caller's interpreter; start it in that environment")
+        if options.get("snapshot"):
+            raise Invalid("snapshot: an Executor's jobs import from the caller's sys.path; use gflow.Client")
         self._request = CheckedOptions(options)
-        self._group = {} if options.get("max_concurrent") is None else {"group_id": str(uuid.uuid4())}
+        self._group: wire.JobRequest = {} if options.get("max_concurrent") is None else {"group_id": str(uuid.uuid4())}
         self._scratch = os.path.abspath(cache_dir() if scratch is None else scratch)
         self._wire = wire_client(config)
         self._collector = Collector(self._wire)
@@ -143,10 +144,12 @@ class Executor(concurrent.futures.Executor):
         self._check_open()
         if not callable(fn):
             raise TypeError(f"{fn!r} is not callable; to run a command, use gflow.Client")
-        job = {"run_name": _name_of(fn)} | self._request.job() | self._group
+        job: wire.JobRequest = {"run_name": _name_of(fn), **self._request.job(), **self._group}
         payloads = Payloads(self._scratch, fn, chunks)
         try:
-            tasks = [{"task_id": at, "command": command_text(payloads.command(at))} for at in range(len(chunks))]
+            tasks: list[wire.TaskRequest] = [
+                {"task_id": at, "command": command_text(payloads.command(at))} for at in range(len(chunks))
+            ]
             with self._submitting:
                 self._check_open()
                 reply = self._send(job, tasks, payloads)
@@ -162,25 +165,33 @@ class Executor(concurrent.futures.Executor):
         warn(reply["warnings"])
         return futures
 
-    def _send(self, job: Json, tasks: list[Json], payloads: Payloads) -> Json:
+    def _send(self, job: wire.JobRequest, tasks: list[wire.TaskRequest], payloads: Payloads) -> wire.Submitted:
         """A daemon that has answered before is probably restarting. If it died without a reply, the next one knows."""
         began, deadline = time.time(), time.monotonic() + _RESTART_PATIENCE_SECS * self._has_submitted
-        lost: ConnectionLost | None = None
-        while True:
-            try:
-                recent = self._wire.jobs(created_after=int(began) - 1) if lost else []
-                if accepted := [form for form in recent if payloads.is_named_in(form["command"] or "")]:
-                    return {"jobs": accepted[: len(tasks)], "warnings": []}  # any later ones are retries
-                return submit_or_start(self._wire, job, tasks, self._request.environment())
-            except (NoDaemon, ConnectionLost) as error:
-                lost = lost or (error if isinstance(error, ConnectionLost) else None)
-                # Across a network, the daemon may live and still be at work on the request.
-                if time.monotonic() >= deadline or (lost and not self._wire.transport.is_local):
-                    raise lost or error from None
-            time.sleep(_LOOK_EVERY_SECS)
+        lost: list[Exception] = []
+
+        def send() -> wire.Submitted:
+            recent = self._wire.jobs(created_after=int(began) - 1) if lost else []
+            if accepted := [form for form in recent if payloads.is_named_in(form["command"] or "")]:
+                return {
+                    "jobs": list(accepted[: len(tasks)]),
+                    "group_id": None,
+                    "warnings": [],
+                }  # later ones are retries
+            return submit_or_start(self._wire, job, tasks, self._request.environment())
+
+        def tries_again(error: Exception) -> bool:
+            lost.extend([error] if isinstance(error, ConnectionLost) else [])
+            # Across a network, the daemon may live and still be at work on the request.
+            return is_outage(error) and time.monotonic() < deadline and (self._wire.transport.is_local or not lost)
+
+        try:
+            return retried(send, tries_again)
+        except (NoDaemon, ConnectionLost) as error:
+            raise (lost[0] if lost else error) from None
 
 
-def _name_of(fn: object) -> object:
+def _name_of(fn: object) -> wire.Text:
     named = getattr(fn, "func", fn)  # of a partial
     return to_wire(str(getattr(named, "__name__", type(named).__name__)).strip("<>")[: MAX_NAME_BYTES // 4])
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from gflow.client.client import seconds_of
+from gflow.model.options import seconds_of
 from gflow.model.states import ENDED, State
 
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,17 +96,17 @@ class Job:
 _Part = TypeVar("_Part", Usage, Remote)
 
 
-def _part(kind: type[_Part], form: Json | None) -> _Part | None:
+def _part(kind: type[_Part], form: Mapping[str, Any] | None) -> _Part | None:
     """A newer daemon may send more keys than we know."""
-    values: Json = {each.name: (form or {}).get(each.name) for each in fields(kind)}
+    values: dict[str, Any] = {each.name: (form or {}).get(each.name) for each in fields(kind)}
     return None if form is None else kind(**values)
 
 
-def _instant(value: Json) -> datetime:
+def _instant(value: wire.Time) -> datetime:
     return datetime.fromtimestamp(seconds_of(value), UTC)
 
 
-def job_from(form: Json) -> Job:
+def job_from(form: wire.JobForm) -> Job:
     return Job(
         id=form["id"],
         name=form["name"],

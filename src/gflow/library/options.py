@@ -1,29 +1,29 @@
-"""Keyword options, named as gbatch's are, and their wire form."""
+"""The job options of `model/options.py` as keywords. The two classes repeat their names for type checkers alone."""
 
 from __future__ import annotations
 
 import operator
 import os
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from math import ceil
 from time import time as now
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
-from gflow.client import job_values
-from gflow.client.client import wire_duration, wire_time
+from gflow.client.submitting import job_patch, job_request, working_directory
 from gflow.library.job import Job
+from gflow.model import options as table
 from gflow.model.errors import Invalid
 from gflow.model.limits import MAX_ID
-from gflow.model.notifications import ENDINGS, JOB_EVENTS, is_address
+from gflow.model.options import OPTIONS, UPDATABLE, Kind
 from gflow.model.text.encoding import to_wire
 from gflow.model.text.parameters import NAME_RULE, is_name, refuse_case_twins
-from gflow.model.text.times import parse_start
-from gflow.model.text.units import parse_duration, parse_gpus, parse_memory, parse_seconds
+from gflow.model.text.units import parse_duration, parse_seconds
+from gflow.model.text.values import parse_dependencies, parse_name
 
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 Path: TypeAlias = str | os.PathLike[str]
 Command: TypeAlias = str | Sequence[Path | int | float]
@@ -34,6 +34,7 @@ class JobChanges(TypedDict, total=False):
     """The options that can be changed while a job waits."""
 
     gpus: int | str | None
+    gpu_model: str | None
     cpus: int | None
     gpu_memory: int | str | None
     memory: int | str | None
@@ -48,6 +49,8 @@ class JobChanges(TypedDict, total=False):
     preemptible: bool | None
     requeue: bool | None
     cluster: str | None
+    notify_email: str | Iterable[str] | None
+    notify_on: str | Iterable[str] | None
 
 
 class JobOptions(JobChanges, total=False):
@@ -68,8 +71,8 @@ class JobOptions(JobChanges, total=False):
     env: Mapping[str, str | None] | None
     nodes: int | None
     export: str | Iterable[str] | None
-    notify_email: str | Iterable[str] | None
-    notify_on: str | Iterable[str] | None
+    snapshot: bool | None
+    auto_close: bool | None
 
 
 def whole(value: Any, highest: int = MAX_ID) -> int:
@@ -91,7 +94,7 @@ def _text(value: object) -> str:
 
 
 def _name(value: object) -> str:
-    return job_values.plain_text(_text(value))
+    return parse_name(_text(value))
 
 
 def _flag(value: object) -> bool:
@@ -115,39 +118,20 @@ def _seconds(value: object) -> int:
     return parse_seconds(str(ceil(seconds)), "duration")
 
 
-def _time_limit(value: object) -> Json:
+def _time_limit(value: object) -> int:
     if not isinstance(value, str | timedelta):  # gbatch would read minutes, and a Python programmer seconds
         raise Invalid(f"{value!r} has no unit; give text such as '90s' or '2h', or a timedelta")
-    return wire_duration(parse_duration(value) if isinstance(value, str) else _seconds(value))
+    return parse_duration(value) if isinstance(value, str) else _seconds(value)
 
 
-def _memory(value: object) -> int:
-    return parse_memory(value if isinstance(value, str) else str(whole(value)))
-
-
-def _begin(value: object) -> Json:
+def _instant(value: object) -> float:
     if isinstance(value, datetime):
-        return wire_time(max(value.timestamp(), 0))
+        return max(value.timestamp(), 0)
     if isinstance(value, timedelta):
-        return wire_time(now() + _seconds(value))
+        return now() + _seconds(value)
     if not isinstance(value, str):
         raise Invalid(f"{value!r} is not a time; give a datetime, a timedelta, or text such as '18:00'")
-    return wire_time(parse_start(value, now()))
-
-
-def _choices(value: object, known: Sequence[str], what: str) -> list[str]:
-    words = dict.fromkeys(word.lower() for word in names(value))
-    if unknown := words.keys() - known:
-        raise Invalid(f"Unknown {what} {min(unknown)!r}; use {', '.join(known)}")
-    return list(words)
-
-
-def _addresses(value: object) -> list[str]:
-    addresses = dict.fromkeys(names(value))
-    for address in addresses:
-        if not is_address(address):
-            raise Invalid(f"{address!r} is not an address, such as name@example.org")
-    return list(addresses)
+    return table.parse_begin(value)
 
 
 def references(jobs: object) -> list[int | str]:
@@ -161,7 +145,7 @@ def references(jobs: object) -> list[int | str]:
 
 
 def _dependencies(value: object) -> list[str]:
-    return [word for reference in references(value) for word in job_values.dependency_list(str(reference))]
+    return [word for reference in references(value) for word in parse_dependencies(str(reference))]
 
 
 def _variables(value: object) -> dict[bytes, bytes | None]:
@@ -175,89 +159,61 @@ def _variables(value: object) -> dict[bytes, bytes | None]:
     return {os.fsencode(name): None if text is None else os.fsencode(text) for name, text in value.items()}
 
 
-def _exports(value: object) -> list[str]:
-    if not all(map(is_name, exported := names(value))):
-        raise Invalid("List only the names of variables, and give their values in env")
-    return exported
-
-
-def _gpus(value: object) -> Json:
-    count, model = parse_gpus(value) if isinstance(value, str) else (whole(value), None)
-    return {"gpus": count, **({"gpu_model": None if model == "any" else model} if model else {})}
-
-
-# An option's field on the wire, and what makes its value. Without a field, the function gives several.
-_OPTIONS: dict[str, tuple[str | None, Callable[[object], Any]]] = {
-    "gpus": (None, _gpus),
-    "cpus": ("cpus", whole),
-    "shared": ("gpu_sharing_mode", lambda value: "Shared" if _flag(value) else "Exclusive"),
-    "gpu_memory": ("gpu_memory_limit_mb", _memory),
-    "memory": ("memory_limit_mb", _memory),
-    "time": ("time_limit", _time_limit),
-    "grace": ("grace_secs", _seconds),
-    "signal": ("warning_signal", lambda v: job_values.warning_signal(v if isinstance(v, str) else str(whole(v)))),
-    "name": ("run_name", lambda value: to_wire(_text(value))),
-    "project": ("project", _name),
-    "conda_env": ("conda_env", _name),
-    "priority": ("priority", lambda value: whole(value, 255)),
-    "begin": ("scheduled_at", _begin),
-    "depends_on": (None, lambda value: {"dependencies": _dependencies(value), "dependency_mode": "All"}),
-    "depends_on_any": (None, lambda value: {"dependencies": _dependencies(value), "dependency_mode": "Any"}),
-    "auto_cancel": ("auto_cancel_on_dependency_failure", _flag),
-    "max_concurrent": ("max_concurrent", whole),
-    "max_retries": ("max_retries", whole),
-    "retry_on": ("retry_on", lambda value: _choices(value, ("failure", "timeout"), "cause")),
-    "retry_delay": ("retry_delay_secs", _seconds),
-    "preemptible": ("preemptible", _flag),
-    "requeue": ("requeue", _flag),
-    "hold": ("hold", _flag),
-    "output": ("output", lambda value: to_wire(_text(value))),
-    "error": ("error_output", lambda value: to_wire(_text(value))),
-    "cluster": ("cluster", _name),
-    "nodes": ("nodes", whole),
-    "export": ("export", _exports),
-    # `CheckedOptions` takes these out again.
-    "notify_email": ("emails", _addresses),
-    "notify_on": ("events", lambda value: _choices(value, JOB_EVENTS, "event")),
-    "cwd": ("cwd", _text),
-    "env": ("env", _variables),
+# The keywords that are no job option, since a command has them from its shell.
+_OWN: dict[str, Callable[[object], object]] = {"cwd": _text, "env": _variables}
+# The kinds for which Python has types of its own.
+_READERS: dict[Kind, Callable[[object], object]] = {
+    table.TIME_LIMIT: _time_limit,
+    table.SECONDS: _seconds,
+    table.INSTANT: _instant,
+    table.DEPENDENCIES: _dependencies,
 }
-_CLEARABLE = ("gpu_memory", "memory", "time", "conda_env", "max_concurrent", "max_retries", "cluster")
 
 
-def _fields(options: Mapping[str, object], known: frozenset[str]) -> Json:
-    fields: Json = {}
-    for name, value in options.items():
+def _value(kind: Kind, given: object) -> object:
+    """Text is read as on the command line."""
+    if kind in _READERS:
+        return _READERS[kind](given)
+    if kind.is_switch:
+        return _flag(given)
+    if kind.parse is None:
+        return whole(given, kind.bounds[1] if kind.bounds else MAX_ID)
+    if kind.is_list:
+        return [item for word in names(given) for item in kind.parse(word)]
+    is_number = not isinstance(given, str) and (kind.bounds or kind is table.SIGNAL)
+    return kind.parse(str(whole(given)) if is_number else _text(given))
+
+
+def _values(options: Mapping[str, object], known: Collection[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, given in options.items():
         if name not in known:
             from difflib import get_close_matches
 
             choices = get_close_matches(name, known, 1, 0.55) or sorted(known)
             raise TypeError(f"There is no option {name!r} here; use {', '.join(choices)}")
-        if value is not None:
-            field, convert = _OPTIONS[name]
-            try:
-                fields |= convert(value) if field is None else {field: convert(value)}
-            except Invalid as error:
-                raise Invalid(f"{name}: {error}") from None
-    if options.get("depends_on") is not None and options.get("depends_on_any") is not None:
+        try:
+            if given is not None:
+                values[name] = _OWN[name](given) if name in _OWN else _value(OPTIONS[name].kind, given)
+        except Invalid as error:
+            raise Invalid(f"{name}: {error}") from None
+    if "depends_on" in values and "depends_on_any" in values:
         raise Invalid("depends_on and depends_on_any exclude each other; give one of them")
-    return fields
+    if values.get("notify_on") and not values.get("notify_email"):
+        raise Invalid("notify_on: without notify_email no mail is sent; add that")
+    return values
 
 
-def changes_of(changes: Mapping[str, object]) -> Json:
+def changes_of(changes: Mapping[str, object]) -> wire.Patch:
     """Here None removes a limit, or the dependencies."""
-    fields = _fields(changes, JobChanges.__optional_keys__)
-    for name in (name for name, value in changes.items() if value is None):
-        if name.startswith("depends_on"):
-            fields.setdefault("dependencies", [])
-        elif name in _CLEARABLE:
-            fields[_OPTIONS[name][0] or name] = None
-        else:
+    values, cleared = _values(changes, UPDATABLE), [name for name, value in changes.items() if value is None]
+    for name in cleared:
+        if not (OPTIONS[name].clear or OPTIONS[name].kind is table.DEPENDENCIES):
             raise Invalid(f"{name} cannot be removed; give it a value, or leave it out")
-    return fields
+    return job_patch({}, cleared) | job_patch(values, [])
 
 
-def command_text(command: object) -> object:
+def command_text(command: object) -> wire.Text:
     """On the wire every command is shell text."""
     if isinstance(command, str):
         text = _text(command)
@@ -270,7 +226,7 @@ def command_text(command: object) -> object:
     return to_wire(text)
 
 
-def parameters_of(values: object) -> Json:
+def parameters_of(values: object) -> dict[str, wire.Text]:
     if not isinstance(values, Mapping):
         raise Invalid(f"{values!r} is not a mapping of parameters, such as {{'lr': 0.1}}")
     for name in values:
@@ -281,38 +237,24 @@ def parameters_of(values: object) -> Json:
 
 
 class CheckedOptions:
-    """Checked options. The directory and the environment are the caller's at each submission."""
+    """The directory and the environment are the caller's at each submission."""
 
     def __init__(self, options: Mapping[str, object]) -> None:
-        self._fields = _fields(options, JobOptions.__optional_keys__)
-        self._cwd: str | None = self._fields.pop("cwd", None)
-        self._env: dict[bytes, bytes | None] = self._fields.pop("env", {})
-        emails, events = self._fields.pop("emails", None), self._fields.pop("events", None)
-        if emails:
-            self._fields["notifications"] = {"emails": emails, "events": events or list(ENDINGS)}
-        elif events:
-            raise Invalid("notify_on: without notify_email no mail is sent; add that")
-        if options.get("shared") and not self._fields.get("gpu_memory_limit_mb"):
+        self.values = _values(options, [*OPTIONS, *_OWN])
+        if self.values.get("shared") and not self.values.get("gpu_memory"):
             raise Invalid("Shared jobs must set a GPU memory limit; add gpu_memory, such as gpu_memory='8G'")
 
-    def job(self) -> Json:
-        directory = self._cwd or ""
+    def directory(self) -> str:
+        directory: str = self.values.get("cwd", "")
         if not os.path.isabs(directory):
-            directory = os.path.join(job_values.working_directory(), directory).rstrip("/") or "/"
-        if not os.path.isdir(directory) and "cluster" not in self._fields:
+            directory = os.path.join(working_directory(), directory).rstrip("/") or "/"
+        if not os.path.isdir(directory) and "cluster" not in self.values:
             raise Invalid(f"cwd: there is no directory {directory!r}")
-        defaults = {"run_dir": to_wire(directory), "umask": _umask(), "auto_cancel_on_dependency_failure": True}
-        return defaults | self._fields
+        return directory
+
+    def job(self) -> wire.JobRequest:
+        return job_request(self.values, self.directory())
 
     def environment(self) -> dict[bytes, bytes]:
-        return {name: value for name, value in {**os.environb, **self._env}.items() if value is not None}
-
-
-def _umask() -> int:
-    """Setting it to learn it would touch the files that other threads are making, so that comes last."""
-    try:
-        with open("/proc/self/status", "rb") as status:
-            return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
-    except (OSError, StopIteration):
-        os.umask(umask := os.umask(0o077))
-        return umask
+        merged = {**os.environb, **self.values.get("env", {})}
+        return {name: value for name, value in merged.items() if value is not None}

@@ -5,8 +5,8 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gflow.client.client import seconds_of
-from gflow.mcp.tool import Json
+from gflow.client import wire
+from gflow.model.options import seconds_of
 from gflow.model.states import State
 from gflow.model.text.units import format_memory, format_span
 
@@ -94,7 +94,7 @@ def _in_log(lines: Sequence[str]) -> Cause | None:
     return None
 
 
-def _in_record(job: Json) -> Cause | None:
+def _in_record(job: wire.JobForm) -> Cause | None:
     detail, reason = job["detail"] or "", job["reason"]
     if job["state"] == State.TIMEOUT:
         limit = f" than {format_span(seconds_of(job['time_limit']))}" if job["time_limit"] else ""
@@ -110,7 +110,7 @@ def _in_record(job: Json) -> Cause | None:
     return None
 
 
-def _in_status(job: Json) -> Cause:
+def _in_status(job: wire.JobForm) -> Cause:
     detail, code = job["detail"] or "", job["exit_code"] or 0
     ended_by = job["signal"] or code - 128  # as a shell reports its child's signal
     if code == 127:
@@ -125,6 +125,6 @@ def _in_status(job: Json) -> Cause:
     return Cause("unknown", detail, ["No common cause was recognised; read more with get_job_log."])
 
 
-def cause_of(job: Json, lines: Sequence[str]) -> Cause:
+def cause_of(job: wire.JobForm, lines: Sequence[str]) -> Cause:
     """For a job that has ended without success."""
     return _in_record(job) or _in_log(lines) or _in_status(job)

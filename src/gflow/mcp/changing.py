@@ -1,34 +1,16 @@
 """Tools that change a job that exists."""
 
+from gflow.client import wire
 from gflow.client.client import ApiClient
-from gflow.mcp.job_arguments import WorkArguments
+from gflow.mcp.job_arguments import ChangeOptions, WorkArguments, option_changes
 from gflow.mcp.tool import Effect, Json, OneJob, Reply, Tools
-from gflow.model.errors import Conflict, Invalid
-from gflow.model.states import WAITING, State
-from gflow.model.text.encoding import to_wire
+from gflow.model.errors import Conflict, Forbidden, Invalid
 
 tools = Tools()
 
-_CLEARS = {
-    "clear_conda_env": "conda_env",
-    "clear_time_limit": "time_limit",
-    "clear_memory_limit": "memory_limit_mb",
-    "clear_gpu_memory_limit": "gpu_memory_limit_mb",
-    "clear_dependency_mode": "dependency_mode",
-    "clear_max_concurrent": "max_concurrent",
-    "clear_max_retries": "max_retries",
-}
-_LEFT_TO_THE_DAEMON = "the daemon checks rights, dependencies, limits and the machine's size only at the update"
 
-
-class UpdateArguments(WorkArguments, OneJob):
-    clear_conda_env: bool | None = None
-    clear_time_limit: bool | None = None
-    clear_memory_limit: bool | None = None
-    clear_gpu_memory_limit: bool | None = None
+class UpdateArguments(WorkArguments, ChangeOptions, OneJob):
     clear_dependency_mode: bool | None = None
-    clear_max_concurrent: bool | None = None
-    clear_max_retries: bool | None = None
 
 
 class UpdatePreview(Reply):
@@ -39,7 +21,7 @@ class UpdatePreview(Reply):
     after: Json | None = None
     updated_fields: list[str] = []
     error: str | None = None
-    warnings: list[str] = [_LEFT_TO_THE_DAEMON]
+    warnings: list[str] = []
 
 
 class UpdateReply(Reply):
@@ -65,30 +47,15 @@ class Released(Reply):
     released: bool = True
 
 
-def _patch(client: ApiClient, wanted: UpdateArguments, job: Json) -> Json:
-    patch = wanted.work_fields(job["run_dir"], client.transport.is_local)
-    for switch, field in _CLEARS.items():
-        if getattr(wanted, switch):
-            if field in patch:
-                raise Invalid(f"{field} is both set and cleared; drop {switch} or the value")
-            patch[field] = None
+def _patch(client: ApiClient, wanted: UpdateArguments, job: wire.JobForm) -> wire.Patch:
+    patch: wire.Patch = option_changes(wanted) | wanted.work_fields(job["run_dir"], client.transport.is_local)
+    if wanted.clear_dependency_mode:
+        if wanted.dependency_mode is not None:
+            raise Invalid("dependency_mode is both set and cleared; drop clear_dependency_mode or the value")
+        patch["dependency_mode"] = None
     if not patch:
         raise Invalid("No change was given; name at least one field")
     return patch
-
-
-def _patched(job: Json, patch: Json) -> Json:
-    after = job | patch
-    after["max_retries"] = after["max_retries"] or 0
-    if "command" in patch:
-        after |= {"script": None, "arguments": []}
-    if (ids := patch.get("depends_on_ids")) is not None:
-        after |= {"depends_on": ids[0] if len(ids) == 1 else None, "dependencies": list(map(str, ids))}
-    if after["dependency_mode"] != "Any":
-        after["dependency_mode"] = "All" if after["dependencies"] else None
-    if not after.get("notifications", {}).get("emails"):
-        after.pop("notifications", None)
-    return after
 
 
 @tools.add("Preview a change to a job")
@@ -96,24 +63,22 @@ def preview_update_job(client: ApiClient, wanted: UpdateArguments) -> UpdatePrev
     """Shows a job before and after update_job with this input. Changes nothing."""
     job = client.job(str(wanted.job_id))
     try:
-        patch = _patch(client, wanted, job)
-        if job["state"] not in WAITING and (job["state"], list(patch)) != (State.RUNNING, ["time_limit"]):
-            raise Conflict(f"Job {job['id']} is {job['state']}; only a waiting job, or a time limit, can change")
-    except (Invalid, Conflict) as error:
+        reply = client.patch(job["id"], _patch(client, wanted, job), dry_run=True)
+    except (Invalid, Conflict, Forbidden) as error:
         return UpdatePreview(ok=False, job_id=job["id"], before=job, error=str(error))
-    return UpdatePreview(ok=True, job_id=job["id"], before=job, after=_patched(job, patch), updated_fields=list(patch))
+    fields, warnings = reply["updated_fields"], reply["warnings"]
+    return UpdatePreview(
+        ok=True, job_id=job["id"], before=job, after=reply["job"], updated_fields=fields, warnings=warnings
+    )
 
 
 @tools.add("Change a job", Effect.DESTROYS)
 def update_job(client: ApiClient, wanted: UpdateArguments) -> UpdateReply:
     """Replaces fields of a queued or held job, or the time limit of a running one. Preview first."""
-    patch = _patch(client, wanted, client.job(str(wanted.job_id)))
-    if "script" in patch:
-        patch["script"] = to_wire(patch["script"])
-    return UpdateReply(**client.call("PATCH", f"/jobs/{wanted.job_id}", patch))
+    return UpdateReply(**client.patch(wanted.job_id, _patch(client, wanted, client.job(str(wanted.job_id)))))
 
 
-def _act(client: ApiClient, verb: str, wanted: OneJob) -> Json:
+def _act(client: ApiClient, verb: str, wanted: OneJob) -> wire.Acted:
     reply = client.act(verb, str(wanted.job_id))
     if reply["refused"]:
         raise Conflict(reply["refused"][0]["error"])

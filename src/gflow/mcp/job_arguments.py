@@ -1,36 +1,87 @@
-"""The arguments that describe a job, and their form on the wire."""
+"""The arguments that describe a job: one for each option of `model/options.py`, and gflow's own few."""
 
 import os
-from typing import Annotated, Literal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, create_model
 
-from gflow.client.client import wire_duration
-from gflow.mcp.tool import Arguments, Count, JobId, Json
+from gflow.client import wire
+from gflow.client.submitting import job_patch
+from gflow.mcp.tool import Arguments, JobId
 from gflow.model.errors import Invalid
-from gflow.model.limits import MAX_DURATION_SECS
-from gflow.model.notifications import check_wishes
+from gflow.model.options import DEPENDENCIES, MEMORY, OPTIONS, SECONDS, TIME_LIMIT, UPDATABLE, Option
+from gflow.model.text.encoding import to_wire
+
+# An argument is named as the option's field on the wire, but for these.
+_NAMES = {
+    "time": "time_limit_secs",
+    "begin": "begin",
+    "shared": "shared",
+    "notify_email": "notify_email",
+    "notify_on": "notify_on",
+}
+_UNITS = {MEMORY: " (in MiB)", SECONDS: " (in seconds)", TIME_LIMIT: " (here in seconds)"}
+_HELP = {"gpus": "GPUs", "memory": "host memory", "time": "time limit"}
 
 
-class ResourceArguments(Arguments):
-    gpus: Count | None = None
-    cpus: Count | None = None
-    """Cores."""
-    conda_env: str | None = None
-    priority: Annotated[int, Field(ge=0, le=255)] | None = None
-    """Higher goes first; 10 is usual."""
-    time_limit_secs: Annotated[int, Field(ge=0, le=MAX_DURATION_SECS)] | None = None
-    memory_limit_mb: Count | None = None
-    gpu_memory_limit_mb: Count | None = None
-
-    def resource_fields(self) -> Json:
-        fields = self.model_dump(include=set(ResourceArguments.model_fields), exclude_none=True)
-        if "time_limit_secs" in fields:
-            fields["time_limit"] = wire_duration(fields.pop("time_limit_secs"))
-        return fields
+def _by_argument(options: Iterable[Option]) -> dict[str, Option]:
+    """Dependencies are left out, since gflow's arguments give them as ids."""
+    return {_NAMES.get(each.name, each.field): each for each in options if each.kind is not DEPENDENCIES}
 
 
-class WorkArguments(ResourceArguments):
+def _declared(option: Option) -> tuple[Any, Any]:
+    kind = option.kind
+    plain: Any = bool if kind.is_switch else list[str] if kind.is_list else str
+    checked = Annotated[int, Field(ge=kind.bounds[0], le=kind.bounds[1])] if kind.bounds else plain
+    return checked | None, Field(None, description=_HELP.get(option.name, option.help) + _UNITS.get(kind, ""))
+
+
+_OPTIONS = _by_argument(OPTIONS.values())
+_CLEARS = {
+    f"clear_{each.clear}".replace("-", "_"): each for each in _by_argument(UPDATABLE.values()).values() if each.clear
+}
+
+if TYPE_CHECKING:  # which cannot follow create_model
+
+    class AllOptions(Arguments): ...
+
+    class ChangeOptions(Arguments): ...
+else:
+    AllOptions = create_model(
+        "AllOptions", __base__=Arguments, **{name: _declared(each) for name, each in _OPTIONS.items()}
+    )
+    ChangeOptions = create_model(
+        "ChangeOptions",
+        __base__=Arguments,
+        **{name: _declared(each) for name, each in _OPTIONS.items() if each.can_update},
+        **dict.fromkeys(_CLEARS, (bool | None, None)),
+    )
+
+
+def option_values(wanted: Arguments) -> dict[str, object]:
+    """By option name. Text is read as on the command line."""
+    values: dict[str, object] = {}
+    for name, given in wanted.model_dump(include=set(_OPTIONS), exclude_none=True).items():
+        kind = _OPTIONS[name].kind
+        if kind.parse is not None and kind.is_list:
+            given = [item for word in given for item in (["*"] if word == "*" else kind.parse(word))]  # noqa: PLW2901
+        values[_OPTIONS[name].name] = kind.parse(given) if kind.parse and isinstance(given, str) else given
+    if values.get("notify_on") and not values.get("notify_email"):
+        raise Invalid("notify_on needs notify_email; give an address")
+    return values
+
+
+def option_changes(wanted: Arguments) -> wire.Patch:
+    values = option_values(wanted)
+    cleared = {switch: option for switch, option in _CLEARS.items() if getattr(wanted, switch)}
+    for switch, option in cleared.items():
+        if option.name in values:
+            raise Invalid(f"{option.field} is both set and cleared; drop {switch} or the value")
+    return job_patch(values, [option.name for option in cleared.values()])
+
+
+class WorkArguments(Arguments):
     command: str | None = None
     """Shell text. It may hold {parameter} placeholders."""
     script: str | None = None
@@ -38,31 +89,18 @@ class WorkArguments(ResourceArguments):
     parameters: dict[str, str] | None = None
     depends_on_ids: list[JobId] | None = None
     dependency_mode: Literal["All", "Any"] | None = None
-    auto_cancel_on_dependency_failure: bool | None = None
-    max_concurrent: Count | None = None
-    """How many jobs of the sweep run at once."""
-    max_retries: Count | None = None
-    notify_email: list[str] | None = None
-    notify_on: list[str] | None = None
-    """Default: job_completed, job_failed, job_timeout and job_cancelled."""
 
-    def work_fields(self, directory: str, is_local: bool) -> Json:
-        """Those that were given. A script's path begins at the directory, on the daemon's machine."""
+    def work_fields(self, directory: str, is_local: bool) -> Any:
+        """Those that were given, for a request or a patch. A script's path begins at the directory."""
         if self.command is not None and self.script is not None:
             raise Invalid("command and script exclude each other; give one of them")
         if self.command is not None and not self.command.strip():
             raise Invalid("The command cannot be empty")
-        if self.notify_on and not self.notify_email:
-            raise Invalid("notify_on needs notify_email; give an address")
-        same = WorkArguments.model_fields.keys() - ResourceArguments.model_fields.keys() - {"notify_email", "notify_on"}
-        fields = self.resource_fields() | self.model_dump(include=same, exclude_none=True)
+        fields = self.model_dump(include=set(WorkArguments.model_fields), exclude_none=True)
         if self.script is not None:
-            fields["script"] = path_from(directory, self.script)
-            if is_local and not os.path.isfile(fields["script"]):
-                raise Invalid(f"There is no script {fields['script']!r}; give the path of a file")
-        if self.notify_email is not None:
-            check_wishes(self.notify_email, self.notify_on or ())
-            fields["notifications"] = {"emails": self.notify_email, "events": self.notify_on or []}
+            if is_local and not os.path.isfile(path_from(directory, self.script)):
+                raise Invalid(f"There is no script {path_from(directory, self.script)!r}; give the path of a file")
+            fields["script"] = to_wire(path_from(directory, self.script))
         return fields
 
 

@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from anyio import from_thread
 from pydantic import Field
 
-from gflow.client.client import ApiClient, seconds_of
-from gflow.client.reasons import shown_reason
+from gflow.client import wire
+from gflow.client.client import ApiClient, shown_reason
 from gflow.mcp.bounds import first_that_fit
 from gflow.mcp.tool import Arguments, Count, Json, OneJob, Passed, Reply, Tools
+from gflow.model.options import seconds_of
 
 tools = Tools()
 
@@ -74,11 +75,11 @@ class Waited(Reply):
     first_failure: Json | None
 
 
-def _unix(moment: Json | None) -> int | None:
+def _unix(moment: wire.Time | None) -> int | None:
     return None if moment is None else int(seconds_of(moment))
 
 
-def _summary(job: Json) -> Json:
+def _summary(job: wire.JobForm) -> Json:
     return {
         "id": job["id"],
         "name": job["run_name"],
@@ -88,12 +89,14 @@ def _summary(job: Json) -> Json:
         "gpu_ids": job["gpu_ids"],
         "user": job["submitted_by"],
         "project": job["project"],
-        **{name: _unix(job[f"{name}_at"]) for name in ("submitted", "started", "finished")},
+        "submitted": _unix(job["submitted_at"]),
+        "started": _unix(job["started_at"]),
+        "finished": _unix(job["finished_at"]),
     }
 
 
-def _with_result(job: Json) -> Json:
-    return _summary(job) | {name: job[name] for name in ("exit_code", "signal", "detail")}
+def _with_result(job: wire.JobForm) -> Json:
+    return {**_summary(job), "exit_code": job["exit_code"], "signal": job["signal"], "detail": job["detail"]}
 
 
 @tools.add("List jobs")
@@ -114,17 +117,17 @@ def list_jobs(client: ApiClient, wanted: ListQuery) -> Page:
 @tools.add("Show a job")
 def get_job(client: ApiClient, wanted: OneJob) -> Passed:
     """Everything about one job: its request, state, times, exit_code and signal."""
-    return Passed(**client.job(str(wanted.job_id)))
+    return Passed.model_validate(client.job(str(wanted.job_id)))
 
 
 @tools.add("Explain a job")
 def explain_job(client: ApiClient, wanted: OneJob) -> Explanation:
     """Why a job waits, when it should start and what would help; or how it runs, or how it ended."""
-    why = client.call("GET", f"/jobs/{wanted.job_id}/why")
-    return Explanation(**why | {"estimated_start": _unix(why["estimated_start"])})
+    why = client.why(wanted.job_id)
+    return Explanation.model_validate({**why, "estimated_start": _unix(why["estimated_start"])})
 
 
-def _latest_attempt(client: ApiClient, job_id: int) -> Json:
+def _latest_attempt(client: ApiClient, job_id: int) -> wire.JobForm:
     job = client.job(str(job_id))
     while job["replaced_by"] and (successor := client.job(str(job["replaced_by"])))["retried_from"] == job["id"]:
         job = successor

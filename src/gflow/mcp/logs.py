@@ -4,6 +4,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AliasChoices, Field
 
+from gflow.client import wire
 from gflow.client.client import ApiClient
 from gflow.client.http import target
 from gflow.mcp.tool import OneJob, Reply, Tools
@@ -51,7 +52,7 @@ class Window(NamedTuple):
 def read_window(client: ApiClient, job_id: int, from_start: bool = False) -> Window | None:
     """The first or last megabyte of the log, or None if there is no log."""
     try:
-        file = client.call("GET", f"/jobs/{job_id}/log/content", query={"max_bytes": 1})
+        file: wire.LogContent = client.call("GET", f"/jobs/{job_id}/log/content", query={"max_bytes": 1})
     except NotFound:
         return None
     offset = 0 if from_start else max(0, file["size"] - _WINDOW_BYTES)

@@ -4,8 +4,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from gflow.client.client import ApiClient
-from gflow.client.reasons import shown_reason
+from gflow.client import wire
+from gflow.client.client import ApiClient, shown_reason
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.mcp.tool import Arguments, Json, Passed, Reply, Tools
 from gflow.model.errors import Unavailable
@@ -72,34 +72,36 @@ class Pressure(Reply):
 def get_health(client: ApiClient, wanted: Arguments) -> HealthReply:
     """Whether the daemon answers and can store changes."""
     try:
-        return HealthReply(status=200, ok=True, pid=client.call("GET", "/health")["pid"])
+        health: wire.Health = client.call("GET", "/health")
+        return HealthReply(status=200, ok=True, pid=health["pid"])
     except (NoDaemon, ConnectionLost):
         raise
     except Unavailable:
-        status = client.call("GET", "/status")
+        status = client.status()
         return HealthReply(status=Unavailable.status, ok=False, pid=status["pid"], detail=status["store_fault"])
 
 
 @tools.add("Show the GPUs")
 def get_info(client: ApiClient, wanted: Arguments) -> Passed:
     """Each GPU in `gpus`, with its model, memory, load, whether it is available, and the jobs that hold it."""
-    return Passed(**client.call("GET", "/info"))
+    return Passed.model_validate(client.info())
 
 
 @tools.add("Show usage statistics")
 def get_stats(client: ApiClient, wanted: StatsQuery) -> Passed:
     """Numbers of jobs by state, mean wait and run time, GPU-hours, the success rate and the longest jobs."""
-    return Passed(**client.call("GET", "/stats", query=wanted.model_dump()))
+    stats: wire.Stats = client.call("GET", "/stats", query=wanted.model_dump())
+    return Passed.model_validate(stats)
 
 
 @tools.add("List reservations")
 def list_reservations(client: ApiClient, wanted: Arguments) -> Reservations:
     """GPUs that are set aside for one user, now or later."""
-    reservations = client.call("GET", "/reservations")
-    return Reservations(reservations=reservations, count=len(reservations))
+    reservations: list[wire.ReservationForm] = client.call("GET", "/reservations")
+    return Reservations(reservations=list(reservations), count=len(reservations))
 
 
-def _live_jobs(client: ApiClient) -> Iterator[Json]:
+def _live_jobs(client: ApiClient) -> Iterator[wire.JobForm]:
     cursor = None
     while True:
         page = client.jobs(state=",".join(LIVE), limit=_PAGE, cursor=cursor)
@@ -109,7 +111,7 @@ def _live_jobs(client: ApiClient) -> Iterator[Json]:
         cursor = page[-1]["id"]
 
 
-def _count_in(shares: dict[str, Share], name: str | None, job: Json) -> None:
+def _count_in(shares: dict[str, Share], name: str | None, job: wire.JobForm) -> None:
     if name is None:
         return
     share = shares.get(name) or shares.setdefault(name, Share(name=name))
@@ -128,7 +130,8 @@ def _largest(shares: dict[str, Share]) -> list[Share]:
 @tools.add("Show how busy the queue is")
 def get_queue_pressure(client: ApiClient, wanted: Arguments) -> Pressure:
     """Free GPUs, what runs and waits, why jobs wait, and the users and projects that ask for most."""
-    gpus, reservations = client.call("GET", "/info")["gpus"], client.call("GET", "/reservations")
+    gpus = client.info()["gpus"]
+    reservations: list[wire.ReservationForm] = client.call("GET", "/reservations")
     jobs, asked, reasons = Counter[str](), Counter[str](), Counter[str]()
     users: dict[str, Share] = {}
     projects: dict[str, Share] = {}

@@ -1,42 +1,30 @@
 """Tools that make jobs."""
 
-import copy
 import os
+from collections.abc import Iterator
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gflow.client import wire
 from gflow.client.client import ApiClient
+from gflow.client.submitting import job_request, submit_in_snapshot
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.mcp.bounds import first_that_fit
-from gflow.mcp.job_arguments import ResourceArguments, WorkArguments, path_from
+from gflow.mcp.job_arguments import AllOptions, ChangeOptions, WorkArguments, option_changes, option_values, path_from
 from gflow.mcp.tool import Arguments, Effect, JobId, Json, OneJob, Reply, Tools
-from gflow.model.errors import GflowError, Invalid, TooLarge
+from gflow.model.errors import Conflict, Forbidden, GflowError, Invalid, NotFound, TooLarge
 from gflow.model.limits import MAX_JOBS_PER_BATCH
-from gflow.model.text.encoding import to_wire
 from gflow.model.text.parameters import grid, parse_axes
 from gflow.model.text.templates import fill_command
 
 tools = Tools()
 
-_LEFT_TO_THE_DAEMON = "the daemon checks dependencies, projects, quotas and the machine's size only at submission"
-_DEFAULTS = {"gpus": 0, "priority": 10, "max_retries": 0, "auto_cancel_on_dependency_failure": True}
-_UNSET_FIELDS = (
-    "script", "command", "conda_env", "depends_on", "dependency_mode", "task_id", "gpu_memory_limit_mb", "time_limit",
-    "memory_limit_mb", "redone_from", "retried_from", "group_id", "max_concurrent", "run_name", "project", "gpu_ids",
-    "submitted_at", "started_at", "finished_at", "reason", "scheduled_at",
-)  # fmt: skip
 
-
-class Submission(WorkArguments):
-    run_name: str | None = None
-    project: str | None = None
+class Submission(WorkArguments, AllOptions):
     run_dir: str | None = None
     """Default: this server's directory."""
     submitted_by: str | None = None
     depends_on: JobId | None = None
-    shared: bool | None = None
-    """Share GPUs with other such jobs. Needs gpu_memory_limit_mb."""
-    auto_close_tmux: bool | None = None
     param: list[str] | None = None
     """A sweep, such as ["lr=0.1,0.01", "seed=1:5"]: one job for each combination."""
 
@@ -79,7 +67,7 @@ class SubmitReply(Reply):
     warnings: list[str]
 
 
-class RedoArguments(ResourceArguments, OneJob):
+class RedoArguments(ChangeOptions, OneJob):
     depends_on: JobId | None = None
     clear_deps: bool | None = None
     cascade: bool | None = None
@@ -99,33 +87,31 @@ class RedoReply(JobCopy):
 
 
 class _Plan(NamedTuple):
-    job: Json
-    tasks: list[dict[str, str]]
-    """The parameters of each job."""
+    job: wire.JobRequest
+    tasks: list[wire.TaskRequest]
     error: str | None = None
+    snapshot_of: tuple[str, str | None] | None = None
+    """The directory and the script, if it is to run in a snapshot."""
 
 
 def _plan(client: ApiClient, wanted: Submission) -> _Plan:
     directory, is_local = path_from(".", wanted.run_dir or "."), client.transport.is_local
     if is_local and not os.path.isdir(directory):
         raise Invalid(f"There is no directory {directory!r}; correct run_dir")
-    directory = os.path.abspath(directory)
-    job = _DEFAULTS | wanted.work_fields(directory, is_local)
-    if wanted.command is None and wanted.script is None:
-        raise Invalid("The job has neither a command nor a script; give one")
-    if wanted.shared and wanted.gpu_memory_limit_mb is None:
+    directory, values = os.path.abspath(directory), option_values(wanted)
+    job: wire.JobRequest = job_request(values, directory) | wanted.work_fields(directory, is_local)
+    if values.get("shared") and values.get("gpu_memory") is None:
         raise Invalid("A shared job needs gpu_memory_limit_mb, so that others know what it leaves")
-    job |= wanted.model_dump(include={"run_name", "project", "depends_on"}, exclude_none=True) | {
-        "run_dir": directory,
-        "submitted_by": wanted.submitted_by or client.user,
-        "gpu_sharing_mode": "Shared" if wanted.shared else "Exclusive",
-        "auto_close_tmux": bool(wanted.auto_close_tmux),
-    }
+    job["submitted_by"] = wanted.submitted_by or client.user
+    if wanted.depends_on is not None:
+        job["depends_on"] = wanted.depends_on
     job.pop("parameters", None)
     fixed, axes = wanted.parameters or {}, parse_axes(wanted.param or ())
     if twice := sorted(fixed.keys() & axes.keys()):
         raise Invalid(f"{twice[0]} is both in parameters and in param; keep one")
-    return _Plan(job, grid([fixed], axes, MAX_JOBS_PER_BATCH))
+    tasks: list[wire.TaskRequest] = [{"parameters": {**each}} for each in grid([fixed], axes, MAX_JOBS_PER_BATCH)]
+    script = wanted.script and path_from(directory, wanted.script)
+    return _Plan(job, tasks, snapshot_of=(directory, script) if values.get("snapshot") else None)
 
 
 def _plans(client: ApiClient, wanted: Submissions) -> list[_Plan]:
@@ -142,46 +128,46 @@ def _plans(client: ApiClient, wanted: Submissions) -> list[_Plan]:
     return plans
 
 
-def _previewed(plan: _Plan, parameters: dict[str, str]) -> Json:
-    if plan.error:
-        return {"ok": False, "job": None, "error": plan.error, "warnings": []}
-    job = {"id": 0, "state": "Queued", "depends_on_ids": [], "parameters": parameters, **plan.job}
-    warnings = []
-    if "command" in job:
-        job["filled_command"] = fill_command(job["command"], parameters)
-    if "max_concurrent" in job and len(plan.tasks) == 1:
-        warnings.append("max_concurrent has no effect on one job; give param")
-    return {"ok": True, "job": dict.fromkeys(_UNSET_FIELDS) | job, "error": None, "warnings": warnings}
+def _previewed(client: ApiClient, plan: _Plan) -> Iterator[dict[str, Any]]:
+    """One for each job of which the daemon tells, or one with the fault."""
+    try:
+        if plan.error:
+            raise Invalid(plan.error)
+        reply = client.preview(plan.job, plan.tasks)
+    except (Invalid, Forbidden, NotFound, Conflict) as error:
+        yield {"ok": False, "job": None, "error": str(error), "warnings": []}
+        return
+    if "max_concurrent" in plan.job and len(plan.tasks) == 1:
+        reply["warnings"].append("max_concurrent has no effect on one job; give param")
+    for job in reply["jobs"]:
+        filled = {"filled_command": fill_command(job["command"], job["parameters"])} if job["command"] else {}
+        yield {"ok": True, "job": {**job, "id": 0, **filled}, "error": None, "warnings": reply["warnings"]}
 
 
 @tools.add("Preview a submission")
 def preview_submit_jobs(client: ApiClient, wanted: Submissions) -> Preview:
     """Checks the input of submit_jobs and shows the jobs that it would make, sweeps expanded. Submits nothing."""
-    plans = _plans(client, wanted)
-    expanded = [(index, plan, parameters) for index, plan in enumerate(plans) for parameters in plan.tasks]
-    # If not all fit in the reply, the faults matter most.
-    by_need = sorted(enumerate(expanded), key=lambda entry: entry[1][1].error is None)
-    shown = first_that_fit(
-        {"input_index": index, "expanded_index": position, **_previewed(plan, parameters)}
-        for position, (index, plan, parameters) in by_need
-    )
-    cut = [f"only {len(shown)} of the {len(expanded)} jobs are shown"] if len(shown) < len(expanded) else []
+    plans, entries, count = _plans(client, wanted), list[dict[str, Any]](), 0
+    for index, plan in enumerate(plans):
+        for position, entry in enumerate(_previewed(client, plan), count):
+            entries.append({"input_index": index, "expanded_index": position, **entry})
+        count += len(plan.tasks)
+    shown = first_that_fit(sorted(entries, key=lambda entry: entry["ok"]))  # if not all fit, the faults matter most
     return Preview(
-        valid=not any(plan.error for plan in plans),
+        valid=all(entry["ok"] for entry in entries),
         input_count=len(plans),
-        expanded_count=len(expanded),
-        warnings=[_LEFT_TO_THE_DAEMON, *cut],
+        expanded_count=count,
+        warnings=[f"only {len(shown)} of the {count} jobs are shown"] if len(shown) < count else [],
         jobs=sorted((PreviewedJob(**job) for job in shown), key=lambda job: job.expanded_index),
     )
 
 
-def _send(client: ApiClient, plan: _Plan) -> Json:
+def _send(client: ApiClient, plan: _Plan) -> wire.Submitted:
     if plan.error:
         raise Invalid(plan.error)
-    sender = copy.copy(client)
-    sender.user = plan.job["submitted_by"]
-    job = plan.job | {name: to_wire(plan.job[name]) for name in ("run_dir", "script") if name in plan.job}
-    return sender.submit(job, [{"parameters": parameters} for parameters in plan.tasks], dict(os.environb))
+    if plan.snapshot_of is None:
+        return client.submit(plan.job, plan.tasks, os.environb)
+    return submit_in_snapshot(client, plan.job, plan.tasks, os.environb, *plan.snapshot_of)[0]
 
 
 @tools.add("Submit jobs", Effect.ADDS)
@@ -213,12 +199,12 @@ def redo_job(client: ApiClient, wanted: RedoArguments) -> RedoReply:
     """Queues an ended job again under a new id, with any changes given."""
     if wanted.clear_deps and wanted.depends_on:
         raise Invalid("depends_on and clear_deps exclude each other; give one of them")
-    changes = wanted.resource_fields()
+    changes = option_changes(wanted)
     if wanted.clear_deps or wanted.depends_on:
         changes |= {"depends_on_ids": [wanted.depends_on] if wanted.depends_on else [], "dependency_mode": "All"}
-    reply = client.act("redo", str(wanted.job_id), changes=changes, cascade=bool(wanted.cascade))
+    reply = client.redo(str(wanted.job_id), changes, bool(wanted.cascade))
     named, *cascaded = (
-        JobCopy(original_job_id=job["redone_from"], new_job_id=job["id"], run_name=job["run_name"])
+        JobCopy(original_job_id=job["redone_from"] or 0, new_job_id=job["id"], run_name=job["run_name"])
         for job in reply["jobs"]
     )
     return RedoReply(**dict(named), cascaded_count=len(cascaded), cascaded_jobs=cascaded, warnings=reply["warnings"])

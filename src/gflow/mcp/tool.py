@@ -1,7 +1,7 @@
 """What a tool is: a function from checked arguments to a reply, whose annotations give both schemas."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Annotated, Any, NamedTuple, TypeVar, get_type_hints
 
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from gflow.model.limits import MAX_ID
 
-Json = dict[str, Any]
+Json = Mapping[str, Any]
 Count = Annotated[int, Field(ge=0, le=MAX_ID)]
 JobId = Annotated[int, Field(ge=1, le=MAX_ID)]
 

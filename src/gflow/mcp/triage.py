@@ -2,12 +2,12 @@
 
 import time
 
-from gflow.client.client import ApiClient, exit_status, run_time, seconds_of
-from gflow.client.reasons import shown_reason
+from gflow.client.client import ApiClient, exit_status, run_time, shown_reason
 from gflow.mcp.causes import cause_of
 from gflow.mcp.logs import EndOfLog, read_window, shortened
 from gflow.mcp.tool import Json, Reply, Tools
 from gflow.model.errors import Forbidden
+from gflow.model.options import seconds_of
 from gflow.model.states import LIVE, State
 
 tools = Tools()
@@ -47,12 +47,12 @@ def triage_job(client: ApiClient, wanted: EndOfLog) -> Triage:
     lines = [line for line in window.lines if line] if window else []
     cause = None
     if job["state"] in LIVE:
-        note, hints = "it has not ended", [client.call("GET", f"/jobs/{wanted.job_id}/why")["text"]]
+        note, hints = "it has not ended", [client.why(wanted.job_id)["text"]]
     elif job["state"] == State.FINISHED:
-        note, hints = job["detail"], ["It succeeded, so there is nothing to retry."]
+        note, hints = job["detail"] or "", ["It succeeded, so there is nothing to retry."]
     else:
         cause = cause_of(job, lines)
-        note, hints = job["detail"], cause.hints
+        note, hints = job["detail"] or "", cause.hints
     if job["replaced_by"]:
         hints = [f"Job {job['replaced_by']} has already taken its place; look at that one first.", *hints]
     waited_until = job["started_at"] or job["finished_at"]

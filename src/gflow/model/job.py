@@ -11,11 +11,11 @@ from functools import lru_cache
 from msgspec import Struct
 
 from gflow.model.measures import Measured
+from gflow.model.options import DEFAULT_PRIORITY
 from gflow.model.states import LIVE, State
 from gflow.model.text.encoding import from_bytes, readable, to_bytes
 from gflow.model.text.templates import fill_command
 
-DEFAULT_PRIORITY = 10
 LOCAL = "local"
 REMOTE = "remote"
 ANYWHERE = "auto"

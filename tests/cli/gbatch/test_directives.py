@@ -1,7 +1,6 @@
 import pytest
 
-from gflow.cli.gbatch import directives
-from gflow.cli.gbatch.options import make_parser
+from gflow.cli.gbatch import directives, make_parser
 from gflow.model.errors import Invalid
 
 

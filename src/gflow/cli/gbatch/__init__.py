@@ -11,61 +11,74 @@ from collections.abc import Sequence
 
 from gflow.cli import program
 from gflow.cli.gbatch import directives
-from gflow.cli.gbatch.options import make_parser
 from gflow.cli.gbatch.tasks import TaskValues, tasks_of
 from gflow.cli.gbatch.work import Work, work_of
-from gflow.cli.job_options import job_of
+from gflow.cli.job_options import add_job_options, job_of
 from gflow.cli.parser import Parser
-from gflow.cli.submitting import submit
 from gflow.client.client import ApiClient
-from gflow.client.job_values import working_directory
-from gflow.model.notifications import ENDINGS
+from gflow.client.submitting import submit_in_snapshot, submit_or_start, working_directory
+from gflow.client.transport import NoDaemon
+from gflow.model.errors import GflowError, Unavailable
 from gflow.model.text.encoding import printable, to_wire
 from gflow.model.text.templates import fill_command, fill_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
+    from gflow.client.client import Tasks
+
+_EPILOG = """\
+examples:
+  gbatch --gpus 2 --time 4h python train.py
+  gbatch 'python prepare.py | tee prepare.txt'
+  gbatch --param lr=0.1,0.01 --max-concurrent 2 python train.py --lr '{lr}'
+  gbatch --depends-on sweep:@ evaluate.sh results/
+  gbatch new train           writes train.sh, with directives to fill in
+"""
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        "gbatch",
+        usage="gbatch [OPTIONS] COMMAND [ARGS...] | 'SHELL TEXT' | SCRIPT [ARGS...] | -",
+        description="Queue a job. Put gbatch's options before the command. Everything after it goes to the command.",
+        epilog=_EPILOG,
+    )
+    parser.add_common()
+    add_job_options(parser)
+    add = parser.add_argument_group("many jobs at once").add_argument
+    add("--array", metavar="INDICES", help="one job for each index: 0-9, or 1,5,10-20:2%%4")
+    add("--param", action="append", metavar="NAME=VALUES", help="one for each value: lr=0.1,0.01 or seed=1:5")
+    add("--param-file", metavar="CSV", help="one for each row")
+    add("--commands", metavar="FILE", help="one for each line of a file, or of - for standard input")
+    add("--name-template", metavar="TEXT", help="a name with {parameters} in it")
+    add = parser.add_argument_group("this command").add_argument
+    add("--dry-run", action="store_const", const=True, help="show what would be submitted, and check it")
+    add("--parsable", action="store_const", const=True, help="print only the id of each job")
+    add("--wait", action="store_const", const=True, help="wait for the end, and exit with the job's code")
+    return parser
 
 
 def _picks_its_own_gpus(text: str) -> bool:
     return "CUDA_VISIBLE_DEVICES=" in text and bool(re.search(r"(?m)^[^#\n]*CUDA_VISIBLE_DEVICES=[\"']?\d", text))
 
 
-def _job(options: Namespace, work: Work, is_many: bool) -> Json:
+def _job(options: Namespace, work: Work, is_many: bool) -> wire.JobRequest:
     if options.conda_env is None and work.text is None:
         active = os.environ.get("CONDA_DEFAULT_ENV", "")
         options.conda_env = active if active.isprintable() else None
+    if not is_many:
+        options.max_concurrent = None
     job = job_of(options)
-    extras = {
-        "command": to_wire(work.command) or None,
-        "script": work.path and to_wire(work.path),
-        "script_text": work.text and to_wire(work.text),
-        "arguments": list(map(to_wire, work.arguments)),
-        "output": options.output and to_wire(options.output),
-        "max_concurrent": options.max_concurrent if is_many else None,
-        "max_retries": options.max_retries,
-        "retry_on": options.retry_on,
-        "retry_delay_secs": options.retry_delay,
-        "preemptible": options.preemptible,
-        "requeue": options.requeue,
-        "hold": options.hold,
-        "error_output": options.error and to_wire(options.error),
-        "cluster": options.cluster,
-        "nodes": options.nodes,
-        "export": options.export,
-        "auto_close_tmux": options.auto_close,
-    }
-    if options.notify_email:
-        emails, events = dict.fromkeys(options.notify_email), dict.fromkeys(options.notify_on or ENDINGS)
-        extras["notifications"] = {"emails": list(emails), "events": list(events)}
-    elif options.notify_on:
-        program.warn(["without --notify-email no mail is sent"])
-    if (options.retry_on or options.retry_delay) and not options.max_retries:
-        program.warn(["without --max-retries the job is not retried"])
+    if work.command:
+        job["command"] = to_wire(work.command)
+    if work.path is not None:
+        job["script"] = to_wire(work.path)
+    if work.text is not None:
+        job["script_text"], job["arguments"] = to_wire(work.text), list(map(to_wire, work.arguments))
     if _picks_its_own_gpus(work.text or work.command):
         program.warn(["the job sets CUDA_VISIBLE_DEVICES itself and may take another job's GPU; use --gpus alone"])
-    return job | {name: value for name, value in extras.items() if value is not None}
+    return job
 
 
 def _show_dry_run(options: Namespace, work: Work, tasks: list[TaskValues] | None) -> None:
@@ -82,15 +95,29 @@ def _show_dry_run(options: Namespace, work: Work, tasks: list[TaskValues] | None
         print(f"  [{number}] {printable(what)} (GPUs: {options.gpus[0] if options.gpus else 0}{index})")
 
 
-def _submit(client: ApiClient, options: Namespace, work: Work, job: Json, tasks: list[Json] | None) -> Json:
+def _warn_as_the_daemon_would(client: ApiClient, job: wire.JobRequest, tasks: Tasks) -> None:
+    client.transport.wait_secs = 0
+    try:
+        program.warn(client.preview(job, tasks)["warnings"])
+    except NoDaemon:
+        pass
+    except GflowError as error:
+        program.warn([f"{'this is not checked' if isinstance(error, Unavailable) else 'it would be refused'}: {error}"])
+
+
+def _submit(client: ApiClient, options: Namespace, work: Work, job: wire.JobRequest, tasks: Tasks) -> wire.Submitted:
     if not options.snapshot:
-        return submit(client, job, tasks, dict(os.environb))
-    from gflow.cli.gbatch.in_snapshot import submit_frozen
+        return submit_or_start(client, job, tasks, os.environb)
+    reply, directory = submit_in_snapshot(client, job, tasks, os.environb, working_directory(), work.path)
+    print(
+        f"Snapshot: runs in {printable(directory)}\n"
+        "  New files stay there, except in directories that exist now and that git ignores.",
+        file=sys.stderr,
+    )
+    return reply
 
-    return submit_frozen(client, job, tasks, work.path)
 
-
-def _announce(reply: Json, parsable: bool) -> None:
+def _announce(reply: wire.Submitted, parsable: bool) -> None:
     jobs = reply["jobs"]
     if parsable:
         sys.stdout.write("".join(f"{job['id']}\n" for job in jobs))
@@ -123,11 +150,13 @@ def _run(parser: Parser, words: list[str]) -> int:
     tasks = tasks_of(options, work)
     job = _job(options, work, is_many=tasks is not None)
     client = program.client_for(options)
+    wire_tasks = None if tasks is None else [task.request(options.name_template) for task in tasks]
     if options.dry_run:
         _show_dry_run(options, work, tasks)
+        _warn_as_the_daemon_would(client, job, wire_tasks)
         return 0
-    wire_tasks = None if tasks is None else [task.wire(options.name_template) for task in tasks]
     reply = _submit(client, options, work, job, wire_tasks)
+    program.warn(reply["warnings"])
     _announce(reply, options.parsable)
     if not options.wait:
         return 0

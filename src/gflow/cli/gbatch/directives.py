@@ -1,9 +1,9 @@
 """`# GFLOW` lines: options in a script, which the command line overrules. Without one, `#SBATCH` lines count."""
 
 import re
+import shlex
 from argparse import Namespace
 
-from gflow.cli.job_options import DEPENDENCY_OPTIONS
 from gflow.cli.parser import Parser
 from gflow.model.errors import GflowError, Invalid, TooLarge
 from gflow.model.limits import MAX_DIRECTIVE_BYTES, MAX_DIRECTIVES
@@ -11,13 +11,12 @@ from gflow.model.limits import MAX_DIRECTIVE_BYTES, MAX_DIRECTIVES
 _DIRECTIVE = r"# GFLOW(?:\s+(.*))?"
 _BEFORE_COMMENT = r"""(?:[^'"#\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\S)#)*"""
 _NOT_IN_SCRIPTS = {"-h", "--help", "-V", "--version", "--config", "--commands"}
+DEPENDENCY_OPTIONS = ("depends_on", "depends_on_any")
 # Within each set, what the command line gives replaces all that the script gives.
 _ALTERNATIVES = (DEPENDENCY_OPTIONS, ("name", "name_template"))
 
 
 def _read(parser: Parser, text: str, origin: str) -> Namespace:
-    import shlex
-
     found, count, size = parser.parse_args([]), 0, 0
     for number, line in enumerate(text.split("\n"), 1):
         directive = line.startswith("# GFLOW") and re.fullmatch(_DIRECTIVE, line.rstrip())

@@ -12,6 +12,10 @@ from gflow.model.limits import MAX_FILE_LINES, MAX_JOBS_PER_SUBMISSION, MAX_NAME
 from gflow.model.text.encoding import from_bytes, to_wire
 from gflow.model.text.templates import fill_text, placeholders
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client import wire
+
 _INVISIBLE = r"[\x00-\x08\x0b-\x1f\xa0\u200b\u202f\ufeff]"
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 
@@ -22,8 +26,8 @@ class TaskValues:
     def __init__(self, index: int | None = None, parameters: dict[str, str] | None = None, command: str = "") -> None:
         self.index, self.parameters, self.command = index, parameters or {}, command
 
-    def wire(self, name_template: str | None) -> dict[str, object]:
-        task: dict[str, object] = {} if self.index is None else {"task_id": self.index}
+    def request(self, name_template: str | None) -> wire.TaskRequest:
+        task: wire.TaskRequest = {} if self.index is None else {"task_id": self.index}
         if self.command:
             task["command"] = to_wire(self.command)
         if self.parameters:

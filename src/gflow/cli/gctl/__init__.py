@@ -8,7 +8,7 @@ from importlib import import_module
 
 from gflow.cli import program
 from gflow.cli.parser import Parser, integer
-from gflow.client.job_values import plain_text
+from gflow.model.text.values import parse_name
 
 _Options = Callable[[Parser], None]
 
@@ -96,8 +96,8 @@ def _add_notify_test(parser: Parser) -> None:
 
 
 def _add_new_token(parser: Parser) -> None:
-    parser.add_argument("--user", type=plain_text, help="the account that it acts as (default: yours)")
-    parser.add_argument("--label", type=plain_text, metavar="TEXT", help="what it is for")
+    parser.add_argument("--user", type=parse_name, help="the account that it acts as (default: yours)")
+    parser.add_argument("--label", type=parse_name, metavar="TEXT", help="what it is for")
 
 
 _FAMILIES = {

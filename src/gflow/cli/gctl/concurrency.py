@@ -8,6 +8,11 @@ from gflow.model.errors import Invalid, NotFound
 from gflow.model.text.references import parse_reference
 from gflow.model.text.units import plural
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client import wire
+
+
 _UUID = r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
 
 
@@ -33,7 +38,9 @@ def _group_of(client: ApiClient, text: str) -> tuple[str, str]:
 def set_limit(client: ApiClient, options: Namespace) -> None:
     group, found = _group_of(client, options.group.strip())
     try:
-        reply = client.call("POST", f"/groups/{group}/max-concurrency", {"max_concurrent": options.limit})
+        reply: wire.GroupLimited = client.call(
+            "POST", f"/groups/{group}/max-concurrency", {"max_concurrent": options.limit}
+        )
     except NotFound as error:
         raise NotFound(f"{error}; a limit needs a group with jobs that wait or run") from None
     print(
@@ -43,7 +50,8 @@ def set_limit(client: ApiClient, options: Namespace) -> None:
 
 
 def drain(client: ApiClient, options: Namespace) -> None:
-    running = client.call("POST", "/drain")["running_jobs"]
+    reply: wire.Draining = client.call("POST", "/drain")
+    running = reply["running_jobs"]
     print(f"Draining: no job starts until gctl resume. {plural(running, 'job')} still running.")
 
 

@@ -8,13 +8,19 @@ from gflow.model.errors import Invalid, NotFound
 from gflow.model.text.encoding import printable
 from gflow.model.text.references import parse_indices
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client import wire
+
+
 _CAUTION = "jobs may start on a GPU beside an ignored process; it is ignored until it ends or gflowd restarts"
 
 
 def allow(client: ApiClient, options: Namespace) -> None:
     indices = None if options.gpus.strip().lower() == "all" else parse_indices(options.gpus)
     try:
-        allowed = client.call("POST", "/gpus", {"allowed_indices": indices})["allowed_gpu_indices"]
+        reply: wire.GpusAllowed = client.call("POST", "/gpus", {"allowed_indices": indices})
+        allowed = reply["allowed_gpu_indices"]
     except Invalid as error:
         raise Invalid(f"{error}; ginfo lists the GPUs") from None
     if allowed is None:
@@ -24,7 +30,7 @@ def allow(client: ApiClient, options: Namespace) -> None:
 
 
 def show(client: ApiClient, options: Namespace) -> None:
-    info = client.call("GET", "/info")
+    info = client.info()
     allowed = info["allowed_gpu_indices"]
     for gpu in info["gpus"]:
         cells = [str(gpu["index"]), "available" if gpu["available"] else "in_use"]
@@ -55,7 +61,7 @@ def unignore(client: ApiClient, options: Namespace) -> None:
 
 
 def list_ignored(client: ApiClient, options: Namespace) -> None:
-    processes = client.call("GET", "/gpu-processes")
+    processes: list[wire.GpuProcess] = client.call("GET", "/gpu-processes")
     if not processes:
         print("No ignored GPU processes")
         return

@@ -14,14 +14,15 @@ from gflow.model.text.units import plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from typing import Any
+
+    from gflow.client import wire
 
 
-def _call_patiently(client: ApiClient, path: str, body: Json) -> Json:
+def _call_patiently(client: ApiClient, path: str, body: object) -> Any:
     with client.transport.connect_patiently() as connection:
         connection.socket.settimeout(None)
-        reply: Json = client.transport.call_on(connection, "POST", path, body)
-    return reply
+        return client.transport.call_on(connection, "POST", path, body)
 
 
 def _size(count: int) -> str:
@@ -32,14 +33,14 @@ def backup(client: ApiClient, options: Namespace) -> None:
     if not os.path.basename(options.file):
         raise Invalid(f"{options.file!r} names no file; give one, such as gflow-backup.db")
     path = os.path.join(os.getcwd(), options.file)
-    reply = _call_patiently(client, "/backup", {"path": to_wire(path), "force": options.force})
+    reply: wire.Backup = _call_patiently(client, "/backup", {"path": to_wire(path), "force": options.force})
     print(f"Backed up {plural(reply['jobs'], 'job')} to {printable(options.file)} ({_size(reply['size_bytes'])}).")
     program.warn(reply.get("warnings", ()))
 
 
 def prune(client: ApiClient, options: Namespace) -> None:
     age = parse_length(options.older_than, "age")
-    reply = _call_patiently(client, "/prune", {"older_than_secs": age, "dry_run": options.dry_run})
+    reply: wire.Pruned = _call_patiently(client, "/prune", {"older_than_secs": age, "dry_run": options.dry_run})
     print(
         f"{'Would remove' if options.dry_run else 'Removed'} {plural(reply['jobs'], 'job')},"
         f" {plural(reply['logs'], 'log')} and {plural(reply['snapshots'], 'snapshot')}"

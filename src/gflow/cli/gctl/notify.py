@@ -8,9 +8,13 @@ from gflow.client.client import ApiClient
 from gflow.model.errors import GflowError
 from gflow.model.text.units import plural
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client import wire
+
 
 def test(client: ApiClient, options: Namespace) -> None:
-    trials = client.call("POST", "/notifications/test", {"to": options.to})
+    trials: list[wire.Trial] = client.call("POST", "/notifications/test", {"to": options.to})
     rows = [
         (t["name"], "ok" if t["ok"] else "FAILED", f"{t['seconds']:.2f}s", f"{t['pending']:,}", t["detail"])
         for t in trials

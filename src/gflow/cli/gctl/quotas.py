@@ -11,7 +11,7 @@ from gflow.model.text.encoding import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _LIMITS = ("max_running_jobs", "max_running_gpus", "max_queued_jobs")
 
@@ -54,16 +54,17 @@ def remove(client: ApiClient, options: Namespace) -> None:
     print(f"Removed {scope} quota override{_quoted(name)}")
 
 
-def _row(entry: Json) -> list[str]:
+def _row(entry: wire.QuotaEntry) -> list[str]:
     limits = [str(entry["limits"].get(field, "-")) for field in _LIMITS]
     if entry["scope"].startswith("default_"):
         return [entry["scope"], "*", *limits]
-    used = (entry[field.removeprefix("max_")] for field in _LIMITS)
+    used = entry["running_jobs"], entry["running_gpus"], entry["queued_jobs"]
     return [entry["scope"], printable(entry["name"]), *map("{}/{}".format, used, limits)]
 
 
 def list_all(client: ApiClient, options: Namespace) -> None:
-    rows = [["SCOPE", "NAME", "JOBS", "GPUS", "QUEUED"], *map(_row, client.call("GET", "/quotas")["quotas"])]
+    reply: wire.QuotaList = client.call("GET", "/quotas")
+    rows = [["SCOPE", "NAME", "JOBS", "GPUS", "QUEUED"], *map(_row, reply["quotas"])]
     # gflow's widths, unless a cell needs more.
     name_width = max(16, *(table.width_of(row[1]) for row in rows))
     count_width = max(9, *(len(cell) for row in rows for cell in row[2:]))

@@ -9,15 +9,16 @@ from argparse import Namespace
 from gflow.cli import program, table
 from gflow.cli.gctl import timeline
 from gflow.cli.gctl.clock import Clock, parse_length
-from gflow.client.client import ApiClient, seconds_of, wire_time
+from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid, NotFound
+from gflow.model.options import seconds_of, wire_time
 from gflow.model.text.encoding import printable
 from gflow.model.text.references import parse_indices
 from gflow.model.text.units import plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _STATUSES = ("pending", "active", "completed", "cancelled")
 _WITH_ZONE = "%Y-%m-%d %H:%M:%S %Z"
@@ -27,12 +28,12 @@ def _clock(client: ApiClient, options: Namespace) -> Clock:
     return Clock(client.config.text("timezone") if options.timezone is None else options.timezone, time.time())
 
 
-def _period(reservation: Json) -> tuple[float, float]:
+def _period(reservation: wire.ReservationForm) -> tuple[float, float]:
     start = seconds_of(reservation["start_time"])
     return start, start + seconds_of(reservation["duration"])
 
 
-def _gpus(reservation: Json) -> str:
+def _gpus(reservation: wire.ReservationForm) -> str:
     spec = reservation["gpu_spec"]
     return str(spec["count"]) if "count" in spec else ",".join(map(str, spec["indices"]))
 
@@ -56,7 +57,7 @@ def create(client: ApiClient, options: Namespace) -> None:
         ),
     }
     try:
-        reply = client.call("POST", "/reservations", request)
+        reply: wire.Reserved = client.call("POST", "/reservations", request)
     except Invalid as error:
         if "in the past" not in str(error):
             raise
@@ -65,8 +66,8 @@ def create(client: ApiClient, options: Namespace) -> None:
     program.warn(reply.get("warnings", ()))
 
 
-def _bar(reservation: Json) -> timeline.ChartBar:
-    count, indices = reservation["gpu_spec"].get("count"), reservation["gpu_spec"].get("indices")
+def _bar(reservation: wire.ReservationForm) -> timeline.ChartBar:
+    count, indices = reservation["gpu_spec"].get("count", 0), reservation["gpu_spec"].get("indices")
     gpus = f"GPU{'s' * (len(indices) > 1)} {_gpus(reservation)}" if indices else f"any {plural(count, 'GPU')}"
     label = f"{reservation['id']} {printable(reservation['user'])}"
     return timeline.ChartBar(label, gpus, reservation["status"], *_period(reservation))
@@ -78,7 +79,7 @@ def list_all(client: ApiClient, options: Namespace) -> None:
     clock = _clock(client, options)
     window = timeline.chosen_window(clock, options.range, options.since, options.until)
     query = {"user": options.user, "status": options.status, "active_only": options.active or None}
-    reservations = client.call("GET", "/reservations", query=query)
+    reservations: list[wire.ReservationForm] = client.call("GET", "/reservations", query=query)
     if not reservations:
         print("No reservations found.")
     elif options.timeline or window:
@@ -91,9 +92,9 @@ def list_all(client: ApiClient, options: Namespace) -> None:
         sys.stdout.write(table.render([["ID", "USER", "GPUS", "START", "END", "STATUS"], *rows]))
 
 
-def _call_on_one(client: ApiClient, method: str, reservation_id: int) -> Json:
+def _call_on_one(client: ApiClient, method: str, reservation_id: int) -> wire.ReservationForm:
     try:
-        reply: Json = client.call(method, f"/reservations/{reservation_id}")
+        reply: wire.ReservationForm = client.call(method, f"/reservations/{reservation_id}")
     except (Invalid, NotFound) as error:
         raise Invalid(f"{error}; see gctl reserve list") from None
     return reply
@@ -113,8 +114,8 @@ def get(client: ApiClient, options: Namespace) -> None:
         "Status": reservation["status"],
         "CreatedAt": clock.show(seconds_of(reservation["created_at"]), _WITH_ZONE),
     }
-    if reservation.get("cancelled_at"):
-        details["CancelledAt"] = clock.show(seconds_of(reservation["cancelled_at"]), _WITH_ZONE)
+    if cancelled_at := reservation.get("cancelled_at"):
+        details["CancelledAt"] = clock.show(seconds_of(cancelled_at), _WITH_ZONE)
     print("Reservation Details:", *(f"  {key}={value}" for key, value in details.items()), sep="\n")
 
 

@@ -108,7 +108,8 @@ def _check_has_tokens(client: ApiClient) -> None:
     """So that a working daemon is not stopped for one that would refuse to start."""
     if not sockets.is_loopback(client.config.host):
         with suppress(Unavailable, NotFound):
-            if not client.call("GET", "/tokens"):
+            tokens: list[object] = client.call("GET", "/tokens")
+            if not tokens:
                 raise Invalid(NO_TOKENS.format(host=client.config.host))
 
 
@@ -147,7 +148,7 @@ def reload(options: Namespace) -> int:
 def status(options: Namespace) -> int:
     client = _client(options)
     try:
-        status = client.call("GET", "/status")
+        status = client.status()
     except (NoDaemon, ConnectionLost):
         holder = lock.holder(StateDir())
         print("Status: Not running" if holder is None else "Status: Not Running")

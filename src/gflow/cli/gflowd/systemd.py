@@ -56,7 +56,7 @@ class Manager:
                 config = Config(config_file)
                 config.add("the unit", ["daemon", "port"], holder.port)
                 try:
-                    ApiClient(config).call("GET", "/status")
+                    ApiClient(config).status()
                     return
                 except (NoDaemon, ConnectionLost):
                     pass

@@ -7,64 +7,29 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from gflow.cli import program
-from gflow.cli.job_options import gpu_request, start_time
+from gflow.cli.job_options import add_change_options
 from gflow.cli.parser import Parser, integer
-from gflow.client.job_values import dependency_list, plain_text
+from gflow.model.options import parse_begin
 from gflow.model.states import parse_states
-from gflow.model.text.units import parse_duration, parse_memory
 
 _IDS = "such as 7, 1-3,5, @ or sweep:12"
 
 
-def _add_placement(parser: Parser) -> None:
-    add = parser.add_argument
-    add("-g", "--gpus", type=gpu_request, metavar="N", help="as 2 or a100:2; any:2 drops the model")
-    add("--cpus", type=integer(), metavar="N")
-    add("--cluster", type=plain_text, metavar="NAME", help="or auto, or local")
-    add("-p", "--priority", type=integer(0, 255), metavar="N")
+def _add_changes(parser: Parser) -> None:
+    parser.add_argument("--param", action="append", metavar="NAME=VALUE", help="set one parameter and keep the others")
+    add_change_options(parser)
 
 
 def _add_update_options(parser: Parser) -> None:
-    add = parser.add_argument
-
-    def clearable(*names: str, clear: str, **settings: object) -> None:
-        group = parser.add_mutually_exclusive_group()
-        action = group.add_argument(*names, **settings)  # type: ignore[arg-type]
-        group.add_argument(f"--clear-{clear}", dest="clear", action="append_const", const=action.dest, help="remove it")
-
-    add("-c", "--command", metavar="TEXT", help="shell text")
-    add("-s", "--script", metavar="PATH", help="a script, as it is now")
-    _add_placement(parser)
-    add("--param", action="append", metavar="NAME=VALUE", help="set one parameter and keep the others")
-    clearable("-e", "--conda-env", clear="conda-env", type=plain_text, metavar="ENV")
-    clearable(
-        "-t", "--time-limit", "--time", clear="time-limit", type=parse_duration, metavar="T", help="also while it runs"
-    )
-    clearable("-m", "--memory-limit", "--memory", clear="memory-limit", type=parse_memory, metavar="SIZE")
-    clearable("--gpu-memory", "--max-gpu-mem", clear="gpu-memory-limit", type=parse_memory, metavar="SIZE")
-    clearable("--max-concurrent", clear="max-concurrent", type=integer(), metavar="N", help="for this job only")
-    clearable("--max-retries", clear="max-retries", type=integer(), metavar="N")
-    one_of = parser.add_mutually_exclusive_group().add_argument
-    one_of("-d", "--depends-on", "--depends-on-all", type=dependency_list, metavar="IDS", help="replaces the old ones")
-    one_of("--depends-on-any", type=dependency_list, metavar="IDS")
-    one_of("--clear-deps", action="store_true", help="remove the dependencies")
-    for name, dest in (("auto-cancel-on-dep-failure", "auto_cancel"), ("preemptible", "preemptible")):
-        one_of = parser.add_mutually_exclusive_group().add_argument
-        one_of(f"--{name}", dest=dest, action="store_const", const=True)
-        one_of(f"--no-{name}", dest=dest, action="store_const", const=False)
+    parser.add_argument("-c", "--command", metavar="TEXT", help="shell text")
+    parser.add_argument("-s", "--script", metavar="PATH", help="a script, as it is now")
+    _add_changes(parser)
 
 
 def _add_redo_options(parser: Parser) -> None:
-    add = parser.add_argument
-    _add_placement(parser)
-    add("-d", "--depends-on", type=dependency_list, metavar="ID")
-    add("-t", "--time", dest="time_limit", type=parse_duration, metavar="T")
-    add("-m", "--memory", dest="memory_limit", type=parse_memory, metavar="SIZE")
-    add("--gpu-memory", "--max-gpu-mem", type=parse_memory, metavar="SIZE")
-    add("-e", "--conda-env", type=plain_text, metavar="ENV")
-    add("--clear-deps", action="store_true", help="run without the old dependencies")
-    add("--cascade", action="store_true", help="also redo the jobs that were cancelled because of it")
-    add("--failed", action="store_true", help="only those of the jobs that did not succeed")
+    parser.add_argument("--cascade", action="store_true", help="also redo the jobs that were cancelled because of it")
+    parser.add_argument("--failed", action="store_true", help="only those of the jobs that did not succeed")
+    _add_changes(parser)
 
 
 def _add_log_options(parser: Parser) -> None:
@@ -83,7 +48,7 @@ def _add_close_options(parser: Parser) -> None:
 
 
 def _add_release_options(parser: Parser) -> None:
-    parser.add_argument("--at", type=start_time, metavar="TIME", help="not before now+2h, 18:00 or 2030-01-31")
+    parser.add_argument("--at", type=parse_begin, metavar="TIME", help="not before now+2h, 18:00 or 2030-01-31")
 
 
 def _add_sweep_options(parser: Parser) -> None:

@@ -7,29 +7,17 @@ from argparse import Namespace
 from math import ceil
 
 from gflow.cli import program
-from gflow.client.client import ApiClient, seconds_of, wire_duration
+from gflow.cli.job_options import check_combination
+from gflow.client.client import ApiClient
+from gflow.client.submitting import job_patch
 from gflow.model.errors import Invalid
+from gflow.model.options import seconds_of
 from gflow.model.text.encoding import printable, to_wire
 from gflow.model.text.units import format_duration, format_memory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
-
-# The options of update and redo that are a field as they stand.
-_FIELDS = {
-    "cpus": "cpus",
-    "cluster": "cluster",
-    "conda_env": "conda_env",
-    "priority": "priority",
-    "time_limit": "time_limit",
-    "memory_limit": "memory_limit_mb",
-    "gpu_memory": "gpu_memory_limit_mb",
-    "auto_cancel": "auto_cancel_on_dependency_failure",
-    "max_concurrent": "max_concurrent",
-    "max_retries": "max_retries",
-    "preemptible": "preemptible",
-}
+    from gflow.client import wire
 
 
 def hold(client: ApiClient, options: Namespace) -> int:
@@ -45,22 +33,15 @@ def release(client: ApiClient, options: Namespace) -> int:
     return program.report_action(reply, lambda job_id: f"Job {job_id} released back to queue{when}.")
 
 
-def _changes(options: Namespace) -> Json:
-    given = {name: value for name, value in vars(options).items() if value is not None}
-    changes = {field: given[name] for name, field in _FIELDS.items() if name in given}
-    if "gpus" in given:
-        changes["gpus"], model = given["gpus"]
-        changes |= {"gpu_model": None if model == "any" else model} if model else {}
-    if "time_limit" in changes:
-        changes["time_limit"] = wire_duration(changes["time_limit"])
-    changes |= {_FIELDS[name]: None for name in given.get("clear", ())}
-    if options.clear_deps or "depends_on" in given or "depends_on_any" in given:
-        changes["dependencies"] = [] if options.clear_deps else given.get("depends_on") or given["depends_on_any"]
-        changes["dependency_mode"] = "Any" if "depends_on_any" in given else "All"
+def _changes(options: Namespace) -> wire.Patch:
+    check_combination(options)
+    changes = job_patch(vars(options), options.clear or [])
+    if options.param:
+        changes["parameters"], changes["merge_parameters"] = dict(map(_parameter, options.param)), True
     return changes
 
 
-def _parameter(text: str) -> tuple[str, object]:
+def _parameter(text: str) -> tuple[str, wire.Text]:
     name, equals, value = text.partition("=")
     if not equals or not (name.strip().isidentifier() and name.isascii()):
         raise Invalid(f"Invalid --param {text!r}; use NAME=VALUE")
@@ -75,8 +56,6 @@ def update(client: ApiClient, options: Namespace) -> int:
         if not os.path.isfile(options.script):
             raise Invalid(f"There is no script {options.script!r}; give the path of a file")
         changes["script"] = to_wire(os.path.abspath(options.script))
-    if options.param:
-        changes |= {"parameters": dict(map(_parameter, options.param)), "merge_parameters": True}
     if not changes:
         raise Invalid("No change was given; see gjob update --help for what can be changed")
     reply = client.act("update", options.ids, changes=changes)
@@ -88,7 +67,7 @@ def update(client: ApiClient, options: Namespace) -> int:
     return program.report_action(reply, lambda job_id: f"Job {job_id} updated successfully.\n  UpdatedFields={fields}")
 
 
-def _show_request(job: Json) -> None:
+def _show_request(job: wire.JobForm) -> None:
     lines = {
         "Script": job["script"],
         "Command": None if job["script"] else job["command"],
@@ -105,9 +84,7 @@ def _show_request(job: Json) -> None:
 
 
 def redo(client: ApiClient, options: Namespace) -> int:
-    reply = client.act(
-        "redo", options.ids, changes=_changes(options), cascade=options.cascade, failed_only=options.failed
-    )
+    reply = client.redo(options.ids, _changes(options), options.cascade, options.failed)
     program.warn(reply["warnings"])
     named = [job for job in reply["jobs"] if not job["cascaded"]]
     cascaded = reply["jobs"][len(named) :]

@@ -36,7 +36,7 @@ def attach(client: ApiClient, options: Namespace) -> int:
 
     job = client.job(options.ids)
     name = job["run_name"]
-    has_terminals = client.call("GET", "/status")["executor"] == "tmux"
+    has_terminals = client.status()["executor"] == "tmux"
     if has_terminals and job["state"] in WAITING:
         print(f"Waiting for job {job['id']} to start. Ctrl-C leaves the job as it is.", file=sys.stderr)
         while (job := client.job(str(job["id"])))["state"] in WAITING:

@@ -16,10 +16,15 @@ from gflow.model.text.units import format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from typing import Any
+
+    from gflow.client import wire
+
+    _Task = dict[str, Any]
+    """As `--output json` prints it."""
 
 
-def _tasks(jobs: list[Json], now: float) -> list[Json]:
+def _tasks(jobs: list[wire.JobForm], now: float) -> list[_Task]:
     """Each task's latest job, in the order of submission."""
     by_id = {job["id"]: job for job in jobs}
     successors = {job["replaced_by"] for job in jobs}
@@ -31,7 +36,10 @@ def _tasks(jobs: list[Json], now: float) -> list[Json]:
         seconds = run_time(job, now)
         tasks.append(
             {
-                **{key: job[key] for key in ("id", "task_id", "parameters", "command", "state", "exit_code", "signal")},
+                **{
+                    key: job.get(key)
+                    for key in ("id", "task_id", "parameters", "command", "state", "exit_code", "signal")
+                },
                 "name": job["run_name"],
                 "attempts": tries,
                 "time": "-" if seconds is None else format_duration(seconds),
@@ -41,15 +49,17 @@ def _tasks(jobs: list[Json], now: float) -> list[Json]:
     return tasks
 
 
-def _rows(tasks: list[Json], for_people: bool) -> list[list[str]]:
+def _rows(tasks: list[_Task], for_people: bool) -> list[list[str]]:
     names = list(dict.fromkeys(name for task in tasks for name in task["parameters"]))
     leading = ["id", *(["task_id"] if any(task["task_id"] is not None for task in tasks) else [])]
     trailing = ["state", "exit_code", "time", "attempts"]
     if len({task["command"] for task in tasks}) > 1:
         trailing.append("command")
 
-    def cell(task: Json, key: str) -> str:
-        value = exit_status(task) if key == "exit_code" else task[key]
+    def cell(task: _Task, key: str) -> str:
+        value = (
+            exit_status({"exit_code": task["exit_code"], "signal": task["signal"]}) if key == "exit_code" else task[key]
+        )
         return ("-" if for_people else "") if value is None else str(value)
 
     own = str.upper if for_people else str

@@ -83,7 +83,7 @@ def _render(client: ApiClient, options: Namespace, listing: selection.Listing, s
     if options.output == "table" and screen:
         from gflow.cli.gqueue.gpu_strip import strip
 
-        return strip(client.call("GET", "/info"), *screen) + tables.render(client, options, listing, screen[0])
+        return strip(client.info(), *screen) + tables.render(client, options, listing, screen[0])
     if options.output == "table":
         return tables.render(client, options, listing)
     from gflow.cli.gqueue import documents
@@ -98,7 +98,7 @@ def main(words: Sequence[str] | None = None) -> int:
         options = parser.parse_args(words)
         client = program.client_for(options)
         _warn_of_unknown_names(options)
-        if options.tmux and client.call("GET", "/status")["executor"] != "tmux":
+        if options.tmux and client.status()["executor"] != "tmux":
             program.warn(['--tmux lists jobs with tmux sessions, and jobs get one only with executor.type = "tmux"'])
 
         def frame(screen: tuple[int, int] | None) -> tuple[str, bool]:

@@ -5,31 +5,32 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from gflow.client.client import exit_status, run_time, seconds_of
-from gflow.client.reasons import shown_reason
+from gflow.client.client import exit_status, run_time, shown_reason
+from gflow.model.options import seconds_of
 from gflow.model.states import SHORT, WAITING, State
 from gflow.model.text.units import format_duration, format_memory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from typing import Literal
+
+    from gflow.client import wire
 
 
-def elapsed(job: Json) -> str:
+def elapsed(job: wire.JobForm) -> str:
     seconds = run_time(job, time.time())
     return "-" if seconds is None else format_duration(seconds)
 
 
-def time_limit(job: Json) -> str | None:
+def time_limit(job: wire.JobForm) -> str | None:
     return None if job["time_limit"] is None else format_duration(seconds_of(job["time_limit"]))
 
 
-def _remote(job: Json, key: str) -> str | None:
-    value = (job.get("remote") or {}).get(key)
-    return None if value is None else str(value)
+def _remote(job: wire.JobForm, key: Literal["cluster", "id", "reason"]) -> str | None:
+    return str(value) if (remote := job.get("remote")) and (value := remote[key]) is not None else None
 
 
-def _place(job: Json) -> str:
+def _place(job: wire.JobForm) -> str:
     if job.get("remote") and (cluster := _remote(job, "cluster")):
         where = ":".join(filter(None, [cluster, _remote(job, "id")]))
         words = (_remote(job, "reason") if job["state"] != State.HOLD else None) or shown_reason(job)
@@ -39,20 +40,20 @@ def _place(job: Json) -> str:
     return f"({words})" if (words := shown_reason(job)) else "-"
 
 
-def _start(job: Json) -> str:
+def _start(job: wire.JobForm) -> str:
     moment = job.get("estimated_start") if job["state"] in WAITING else job["started_at"]
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(seconds_of(moment))) if moment else "-"
 
 
-def _exit(job: Json) -> str:
+def _exit(job: wire.JobForm) -> str:
     return "-" if (status := exit_status(job)) is None else str(status)
 
 
-def _usage(key: str, form: Callable[[int], str]) -> Callable[[Json], str]:
-    return lambda job: "-" if (value := (job.get("usage") or {}).get(key)) is None else form(round(value))
+def _usage(key: wire.UsageKey, form: Callable[[int], str]) -> Callable[[wire.JobForm], str]:
+    return lambda job: form(round(value)) if (usage := job.get("usage")) and (value := usage[key]) is not None else "-"
 
 
-CELLS: dict[str, Callable[[Json], str]] = {
+CELLS: dict[str, Callable[[wire.JobForm], str]] = {
     "JOBID": lambda job: str(job["id"]),
     "NAME": lambda job: job["run_name"],
     "ST": lambda job: SHORT[job["state"]],

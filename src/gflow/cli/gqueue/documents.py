@@ -7,13 +7,13 @@ import time
 
 from gflow.cli import table
 from gflow.cli.gqueue import columns
-from gflow.client.client import seconds_of
-from gflow.client.reasons import shown_reason
+from gflow.client.client import shown_reason
+from gflow.model.options import seconds_of
 from gflow.model.states import State
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _CSV_COLUMNS = ("id", "name", "state", "time", "gpus", "user", "submitted_at", "reason")
 
@@ -22,11 +22,11 @@ def _utc(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
-def _instant(value: Json | None) -> str | None:
+def _instant(value: wire.Time | None) -> str | None:
     return f"{_utc(seconds_of(value))}Z" if value else None
 
 
-def _record(job: Json) -> Json:
+def _record(job: wire.JobForm) -> dict[str, object]:
     record = {
         "id": job["id"],
         "name": job["run_name"],
@@ -47,12 +47,12 @@ def _record(job: Json) -> Json:
     return {key: value for key, value in record.items() if value is not None}
 
 
-def _csv_row(record: Json) -> list[str]:
-    cells = {**record, "gpus": f"[{','.join(map(str, record['gpus']))}]"}
+def _csv_row(record: dict[str, object]) -> list[str]:
+    cells = {**record, "gpus": str(record["gpus"]).replace(" ", "")}
     return [str(cells.get(column, "-")) for column in _CSV_COLUMNS]
 
 
-def render(jobs: list[Json], output: str) -> str:
+def render(jobs: list[wire.JobForm], output: str) -> str:
     """JSON and YAML escape all but printable ASCII, so they are safe on a terminal as they are."""
     records = [_record(job) for job in jobs]
     if output == "csv":

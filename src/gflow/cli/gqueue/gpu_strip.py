@@ -9,21 +9,21 @@ from gflow.cli.ginfo import gpu_standing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _BAR, _LONGEST_USER, _GAP = 5, 10, "   "
 _STYLES = {"idle": "32", "allocated": "", "down": "1;31", "warned": "33"}
 _DIM = "2"
 
 
-def _holder(gpu: Json, state: str) -> str:
+def _holder(gpu: wire.GpuForm, state: str) -> str:
     if not (jobs := gpu["jobs"]):
         return "outside" if state == "allocated" else state
     others = f" +{len(jobs) - 1}" if len(jobs) > 1 else ""
     return f"{table.shortened(jobs[0]['user'], _LONGEST_USER)} #{jobs[0]['id']}{others}"
 
 
-def _parts(gpu: Json, state: str) -> list[str]:
+def _parts(gpu: wire.GpuForm, state: str) -> list[str]:
     """Its index, a bar of its load, the load, the memory and the holder."""
     load, used, total = gpu["load_percent"], gpu["memory_used_mb"], gpu["memory_total_mb"]
     filled = min(_BAR, round((load or 0) * _BAR / 100))
@@ -48,7 +48,7 @@ def _lines(parts: Sequence[Sequence[str]], styles: Sequence[str], width: int) ->
     return [f" {_GAP.join(cells[at : at + across])}" for at in range(0, len(cells), across)]
 
 
-def strip(info: Json, width: int, height: int) -> str:
+def strip(info: wire.Info, width: int, height: int) -> str:
     """It says less of each GPU rather than take over a quarter of the screen, and gives way wholly on a tiny one."""
     if "draining" not in info or not info["gpus"]:  # gflow's own daemon has no readings
         return ""

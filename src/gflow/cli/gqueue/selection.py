@@ -8,20 +8,21 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from gflow.cli.gqueue.columns import BRIEF
-from gflow.client.client import ApiClient, seconds_of
+from gflow.client.client import ApiClient
+from gflow.model.options import seconds_of
 from gflow.model.states import ENDED, LIVE, State
 from gflow.model.text.references import format_ids, parse_references, split_list
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 # Counting jobs means fetching them, and `-a -n -5` must not fetch the whole history.
 _MOST_COUNTED = 1000
 _LONGEST_ID_LIST = 4000  # the daemon bounds the length of a URL
 _STATE_ORDER: dict[str, int] = {state: place for place, state in enumerate(State)}
 
-SORT_KEYS: dict[str, Callable[[Json], float | str]] = {
+SORT_KEYS: dict[str, Callable[[wire.JobForm], float | str]] = {
     "id": lambda job: job["id"],
     "state": lambda job: _STATE_ORDER[job["state"]],
     "time": lambda job: seconds_of(job["started_at"]) if job["started_at"] else -1,
@@ -35,7 +36,7 @@ SORT_KEYS: dict[str, Callable[[Json], float | str]] = {
 class Listing:
     """The jobs to show, of `matched` that passed the filters; or of more than that, unless `is_whole`."""
 
-    def __init__(self, jobs: list[Json], matched: int, is_whole: bool) -> None:
+    def __init__(self, jobs: list[wire.JobForm], matched: int, is_whole: bool) -> None:
         self.jobs, self.matched, self.is_whole = jobs, matched, is_whole
 
 
@@ -66,7 +67,7 @@ def _filters(client: ApiClient, options: Namespace) -> dict[str, object]:
     }
 
 
-def _with_sessions(client: ApiClient, filters: dict[str, object]) -> list[Json]:
+def _with_sessions(client: ApiClient, filters: dict[str, object]) -> list[wire.JobForm]:
     from gflow.cli.tmux import session_names
 
     sessions = session_names()

@@ -14,7 +14,7 @@ from gflow.model.text.encoding import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _MARK = "○"
 _MARK_STYLE = "32"
@@ -25,12 +25,12 @@ _GAP = 3
 _FLOORS = dict.fromkeys(("NAME", "NODELIST(REASON)", "USER", "PROJECT", "CLUSTER", "WHY", "WARNINGS"), 8)
 
 
-def _marked(client: ApiClient, options: Namespace, jobs: list[Json]) -> set[int]:
+def _marked(client: ApiClient, options: Namespace, jobs: list[wire.JobForm]) -> set[int]:
     """The jobs that there is something to attach to."""
     started = [job for job in jobs if job["started_at"]]
     if options.tmux:
         return {job["id"] for job in jobs}
-    if not started or client.call("GET", "/status")["executor"] != "tmux":
+    if not started or client.status()["executor"] != "tmux":
         return {job["id"] for job in started if job.get("alive")}
     from gflow.cli.tmux import session_names
 
@@ -42,7 +42,7 @@ class _Layout:
     def __init__(self, fields: Sequence[str], marked: Collection[int], width: int | None) -> None:
         self._fields, self._marked, self._width = fields, marked, width
 
-    def _cell(self, field: str, job: Json | None, label: str | None) -> str:
+    def _cell(self, field: str, job: wire.JobForm | None, label: str | None) -> str:
         if field == "JOBID" and label:
             return label
         if job is None:
@@ -68,7 +68,7 @@ class _Layout:
         gap = max(1, min(_GAP, (width - 1 - sum(widths)) // max(1, gaps)))
         return [list(map(cut, self._fields, row, widths)) for row in rows], gap
 
-    def labelled(self, entries: Iterable[tuple[str | None, Json | None]]) -> str:
+    def labelled(self, entries: Iterable[tuple[str | None, wire.JobForm | None]]) -> str:
         """A label stands in place of the id. An entry with no job is nothing but its label."""
         rows: list[Sequence[str]] = [self._fields]
         rows += [
@@ -82,17 +82,17 @@ class _Layout:
         rows, gap = (rows, _GAP) if self._width is None else self._fitted(rows, self._width)
         return table.render(rows, gap, paint=self._paint if table.use_colour() else None)
 
-    def plain(self, jobs: Iterable[Json]) -> str:
+    def plain(self, jobs: Iterable[wire.JobForm]) -> str:
         jobs = list(jobs)
         return self._drawn([self._fields, *zip(*(self._column(field, jobs) for field in self._fields), strict=True)])
 
-    def _column(self, field: str, jobs: list[Json]) -> Iterable[str]:
+    def _column(self, field: str, jobs: list[wire.JobForm]) -> Iterable[str]:
         if field in CELLS and not (field == "NAME" and self._marked):
             return map(CELLS[field], jobs)
         return (self._cell(field, job, None) for job in jobs)
 
-    def by_state(self, jobs: Iterable[Json]) -> str:
-        groups: dict[str, list[Json]] = {state: [] for state in (State.RUNNING, *WAITING, *ENDED)}
+    def by_state(self, jobs: Iterable[wire.JobForm]) -> str:
+        groups: dict[str, list[wire.JobForm]] = {state: [] for state in (State.RUNNING, *WAITING, *ENDED)}
         for job in jobs:
             groups[job["state"]].append(job)
         return "\n".join(
@@ -109,7 +109,7 @@ def _limit_notice(listing: Listing, limit: int) -> str:
     return f"Showing {'first' if limit > 0 else 'last'} {len(listing.jobs)} of {total} jobs (use -n 0 to show all)\n\n"
 
 
-def _warnings(jobs: Iterable[Json]) -> str:
+def _warnings(jobs: Iterable[wire.JobForm]) -> str:
     lead = table.coloured("Warning:", _WARNING_STYLE) if table.use_colour() else "Warning:"
     lines = [
         f"{lead} job {job['id']}: {printable(text)}\n"

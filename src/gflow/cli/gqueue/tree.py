@@ -8,7 +8,7 @@ from gflow.model.text.references import parse_dependency
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _DEEPEST = 12
 """Deeper jobs are indented no further, and name their parent instead."""
@@ -18,7 +18,7 @@ _Link = tuple[int, str, int | None]
 """A child, the stroke that leads to it, and the sweep that it waits for, if that is the link."""
 
 
-def _links(jobs: dict[int, Json]) -> dict[int, list[_Link]]:
+def _links(jobs: dict[int, wire.JobForm]) -> dict[int, list[_Link]]:
     """Each listed job's listed children, in the order of the listing."""
     # Under every task, a sweep that follows another would take the product of their sizes in rows.
     last_of_sweep = {job.get("sweep"): job["id"] for job in jobs.values()}
@@ -36,7 +36,7 @@ def _links(jobs: dict[int, Json]) -> dict[int, list[_Link]]:
     return children
 
 
-def tree(listed: list[Json]) -> Iterator[tuple[str, Json | None]]:
+def tree(listed: list[wire.JobForm]) -> Iterator[tuple[str, wire.JobForm | None]]:
     """Each row's JOBID cell and its job; None where the row points to a job that is shown above."""
     jobs = {job["id"]: job for job in listed}
     children = _links(jobs)

@@ -19,7 +19,7 @@ def _parser() -> Parser:
     )
     parser.add_common()
     parser.add_argument("--pty", action="store_true", help="give it a terminal of its own, for shells and editors")
-    add_job_options(parser)
+    add_job_options(parser, ("resources", "identity and order"))
     return parser
 
 
@@ -30,7 +30,8 @@ def _run(parser: Parser, words: list[str]) -> int:
         parser.error("give a command")
     client = program.client_for(options)
     is_shell_text = len(command) == 1 and not os.path.isfile(command[0])
-    job = job_of(options) | {"command": to_wire(command[0] if is_shell_text else command_of(command))}
+    job = job_of(options)
+    job["command"] = to_wire(command[0] if is_shell_text else command_of(command))
     return run_in_turn(client, job, dict(os.environb), options.pty, "grun")
 
 

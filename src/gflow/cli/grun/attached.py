@@ -13,7 +13,7 @@ from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _ALSO_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
 _END_OF_INPUT = b"\x04"
@@ -70,7 +70,7 @@ class _Terminal:
 
 
 def _pass_on(number: int, shepherd: socket.socket, terminal: _Terminal | None) -> None:
-    def send(message: Json) -> None:
+    def send(message: dict[str, object]) -> None:
         with suppress(OSError):
             shepherd.sendall(json.dumps(message).encode() + b"\n")
 
@@ -85,7 +85,7 @@ def _pass_on(number: int, shepherd: socket.socket, terminal: _Terminal | None) -
         send({"op": "signal", "signal": number})
 
 
-def run_attached(shepherd: socket.socket, signals: int, own_terminal: bool) -> Json | None:
+def run_attached(shepherd: socket.socket, signals: int, own_terminal: bool) -> wire.Ending | None:
     """Returns how the job ended, or None if its shepherd vanished."""
     for number in _ALSO_PASSED_ON:
         signal.signal(number, lambda number, frame: None)
@@ -103,7 +103,7 @@ def run_attached(shepherd: socket.socket, signals: int, own_terminal: bool) -> J
             if shepherd.fileno() in readable:
                 data = shepherd.recv(1 << 16)
                 *lines, pending = (pending + data).split(b"\n")
-                ending: Json | None = next((m["ending"] for m in map(json.loads, lines) if "ending" in m), None)
+                ending: wire.Ending | None = next((m["ending"] for m in map(json.loads, lines) if "ending" in m), None)
                 if ending is not None or not data:
                     return ending
     finally:

@@ -17,15 +17,15 @@ import threading
 from gflow import sockets
 from gflow.cli import program
 from gflow.cli.grun.attached import run_attached
-from gflow.cli.submitting import submit
 from gflow.cli.waiting import exit_code_of
 from gflow.client.client import ApiClient
+from gflow.client.submitting import submit_or_start
 from gflow.model.errors import GflowError
 from gflow.model.text.encoding import printable, to_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _NOTICE_AFTER_SECS = 0.5
 _RECORDED_WITHIN_SECS = 2.0
@@ -39,15 +39,16 @@ class _Watch(threading.Thread):
         super().__init__(daemon=True)
         self._client, self._job_id = client, job_id
         self.over, self._tell = os.pipe()
-        self.failure: Json = {"detail": "it is no longer in the queue"}
+        self.failure: wire.JobForm | None = None
+        self.cause: str | None = "it is no longer in the queue"
 
     def run(self) -> None:
         try:
             for report in self._client.progress(str(self._job_id), patient=True):
                 if report is not None and report["first_failure"]:
-                    self.failure = report["first_failure"]
+                    self.failure, self.cause = report["first_failure"], report["first_failure"]["detail"]
         except GflowError as error:
-            self.failure = {"detail": str(error)}
+            self.cause = str(error)
         os.write(self._tell, b"!")
 
 
@@ -73,17 +74,17 @@ def _await_turn(
                 return connection
             connection.close()
         elif ready:
-            program.complain(f"Job {job_id} did not run: {watch.failure['detail']}")
+            program.complain(f"Job {job_id} did not run: {watch.cause}")
             return exit_code_of(watch.failure)
         else:
             timeout = None
             try:
-                print(f"{speaker}: {printable(client.call('GET', f'/jobs/{job_id}/why')['text'])}", file=sys.stderr)
+                print(f"{speaker}: {printable(client.why(job_id)['text'])}", file=sys.stderr)
             except GflowError:
                 pass
 
 
-def _report(job_id: int, ending: Json | None) -> int:
+def _report(job_id: int, ending: wire.Ending | None) -> int:
     if ending is None:
         program.complain(f"Job {job_id} was lost: the process that supervised it was killed")
         return 1
@@ -103,7 +104,7 @@ def _report(job_id: int, ending: Json | None) -> int:
 
 
 def run_in_turn(
-    client: ApiClient, job: Json, environment: dict[bytes, bytes], own_terminal: bool, speaker: str | None
+    client: ApiClient, job: wire.JobRequest, environment: dict[bytes, bytes], own_terminal: bool, speaker: str | None
 ) -> int:
     """Returns the exit code. If the job has to wait, the reason is given under the `speaker`'s name."""
     signals, alarm = os.pipe()
@@ -115,7 +116,9 @@ def run_in_turn(
         for number in _GIVE_UP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda number, frame: None)
-        job_id = submit(client, job | {"terminal": to_wire(address)}, None, environment)["jobs"][0]["id"]
+        reply = submit_or_start(client, job | {"terminal": to_wire(address)}, None, environment)
+        program.warn(reply["warnings"])
+        job_id = reply["jobs"][0]["id"]
         watch = _Watch(client, job_id)
         watch.start()
         turn = _await_turn(client, job_id, listener, watch, signals, speaker)

@@ -6,7 +6,8 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import ApiClient, Json
+    from gflow.client import wire
+    from gflow.client.client import ApiClient
 
 CLUSTER = "gflow"
 PARTITION = "local"
@@ -31,5 +32,5 @@ def connect() -> ApiClient:
     return ApiClient(Config())
 
 
-def usable_gpus(info: Json) -> list[Json]:
+def usable_gpus(info: wire.Info) -> list[wire.GpuForm]:
     return [gpu for gpu in info["gpus"] if not gpu["restricted"] and not gpu["fault"]]

@@ -18,6 +18,10 @@ from gflow.model.errors import Invalid
 from gflow.model.text.encoding import printable
 from gflow.model.text.units import parse_seconds
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.wire import UsageKey
+
 _GRAMMAR = Grammar(
     "sacct [OPTIONS]",
     """j,jobs= o,format,fields= b,brief l,long e,helpformat P,parsable2 p,parsable delimiter= n,noheader X,allocations
@@ -33,8 +37,8 @@ _FORMATS = {
 }
 
 
-def _used(job: SlurmJob, figure: str) -> float:
-    return (job.job["usage"] or {}).get(figure) or 0
+def _used(job: SlurmJob, figure: UsageKey) -> float:
+    return (usage[figure] if (usage := job.job["usage"]) else None) or 0
 
 
 def _cpu_time(job: SlurmJob) -> str:

@@ -18,7 +18,7 @@ from gflow.model.text.encoding import from_bytes, to_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 
 def _read_script(path: str | None) -> str:
@@ -43,7 +43,7 @@ def _read_script(path: str | None) -> str:
     return from_bytes(data)
 
 
-def _options_and_work(words: list[str]) -> tuple[Options, Json, str]:
+def _options_and_work(words: list[str]) -> tuple[Options, wire.JobRequest, str]:
     """The work is fields of the request, and comes with its default name."""
     given, rest = SBATCH.parse(words, stop_at_word=True)
     wrapped, path = dict(given).get("wrap"), rest[0] if rest else None
@@ -59,16 +59,21 @@ def _options_and_work(words: list[str]) -> tuple[Options, Json, str]:
     if barred := {"wrap", "help", "usage", "version"}.intersection(dict(directives)):
         raise Invalid(f"--{barred.pop()} belongs on the command line, not in a script")
     # The path is only shown: tools rename or delete the file at once, so the job runs the daemon's copy.
-    work = {"script_text": to_wire(script), "arguments": list(map(to_wire, rest[1:])), "command": to_wire(shown)}
+    work: wire.JobRequest = {
+        "script_text": to_wire(script),
+        "arguments": list(map(to_wire, rest[1:])),
+        "command": to_wire(shown),
+    }
     return job_options.merged(directives, job_options.from_variables("SBATCH_"), given), work, name
 
 
-def _streams(options: Options) -> Json:
+def _streams(options: Options) -> wire.JobRequest:
     if options.get("input", "none") not in ("none", os.devnull):
         raise Invalid("--input cannot be honoured by gflow; redirect the input in the script")
     default = "slurm-%A_%a.out" if options.get("array") else "slurm-%j.out"
-    patterns = {"output": options.get("output") or default, "error_output": options.get("error")}
-    return {field: to_wire(os.devnull if text == "none" else text) for field, text in patterns.items() if text}
+    output, error = (os.devnull if text == "none" else text for text in (options.get("output"), options.get("error")))
+    fields: wire.JobRequest = {"output": to_wire(output or default)}
+    return fields | {"error_output": to_wire(error)} if error else fields
 
 
 def _wait(client: ApiClient, ids: str) -> int:
@@ -82,7 +87,8 @@ def _wait(client: ApiClient, ids: str) -> int:
 
 def main(words: list[str]) -> int:
     options, work, name = _options_and_work(words)
-    client, tasks = cluster_info.connect(), None
+    client = cluster_info.connect()
+    tasks: list[wire.TaskRequest] | None = None
     request = SlurmSubmission(client, options, name)
     request.job |= work | _streams(options)
     request.job["login_environment"] = "get-user-env" in options or variables.starts_from_login(

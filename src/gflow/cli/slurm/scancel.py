@@ -5,10 +5,10 @@ from gflow.cli.slurm.acting import act, report_unknown
 from gflow.cli.slurm.arguments import Grammar, listed
 from gflow.cli.slurm.query import lookup
 from gflow.cli.slurm.query.records import states_named
-from gflow.client.job_values import warning_signal
 from gflow.model.errors import Invalid
 from gflow.model.states import State
 from gflow.model.text.references import format_ids
+from gflow.model.text.values import parse_signal
 
 _GRAMMAR = Grammar(
     "scancel [OPTIONS] [JOB[_TASK]...]",
@@ -22,7 +22,7 @@ _KILL = 9
 def main(words: list[str]) -> int:
     given, others = _GRAMMAR.parse(words)
     options, client = dict(given), cluster_info.connect()
-    number = warning_signal(options["signal"])["signal"] if "signal" in options else _KILL
+    number = parse_signal(options["signal"])[0] if "signal" in options else _KILL
     if any("." in word for word in others):
         raise Invalid("A step cannot be named here; use the job's id, with --signal for its tasks")
     ids, wanted, states = lookup.id_words(others), lookup.JobFilter(client, given), states_named(listed(given, "state"))

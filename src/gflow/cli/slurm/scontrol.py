@@ -9,8 +9,8 @@ from gflow.cli.slurm.arguments import Grammar
 from gflow.cli.slurm.command import say
 from gflow.cli.slurm.query import lookup
 from gflow.cli.slurm.query.records import bundled
-from gflow.client.client import wire_duration
 from gflow.model.errors import Invalid, NotFound
+from gflow.model.options import wire_duration
 from gflow.model.text.encoding import printable
 
 _GRAMMAR = Grammar(
@@ -120,7 +120,7 @@ def main(words: list[str]) -> int:
     if verb == "show":
         _show(rest, "oneliner" in dict(given))
     elif verb == "ping":
-        cluster_info.connect().call("GET", "/status")
+        cluster_info.connect().status()
         print(f"Slurmctld(primary) at {cluster_info.node_name()} is UP")
     else:
         raise Invalid(f"{others[0]} cannot be honoured by gflow; see --help")

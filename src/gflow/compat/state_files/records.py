@@ -6,8 +6,8 @@ from uuid import UUID
 import msgspec
 from msgspec import Meta, Struct
 
-from gflow.model.job import DEFAULT_PRIORITY
 from gflow.model.limits import MAX_ID
+from gflow.model.options import DEFAULT_PRIORITY
 from gflow.model.reservations import ReservationStatus
 from gflow.model.states import State
 

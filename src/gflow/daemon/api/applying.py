@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from zlib import crc32
 
 from aiohttp import web
+from msgspec import Struct
 
-from gflow.daemon.api.exchange import BODY, SERVICE
+from gflow.daemon.api.exchange import BODY, SERVICE, query
 from gflow.daemon.jobs.receipts import RequestKey
 from gflow.daemon.server import identity
 from gflow.model.errors import Invalid
@@ -29,6 +30,20 @@ def earlier_outcome(request: web.Request) -> Outcome | None:
     """For a handler whose own checks would refuse a request that it has already carried out."""
     engine, request_key = request.app[SERVICE].engine, _request_key(request)
     return None if request_key is None else engine.receipts.recall(request_key, engine.queue)
+
+
+class DryRunQuery(Struct):
+    dry_run: bool = False
+
+
+def is_dry_run(request: web.Request, *said_in_body: bool) -> bool:
+    """It can be asked for in the query or in the body. To overlook either would change what should stay as it is."""
+    return any(said_in_body) or ("dry_run" in request.query and query(request, DryRunQuery).dry_run)
+
+
+def refuse_dry_run(request: web.Request, *said_in_body: bool) -> None:
+    if is_dry_run(request, *said_in_body):
+        raise Invalid("Only a submission or an update can be a dry_run")
 
 
 async def apply(request: web.Request, event: Event | Callable[[], Event], blobs: Mapping[bytes, bytes] = {}) -> Outcome:

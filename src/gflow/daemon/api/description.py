@@ -19,6 +19,7 @@ class Description(NamedTuple):
     media: str | None
     empty_404: bool
     checks_rights: bool
+    dry_run_reply: Any
 
 
 DESCRIPTIONS: dict[object, Description] = {}
@@ -34,6 +35,7 @@ def described(
     media: str | None = JSON,
     empty_404: bool = False,
     checks_rights: bool = False,
+    dry_run_reply: Any = None,
 ) -> Callable[[_Handler], _Handler]:
     """For a stream, `reply` is the type of each item. With no `media`, the reply has no body.
 
@@ -41,7 +43,9 @@ def described(
     """
 
     def note(handler: _Handler) -> _Handler:
-        DESCRIPTIONS[handler] = Description(summary, query, body, reply, status, media, empty_404, checks_rights)
+        DESCRIPTIONS[handler] = Description(
+            summary, query, body, reply, status, media, empty_404, checks_rights, dry_run_reply
+        )
         return handler
 
     return note

@@ -64,6 +64,8 @@ def _operation(method: str, path: str, about: Description, schemas: _Schemas) ->
     elif about.media:
         success["content"] = {about.media: {"x-itemSchema": schemas.of(about.reply)} if about.reply else {}}
     responses = {str(about.status): success, "default": {"$ref": "#/components/responses/Refusal"}}
+    if about.dry_run_reply is not None:
+        responses["200"] = {"description": "A dry run", "content": {JSON: {"schema": schemas.of(about.dry_run_reply)}}}
     if about.empty_404:
         responses["404"] = {"description": "There is none"}
     operation = {

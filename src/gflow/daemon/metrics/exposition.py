@@ -62,15 +62,22 @@ def _gauges(engine: Engine) -> Iterator[Metric]:
     yield from (load, used)
 
 
+def _histograms(meters: Meters) -> Iterator[Metric]:
+    for family in meters.registry.collect():
+        for sample in family.samples:
+            if "le" in sample.labels:  # to Prometheus 2, gflow's "1" and the library's "1.0" are different series
+                sample.labels["le"] = sample.labels["le"].removesuffix(".0")
+        yield family
+
+
 class Exposition(Collector):
     def __init__(self, engine: Engine) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._engine, self._meters = engine, Meters()
-        self._meters.registry.register(self)
         engine.observers.add(self._meters.observe)
 
     def collect(self) -> list[Metric]:
-        return [*_counters(self._meters), *_gauges(self._engine)]
+        return [*_counters(self._meters), *_gauges(self._engine), *_histograms(self._meters)]
 
     def text(self) -> bytes:
-        return generate_latest(self._meters.registry)
+        return generate_latest(self)

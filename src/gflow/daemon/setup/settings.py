@@ -19,9 +19,10 @@ from gflow.daemon.server.listeners import Endpoints
 from gflow.machine import host
 from gflow.model.errors import Invalid
 from gflow.model.gpus import Machine
-from gflow.model.job import ANYWHERE, DEFAULT_PRIORITY, LOCAL
+from gflow.model.job import ANYWHERE, LOCAL
 from gflow.model.limits import MAX_DURATION_SECS
 from gflow.model.measures import AlertKind
+from gflow.model.options import DEFAULT_PRIORITY
 from gflow.model.quotas import Quotas
 from gflow.model.rules import ClusterPolicy, Policy, QueuePolicy, Strategy
 from gflow.model.text.references import parse_indices

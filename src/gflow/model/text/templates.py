@@ -23,7 +23,10 @@ _WORD_START = r"(?<![^\s;&|(/`])"
 _INNER_SHELL = rf"(?s){_WORD_START}({_BOURNE_SHELL}{_DASH_C})((?:{_LITERAL})+)(?![^\s;&|)<>])"
 _ANY_INNER_SHELL = rf"""{_WORD_START}(?:{_BOURNE_SHELL}|t?csh|fish|"?\$\{{?(?:SHELL|BASH)\}}?"?){_DASH_C}"""
 # A command that hands its arguments or its input to a shell, after any assignments and wrappers such as sudo.
-_WRAPPER = r"\w+=[^\s;&|]{0,200}|sudo|env|exec|command|nohup|nice|time|timeout|if|then|else|do|while|until|[{!]|[-\d][\w.=-]{0,30}"
+_WRAPPER = (
+    r"sudo|env|exec|command|nohup|nice|time|timeout|if|then|else|do|while|until|[{!]"
+    r"|\w+=[^\s;&|]{0,200}|[-\d][\w.=-]{0,30}"  # an assignment, or a wrapper's option or number
+)
 _EVALUATES = (
     rf"[ \t]*(?:(?:{_WRAPPER})[ \t]+){{0,12}}(?:/[\w/]{{0,200}}/)?"
     rf"(?:(?:eval|trap|ssh|su|sg|runuser|watch|tmux|parallel)[ \t]|{_BOURNE_SHELL}{_SHELL_OPTIONS} *(?=<<))"

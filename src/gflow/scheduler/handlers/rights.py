@@ -6,7 +6,8 @@ from msgspec import structs
 
 from gflow.model.access import Actor
 from gflow.model.errors import Forbidden
-from gflow.model.job import DEFAULT_PRIORITY, Job, Spec
+from gflow.model.job import Job, Spec
+from gflow.model.options import DEFAULT_PRIORITY
 from gflow.scheduler.events import JobBatch
 from gflow.scheduler.state import QueueState
 

@@ -17,7 +17,7 @@ from gflow.model.text.units import is_count
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _IDS_IN_A_QUERY, _MOST_IDS = 300, 200_000
 LIVE_STATES = ",".join(LIVE)
@@ -41,7 +41,7 @@ def id_words(texts: Collection[str]) -> list[str]:
     return list(dict.fromkeys(words))
 
 
-def _fetched(client: ApiClient, ids: Sequence[str], **filters: object) -> Iterator[Json]:
+def _fetched(client: ApiClient, ids: Sequence[str], **filters: object) -> Iterator[wire.JobForm]:
     for at in range(0, len(ids), _IDS_IN_A_QUERY):
         some = ids[at : at + _IDS_IN_A_QUERY]
         try:
@@ -66,7 +66,7 @@ def references(client: ApiClient, words: Sequence[str]) -> dict[str, str]:
     return {word: found[word] for word in words if word in found}
 
 
-def _records(jobs: Iterator[Json]) -> list[SlurmJob]:
+def _records(jobs: Iterator[wire.JobForm]) -> list[SlurmJob]:
     """A job that two queries gave is as the later saw it. A task that was tried again is its latest attempt."""
     by_id = {job["id"]: job for job in jobs if job["task_id"] is None or job["replaced_by"] is None}
     node = cluster_info.node_name()

@@ -9,7 +9,7 @@ from gflow.client.submitting import with_a_daemon
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 
 class Node:
@@ -19,10 +19,9 @@ class Node:
         self.name, self.partition = cluster_info.node_name(), partition
 
     @cached_property
-    def info(self) -> Json:
+    def info(self) -> wire.Info:
         client = cluster_info.connect()
-        found: Json = with_a_daemon(client, lambda: client.call("GET", "/info"))
-        return found
+        return with_a_daemon(client, client.info)
 
     @property
     def cpus(self) -> int:

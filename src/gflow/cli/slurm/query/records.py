@@ -8,15 +8,20 @@ from collections.abc import Collection, Iterable
 
 from gflow.cli.slurm import cluster_info
 from gflow.cli.slurm.query.layout import tres
-from gflow.client.client import run_time, seconds_of
+from gflow.client.client import run_time
 from gflow.model import slurm_names
 from gflow.model.errors import Invalid
+from gflow.model.options import seconds_of
 from gflow.model.states import State
 from gflow.model.text.references import format_ids
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from typing import Literal
+
+    from gflow.client import wire
+
+    _Moment = Literal["submitted_at", "scheduled_at", "estimated_start", "started_at", "finished_at", "time_limit"]
 
 SHORT_STATES = {
     "PENDING": "PD", "RUNNING": "R", "COMPLETING": "CG", "COMPLETED": "CD", "FAILED": "F", "CANCELLED": "CA",
@@ -26,7 +31,7 @@ SHORT_STATES = {
     "STOPPED": "ST", "REQUEUED": "RQ", "RESIZING": "RS", "REVOKED": "RV", "SPECIAL_EXIT": "SE", "REQUEUE_HOLD": "RH",
 }  # fmt: skip
 UNFINISHED = ("PENDING", "RUNNING", "COMPLETING")
-_ENDED_STATES = {State.FINISHED: "COMPLETED", State.CANCELLED: "CANCELLED", State.TIMEOUT: "TIMEOUT"}
+_ENDED_STATES: dict[str, str] = {State.FINISHED: "COMPLETED", State.CANCELLED: "CANCELLED", State.TIMEOUT: "TIMEOUT"}
 _WAITS = {
     "held": "JobHeldUser", "begin_time": "BeginTime", "dependency": "Dependency", "group": "JobArrayTaskLimit",
     "quota": "AssociationJobLimit", "reservation": "ReqNodeNotAvail", "drain": "ReqNodeNotAvail", "hold": "Priority",
@@ -43,7 +48,7 @@ def states_named(words: Collection[str]) -> set[str]:
     return {state for word in map(str.upper, words) for state in (SHORT_STATES if word == "ALL" else [spellings[word]])}
 
 
-def _state_of(job: Json) -> str:
+def _state_of(job: wire.JobForm) -> str:
     """One that will run again is pending, and one that was lost has failed: tools misread the other words."""
     if job["state"] in (State.QUEUED, State.HOLD) or job["stopping"] in ("requeue", "preempt"):
         return "PENDING"
@@ -57,7 +62,7 @@ def _state_of(job: Json) -> str:
 class SlurmJob:
     """One job, or the tasks of an array that wait together."""
 
-    def __init__(self, job: Json, node: str) -> None:
+    def __init__(self, job: wire.JobForm, node: str) -> None:
         self.job, self.state = job, _state_of(job)
         self.raw_id: int = job["id"]
         self.indices: list[int] = [] if job["task_id"] is None else [job["task_id"]]
@@ -73,8 +78,8 @@ class SlurmJob:
     def label(self, name: str) -> str:
         return str(self.job["slurm"]["labels"].get(name, "")) if "slurm" in self.job else ""
 
-    def moment(self, field: str) -> float | None:
-        return None if self.job[field] is None else seconds_of(self.job[field])
+    def moment(self, field: _Moment) -> float | None:
+        return None if (value := self.job[field]) is None else seconds_of(value)
 
     @property
     def tasks_text(self) -> str:
@@ -108,7 +113,7 @@ class SlurmJob:
         if self.state != "PENDING":
             return _ENDINGS.get(self.state, "None")
         rule = self.job["waiting_for"] or "starting"
-        if rule == "dependency" and "cannot be met" in self.job["detail"]:
+        if rule == "dependency" and "cannot be met" in (self.job["detail"] or ""):
             return "DependencyNeverSatisfied"
         return _WAITS.get(rule, "Resources")
 
@@ -156,8 +161,8 @@ class SlurmJob:
     def command(self) -> str:
         return str(self.job["command"] or self.job["script"] or "")
 
-    def path_of(self, stream: str) -> str:
-        """Of `output` or `error_output`, for a job from sbatch."""
+    def path_of(self, stream: Literal["output", "error_output"]) -> str:
+        """For a job from sbatch."""
         pattern = self.job[stream] or self.job["output"]
         if not pattern or "slurm" not in self.job:
             return ""

@@ -10,12 +10,12 @@ from gflow.model.errors import Invalid
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from gflow.client import wire
 
 _KINDS = ("after", "afterany", "afterok", "afternotok", "aftercorr")
 
 
-def fields_of(client: ApiClient, text: str) -> Json:
+def fields_of(client: ApiClient, text: str) -> wire.JobRequest:
     if "," in text and "?" in text:
         raise Invalid(f"Invalid --dependency {text!r}; join all of its parts with , (all) or all with ? (any)")
     terms = [term.strip().lower() for term in re.split("[,?]", text)]
@@ -37,6 +37,6 @@ def fields_of(client: ApiClient, text: str) -> Json:
         "dependencies": [
             f"{kind}:{word if kind == 'aftercorr' else found[word]}{delay}" for kind, word, delay in wanted
         ],
-        "dependency_mode": "Any" if "?" in text else None,
+        "dependency_mode": "Any" if "?" in text else "All",
         "singleton": "singleton" in terms,
     }

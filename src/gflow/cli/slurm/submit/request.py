@@ -13,16 +13,18 @@ from gflow.cli.slurm.command import say
 from gflow.cli.slurm.submit import variables
 from gflow.cli.slurm.submit.job_options import Options, appends, asks_for_requeue
 from gflow.cli.slurm.submit.resources import TOKEN_MEMORY_MB, Resources, time_limit
-from gflow.client.client import ApiClient, wire_duration, wire_time
-from gflow.client.job_values import warning_signal, working_directory
-from gflow.client.submitting import with_a_daemon
+from gflow.client.client import ApiClient
+from gflow.client.submitting import job_request, with_a_daemon, working_directory
 from gflow.model.errors import Invalid
-from gflow.model.text.encoding import printable, to_wire
+from gflow.model.text.encoding import printable
 from gflow.model.text.units import is_count
+from gflow.model.text.values import parse_signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gflow.client.client import Json
+    from typing import Any
+
+    from gflow.client import wire
 
 _LABELS = ("partition", "account", "qos", "wckey", "comment", "constraint", "reservation", "dependency")
 _LONGEST_LABEL = 4096
@@ -42,36 +44,31 @@ class SlurmSubmission:
 
     def __init__(self, client: ApiClient, options: Options, default_name: str) -> None:
         self._client, self._options = client, options
-        self._info: Json | None = None
+        self._info: wire.Info | None = None
         self.warn: Callable[[str], None] = lambda text: None if "quiet" in options else say(f"warning: {text}")
         resources = Resources(options)
         name, here = options.get("job-name") or default_name, working_directory()
         limit = time_limit(options.get("time", "0"))
-        umask = os.umask(0o077)
-        os.umask(umask)
-        job = {
-            "run_name": to_wire(name),
-            "run_dir": to_wire(self._directory(here)),
-            "umask": umask,
-            "time_limit": limit and wire_duration(limit),
-            "warning_signal": _warning(options["signal"]) if options.get("signal") else None,
-            "scheduled_at": wire_time(start_time(options["begin"])) if options.get("begin") else None,
+        values = {
+            "name": name,
+            "time": limit or None,
+            "signal": _warning(options["signal"]) if options.get("signal") else None,
+            "begin": start_time(options["begin"]) if options.get("begin") else None,
             "hold": "hold" in options,
             "requeue": asks_for_requeue(options),
             "priority": _priority(options["nice"]) if "nice" in options else None,
-            "append_output": appends(options),
-            "notifications": _mail(options) if options.get("mail-user") else None,
+            **(_mail(options) if options.get("mail-user") else {}),
             "project": self._project(),
-            **self._sizes(resources),
-            **self._dependencies(),
+            **(sizes := self._sizes(resources)),
         }
-        self.job: Json = {field: value for field, value in job.items() if value is not None}
+        self.job = job_request(values, self._directory(here)) | self._dependencies()
+        self.job["append_output"] = appends(options)
         labels = {label: printable(options[label])[:_LONGEST_LABEL] for label in _LABELS if options.get(label)}
         labels["ntasks"] = str(resources.tasks or 1)
         self.job["slurm"] = {"requeue": "no-requeue" not in options, "labels": labels}
         partition = options.get("partition", "").partition(",")[0] or cluster_info.PARTITION
         self.variables = {
-            **variables.of_the_node(name, self.job.get("cpus") or resources.counted_cpus, here, partition),
+            **variables.of_the_node(name, sizes["cpus"] or resources.counted_cpus, here, partition),
             **variables.of_the_options(options, resources),
             "SLURM_JOB_USER": client.user,
         }
@@ -83,8 +80,8 @@ class SlurmSubmission:
             environment[b"GFLOW_SLURM_BIN"] = os.fsencode(os.path.dirname(os.path.abspath(sys.argv[0])))
         return environment
 
-    def _machine(self) -> Json:
-        self._info = self._info or with_a_daemon(self._client, lambda: self._client.call("GET", "/info"))
+    def _machine(self) -> wire.Info:
+        self._info = self._info or with_a_daemon(self._client, self._client.info)
         return self._info
 
     def _directory(self, here: str) -> str:
@@ -96,7 +93,7 @@ class SlurmSubmission:
         # Tidying `..` away would change the meaning after a symbolic link.
         return os.path.realpath(directory) if ".." in directory.split("/") else os.path.normpath(directory)
 
-    def _sizes(self, resources: Resources) -> Json:
+    def _sizes(self, resources: Resources) -> dict[str, Any]:
         gpus, cpus, memory = resources.gpus, resources.cpus, resources.memory_mb
         if resources.has_token_memory:
             self.warn(f"no job fits in {memory}M, so a request under {TOKEN_MEMORY_MB}M counts as none")
@@ -106,12 +103,7 @@ class SlurmSubmission:
         if "exclusive" in self._options:
             cpus = max(cpus or 0, self._machine()["cpus_total"])
             gpus = gpus if resources.gpu_model else max(gpus or 0, len(cluster_info.usable_gpus(self._machine())))
-        return {
-            "gpus": gpus,
-            "gpu_model": resources.gpu_model if gpus else None,
-            "cpus": cpus,
-            "memory_limit_mb": memory,
-        }
+        return {"gpus": gpus, "gpu_model": resources.gpu_model if gpus else None, "cpus": cpus, "memory": memory}
 
     def _project(self) -> str | None:
         account = printable(self._options.get("account", ""))
@@ -124,11 +116,11 @@ class SlurmSubmission:
             self.warn(f"--account: {account} is none of the projects {', '.join(known)}, so the job counts under none")
         return None
 
-    def _dependencies(self) -> Json:
+    def _dependencies(self) -> wire.JobRequest:
         cancels = self._options.get("kill-on-invalid-dep", "no").lower()
         if cancels not in ("yes", "no"):
             raise Invalid(f"Invalid --kill-on-invalid-dep {cancels!r}; use yes or no")
-        fields: Json = {"auto_cancel_on_dependency_failure": cancels == "yes"}
+        fields: wire.JobRequest = {"auto_cancel_on_dependency_failure": cancels == "yes"}
         if text := self._options.get("dependency", "").strip():
             from gflow.cli.slurm.submit.dependencies import fields_of
 
@@ -145,10 +137,10 @@ def start_time(text: str) -> float:
     return parse_start("now" if word == "today" else _CLOCK_WORDS.get(word, word), time.time(), what="--begin")
 
 
-def _warning(text: str) -> Json:
+def _warning(text: str) -> tuple[int, int, bool]:
     """`R` lets the job overlap a reservation's end, which means nothing here."""
     flags, _, rest = text.strip().upper().rpartition(":")
-    return warning_signal(f"{'B:' * ('B' in flags)}{rest}" if set(flags) <= set("BR:") else text)
+    return parse_signal(f"{'B:' * ('B' in flags)}{rest}" if set(flags) <= set("BR:") else text)
 
 
 def _priority(nice: str) -> int:
@@ -160,10 +152,10 @@ def _priority(nice: str) -> int:
     return min(255, _USUAL_PRIORITY + steps) if int(text) < 0 else max(0, _USUAL_PRIORITY - steps)
 
 
-def _mail(options: Options) -> Json | None:
+def _mail(options: Options) -> dict[str, list[str]]:
     from gflow.model.notifications import is_address
 
     kinds = options.get("mail-type", "").upper().split(",")
     events = {event for kind, own in _MAIL_EVENTS.items() if kind in kinds or "ALL" in kinds for event in own}
     addresses = [address for address in options["mail-user"].split(",") if is_address(address)]
-    return {"emails": addresses, "events": sorted(events)} if addresses and events else None
+    return {"notify_email": addresses, "notify_on": sorted(events)} if addresses and events else {}

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from aiohttp import web
 from msgspec import Struct
 
-from gflow.daemon.api.applying import apply
+from gflow.daemon.api.applying import DryRunQuery, apply, is_dry_run, refuse_dry_run
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, error_reply, path_id, query, reply
 from gflow.daemon.api.schemas import wire
 from gflow.daemon.api.schemas.job_forms import JobForm, job_form
-from gflow.daemon.api.schemas.request_forms import Blobs, Patch, changes_of, given_fields, parameters_of
+from gflow.daemon.api.schemas.request_forms import Blobs, Patch, changes_of, given_fields, parameters_in
 from gflow.daemon.api.scripts import read_script
 from gflow.daemon.jobs import selection
 from gflow.daemon.jobs.waiting import until_ended
@@ -35,6 +35,7 @@ class Selected(Struct):
     changes: Patch = Patch()
     signal: wire.SignalNumber | None = None
     audience: Audience = Audience.ALL
+    dry_run: bool = False
 
 
 class _ReleaseQuery(Struct):
@@ -65,24 +66,29 @@ def _ends_soon(job: Job) -> bool:
     return job.stop not in (None, Stop.REQUEUE, Stop.PREEMPT)
 
 
-async def _apply(request: web.Request, event: Callable[[], Event], blobs: Blobs | None = None) -> Outcome:
+async def _apply(
+    request: web.Request, event: Callable[[], Event], blobs: Blobs | None = None, dry_run: bool = False
+) -> Outcome:
     engine = request.app[SERVICE].engine
+    if dry_run:
+        return engine.preview(event())
     outcome = await apply(request, event, blobs or {})
     # Most jobs stop at once, and whoever asked expects to see that in the next read.
     await until_ended(engine, [job.id for job in outcome.done if _ends_soon(job)], _STOP_WAIT_SECS)
     return outcome
 
 
-async def _update(request: web.Request, patch: Patch, user: str, blobs: Blobs) -> _Maker:
+async def _update(request: web.Request, patch: Patch, user: str, blobs: Blobs, dry_run: bool) -> _Maker:
     changes, by = changes_of(patch, request.app[SERVICE].resolver(user)), identity.caller(request)
     if changes.get("script") is not None:
         text = await read_script(changes["script"], by.uid)
         changes["script_text"] = None if text is None else blobs.keep(text)
-    parameters = parameters_of(patch.parameters) if isinstance(patch.parameters, dict) else None
-    return lambda ids: Update(ids, changes, parameters, patch.merge_parameters, by)
+    parameters = parameters_in(patch)
+    return lambda ids: Update(ids, changes, parameters, patch.merge_parameters, by, dry_run)
 
 
 async def _act(request: web.Request, event: Event) -> web.Response:
+    refuse_dry_run(request)
     outcome = await _apply(request, lambda: event)
     return error_reply(next(iter(outcome.refused.values()))) if outcome.refused else reply(None)
 
@@ -105,25 +111,33 @@ async def release_one(request: web.Request) -> web.Response:
 
 
 @routes.patch("/jobs/{id}")
-@described("Change one job", body=Patch, reply=Updated, checks_rights=True)
+@described("Change one job", query=DryRunQuery, body=Patch, reply=Updated, checks_rights=True)
 async def update_one(request: web.Request) -> web.Response:
     job_id, patch, blobs = path_id(request), await body(request, Patch), Blobs()
     engine = request.app[SERVICE].engine
-    job = engine.job(job_id)
-    update = await _update(request, patch, job.spec.user if job else "unknown", blobs)
-    outcome = await _apply(request, lambda: update([job_id]), blobs)
+    job, dry_run = engine.job(job_id), is_dry_run(request, patch.dry_run)
+    update = await _update(request, patch, job.spec.user if job else "unknown", blobs, dry_run)
+    outcome = await _apply(request, lambda: update([job_id]), blobs, dry_run)
     if error := outcome.refused.get(job_id):
         return error_reply(error, 400 if isinstance(error, NotFound | Conflict) else None)
-    form = job_form(engine.job(job_id) or outcome.done[0], engine.scheduler.explainer(time.time()))
+    if dry_run:
+        form = job_form(outcome.previews[0], None)
+    else:
+        form = job_form(engine.job(job_id) or outcome.done[0], engine.scheduler.explainer(time.time()))
     return reply(Updated(form, list(given_fields(patch)), outcome.warnings))
 
 
 @routes.post("/jobs/{verb:cancel|hold|release|update|requeue|signal}")
-@described("Act on a selection of jobs in one commit", body=Selected, reply=Acted, checks_rights=True)
+@described(
+    "Act on a selection of jobs in one commit", query=DryRunQuery, body=Selected, reply=Acted, checks_rights=True
+)
 async def act_on_selection(request: web.Request) -> web.Response:
     selected, verb, blobs = await body(request, Selected), request.match_info["verb"], Blobs()
     fields, by = list(given_fields(selected.changes)), identity.caller(request)
     selected.user = identity.counted_name(request, selected.user)
+    dry_run = is_dry_run(request, selected.dry_run, selected.changes.dry_run)
+    if verb != "update":
+        refuse_dry_run(request, dry_run)
     make: _Maker
     states: Sequence[State]
     if verb == "cancel":
@@ -139,7 +153,7 @@ async def act_on_selection(request: web.Request) -> web.Response:
             raise Invalid("No signal was given; give its number")
         make, states = lambda ids: SendSignal(ids, number, selected.audience, by), [State.RUNNING]
     else:
-        make = await _update(request, selected.changes, selected.user, blobs)
+        make = await _update(request, selected.changes, selected.user, blobs, dry_run)
         states = LIVE if fields == ["time_limit"] else WAITING
 
     def event() -> Event:
@@ -148,7 +162,7 @@ async def act_on_selection(request: web.Request) -> web.Response:
             raise Conflict(f"No job of {selected.ids} is {' or '.join(states)}, so there is nothing to {verb}")
         return make(ids)
 
-    outcome = await _apply(request, event, blobs)
+    outcome = await _apply(request, event, blobs, dry_run)
     return reply(
         Acted(
             done=[job.id for job in outcome.done],

@@ -106,6 +106,8 @@ class Status(Struct, kw_only=True):
     incarnation: str
     store_fault: str | None
     state_dir: str
+    takes_dry_run: bool = True
+    """An older daemon would ignore `dry_run`, and carry the request out."""
     uid: int
 
 

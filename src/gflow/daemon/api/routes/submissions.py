@@ -2,14 +2,16 @@
 
 import os
 import uuid
+from typing import Any
 
 from aiohttp import web
 from msgspec import UNSET, Struct, UnsetType, structs
 
-from gflow.daemon.api.applying import apply, earlier_outcome
+from gflow.daemon.api.applying import DryRunQuery, apply, earlier_outcome, is_dry_run, refuse_dry_run
 from gflow.daemon.api.description import described
-from gflow.daemon.api.exchange import SERVICE, body, reply
+from gflow.daemon.api.exchange import SERVICE, body, encode, reply
 from gflow.daemon.api.schemas import wire
+from gflow.daemon.api.schemas.job_forms import JobForm, job_form
 from gflow.daemon.api.schemas.request_forms import (
     Blobs,
     JobRequest,
@@ -17,6 +19,7 @@ from gflow.daemon.api.schemas.request_forms import (
     SubmissionRequest,
     TaskRequest,
     changes_of,
+    parameters_in,
     request_of,
     tasks_of,
 )
@@ -39,6 +42,7 @@ class RedoRequest(Struct):
     failed_only: bool = False
     cascade: bool = False
     changes: Patch = Patch()
+    dry_run: bool = False
 
 
 class NewJob(Struct, gc=False):
@@ -54,6 +58,18 @@ class Submitted(Struct):
     jobs: list[NewJob]
     group_id: uuid.UUID | None
     warnings: list[str]
+
+
+class Previewed(Struct):
+    """The reply to a dry run: how many jobs it would make, and the first of them. Their ids are not reserved."""
+
+    count: int
+    jobs: list[JobForm]
+    warnings: list[str]
+
+
+_PREVIEW_BYTES = 1 << 20
+_SUBMITS: dict[str, Any] = {"query": DryRunQuery, "status": 201, "dry_run_reply": Previewed, "checks_rights": True}
 
 
 class RedoneJob(NewJob):
@@ -80,18 +96,28 @@ async def _with_script_texts(requests: list[JobBatch], owner: int, blobs: Blobs)
     ]
 
 
-async def _submit(request: web.Request, jobs: list[tuple[JobRequest, list[TaskRequest]]]) -> Outcome:
+async def _submit(
+    request: web.Request, jobs: list[tuple[JobRequest, list[TaskRequest] | None]], dry_run: bool = False
+) -> Outcome:
+    """Takes each job with its tasks, or with None if it is its own only task."""
     service, by, blobs = request.app[SERVICE], identity.caller(request), Blobs()
-    for job, _ in jobs:
+    check_job_count(sum(1 if tasks is None else len(tasks) for _, tasks in jobs))
+    requests = []
+    for job, tasks in jobs:
         job.submitted_by = identity.counted_name(request, job.submitted_by)
         if job.terminal is not None and by.uid != os.geteuid() and not run_as.is_another(by.uid):
             raise Invalid("This daemon runs jobs as its own account, which cannot have your terminal; use gbatch")
-    check_job_count(sum(len(tasks) for _, tasks in jobs))
-    requests = [request_of(job, tasks_of(tasks, job), by.uid, service, blobs) for job, tasks in jobs]
+        batch = request_of(job, tasks_of([job] if tasks is None else tasks, job), by.uid, service, blobs)
+        if tasks is not None and batch.spec.max_concurrent is not None and batch.spec.group is None:
+            batch = structs.replace(batch, spec=structs.replace(batch.spec, group=str(uuid.uuid4())))
+        requests.append(batch)
     requests = await _with_script_texts(requests, by.uid, blobs)
-    if any(job.gpus for job, _ in jobs):
+    if any(batch.spec.gpus for batch in requests):
         await service.watcher.freshen()
-    outcome = await apply(request, Submit(requests, by), blobs)
+    if is_dry_run(request, dry_run, *(job.dry_run for job, _ in jobs)):
+        outcome = service.engine.preview(Submit(requests, by, dry_run=True))
+    else:
+        outcome = await apply(request, Submit(requests, by), blobs)
     outcome.warnings += service.notifier.warnings(each.spec for each in requests) + service.logout_risk.warnings()
     return outcome
 
@@ -100,39 +126,42 @@ def _named(outcome: Outcome) -> list[NewJob]:
     return [NewJob(job.id, job.name) for job in outcome.done]
 
 
+def _preview_reply(outcome: Outcome) -> web.Response | None:
+    """None unless it was a dry run."""
+    forms, size = [], 0
+    for job in outcome.previews[:MAX_JOBS_PER_BATCH]:
+        forms.append(form := job_form(job, None))
+        if (size := size + len(encode(form))) > _PREVIEW_BYTES:
+            break
+    return reply(Previewed(len(outcome.previews), forms, outcome.warnings)) if forms else None
+
+
 @routes.post("/jobs")
-@described("Submit one job", body=JobRequest, reply=NewJobWithWarnings, status=201, checks_rights=True)
+@described("Submit one job", body=JobRequest, reply=NewJobWithWarnings, **_SUBMITS)
 async def submit_one(request: web.Request) -> web.Response:
-    job = await body(request, JobRequest)
-    outcome = await _submit(request, [(job, [job])])
+    outcome = await _submit(request, [(await body(request, JobRequest), None)])
+    if (preview := _preview_reply(outcome)) is not None:
+        return preview
     return reply(NewJobWithWarnings(outcome.done[0].id, outcome.done[0].name, outcome.warnings or UNSET), 201)
 
 
 @routes.post("/jobs/batch")
-@described(
-    "Submit several jobs, all or none", body=list[JobRequest], reply=list[NewJob], status=201, checks_rights=True
-)
+@described("Submit several jobs, all or none", body=list[JobRequest], reply=list[NewJob], **_SUBMITS)
 async def submit_batch(request: web.Request) -> web.Response:
     jobs = await body(request, list[JobRequest])
     if len(jobs) > MAX_JOBS_PER_BATCH:
         raise TooLarge(f"Batch size exceeds maximum of {MAX_JOBS_PER_BATCH} jobs")
-    return reply(_named(await _submit(request, [(job, [job]) for job in jobs])), 201)
+    outcome = await _submit(request, [(job, None) for job in jobs])
+    return reply(_named(outcome), 201) if (preview := _preview_reply(outcome)) is None else preview
 
 
 @routes.post("/submissions")
-@described(
-    "Submit tasks that share one request, all or none",
-    body=SubmissionRequest,
-    reply=Submitted,
-    status=201,
-    checks_rights=True,
-)
+@described("Submit tasks that share one request, all or none", body=SubmissionRequest, reply=Submitted, **_SUBMITS)
 async def submit_tasks(request: web.Request) -> web.Response:
     submission = await body(request, SubmissionRequest, MAX_SUBMISSION_BYTES)
-    job = submission.job
-    if submission.tasks is not None and job.max_concurrent is not None and job.group_id is None:
-        job.group_id = uuid.uuid4()
-    outcome = await _submit(request, [(job, [job] if submission.tasks is None else submission.tasks)])
+    outcome = await _submit(request, [(submission.job, submission.tasks)], submission.dry_run)
+    if (preview := _preview_reply(outcome)) is not None:
+        return preview
     group = outcome.done[0].spec.group if outcome.done else None
     return reply(Submitted(_named(outcome), None if group is None else uuid.UUID(group), outcome.warnings), 201)
 
@@ -151,6 +180,7 @@ def _to_redo(service: Service, redo: RedoRequest) -> list[int]:
 @described("Submit jobs again", body=RedoRequest, reply=Redone, status=201, checks_rights=True)
 async def redo_jobs(request: web.Request) -> web.Response:
     redo = await body(request, RedoRequest)
+    refuse_dry_run(request, redo.dry_run, redo.changes.dry_run)
     outcome = earlier_outcome(request) or await _redo(request, redo)
     named = len(outcome.done) - outcome.cascaded
     jobs = [RedoneJob(job.id, job.name, job.redone_from, at >= named) for at, job in enumerate(outcome.done)]
@@ -168,6 +198,13 @@ async def _redo(request: web.Request, redo: RedoRequest) -> Outcome:
         if (text := await read_script(path, owner)) is not None:
             scripts[owner, path] = blobs.keep(text)
     await service.watcher.freshen()
-    return await apply(
-        request, lambda: Redo(_to_redo(service, redo), by, redo.user, changes, redo.cascade, scripts), blobs
+    details = (
+        by,
+        redo.user,
+        changes,
+        redo.cascade,
+        scripts,
+        parameters_in(redo.changes),
+        redo.changes.merge_parameters,
     )
+    return await apply(request, lambda: Redo(_to_redo(service, redo), *details), blobs)

@@ -2,7 +2,7 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
-from gflow.daemon.api.schemas import wire
+from gflow.daemon.api.schemas import plain_options, wire
 from gflow.machine import accounts
 from gflow.model.job import Job, Snapshot, Stop
 from gflow.model.measures import Measured
@@ -49,31 +49,25 @@ class RemoteForm(Struct, gc=False):
     reason: str | None
 
 
+@plain_options.in_reply
 class JobForm(Struct, kw_only=True, gc=False):
     id: int
     script: str | None
     command: str | None
-    gpus: int
     conda_env: str | None
     run_dir: str
-    priority: int
     depends_on: int | None
     depends_on_ids: list[int]
     dependency_mode: wire.DependencyMode | None
     auto_cancel_on_dependency_failure: bool
     task_id: int | None
     gpu_sharing_mode: wire.SharingMode
-    gpu_memory_limit_mb: int | None
     time_limit: wire.Duration | None
-    memory_limit_mb: int | None
     submitted_by: str
     redone_from: int | None
     retried_from: int | None
-    max_retries: int
-    auto_close_tmux: bool
     parameters: dict[str, str]
     group_id: str | None
-    max_concurrent: int | None
     run_name: str
     project: str | None
     state: State
@@ -99,25 +93,18 @@ class JobForm(Struct, kw_only=True, gc=False):
     dependencies: list[str]
     arguments: list[str]
     output: str | None
-    grace_secs: int | None
     warning_signal: wire.Signal | None
     retry_on: list[str]
-    retry_delay_secs: int
-    preemptible: bool
-    requeue: bool
     preemptions: int
     snapshot: SnapshotForm | None
     interactive: bool
     owner: str
-    cpus: int
     cpu_ids: tuple[int, ...] | None
-    gpu_model: str | None
     usage: UsageForm | None
     warnings: list[str]
     restarts: int
     error_output: str | None
     cluster: str | None
-    nodes: int
     remote: RemoteForm | None
     slurm: wire.Slurm | UnsetType = UNSET
 
@@ -191,8 +178,10 @@ def brief_form(job: Job, explainer: Explainer) -> BriefForm:
     return form
 
 
-def _standing(job: Job, explainer: Explainer) -> tuple[Reason, str | None, str | None]:
+def _standing(job: Job, explainer: Explainer | None) -> tuple[Reason, str | None, str | None]:
     """gflow's reason, the rule that the job waits for, and the detail."""
+    if explainer is None:
+        return None, None, None
     if job.state in WAITING:
         wait = explainer.wait(job)
         return _waiting_reason(job, wait.rule), wait.rule, wait.cause
@@ -201,37 +190,32 @@ def _standing(job: Job, explainer: Explainer) -> tuple[Reason, str | None, str |
     return ended_reason(job), None, sentences.ending(job)
 
 
-def job_form(job: Job, explainer: Explainer) -> JobForm:
+def job_form(job: Job, explainer: Explainer | None) -> JobForm:
+    """A job from a dry run is not in the queue, so it has no explainer."""
     spec, task = job.spec, job.task
     reason, waiting_for, detail = _standing(job, explainer)
     ids = list(dict.fromkeys(dependency.job for dependency in spec.dependencies if not dependency.sweep))
     warning = spec.warning
     return JobForm(
+        **plain_options.from_spec(spec),
         id=job.id,
         # A job from sbatch has its script's path, or what --wrap gave, as its command.
         script=_text(spec.script) or ("<stdin>" if spec.script_text and not (spec.slurm and job.command) else None),
         command=_text(job.command),
-        gpus=spec.gpus,
         conda_env=spec.conda_env,
         run_dir=readable(spec.directory),
-        priority=spec.priority,
         depends_on=ids[0] if len(ids) == 1 else None,
         depends_on_ids=ids,
         dependency_mode="Any" if spec.any_dependency else "All" if spec.dependencies else None,
         auto_cancel_on_dependency_failure=spec.auto_cancel,
         task_id=task.index,
         gpu_sharing_mode="Shared" if spec.shared else "Exclusive",
-        gpu_memory_limit_mb=spec.gpu_memory_mb,
         time_limit=None if spec.time_limit is None else wire.duration_of(spec.time_limit),
-        memory_limit_mb=spec.memory_mb,
         submitted_by=spec.user,
         redone_from=job.redone_from,
         retried_from=job.retried_from,
-        max_retries=spec.max_retries,
-        auto_close_tmux=spec.auto_close,
         parameters={name: readable(value) for name, value in task.parameters.items()} if task.parameters else {},
         group_id=spec.group,
-        max_concurrent=spec.max_concurrent,
         run_name=job.name,
         project=spec.project,
         state=job.state,
@@ -245,7 +229,7 @@ def job_form(job: Job, explainer: Explainer) -> JobForm:
         scheduled_at=_time(job.begin_at),
         exit_code=job.exit_code,
         signal=job.signal,
-        estimated_start=_time(explainer.estimated_start(job)),
+        estimated_start=None if explainer is None else _time(explainer.estimated_start(job)),
         waiting_for=waiting_for,
         detail=detail,
         stopping=job.stop,
@@ -256,25 +240,18 @@ def job_form(job: Job, explainer: Explainer) -> JobForm:
         dependencies=list(map(str, spec.dependencies)),
         arguments=list(map(readable, spec.arguments)),
         output=_text(spec.output),
-        grace_secs=spec.grace_secs,
         warning_signal=wire.Signal(warning.signal, warning.lead_secs, warning.main_only) if warning else None,
         retry_on=["failure"] * spec.retry_failure + ["timeout"] * spec.retry_timeout,
-        retry_delay_secs=spec.retry_delay,
-        preemptible=spec.preemptible,
-        requeue=spec.requeue,
         preemptions=job.preemptions,
         snapshot=_snapshot(spec.snapshot),
         interactive=spec.terminal is not None,
         owner=accounts.name_of(spec.uid),
-        cpus=spec.cpus,
         cpu_ids=job.cpu_ids,
-        gpu_model=spec.gpu_model,
         usage=None if job.measured is None else _usage(job.measured),
         warnings=sentences.warnings(job),
         restarts=job.restarts,
         error_output=_text(spec.error_output),
         cluster=spec.cluster,
-        nodes=spec.nodes,
         remote=_remote(job),
         slurm=UNSET if spec.slurm is None else wire.Slurm(spec.slurm.requeue, dict(spec.slurm.labels)),
     )

@@ -1,19 +1,21 @@
 """What callers send to make or change a job, and its translation into the model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from gflow import resource_limits
-from gflow.daemon.api.schemas import wire
+from gflow.daemon.api.schemas import plain_options, wire
 from gflow.daemon.api.schemas.wire import U32, Text, bytes_of, seconds_of
 from gflow.daemon.service import Service
 from gflow.model.errors import Invalid, TooLarge
-from gflow.model.job import DEFAULT_PRIORITY, LOCAL, Dependency, SlurmOrigin, Snapshot, Spec, Task, WarningSignal
+from gflow.model.job import LOCAL, Dependency, SlurmOrigin, Snapshot, Spec, Task, WarningSignal
 from gflow.model.limits import MAX_COMMAND_BYTES, MAX_ENVIRONMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES
 from gflow.model.notifications import check_wishes
+from gflow.model.options import OPTIONS
 from gflow.model.text.encoding import from_bytes
 from gflow.model.text.parameters import check_bulk
 from gflow.model.text.templates import fill_command, fill_texts
@@ -39,29 +41,23 @@ class TaskRequest(Struct, gc=False):
     command: Text | None = None
 
 
+@plain_options.in_request
 class JobRequest(TaskRequest, gc=True):
     """gflow's Job object less what the daemon assigns, then our own fields."""
 
     script: Text | None = None
-    gpus: U32 = 0
     conda_env: str | None = None
     run_dir: Text = "."
-    priority: wire.Priority = DEFAULT_PRIORITY
     depends_on: U32 | None = None
     depends_on_ids: list[U32] = []
     dependency_mode: wire.DependencyMode | None = None
     auto_cancel_on_dependency_failure: bool = False
     gpu_sharing_mode: wire.SharingMode = "Exclusive"
-    gpu_memory_limit_mb: wire.Megabytes | None = None
     time_limit: wire.DurationIn | None = None
-    memory_limit_mb: wire.Megabytes | None = None
     submitted_by: Annotated[str, Meta(max_length=256)] = "unknown"
     redone_from: U32 | None = None
     retried_from: U32 | None = None
-    max_retries: U32 = 0
-    auto_close_tmux: bool = False
     group_id: UUID | None = None
-    max_concurrent: U32 | None = None
     project: str | None = None
     notifications: wire.Notifications = wire.Notifications()
     scheduled_at: wire.TimeIn | None = None
@@ -72,64 +68,54 @@ class JobRequest(TaskRequest, gc=True):
     umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
     resource_limits: dict[str, _SoftLimit] = {}
     output: Text | None = None
-    grace_secs: wire.Seconds | None = None
     warning_signal: wire.Signal | None = None
     dependencies: list[str] = []
     hold: bool = False
     retry_on: RetryOn | None = None
-    retry_delay_secs: wire.Seconds = 0
-    preemptible: bool = False
-    requeue: bool = False
     snapshot: SnapshotRequest | None = None
     terminal: Text | None = None
-    cpus: U32 = 0
-    gpu_model: wire.Name | None = None
     error_output: Text | None = None
     append_output: bool | None = None
     login_environment: bool = False
     singleton: bool = False
     slurm: wire.Slurm | None = None
     cluster: wire.Name | None = None
-    nodes: Annotated[int, Meta(ge=1, le=100_000)] = 1
     export: Annotated[list[wire.Name], Meta(max_length=1000)] = []
+    dry_run: bool = False
 
 
 class SubmissionRequest(Struct):
     job: JobRequest
     tasks: list[TaskRequest] | None = None
+    dry_run: bool = False
 
 
+@plain_options.in_patch
 class Patch(Struct, frozen=True):
-    """A field left out stays as it is. The order is that of `updated_fields`."""
+    """A field left out stays as it is."""
 
     command: Text | UnsetType | None = UNSET
     script: Text | UnsetType | None = UNSET
-    gpus: U32 | UnsetType | None = UNSET
     conda_env: str | UnsetType | None = UNSET
-    priority: wire.Priority | UnsetType | None = UNSET
     parameters: dict[str, Text] | UnsetType | None = UNSET
     time_limit: wire.DurationIn | UnsetType | None = UNSET
-    memory_limit_mb: wire.Megabytes | UnsetType | None = UNSET
-    gpu_memory_limit_mb: wire.Megabytes | UnsetType | None = UNSET
     depends_on_ids: list[U32] | UnsetType | None = UNSET
     dependency_mode: wire.DependencyMode | UnsetType | None = UNSET
     auto_cancel_on_dependency_failure: bool | UnsetType | None = UNSET
-    max_concurrent: U32 | UnsetType | None = UNSET
-    max_retries: U32 | UnsetType | None = UNSET
     notifications: wire.Notifications | UnsetType | None = UNSET
     dependencies: list[str] | UnsetType | None = UNSET
-    preemptible: bool | UnsetType | None = UNSET
-    requeue: bool | UnsetType | None = UNSET
-    cpus: U32 | UnsetType | None = UNSET
-    gpu_model: wire.Name | UnsetType | None = UNSET
     cluster: wire.Name | UnsetType | None = UNSET
     merge_parameters: bool = False
+    dry_run: bool = False
 
 
-_CLEARABLE = {
-    "conda_env", "time_limit", "memory_limit_mb", "gpu_memory_limit_mb", "dependency_mode", "max_concurrent",
-    "max_retries", "gpu_model", "cluster",
-}  # fmt: skip
+_CLEARABLE = {option.field for option in OPTIONS.values() if option.clear} - {"dependencies"} | {"dependency_mode"}
+# gflow reports the fields of an update in this order. Ours follow.
+_REPORTED_FIRST = (
+    "command", "script", "gpus", "conda_env", "priority", "parameters", "time_limit", "memory_limit_mb",
+    "gpu_memory_limit_mb", "depends_on_ids", "dependency_mode", "auto_cancel_on_dependency_failure", "max_concurrent",
+    "max_retries", "notifications",
+)  # fmt: skip
 
 
 class Blobs(dict[bytes, bytes]):
@@ -236,6 +222,7 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
     warning = job.warning_signal
     check_wishes(job.notifications.emails, job.notifications.events)
     spec = Spec(
+        **plain_options.to_spec(partial(getattr, job)),
         uid=uid,
         user=job.submitted_by,
         project=(job.project or "").strip() or None,
@@ -257,30 +244,16 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         on_login_environment=job.login_environment,
         slurm=SlurmOrigin(job.slurm.requeue, tuple(job.slurm.labels.items())) if job.slurm else None,
         cluster=_cluster(job.cluster),
-        nodes=job.nodes,
         exports=tuple(job.export),
-        cpus=job.cpus,
-        gpu_model=job.gpu_model or None,
-        gpus=job.gpus,
         shared=job.gpu_sharing_mode == "Shared",
-        gpu_memory_mb=job.gpu_memory_limit_mb,
-        memory_mb=job.memory_limit_mb,
         time_limit=None if job.time_limit is None else seconds_of(job.time_limit),
-        grace_secs=job.grace_secs,
         warning=WarningSignal(warning.signal, warning.lead_secs, warning.main_only) if warning else None,
-        priority=job.priority,
-        preemptible=job.preemptible,
-        requeue=job.requeue,
         group=str(job.group_id) if job.group_id else None,
-        max_concurrent=job.max_concurrent,
         dependencies=(*map(Dependency, ids), *service.resolver(job.submitted_by)(job.dependencies)),
         any_dependency=job.dependency_mode == "Any",
         auto_cancel=job.auto_cancel_on_dependency_failure,
-        max_retries=job.max_retries,
         retry_failure="failure" in retry_on,
         retry_timeout="timeout" in retry_on,
-        retry_delay=job.retry_delay_secs,
-        auto_close=job.auto_close_tmux,
         notify_emails=job.notifications.emails,
         notify_events=job.notifications.events,
     )
@@ -290,9 +263,16 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
     return JobBatch(spec, tasks, begin_at, job.hold, job.redone_from, job.retried_from, job.singleton)
 
 
+def parameters_in(patch: Patch) -> dict[str, bytes] | None:
+    return parameters_of(patch.parameters) if isinstance(patch.parameters, dict) else None
+
+
 def given_fields(patch: Patch) -> dict[str, Any]:
     """The fields that a patch sets or clears. A null for one that cannot be cleared means nothing."""
-    values = {name: getattr(patch, name) for name in patch.__struct_fields__ if name != "merge_parameters"}
+    names = (
+        name for name in (*_REPORTED_FIRST, *patch.__struct_fields__) if name not in ("merge_parameters", "dry_run")
+    )
+    values = {name: getattr(patch, name) for name in names}
     return {
         name: value for name, value in values.items() if value is not UNSET if value is not None or name in _CLEARABLE
     }
@@ -300,8 +280,9 @@ def given_fields(patch: Patch) -> dict[str, Any]:
 
 def changes_of(patch: Patch, resolve: Resolver) -> dict[str, Any]:
     """The patch as fields of the spec. A new script's text is for the caller to add."""
-    changes: dict[str, Any] = {}
-    for name, value in given_fields(patch).items():
+    given = given_fields(patch)
+    changes = plain_options.to_spec(lambda field: given.get(field, UNSET))
+    for name, value in given.items():
         match name:
             case "command":
                 command = _command(value)
@@ -314,8 +295,6 @@ def changes_of(patch: Patch, resolve: Resolver) -> dict[str, Any]:
                 changes[name] = _conda_env(value)
             case "time_limit":
                 changes[name] = None if value is None else seconds_of(value)
-            case "memory_limit_mb" | "gpu_memory_limit_mb":
-                changes[name.replace("_limit", "")] = value
             case "depends_on_ids":
                 changes["dependencies"] = tuple(map(Dependency, value))
             case "dependencies":
@@ -324,15 +303,9 @@ def changes_of(patch: Patch, resolve: Resolver) -> dict[str, Any]:
                 changes["any_dependency"] = value == "Any"
             case "auto_cancel_on_dependency_failure":
                 changes["auto_cancel"] = value
-            case "max_retries":
-                changes[name] = value or 0
             case "notifications":
                 check_wishes(value.emails, value.events)
                 changes |= {"notify_emails": value.emails, "notify_events": value.events}
             case "cluster":
                 changes[name] = _cluster(value)
-            case "gpu_model":
-                changes[name] = value or None
-            case "gpus" | "cpus" | "priority" | "max_concurrent" | "preemptible" | "requeue":
-                changes[name] = value
     return changes

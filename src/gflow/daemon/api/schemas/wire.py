@@ -5,11 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from gflow.model.errors import Invalid, TooLarge
-from gflow.model.limits import MAX_DURATION_SECS, MAX_ID, MAX_MEMORY_MB, MAX_UNIX_TIME, MAX_VALUE_BYTES
+from gflow.model.limits import MAX_DURATION_SECS, MAX_ID, MAX_UNIX_TIME, MAX_VALUE_BYTES
 
 U32 = Annotated[int, Meta(ge=0, le=MAX_ID)]
-Priority = Annotated[int, Meta(ge=0, le=255)]
-Megabytes = Annotated[int, Meta(ge=0, le=MAX_MEMORY_MB)]
 Seconds = Annotated[int, Meta(ge=0, le=MAX_DURATION_SECS)]
 UnixSeconds = Annotated[int, Meta(ge=0, le=MAX_UNIX_TIME)]
 AnySeconds = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]

@@ -9,7 +9,7 @@ import pytest
 
 from gflow.backends.local.record import read_record
 from gflow.machine import run_as
-from tests.store.old_states import job, save, split
+from tests.compat.old_states import job, save, split
 from tests.support.lab import until
 from tests.support.receivers import MailServer
 

@@ -16,7 +16,7 @@ from gflow.model.rules import Policy
 from gflow.scheduler.core import Scheduler
 from gflow.scheduler.events import Schedule
 from gflow.store.database import Store
-from tests.store.old_states import NOW, RELEASES, SAMPLES, converted, install, job, save, split
+from tests.compat.old_states import NOW, RELEASES, SAMPLES, converted, install, job, save, split
 
 GROUP = "8f569da9-6fc7-4323-94e7-0e8f8028992e"
 

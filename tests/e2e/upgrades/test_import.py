@@ -13,7 +13,7 @@ from unittest.mock import ANY
 import psutil
 import pytest
 
-from tests.store.old_states import RELEASES, SAMPLES, install, job, save, split
+from tests.compat.old_states import RELEASES, SAMPLES, install, job, save, split
 from tests.support.lab import free_port, is_alive, seconds, until
 from tests.support.nvml import Nvml
 from tests.support.stock import stock_bin

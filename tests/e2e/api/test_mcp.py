@@ -293,3 +293,24 @@ def test_older_client_is_served_without_a_daemon_and_the_end_of_input_ends_a_wai
     send("tools/call", id=1, params={"name": "wait_for_job", "arguments": {"job_id": job, "timeout_secs": 3600}})
     assert ask("tools/call", name="get_health")["structuredContent"]["ok"]
     assert (server.communicate(timeout=30)[1], server.returncode) == ("", 0)
+
+
+def test_every_option_is_an_argument_and_the_preview_is_the_daemons(site, agent):
+    options = {
+        "preemptible": True,
+        "output": "out-%j.txt",
+        "grace_secs": 3,
+        "begin": "now+1h",
+        "warning_signal": "USR1@9",
+    }
+    job = site.job(agent.submit("true", **options))
+    assert [job[field] for field in ("preemptible", "output", "grace_secs")] == [True, "out-%j.txt", 3]
+    assert (job["warning_signal"]["lead_secs"], job["waiting_for"]) == (9, "begin_time")
+    assert not agent("update_job", job_id=job["id"], preemptible=False)["job"]["preemptible"]
+    agent("cancel_job", job_id=job["id"])
+    unfit = [
+        {"command": "true", **wrong} for wrong in ({"gpus": 3}, {"gpus": 1, "gpu_model": "h100"}, {"cluster": "x"})
+    ]
+    errors = [shown["error"] for shown in agent("preview_submit_jobs", jobs=unfit)["jobs"]]
+    assert all(words in error for words, error in zip(("has 2", "h100", "Unknown cluster"), errors, strict=True))
+    assert site.output(agent.submit("umask")) == site.out("sh", "-c", "umask")

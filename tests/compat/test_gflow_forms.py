@@ -10,7 +10,7 @@ import pytest
 from gflow.compat.state_files import files
 from gflow.model.errors import GflowError
 from gflow.model.quotas import QuotaLimits
-from tests.store.old_states import NOW, RELEASES, SAMPLES, converted, job, save, split
+from tests.compat.old_states import NOW, RELEASES, SAMPLES, converted, job, save, split
 
 JOURNAL = "state.journal.jsonl"
 both_encodings = pytest.mark.parametrize("name", ["state.json", "state.msgpack"])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.store.old_states import SAMPLES
+from tests.compat.old_states import SAMPLES
 from tests.support.lab import is_alive, until
 from tests.support.server import GIDS, UIDS, Server
 from tests.support.stock import stock_bin

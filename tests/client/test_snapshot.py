@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gflow.cli.gbatch.snapshot import discard, take_snapshot
+from gflow.client.snapshot import discard, take_snapshot
 from gflow.model.errors import Invalid, TooLarge
 
 

@@ -1,0 +1,245 @@
+"""The options of a job, each declared once.
+
+From this table come the flags of gbatch, grun, `gjob update` and `gjob redo`, the Python keywords, MCP's arguments and
+the lines of `gjob show`. Each of those reads its input into *values* by option name, and `request_fields` turns values
+into the fields of a request. An option with a `spec` is *plain*: the daemon copies its field to that attribute of the
+job's `Spec` and back, with no code of its own.
+
+Every command imports this module, so it imports little.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+
+from gflow.model.limits import MAX_DURATION_SECS, MAX_ID, MAX_MEMORY_MB
+from gflow.model.notifications import ENDINGS, JOB_EVENTS
+from gflow.model.text import units, values
+from gflow.model.text.encoding import to_wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+DEFAULT_PRIORITY = 10
+
+
+def seconds_of(value: Mapping[str, Any]) -> float:
+    """Of a Time or a Duration on the wire."""
+    suffix = "" if "secs" in value else "_since_epoch"
+    return float(value[f"secs{suffix}"] + value[f"nanos{suffix}"] / 1e9)
+
+
+def wire_time(seconds: float) -> dict[str, int]:
+    return {"secs_since_epoch": int(seconds), "nanos_since_epoch": int(seconds % 1 * 1e9)}
+
+
+def wire_duration(seconds: int) -> dict[str, int]:
+    return {"secs": seconds, "nanos": 0}
+
+
+def _wire_signal(warning: tuple[int, int, bool]) -> dict[str, int]:
+    return {"signal": warning[0], "lead_secs": warning[1], "main_only": warning[2]}
+
+
+def format_time(value: Mapping[str, Any]) -> str:
+    return time.strftime("%m/%d-%H:%M:%S", time.localtime(seconds_of(value)))
+
+
+def parse_begin(text: str) -> float:
+    from gflow.model.text.times import parse_start
+
+    return parse_start(text, time.time())
+
+
+class Kind:
+    """A kind of value: how it is read from text, sent in a request, and shown from a reply."""
+
+    def __init__(
+        self,
+        metavar: str = "",
+        parse: Callable[[str], Any] | None = None,
+        *,
+        bounds: tuple[int, int] | None = None,
+        send: Callable[[Any], object] = lambda value: value,
+        show: Callable[[Any], str] = str,
+        is_list: bool = False,
+    ) -> None:
+        """A whole number has `bounds`, and needs no `parse`. A switch has neither. A list's flag can be repeated."""
+        self.metavar, self.parse, self.bounds, self.send, self.show = metavar, parse, bounds, send, show
+        self.is_list, self.is_switch = is_list, parse is None and bounds is None
+
+
+def _list_of(metavar: str, parse: Callable[[str], list[str]]) -> Kind:
+    return Kind(metavar, parse, send=lambda items: list(dict.fromkeys(items)), show=",".join, is_list=True)
+
+
+SWITCH = Kind(show=lambda _: "yes")
+COUNT = Kind("N", bounds=(0, MAX_ID))
+GPUS = Kind("N", units.parse_gpus, bounds=(0, MAX_ID))
+MEMORY = Kind("SIZE", units.parse_memory, bounds=(0, MAX_MEMORY_MB), show=units.format_memory)
+SECONDS = Kind(
+    "SECS",
+    lambda text: units.parse_seconds(text, "duration"),
+    bounds=(0, MAX_DURATION_SECS),
+    show=units.format_duration,
+)
+TIME_LIMIT = Kind(
+    "T",
+    units.parse_duration,
+    bounds=(0, MAX_DURATION_SECS),
+    send=wire_duration,
+    show=lambda value: units.format_duration(seconds_of(value)),
+)
+INSTANT = Kind("TIME", parse_begin, send=wire_time, show=format_time)
+SIGNAL = Kind(
+    "SIG@SECS",
+    values.parse_signal,
+    send=_wire_signal,
+    show=lambda value: values.format_signal(value["signal"], value["lead_secs"], value["main_only"]),
+)
+NAME = Kind("NAME", values.parse_name)
+TEXT = Kind("TEXT", str, send=to_wire)
+PATH = Kind("FILE", str, send=to_wire)
+DEPENDENCIES = Kind("IDS", values.parse_dependencies, show=",".join)
+_SHARING = Kind(send=lambda is_shared: "Shared" if is_shared else "Exclusive", show=str.lower)
+_CAUSES = _list_of("CAUSES", lambda text: values.parse_choices(text, ("failure", "timeout"), "cause"))
+_EVENTS = _list_of("EVENTS", lambda text: values.parse_choices(text, JOB_EVENTS, "event"))
+
+
+class Option:
+    def __init__(
+        self,
+        name: str,
+        flags: str,
+        kind: Kind,
+        help: str,
+        *,
+        field: str | None = None,
+        spec: str | None = None,
+        default: object = None,
+        label: str | None = None,
+        update: bool | str = False,
+        clear: str | None = None,
+    ) -> None:
+        self.name = name
+        """The Python keyword."""
+        self.flags, self.kind, self.help = flags.split(), kind, help
+        self.field = field or name
+        """Its name in requests and replies."""
+        self.spec, self.default = spec, default
+        self.label = label
+        """In `gjob show`, which leaves it out while it has its default."""
+        self.update_flags = update.split() if isinstance(update, str) else self.flags
+        self.can_update = bool(update)
+        """Whether `gjob update` and `redo` take it."""
+        self.clear = clear
+        """If it can be removed from a job: the name after `--clear-`."""
+
+
+# The first two groups are also grun's.
+# fmt: off
+GROUPS = {
+    "resources": (
+        Option("gpus", "-g --gpus --gres", GPUS, "GPUs, as 2 or with a model as a100:2 (default 0)",
+               spec="gpus", default=0, label="GPUs", update=True),
+        Option("gpu_model", "", NAME, "the model of its GPUs, such as a100",
+               spec="gpu_model", label="GPUModel", update=True, clear="gpu-model"),
+        Option("cpus", "--cpus", COUNT, "cores of its own, to which it is pinned",
+               spec="cpus", default=0, label="CPUs", update=True),
+        Option("shared", "--shared", _SHARING, "share the GPUs with other shared jobs; needs a limit on GPU memory",
+               field="gpu_sharing_mode", label="GPUSharing"),
+        Option("gpu_memory", "--gpu-memory --max-gpu-mem --max-gpu-memory", MEMORY, "memory on each GPU",
+               field="gpu_memory_limit_mb", spec="gpu_memory_mb", label="GPUMemoryLimit", update=True,
+               clear="gpu-memory-limit"),
+        Option("memory", "-m --memory --max-mem --max-memory", MEMORY, "host memory, such as 512M or 1.5G",
+               field="memory_limit_mb", spec="memory_mb", label="MemoryLimit", update="-m --memory-limit --memory",
+               clear="memory-limit"),
+        Option("time", "-t --time --time-limit --timelimit", TIME_LIMIT, "time limit, such as 90 (minutes) or 2h",
+               field="time_limit", label="TimeLimit", update=True, clear="time-limit"),
+        Option("grace", "--grace", SECONDS, "time from TERM to KILL",
+               field="grace_secs", spec="grace_secs", label="Grace"),
+        Option("signal", "--signal", SIGNAL, "warn the job before its time limit: USR1@60",
+               field="warning_signal", label="WarningSignal"),
+    ),
+    "identity and order": (
+        Option("name", "-n -J --name --job-name", TEXT, "the job is called gjob-ID-NAME", field="run_name"),
+        Option("project", "-P --project", NAME, "the project that it counts under", label="Project"),
+        Option("conda_env", "-c --conda-env", NAME, "activate this conda environment first",
+               label="CondaEnv", update="-e --conda-env", clear="conda-env"),
+        Option("priority", "-p --priority --nice", Kind("N", bounds=(0, 255)), "0 to 255, higher first (default 10)",
+               spec="priority", default=DEFAULT_PRIORITY, label="Priority", update=True),
+        Option("begin", "--begin", INSTANT, "not before now+2h, 18:00 or 2030-01-31",
+               field="scheduled_at", label="BeginTime"),
+        Option("depends_on", "-d --depends-on --dependency --depends-on-all", DEPENDENCIES,
+               "after all of these have succeeded: 7, @, sweep:7, afterany:7",
+               field="dependencies", default=[], label="DependsOn", update=True, clear="deps"),
+        Option("depends_on_any", "--depends-on-any", DEPENDENCIES, "after one of these has succeeded",
+               field="dependencies", update=True),
+        Option("auto_cancel", "--no-auto-cancel", SWITCH, "be cancelled once the dependencies can no longer be met",
+               field="auto_cancel_on_dependency_failure", default=True, update="--auto-cancel-on-dep-failure"),
+    ),
+    "running": (
+        Option("output", "-o --output", PATH, "write the log here; %j is the id, %a the array index", label="Output"),
+        Option("error", "--error", PATH, "write standard error here instead", field="error_output", label="Error"),
+        Option("max_concurrent", "--max-concurrent", COUNT, "run at most this many of a submission's jobs at once",
+               spec="max_concurrent", label="MaxConcurrent", update=True, clear="max-concurrent"),
+        Option("max_retries", "--max-retries", COUNT, "try again up to this many times",
+               spec="max_retries", default=0, label="MaxRetries", update=True, clear="max-retries"),
+        Option("retry_on", "--retry-on", _CAUSES, "what is retried: failure (default), timeout, or both"),
+        Option("retry_delay", "--retry-delay", SECONDS, "time before each retry",
+               field="retry_delay_secs", spec="retry_delay", default=0, label="RetryDelay"),
+        Option("preemptible", "--preemptible", SWITCH, "give way to a higher priority, and run again later",
+               spec="preemptible", default=False, label="Preemptible", update=True),
+        Option("requeue", "--requeue", SWITCH, "run again under the same id if a reboot or a power cut interrupts it",
+               spec="requeue", default=False, label="Requeue", update=True),
+        Option("hold", "--hold", SWITCH, "wait until it is released"),
+        Option("snapshot", "--snapshot", SWITCH, "run in a frozen copy of the git working tree; new files stay there"),
+        Option("auto_close", "--auto-close", SWITCH, "close the job's tmux session if it succeeds",
+               field="auto_close_tmux", spec="auto_close", default=False),
+        Option("notify_email", "--notify-email", _list_of("ADDRESS", values.parse_address),
+               "send mail about the job here", field="notifications", update=True),
+        Option("notify_on", "--notify-on", _EVENTS, "when to send mail, such as job_started (default: at its end)",
+               field="notifications", update=True),
+    ),
+    "clusters": (
+        Option("cluster", "--cluster", NAME, "run it there; auto runs it here if it can start, and local only here",
+               label="Cluster", update=True, clear="cluster"),
+        Option("nodes", "--nodes", Kind("N", bounds=(1, 100_000)), "nodes of the cluster (default 1)",
+               spec="nodes", default=1, label="Nodes"),
+        Option("export", "--export", _list_of("NAMES", values.parse_variable_names), "variables to take over SSH"),
+    ),
+}
+# fmt: on
+OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
+UPDATABLE = {name: option for name, option in OPTIONS.items() if option.can_update}
+PLAIN = tuple(option for option in OPTIONS.values() if option.spec)
+
+
+def request_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes values by option name. None means that the option was not given, and other names are ignored."""
+    fields: dict[str, Any] = {}
+    for name, option in OPTIONS.items():
+        if (value := given.get(name)) is None:
+            continue
+        match name:
+            case "gpus":
+                fields["gpus"], model = value if isinstance(value, tuple) else (value, None)
+                fields |= {"gpu_model": None if model == "any" else model} if model else {}
+            case "depends_on" | "depends_on_any":
+                fields |= {"dependencies": value, "dependency_mode": "All" if name == "depends_on" else "Any"}
+            case "notify_email":
+                events = _EVENTS.send(given.get("notify_on") or ENDINGS) if value else []
+                fields["notifications"] = {"emails": option.kind.send(value), "events": events}
+            case "notify_on" | "snapshot":  # `client.submitting` makes the snapshot
+                pass
+            case _:
+                fields[option.field] = option.kind.send(value)
+    return fields
+
+
+def cleared_fields(name: str) -> dict[str, Any]:
+    """What an update sends to remove this option."""
+    is_dependencies = OPTIONS[name].kind is DEPENDENCIES
+    return request_fields({"depends_on": []}) if is_dependencies else {OPTIONS[name].field: None}

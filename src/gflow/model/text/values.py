@@ -1,0 +1,66 @@
+"""The values of job options that have no other home: dependencies, signals, names and lists."""
+
+from gflow.model.errors import Invalid
+from gflow.model.notifications import is_address
+from gflow.model.text.encoding import to_wire
+from gflow.model.text.references import parse_dependency, split_list
+from gflow.model.text.units import is_count, parse_seconds
+
+
+def parse_dependencies(text: str) -> list[str]:
+    """A kind holds for the words after it too, so that `afterany:1,2` means what it seems to."""
+    words, kind = [], ""
+    for word in split_list(text):
+        if word.strip().startswith("after"):
+            kind = f"{parse_dependency(word)[0]}:"
+        else:
+            word = kind + word  # noqa: PLW2901
+            parse_dependency(word)
+        words.append(word)
+    return words
+
+
+def parse_name(text: str) -> str:
+    """For a value that is a name to the daemon, and not bytes for a program."""
+    if not isinstance(to_wire(text), str):
+        raise Invalid(f"{text!r} is not valid UTF-8; choose another name")
+    return text
+
+
+def parse_signal(text: str) -> tuple[int, int, bool]:
+    """The signal, its lead in seconds, and whether it is for the main process alone."""
+    import signal
+
+    name, at, lead = text.strip().upper().removeprefix("B:").partition("@")
+    number = int(name) if is_count(name) else getattr(signal.Signals, f"SIG{name.removeprefix('SIG')}", 0)
+    if number not in signal.valid_signals():
+        raise Invalid(f"Invalid --signal {text!r}; use a signal's name or number and seconds, such as USR1@60")
+    return int(number), parse_seconds(lead, "lead time") if at else 60, text.strip().upper().startswith("B:")
+
+
+def format_signal(number: int, lead_secs: int, main_only: bool) -> str:
+    from signal import Signals
+
+    names = {known.value: known.name.removeprefix("SIG") for known in Signals}
+    return f"{'B:' * main_only}{names.get(number, number)}@{lead_secs}"
+
+
+def parse_choices(text: str, known: tuple[str, ...], what: str) -> list[str]:
+    words = [word.strip().lower() for word in text.split(",")]
+    for word in words:
+        if word not in known:
+            raise Invalid(f"Unknown {what} {word!r}; use {', '.join(known)}")
+    return words
+
+
+def parse_address(text: str) -> list[str]:
+    if not is_address(text.strip()):
+        raise Invalid(f"{text!r} is not an address; give --notify-email one, such as name@example.org")
+    return [text.strip()]
+
+
+def parse_variable_names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not all(name.isascii() and name.isidentifier() for name in names):
+        raise Invalid(f"Invalid --export {text!r}; list only the names of variables, such as WANDB_PROJECT,SEED")
+    return names
