@@ -25,7 +25,11 @@ def form_named(name):
     while waiting:
         form = waiting.pop(0)
         waiting += form.__subclasses__()
-        if form.__module__.startswith("gflow.daemon") and form.__name__ == name:
+        if (
+            form.__module__.startswith("gflow.daemon")
+            and ".dashboard." not in form.__module__
+            and form.__name__ == name
+        ):
             found[form.__module__] = form  # the subclass that has the plain options comes later
     (form,) = found.values()
     return form

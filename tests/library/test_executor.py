@@ -291,7 +291,7 @@ def test_a_submission_whose_reply_is_lost_runs_once(make, client, monkeypatch, w
     executor = make()
     before = executor.submit(abs, 0).job_id
     with monkeypatch.context() as patch:
-        patch.setattr("gflow.client.client.Client.submit", lose)
+        patch.setattr("gflow.client.client.ApiClient.submit", lose)
         assert list(executor.map(abs, [-1, -2], timeout=30)) == [1, 2]
     assert client.get("@").id == before + 2
 
@@ -314,7 +314,7 @@ def test_a_daemon_that_stays_away_is_reported_and_does_not_block_terminate(alone
     future = executor.submit(time.sleep, 99)
     until(future.running)
     alone.run("gflowd", "stop")
-    until(lambda: "futures wait until gflowd start" in caplog.text)
+    until(lambda: "futures wait until it is back; start it with gflowd start" in caplog.text)
     assert not future.done()
     executor.terminate()
     with pytest.raises(gflow.Unavailable, match="the job was not cancelled"):

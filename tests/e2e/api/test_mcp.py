@@ -301,6 +301,7 @@ def test_every_option_is_an_argument_and_the_preview_is_the_daemons(site, agent)
         "output": "out-%j.txt",
         "grace_secs": 3,
         "begin": "now+1h",
+        "time_limit_secs": 3600,
         "warning_signal": "USR1@9",
     }
     job = site.job(agent.submit("true", **options))

@@ -216,7 +216,7 @@ def test_crowd_of_idle_and_slow_connections_keeps_out_no_caller_and_no_job(lab, 
         for number in range(1100):
             crowd.append(stack.enter_context(socket.create_connection(("127.0.0.1", lab.port), 60)))
             crowd[-1].sendall(beginnings[number % 4])
-        assert lab.output(lab.submit("ulimit -Sn")) == "1024\n"
+        assert lab.output(lab.http("POST", "/jobs", {"command": "ulimit -Sn"})[1]["id"]) == "1024\n"
         lab.unblock(job)
         assert waiting.wait() == 0
         slow = crowd[2 if hard_limit > 1024 else -2]
@@ -225,4 +225,4 @@ def test_crowd_of_idle_and_slow_connections_keeps_out_no_caller_and_no_job(lab, 
         if hard_limit == 1024:
             assert crowd[0].recv(1) == b""
     lab.run("gflowd", "reload")
-    assert lab.output(lab.submit("ulimit -Sn")) == "1024\n"
+    assert lab.output(lab.http("POST", "/jobs", {"command": "ulimit -Sn"})[1]["id"]) == "1024\n"

@@ -26,7 +26,9 @@ def test_dry_run_changes_nothing_on_any_route(queue, where):
         if where == "query":
             return queue.http(method, f"{path}?dry_run=true", body)
         return queue.http(
-            method, path, [body[0] | {"dry_run": True}] if isinstance(body, list) else body | {"dry_run": True}
+            method,
+            path,
+            [body[0] | {"dry_run": True}, *body[1:]] if isinstance(body, list) else body | {"dry_run": True},
         )
 
     job, running = queue.submit("--hold", "true"), queue.blocker()

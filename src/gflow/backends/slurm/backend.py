@@ -46,12 +46,12 @@ class SlurmBackend(Backend):
         waiting_owners: Callable[[str], Collection[int]],
     ) -> None:
         self._state, self._instance, self._listeners, self._waiting_owners = state, instance, listeners, waiting_owners
+        self._tasks = BackgroundTasks()
         self._monitors = {name: self._monitor(name, cluster) for name, cluster in clusters.items()}
         self._agents: dict[tuple[str, int], _Agent] = {}
         self._runs: dict[tuple[int, int], tuple[Run, _Agent]] = {}
         """Until their endings are stored."""
         self._fetching: dict[Run, asyncio.Task[None]] = {}
-        self._tasks = BackgroundTasks()
 
     def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None:
         run, agent = self._take(job, Phase.UNSENT)

@@ -1,7 +1,6 @@
 """Parameter files as people and spreadsheets save them. What could be read two ways is refused."""
 
 import csv
-import io
 import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
@@ -130,7 +129,8 @@ def _split_rows(text: str, separator: str) -> Iterator[_Row]:
 
     def lines() -> Iterator[str]:
         separators = 0
-        for line in io.StringIO(text):
+        for match in re.finditer(r".*\n|.+", text):  # StringIO would copy it, at four bytes a character
+            line = match[0]
             separators = (separators if source else 0) + line.count(separator)
             if separators > _MOST_SEPARATORS:  # before their cells take memory
                 raise _BadLine(reader.line_num + 1, _TOO_MANY_CELLS)

@@ -8,6 +8,7 @@ which is safe; a search that finds nothing under one raises it.
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
+from operator import le
 from typing import Any
 
 from gflow.model.job import Job
@@ -52,7 +53,7 @@ class _Node:
 
 
 def _lower(floor: Size, size: Size) -> Size:
-    if floor is size or (floor[0] <= size[0] and floor[1] <= size[1] and floor[2] <= size[2]):
+    if floor is size or all(map(le, floor, size)):
         return floor
     return Size._make(map(min, floor, size))
 
@@ -147,11 +148,10 @@ class JobLane:
 
 
 def _search(node: _Node, after: int, bounds: Bounds, fits: Fits | None) -> tuple[int, Job] | None:
-    any_length_mb, brief_mb, brief_limit = bounds
     sizes, refused = node.sizes, None
     for at in range(bisect_right(node.keys, after) if node.leaf else node.child_for(after), len(sizes)):
         size = sizes[at]
-        if size[0] > any_length_mb and (size[2] > brief_limit or size[0] > brief_mb):
+        if not bounds.admit(size):
             continue
         if fits is not None and (size == refused or not fits(size)):
             refused = size

@@ -11,6 +11,7 @@ from heapq import heapify, heappop, heappush
 from gflow.model.job import Job
 from gflow.model.limits import MAX_ID
 from gflow.scheduler.policy import seniority
+from gflow.scheduler.policy.demand import Size
 from gflow.scheduler.policy.lane import JobLane
 from gflow.scheduler.policy.plan import Plan
 from gflow.scheduler.policy.ready import Factor, Kind, level_of
@@ -24,7 +25,7 @@ _Entry = tuple[int, float, int, Kind | None, JobLane | None, Job | None]
 
 
 def make_plan(queue: QueueState, now: float, find_reservation: bool = False) -> Plan:
-    """With `find_hold`, it names the held job even when nothing is free to hold."""
+    """With `find_reservation`, it names the job that backfill reserves for even when nothing is free to reserve."""
     plan = Plan(queue, now)
     if queue.ready and not queue.starts_nothing:
         capacity, kinds = plan.capacity, queue.ready.kinds.values()
@@ -65,14 +66,14 @@ class _Walk:
                 self._drop_spent_kinds()
 
     def _open(self, kind: Kind, priority: int) -> None:
-        any_length_mb, brief_mb, brief_limit = self._plan.bounds_for(kind, priority)
-        if max(any_length_mb, brief_mb) < 0:
+        bounds = self._plan.bounds_for(kind, priority)
+        if not bounds.admit(Size(0, 0, 0)):
             return
         factor = self._factor = self._factor or self._queue.factors(self._plan.now)
         self._heap += [
             (level_of(lane.head), -factor(shape.user), lane.head, kind, lane, None)
             for shape, lane in kind.lanes.items()
-            if (floor := lane.floor)[0] <= any_length_mb or (floor[2] <= brief_limit and floor[0] <= brief_mb)
+            if bounds.admit(lane.floor)
         ]
         heapify(self._heap)
 
