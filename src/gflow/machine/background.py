@@ -1,4 +1,4 @@
-"""_Coroutine beside the requests: tasks whose failure is seen, and threads for calls that may never return."""
+"""Work beside the requests: tasks whose failure is seen, and threads for calls that may never return."""
 
 import asyncio
 import logging

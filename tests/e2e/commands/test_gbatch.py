@@ -106,9 +106,11 @@ def test_what_a_job_sees(queue):
     assert queue.output(queue.submit("printf", "%s", ODD)) == queue.out("gjob", "log", "@") == ODD
     (directory / ODD).write_bytes(b'printf "%s|" "$0" "$1" \xfe')
     assert queue.output(queue.submit(ODD, ODD, cwd=directory)) == f"{directory / ODD}|{ODD}|\udcfe|"
-    inherited = queue.output(queue.submit("ls /proc/self/fd; grep -E 'SigIgn|SigBlk' /proc/self/status")).split()
-    assert inherited[:-4] == list("0123")
-    assert [int(mask, 16) % 2**31 for mask in inherited[-3::2]] == [0, 0]  # the C library keeps two for itself
+    show = "ls /proc/self/fd; grep -E 'SigIgn|SigBlk' /proc/self/status"
+    for options in ((), ("--cpus", "1")):  # only a job with a limit is started by a fork
+        inherited = queue.output(queue.submit(*options, show)).split()
+        assert inherited[:-4] == list("0123")
+        assert [int(mask, 16) % 2**31 for mask in inherited[-3::2]] == [0, 0]  # the C library keeps two for itself
     assert "another job's GPU" in queue.run("gbatch", "CUDA_VISIBLE_DEVICES=1", "true").stderr
     assert "\x1b" not in queue.out("gjob", "show", "1-4", queue.submit("-n", "\x1b[2J", "echo", "\x1b[2J"))
 

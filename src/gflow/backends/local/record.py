@@ -54,7 +54,9 @@ class RunRecord:
 
     def sync(self) -> None:
         os.fsync(self._descriptor)
-        os.fsync(os.open(os.path.dirname(self._path), os.O_RDONLY))
+        directory = os.open(os.path.dirname(self._path), os.O_RDONLY)
+        os.fsync(directory)
+        os.close(directory)
 
     def _write(self, message: Message) -> None:
         line = encode(message)

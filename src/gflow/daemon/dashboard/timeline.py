@@ -33,7 +33,7 @@ class Lane(Struct):
     bars: list[Bar]
 
 
-class Reserved(Struct):
+class ReservedSpan(Struct):
     id: int
     user: str
     start: float
@@ -52,7 +52,7 @@ class Timeline(Struct):
     complete_since: float
     """Later than `start` if more jobs ran than are read."""
     lanes: list[Lane]
-    reservations: list[Reserved]
+    reservations: list[ReservedSpan]
 
 
 def _bars(engine: Engine, use: dashboard_queries.GpuUse) -> Iterator[tuple[tuple[int, ...], Bar]]:
@@ -121,7 +121,7 @@ async def timeline(engine: Engine, now: float, back_secs: int, ahead_secs: int) 
     indices = sorted(on_gpu.keys() | {gpu.index for gpu in engine.queue.machine.gpus})
     lanes = [Lane(index, _thinned(on_gpu[index], (end - start) * _FINEST)) async for index in paced(indices)]
     reservations = [
-        Reserved(r.id, r.user, r.start, until, r.indices, r.count)
+        ReservedSpan(r.id, r.user, r.start, until, r.indices, r.count)
         for r in engine.queue.controls.reservations
         if (until := min(r.end, r.cancelled_at or r.end)) > max(start, r.start) and r.start < end
     ]

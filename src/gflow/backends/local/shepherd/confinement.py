@@ -59,6 +59,13 @@ class Confinement:
     def as_owner(self) -> AbstractContextManager[None]:
         return self.owner.acting() if self.owner else nullcontext()
 
+    @property
+    def needs_entering(self) -> bool:
+        """False if a child of this process is already as the run's processes should be."""
+        wanted = self._limits.get("resource_limits", {})
+        has_limits = wanted.items() <= resource_limits.soft_limits().items()
+        return bool(self.owner or _IS_PROTECTED or self._group.directories or self._limits["cores"] or not has_limits)
+
     def enter(self) -> None:
         """In a forked child, before it runs anything of the user's."""
         reset_signals()

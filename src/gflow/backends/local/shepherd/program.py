@@ -4,10 +4,9 @@ import errno
 import os
 import re
 import shlex
-from collections.abc import Callable
 
 from gflow.backends.local.protocol import RunPlan, Script
-from gflow.backends.local.shepherd.spawning import Streams, spawn
+from gflow.backends.local.shepherd.spawning import Enter, Streams, spawn
 
 # Words that mean something to bash and are no program.
 _SHELL_WORDS = {
@@ -53,7 +52,7 @@ def find_bash(environment: dict[str, str]) -> str:
 
 
 class Program:
-    def __init__(self, plan: RunPlan, environment: dict[str, str], enter: Callable[[], None]) -> None:
+    def __init__(self, plan: RunPlan, environment: dict[str, str], enter: Enter | None) -> None:
         self._plan, self._environment, self._enter = plan, environment, enter
         self._copy: str | None = None
 

@@ -1,14 +1,16 @@
 """Starting a program as the leader of a new session, with nothing of this process's signal handling.
 
-It is a fork and an exec, since the child must join cgroups, change its account and take its limits, and since
-conda-forge's Python cannot start a session with `os.posix_spawn`.
+A child that must join cgroups, change its account or take other limits needs a fork and an exec. Any other is started
+with `os.posix_spawn`, which takes a quarter of the time.
 """
 
 import errno
 import os
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 
+Enter = Callable[[], None]
 Streams = dict[int, int | str]
 """For each standard stream, a descriptor or the path of a terminal."""
 
@@ -16,8 +18,23 @@ Streams = dict[int, int | str]
 _IGNORED = [number for number in signal.valid_signals() if signal.getsignal(number) is signal.SIG_IGN]
 
 
-def spawn(path: str, words: list[str], environment: dict[str, str], streams: Streams, enter: Callable[[], None]) -> int:
+def spawn(path: str, words: list[str], environment: dict[str, str], streams: Streams, enter: Enter | None) -> int:
     """`enter` runs in the child, just before the exec, and must call `reset_signals`."""
+    if enter is None:
+        actions = [
+            (os.POSIX_SPAWN_OPEN, target, source, os.O_RDWR, 0)
+            if isinstance(source, str)
+            else (os.POSIX_SPAWN_DUP2, source, target)
+            for target, source in streams.items()
+        ]
+        with suppress(NotImplementedError):  # conda-forge's Python cannot start a session this way
+            return os.posix_spawn(
+                path, words, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED, setsigmask=()
+            )
+    return _fork_and_exec(path, words, environment, streams, enter or reset_signals)
+
+
+def _fork_and_exec(path: str, words: list[str], environment: dict[str, str], streams: Streams, enter: Enter) -> int:
     reading, writing = os.pipe()
     pid = os.fork()
     if pid == 0:

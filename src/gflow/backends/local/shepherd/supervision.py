@@ -130,7 +130,7 @@ class Shepherd:
         with confinement.as_owner():
             lent, standard_streams = self._open_streams(log)
             environment = self._environment(account)
-            self._program = Program(plan, environment, confinement.enter)
+            self._program = Program(plan, environment, confinement.enter if confinement.needs_entering else None)
             self._main = self._program.spawn(standard_streams)
         for descriptor in lent:
             os.close(descriptor)
