@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-pythons vm-test chaos install pins clean
+.PHONY: demo test lint bench test-pythons vm-test chaos recipes install pins clean
 
 demo: install
 	@$(BIN)/python examples/demo.py
@@ -29,6 +29,16 @@ vm-test: install
 
 chaos: install
 	$(BIN)/python -m chaos
+
+# The recipes for resumable jobs, with the real libraries in an environment of their own.
+recipes: install .tools/recipes/installed
+	$(BIN)/pytest -v examples/resumable/test_recipes.py
+
+# pip, since uv would overlook a CPU build of torch that pip's configuration offers.
+.tools/recipes/installed: examples/resumable/requirements.txt | .venv/installed
+	test -x .tools/recipes/bin/pip || $(UV) venv --quiet --seed --python $(BIN)/python .tools/recipes
+	.tools/recipes/bin/pip install --quiet --no-compile --requirement $<
+	@touch $@
 
 install: .venv/installed
 

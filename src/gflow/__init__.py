@@ -25,6 +25,7 @@ _HOMES = {
     "State": "model.states",
     "Unavailable": "model.errors",
     "Usage": "library.job",
+    "stop_requested": "library.stopping",
 }
 __all__ = ["__version__", *_HOMES]  # noqa: PLE0604
 

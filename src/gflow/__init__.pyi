@@ -5,6 +5,7 @@ from gflow.library.executor import Executor
 from gflow.library.future import JobFuture
 from gflow.library.job import Job, Remote, Usage
 from gflow.library.options import JobOptions
+from gflow.library.stopping import stop_requested
 from gflow.model.errors import Conflict, Forbidden, GflowError, Invalid, NotFound, Unavailable
 from gflow.model.states import State
 
@@ -28,4 +29,5 @@ __all__ = [
     "Unavailable",
     "Usage",
     "__version__",
+    "stop_requested",
 ]
