@@ -2,7 +2,8 @@
 
 import math
 from random import Random
-from typing import NamedTuple
+
+from gflow.simulation.replay import TraceJob
 
 GPUS = 8
 USERS = 10
@@ -16,15 +17,7 @@ _ROUND_LIMITS = [hours * _HOUR for hours in (0.25, 0.5, 1, 2, 4, 8, 12, 24, 48, 
 _SWEEP_SHARE, _LARGEST_SWEEP = 0.08, 16
 
 
-class Arrival(NamedTuple):
-    at: float
-    user: str
-    gpus: int
-    runs_for: float
-    limit: float | None
-
-
-def lab_workload(seed: int, count: int) -> list[Arrival]:
+def lab_workload(seed: int, count: int) -> list[TraceJob]:
     """Poisson submissions by users of unequal appetite, some of them sweeps of narrow jobs.
 
     Run times are log-normal. A quarter of the submissions have no limit; the others ask for 1.2 to 4 times what they
@@ -32,7 +25,7 @@ def lab_workload(seed: int, count: int) -> list[Arrival]:
     """
     random = Random(seed)
     appetites = [1 / rank for rank in range(1, USERS + 1)]
-    jobs: list[Arrival] = []
+    jobs: list[TraceJob] = []
     clock = 0.0
     while len(jobs) < count:
         clock += random.expovariate(1)
@@ -43,7 +36,7 @@ def lab_workload(seed: int, count: int) -> list[Arrival]:
         times = [min(typical * random.uniform(0.8, 1.2), _LONGEST_SECS) for _ in range(tasks)]
         asked = max(times) * random.uniform(1.2, 4)
         limit = None if random.random() < _NO_LIMIT_SHARE else next(x for x in _ROUND_LIMITS if x >= asked)
-        jobs += (Arrival(clock, user, gpus, seconds, limit) for seconds in times)
+        jobs += (TraceJob(clock, user, gpus, seconds, limit) for seconds in times)
     del jobs[count:]
-    span = sum(job.gpus * job.runs_for for job in jobs) / (GPUS * OFFERED_LOAD)
-    return [job._replace(at=job.at * span / clock) for job in jobs]
+    span = sum(job.gpus * job.runtime for job in jobs) / (GPUS * OFFERED_LOAD)
+    return [job._replace(submit=job.submit * span / clock) for job in jobs]

@@ -7,20 +7,23 @@ from random import Random
 
 import pytest
 
-from bench.lab_replay import replay
+from bench.lab_replay import compare
 from bench.workload import lab_workload
 from gflow.model.access import ROOT
 from gflow.model.errors import GflowError
 from gflow.model.gpus import ProcessOnGpu
 from gflow.model.job import Ending
 from gflow.model.quotas import QuotaLimits, Quotas
-from gflow.model.rules import ClusterPolicy, Policy
+from gflow.model.rules import ClusterPolicy
 from gflow.model.states import State
 from gflow.scheduler import events
 from gflow.scheduler.events import Launch, Terminate
+from gflow.scheduler.policy import planner
 from gflow.scheduler.policy.capacity import Capacity
 from gflow.scheduler.policy.demand import Bounds, Shape, Size
 from gflow.scheduler.policy.lane import JobLane
+from gflow.scheduler.policy.order import Rank
+from gflow.scheduler.policy.planner import make_plan
 from tests.support.core import DAY, HOUR, Core, after
 
 USERS = ("a", "b", "c")
@@ -60,6 +63,7 @@ def random_event(core, random):
             "retry_delay": random.choice((0, 100)),
             "parent": random.choice((None, None, None, some_id())),
             "preemptible": random.random() < 0.25,
+            "resumable": random.random() < 0.25,
             "cpus": random.choice((0, 0, 2, 5)),
             "cluster": random.choice((None, None, None, None, "auto", "hpc")),
             "hold": random.random() < 0.1,
@@ -122,9 +126,9 @@ def check_resources(core):
         on = [job.spec for job in running if gpu.index in job.gpu_ids]
         assert len(on) <= 1 or all(spec.shared for spec in on)
         assert sum(spec.gpu_memory_mb or 0 for spec in on) <= gpu.memory_mb
-    of_a = [job.spec.gpus for job in placed if job.spec.user == "a"]
+    of_a = [job for job in placed if job.spec.user == "a"]
     assert len(of_a) <= 3
-    assert sum(of_a) <= 4
+    assert sum(job.spec.gpus for job in of_a if job.remote or not job.spec.resumable) <= 4
     assert sum(job.spec.gpus for job in placed if job.spec.project == "p") <= 5
     assert max(Counter(job.spec.group for job in placed if job.spec.group).values(), default=0) <= 2
 
@@ -133,13 +137,13 @@ def check_effects(core, launched):
     for effect in core.effects:
         job = core.job(effect.job)
         if isinstance(effect, Terminate) and job.stop == "preempt":
-            assert job.spec.preemptible
+            assert job.spec.preemptible or job.spec.resumable
         if isinstance(effect, Launch):
             assert (job.id, job.run) not in launched
             launched.add((job.id, job.run))
             start = job.remote.sent_at if job.remote else job.started_at
             assert (job.begin_at or 0) <= start
-            end = start + (job.spec.time_limit or DAY)
+            end = start + (DAY if job.run_limit is None else job.run_limit)
             for r in core.queue.controls.reservations:
                 if r.user != job.spec.user and r.start < end and start < r.end:
                     assert not set(r.indices) & set(effect.gpus)
@@ -174,6 +178,8 @@ def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
         if random.random() < 0.1:
             live = core.queue.jobs
             core.restart()
+            for job in live.values():  # the start of a wait is stored only with the job's next change
+                job.queued_at = core.job(job.id).queued_at if job.spec.dependencies or job.begin_at else job.queued_at
             assert core.queue.jobs == live
         core.advance(random.choice((0, 0, 10, HOUR, 6 * HOUR)))
         check_effects(core, launched)
@@ -197,42 +203,78 @@ def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
 
 
 @pytest.mark.parametrize("seed", range(15, 30))
-def test_backfill_never_delays_the_held_job_when_limits_are_known(seed):
+def test_backfill_never_delays_a_job_of_higher_priority_when_only_limits_are_known(seed):
     random = Random(seed)
     core = Core(gpus=4, memory_mb=1000, max_cpu_jobs=2, quotas=QUOTAS, grace_secs=0)
     promised, ends, kept = {}, {}, 0
-    for _ in range(150):
+    for step in range(150):
         if random.random() < 0.5 or not core.running:
-            core.submit(**random_spec(random, all_limited=True) | {"priority": 10})
+            is_urgent = random.random() < 0.3 and all(job.spec.priority == 10 for job in core.queue.jobs.values())
+            spec = random_spec(random, all_limited=True) | {"priority": 20 if is_urgent else 10}
+            core.submit(**spec | {"time_limit": spec["time_limit"] + step})  # so that no job is like an earlier one
         else:
             job_id = min(core.running, key=ends.get)
             core.now = max(core.now, ends[job_id])
             core.exit(job_id)
         for job_id in core.running.keys() - ends.keys():
             ends[job_id] = core.now + core.job(job_id).spec.time_limit * random.choice((0.1, 0.5, 1))
-            assert core.now <= promised.get(job_id, inf)
+            assert core.now <= promised.get(job_id, inf) + 1e-6
             kept += job_id in promised
-        hold = core.scheduler.explainer(core.now).plan.reserved
-        if hold is not None and any(turn.job == hold.job.id for turn in core.queue.turns.kept):
-            assert hold.start <= promised.get(hold.job.id, inf)
-            promised[hold.job.id] = hold.start
-    assert kept
+        reserved = core.scheduler.explainer(core.now).plan.reserved
+        if reserved is not None and reserved.job.spec.priority == 20:
+            assert reserved.start <= promised.get(reserved.job.id, inf) + 1e-6
+            promised[reserved.job.id] = reserved.start
+    assert kept or not promised
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_lazy_walk_decides_as_one_that_shows_every_job(seed, monkeypatch):
+    def show_every_job(walk):
+        ready, plan = walk._ready, walk._plan
+        jobs = [(ready.rank_of(job, plan.order), job) for job in ready.in_order(plan.order)]
+        assert jobs == sorted(jobs, key=lambda pair: pair[0])
+        assert [ready.count_ahead(job, plan.order) for _, job in jobs] == list(range(len(ready)))
+        if plan.overdue is not None:
+            jobs.append((plan.rank_of(plan.overdue), plan.overdue))
+        plan.met_a_quota = True
+        for rank, job in sorted(jobs, key=lambda pair: pair[0]):
+            plan.reach(rank)
+            plan.consider(job, rank)
+        plan.reach(Rank(1, 0, 0))
+
+    def decisions():
+        plan = make_plan(core.queue, core.now, find_reservation=True)
+        return plan.starts, plan.victims, plan.claims, plan.blocked
+
+    random = Random(seed)
+    core = Core(gpus=4, memory_mb=1000, max_cpu_jobs=2, quotas=QUOTAS, clusters=(ClusterPolicy("hpc", 2, 600),))
+    for _ in range(120):
+        with suppress(GflowError):
+            core.handle(random_event(core, random))
+        if random.random() < 0.1:
+            core.see(random.randrange(4), *random.choice(((), (ProcessOnGpu(9, 5000, outside=True),))))
+        core.now += random.choice((0, 0, 10, HOUR, 6 * HOUR))
+        lazily = decisions()
+        with monkeypatch.context() as patch:
+            patch.setattr(planner._Walk, "run", show_every_job)
+            assert decisions() == lazily
+        core.handle(events.Schedule())
 
 
 @pytest.mark.parametrize("seed", range(2))
 def test_lane_finds_what_a_scan_finds(seed):
     random = Random(seed)
-    lane = JobLane(Shape("a", None, None, None, 1, False, False, False, 0, 0, None), Size(100, 100, 100))
+    lane = JobLane(Shape("a", None, None, None, 1, *[False] * 5, 0, 0, None), Size(100, 100, 100, 100))
     sizes = {}
     for key in range(0, 10**6, 4000):  # as a sweep comes
-        sizes[key] = sizes[key - 4000] if key % 160_000 else Size(*(random.randrange(100) for _ in range(3)))
+        sizes[key] = sizes[key - 4000] if key % 160_000 else Size(*(random.randrange(100) for _ in range(4)))
         lane.add(key, key, sizes[key])
     for step in range(4000):
         if sizes and random.random() < (0.3 if step < 2500 else 0.9):
             lane.remove(key := random.choice(list(sizes)))
             del sizes[key]
         elif (key := random.randrange(10**6)) not in sizes:
-            sizes[key] = Size(*(random.randrange(100) for _ in range(3)))
+            sizes[key] = Size(*(random.randrange(100) for _ in range(4)))
             lane.add(key, key, sizes[key])
         if sizes and step % 20 == 0:
             start, gpu_memory = random.randrange(-1, 10**6), random.randrange(100)
@@ -242,14 +284,13 @@ def test_lane_finds_what_a_scan_finds(seed):
                     key
                     for key, size in sizes.items()
                     if key > start and size.gpu_memory_mb <= gpu_memory
-                    if size[0] <= bounds[0] or (size[0] <= bounds[1] and size.limit <= bounds[2])
+                    if size[0] <= bounds[0] or (size[0] <= bounds[1] and size.expected <= bounds[2])
                 ),
                 default=None,
             )
             found = lane.first(start, bounds, lambda size, most=gpu_memory: size.gpu_memory_mb <= most)
             assert (found and found[0]) == expected
             assert expected is None or bounds.admit(lane.floor)
-            assert lane.count_before(start) == sum(key < start for key in sizes)
             lane.check()
 
 
@@ -267,7 +308,9 @@ def test_a_pass_does_not_look_at_every_job_even_if_each_has_its_own_size(monkeyp
     assert len(placements) < 50
 
 
-def test_backfill_shortens_the_worst_wait_of_wide_jobs_in_the_replayed_lab():
+def test_backfill_shortens_the_waits_of_all_jobs_and_of_wide_ones_in_the_replayed_lab():
     jobs = lab_workload(seed=2, count=1500)
-    greedy, backfill = (replay(jobs, Policy(queue=queue)) for queue in ("greedy", "backfill"))
-    assert max(backfill.waits((4, 6, 8))) < max(greedy.waits((4, 6, 8))) / 2
+    backfill, greedy = compare(jobs).values()
+    for least_gpus in (1, 4):
+        rows = [row for row, job in enumerate(jobs) if job.gpus >= least_gpus]
+        assert sum(map(backfill.waits.get, rows)) < sum(map(greedy.waits.get, rows))

@@ -10,6 +10,7 @@ from gflow.model.rules import Policy
 from gflow.model.states import State
 from gflow.scheduler import events
 from gflow.scheduler.core import Scheduler
+from gflow.scheduler.explain import sentences
 from gflow.store.database import IN_MEMORY, Store
 
 HOUR = 3600
@@ -82,6 +83,12 @@ class Core:
     def exit(self, job_id, code=0, **ending):
         self.do(self.exit_event(job_id, code, **ending))
 
+    def run_for(self, seconds, **spec):
+        """A job that starts at once, and finishes after that long."""
+        job_id = self.submit(**spec)
+        self.advance(seconds)
+        self.exit(job_id)
+
     def redo(self, *ids, cascade=False, **changes):
         return [job.id for job in self.do(events.Redo(ids, ROOT, "u1", changes, cascade)).done]
 
@@ -120,6 +127,9 @@ class Core:
 
     def wait(self, job_id):
         return self.scheduler.explainer(self.now).wait(self.job(job_id))
+
+    def why(self, job_id):
+        return sentences.why(self.job(job_id), self.scheduler.explainer(self.now), len(self.queue.ready))
 
     def starts_in(self, job_id):
         start = self.scheduler.explainer(self.now).estimated_start(self.job(job_id))

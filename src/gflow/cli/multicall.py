@@ -19,9 +19,11 @@ _PROGRAMS = {
     "ui": "print the dashboard's address, and the SSH tunnel to it",
     "mcp": "serve the queue to agents over the Model Context Protocol",
     "slurm": "install look-alikes of sbatch, srun, squeue and the rest",
+    "simulate": "replay a trace or this queue's past, with other GPUs or quotas",
     "doctor": "check the set-up, and say what to do",
 }
-_SUBCOMMANDS = ("ui", "mcp", "slurm", "doctor")
+_SUBCOMMANDS = ("ui", "mcp", "slurm", "simulate", "doctor")
+_ELSEWHERE = {"simulate": "gflow.simulation.command"}  # it runs the scheduler, which gflow.cli never imports
 
 
 def _completion(words: list[str]) -> int:
@@ -44,7 +46,7 @@ def main(words: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if words is None else words)
     name, *rest = (words[1:] if words[:1] == ["__multicall"] else words) or ["--help"]
     if name in _PROGRAMS:
-        return int(import_module(f"gflow.cli.{name}").main(rest))
+        return int(import_module(_ELSEWHERE.get(name, f"gflow.cli.{name}")).main(rest))
     if name == "completion":
         return _completion([name, *rest])
     if name in ("-V", "--version"):

@@ -109,6 +109,9 @@ class JobForm(ExitStatus):
     replaced_by: int | None
     preemptions: int
     restarts: int
+    resumable: bool
+    queued_at: Time | None
+    earlier_runs_secs: float
     state: str
     reason: str | dict[str, int | str] | None
     waiting_for: str | None

@@ -43,6 +43,15 @@ class Config:
             if is_key and not name.startswith("GFLOW_PARAM_"):
                 self.add(name, name.removeprefix("GFLOW_").lower().split("__"), os.environ[name])
 
+    @classmethod
+    def of_file(cls, path: str) -> "Config":
+        """That file alone, with no other file and no variables."""
+        if (data := _read_file(path)) is None:
+            raise Invalid(f"config file {path!r} does not exist")
+        config = cls.__new__(cls)
+        config.layers, config.has_file, config.secret_sources = [(path, _table_of(path, data))], True, set()
+        return config
+
     def _add_secrets(self, path: str) -> None:
         """Its lists of tables, such as webhooks, are added to those that are public."""
         try:

@@ -5,7 +5,6 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import islice
 
 from gflow.backends.interface import Backend
 from gflow.backends.local.backend import LocalBackend, job_marked_in
@@ -154,8 +153,7 @@ class Service:
         return instance
 
     def _owners_bound_for(self, cluster: str) -> set[int]:
-        lanes = self.engine.queue.cluster_queues[cluster].ready.lanes()
-        return {job.spec.uid for lane in lanes for _, job in islice(lane, 1)}
+        return {batch.head.spec.uid for batch in self.engine.queue.cluster_queues[cluster].ready.batches()}
 
     def _run_ended(self, job_id: int, run: int, ending: Ending) -> None:
         result = f"signal {ending.signal}" if ending.signal else f"exit code {ending.exit_code}"

@@ -47,6 +47,7 @@ class JobChanges(TypedDict, total=False):
     max_concurrent: int | None
     max_retries: int | None
     preemptible: bool | None
+    resumable: bool | None
     requeue: bool | None
     cluster: str | None
     notify_email: str | Iterable[str] | None

@@ -109,6 +109,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     warning: WarningSignal | None = None
     priority: int = DEFAULT_PRIORITY
     preemptible: bool = False
+    resumable: bool = False
+    """It saves its state on TERM and continues from it. That includes all that `preemptible` means."""
     requeue: bool = False
     """It is queued again under its own id if a shutdown or a power cut interrupts it."""
     group: str | None = None
@@ -173,6 +175,10 @@ class PastRun(Struct, frozen=True, omit_defaults=True):
     gpus: tuple[int, ...]
     requeued: bool = False
     """By request or after an interruption, and not to give way."""
+    filled_in: bool = False
+    """It ran on what was reserved for another job."""
+    ended_job: bool = False
+    """The job had ended with it, and was then queued again by request."""
 
 
 class Remote(Struct, frozen=True, omit_defaults=True):
@@ -194,6 +200,8 @@ class Job(Struct, kw_only=True, gc=False):
     submitted_at: float
     state: State = State.QUEUED
     begin_at: float | None = None
+    queued_at: float | None = None
+    """When it began to wait for resources. A job that gives way keeps this, and so its place among equals."""
     dependencies_met: bool = False
     """Kept only where they name a sweep, which a redo can bring back to life, or a start."""
 
@@ -209,7 +217,9 @@ class Job(Struct, kw_only=True, gc=False):
     """Counts launches under this id. With the id it names one run on the machine."""
     preempted_runs: tuple[PastRun, ...] = ()
     fills_for: int | None = None
-    """The job whose held resources this preemptible one borrows."""
+    """The job for which the resources that this run uses were reserved."""
+    passes: int = 0
+    """How many times in a row a child passed the queue for its parent's sake, down to this run."""
     gpu_ids: tuple[int, ...] | None = None
     cpu_ids: tuple[int, ...] | None = None
     """The cores to which it is pinned."""
@@ -237,6 +247,25 @@ class Job(Struct, kw_only=True, gc=False):
     @property
     def restarts(self) -> int:
         return len(self.preempted_runs)
+
+    @property
+    def earlier_secs(self) -> float:
+        """How long a resumable job ran before its present or next run. Any other job starts afresh."""
+        seconds = 0.0
+        for run in self.preempted_runs if self.spec.resumable else ():
+            seconds = 0 if run.ended_job else seconds + run.end - run.start
+        return seconds
+
+    @property
+    def run_limit(self) -> float | None:
+        """The time limit of its present or next run."""
+        limit = self.spec.time_limit
+        return limit if limit is None or not self.preempted_runs else max(0, limit - self.earlier_secs)
+
+    @property
+    def waiting_since(self) -> float:
+        """Of a job that waits for resources. Time spent held, running or waiting for anything else does not count."""
+        return max(self.queued_at or 0, self.preempted_runs[-1].end if self.preempted_runs else 0)
 
     @property
     def is_placed(self) -> bool:

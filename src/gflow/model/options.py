@@ -192,6 +192,8 @@ GROUPS = {
                field="retry_delay_secs", spec="retry_delay", default=0, label="RetryDelay"),
         Option("preemptible", "--preemptible", SWITCH, "give way to a higher priority, and run again later",
                spec="preemptible", default=False, label="Preemptible", update=True),
+        Option("resumable", "--resumable", SWITCH, "it saves its state on TERM and resumes, so it can take turns",
+               spec="resumable", default=False, label="Resumable", update=True),
         Option("requeue", "--requeue", SWITCH, "run again under the same id if a reboot or a power cut interrupts it",
                spec="requeue", default=False, label="Requeue", update=True),
         Option("hold", "--hold", SWITCH, "wait until it is released"),

@@ -24,8 +24,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     """From the configuration."""
 
     queue: QueuePolicy = "backfill"
-    fill_secs: int = 3600
-    max_hold_secs: int = 7200
+    min_turn_secs: int = 900
     overdue_secs: int = 86400
     reservation_lookahead_secs: int = 86400
     fair_share: bool = True
@@ -65,26 +64,9 @@ class Controls(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class FairShareUsage(Struct, frozen=True):
-    """A user's GPU-seconds, decayed up to `at`."""
+    """What a user has used, decayed up to `at`."""
 
     gpu_seconds: float
     at: float
-
-
-class Turn(Struct, frozen=True):
-    """The place of a job for which resources have stood idle."""
-
-    job: int
-    unknown_since: float | None = None
-    """Since when it has held them without a known start."""
-
-
-class Turns(Struct, frozen=True, omit_defaults=True):
-    """What backfill remembers from one pass to the next, and across a restart."""
-
-    kept: tuple[Turn, ...] = ()
-    lapsed_until: float = 0
-    lapses: int = 0
-    out_of_turn: tuple[int, ...] = ()
-    """The jobs that run, or hold a turn, by seniority."""
-    seniority_from: float = 0
+    cpu_seconds: float = 0
+    """Of jobs without a GPU."""

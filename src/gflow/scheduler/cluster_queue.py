@@ -2,14 +2,15 @@
 
 from gflow.model.job import ANYWHERE, Job
 from gflow.model.rules import ClusterPolicy, Policy
+from gflow.scheduler.policy.estimates import RunTimes
 from gflow.scheduler.policy.ready import ReadyQueue
 from gflow.scheduler.timers import Timers
 
 
 class ClusterQueue:
-    def __init__(self, cluster: ClusterPolicy, policy: Policy, jobs: dict[int, Job]) -> None:
+    def __init__(self, cluster: ClusterPolicy, policy: Policy, run_times: RunTimes) -> None:
         self.cluster = cluster
-        self.ready = ReadyQueue(policy, jobs)
+        self.ready = ReadyQueue(policy, run_times)
         self.timers = Timers()
         """Jobs that may still start on this machine first."""
         self.sent: set[int] = set()
@@ -20,9 +21,7 @@ class ClusterQueue:
         return wanted == self.cluster.name or (wanted == ANYWHERE and self.cluster.overflow_after_secs is not None)
 
     def add(self, job: Job, also_waits_here: bool, now: float) -> None:
-        # When its dependencies were met is not stored, so after a restart such a job waits here anew.
-        since = now if job.spec.dependencies or job.run else max(job.submitted_at, job.begin_at or 0)
-        due = since + (self.cluster.overflow_after_secs or 0)
+        due = job.waiting_since + (self.cluster.overflow_after_secs or 0)
         if also_waits_here and due > now:
             self.timers.add(job.id, due)
         else:

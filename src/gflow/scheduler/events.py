@@ -12,7 +12,7 @@ from gflow.model.job import Audience, Ending, Job, Spec, Task
 from gflow.model.measures import Alert, HostUse
 from gflow.model.quotas import QuotaLimits, Scope
 from gflow.model.reservations import Reservation
-from gflow.model.rules import Controls, FairShareUsage, Turns
+from gflow.model.rules import Controls, FairShareUsage
 from gflow.model.states import State
 
 
@@ -254,7 +254,6 @@ class Outcome(Struct):
     """Those of `jobs` that had ended."""
     usage: dict[str, FairShareUsage] = field(default_factory=dict)
     controls: Controls | None = None
-    turns: Turns | None = None
 
     done: list[Job] = field(default_factory=list)
     """The jobs that the event made, or those of its ids that it acted on."""

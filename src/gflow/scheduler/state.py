@@ -21,15 +21,17 @@ from gflow.model.gpus import Machine
 from gflow.model.history import History
 from gflow.model.job import ANYWHERE, LOCAL, REMOTE, After, Ending, Job, PastRun, Remote, Spec, Stop, Task
 from gflow.model.measures import AlertKind, HostUse, Measured, with_host_use
-from gflow.model.rules import Controls, FairShareUsage, Policy, Turns
+from gflow.model.rules import Controls, FairShareUsage, Policy
 from gflow.model.states import ENDED, State
 from gflow.scheduler.cluster_queue import ClusterQueue
 from gflow.scheduler.dependencies import DependencyStatus, DependencyTracker, WaitGroup
 from gflow.scheduler.events import Launch, Outcome, Terminate, Transition
-from gflow.scheduler.policy import fair_share, seniority, topology
+from gflow.scheduler.policy import fair_share, topology
 from gflow.scheduler.policy.demand import Allocation, allocation_of, could_fit
+from gflow.scheduler.policy.estimates import LIKE_JOBS, RunTimes
+from gflow.scheduler.policy.order import Order
 from gflow.scheduler.policy.quotas import QuotaTracker
-from gflow.scheduler.policy.ready import Factor, ReadyQueue
+from gflow.scheduler.policy.ready import ReadyQueue
 from gflow.scheduler.timers import Timers
 
 TRANSITIONS: dict[State | None, tuple[State, ...]] = {
@@ -50,7 +52,7 @@ class SavedState(Struct):
     next_id: int = 1
     controls: Controls = Controls()
     usage: dict[str, FairShareUsage] = field(default_factory=dict)
-    turns: Turns = Turns()
+    run_times: RunTimes = field(default_factory=RunTimes)
 
 
 class Observation(Struct, frozen=True):
@@ -64,19 +66,21 @@ class Observation(Struct, frozen=True):
 class QueueState:
     def __init__(self, policy: Policy, machine: Machine, history: History, saved: SavedState, now: float) -> None:
         self.policy, self.machine, self.history = policy, machine, history
-        self.controls, self.usage, self.turns = saved.controls, dict(saved.usage), saved.turns
+        self.controls, self.usage, self.run_times = saved.controls, dict(saved.usage), saved.run_times
         self.next_id = saved.next_id
         self.ignored: set[tuple[int, int]] = set()
         self.observations: dict[tuple[int, int], Observation] = {}
         self.is_shutting_down = False
+        self.look_again_at: float | None = None
+        """When time alone may change what the last pass decided."""
         self.random = Random(now)
         self.out = Outcome()
 
         self.jobs: dict[int, Job] = {}
         self.allocations: dict[int, Allocation] = {}
-        self.ready = ReadyQueue(policy, self.jobs)
+        self.ready = ReadyQueue(policy, self.run_times)
         self.sent: dict[int, Job] = {}
-        self.cluster_queues = {cluster.name: ClusterQueue(cluster, policy, self.jobs) for cluster in policy.clusters}
+        self.cluster_queues = {each.name: ClusterQueue(each, policy, self.run_times) for each in policy.clusters}
         self.timers = Timers()
         self.dependencies = DependencyTracker(self)
         self.quota_tracker = QuotaTracker(policy.quotas, self.controls.quotas)
@@ -121,8 +125,12 @@ class QueueState:
     def starts_nothing(self) -> bool:
         return self.controls.draining or self.is_shutting_down
 
-    def factors(self, now: float) -> Factor:
-        return fair_share.factors(self.usage, self.allocations.values(), self.policy, now)
+    def order(self, now: float) -> Order:
+        return fair_share.order_at(now, self.usage, self.allocations.values(), self.policy)
+
+    def allocation(self, job: Job, gpus: tuple[int, ...], start: float) -> Allocation:
+        """What the job would have, if it started then on these GPUs."""
+        return allocation_of(job, self.policy, self.run_times.estimate(job), gpus, start)
 
     # Changes.
 
@@ -145,10 +153,6 @@ class QueueState:
     def set_controls(self, **changes: object) -> None:
         self.controls = self.out.controls = structs.replace(self.controls, **changes)
         self.quota_tracker.override(self.controls.quotas)
-
-    def set_turns(self, turns: Turns) -> None:
-        if turns is not self.turns and turns != self.turns:
-            self.turns = self.out.turns = turns
 
     def add(self, jobs: Sequence[Job], now: float, replacing: Sequence[Job | None] = ()) -> None:
         """Takes in new jobs. Each may take the place of an ended one in its sweep."""
@@ -177,19 +181,22 @@ class QueueState:
 
     def set_dependencies(self, job: Job, now: float, spec: Spec, task: Task) -> None:
         """As `edit`, for a spec whose dependencies must be met afresh."""
-        job.dependencies_met = False
-        self.edit(job, now, spec, task)
+        self._unindex(job)
+        job.dependencies_met, job.queued_at, job.spec, job.task = False, None, spec, task
+        self.out.respecified.add(job.id)
+        self._index(job, now)
+        self._save(job)
 
     def hold(self, job: Job, now: float) -> None:
         self._move(job, State.HOLD, now)
 
     def release(self, job: Job, begin_at: float | None, now: float) -> None:
-        job.begin_at = job.begin_at if begin_at is None else begin_at
+        job.begin_at, job.queued_at = job.begin_at if begin_at is None else begin_at, None
         self._move(job, State.QUEUED, now)
 
-    def start(self, job: Job, gpus: tuple[int, ...], fills_for: int | None, now: float) -> None:
+    def start(self, job: Job, gpus: tuple[int, ...], fills_for: int | None, passes: int, now: float) -> None:
         job.backend, job.run, job.error = LOCAL, job.run + 1, None
-        job.gpu_ids, job.started_at, job.fills_for = gpus, now, fills_for
+        job.gpu_ids, job.started_at, job.fills_for, job.passes = gpus, now, fills_for, passes
         if job.spec.cpus:
             taken = (core for allocation in self.allocations.values() for core in allocation.job.cpu_ids or ())
             job.cpu_ids = topology.choose_cores(self.machine, taken, gpus, job.spec.cpus)
@@ -228,8 +235,9 @@ class QueueState:
     def requeue(self, job: Job, ran_until: float | None, now: float) -> None:
         self._unindex(job)
         if ran_until is not None:
-            end = (job.started_at or ran_until) + self._charge(job, ran_until, now)
-            self._note_run(job, end, requeued=job.stop is not Stop.PREEMPT)
+            self._charge(job, ran_until, now)
+            end = max(ran_until, job.started_at or 0)
+            self._note_run(job, end, requeued=job.stop is not Stop.PREEMPT, ended_job=False)
         self.dependencies.unstarted(job)
         self._queue_again(job, now)
 
@@ -243,15 +251,18 @@ class QueueState:
     def revive(self, job: Job, now: float) -> None:
         """An ended job is queued again under its own id."""
         if job.started_at is not None:
-            self._note_run(job, job.finished_at or now, requeued=True)
-        job.finished_at = job.exit_code = job.signal = job.failed_dependency = None
+            self._note_run(job, job.finished_at or now, requeued=True, ended_job=True)
+        job.finished_at = job.exit_code = job.signal = job.failed_dependency = job.queued_at = None
         self.jobs[job.id] = job
         self.out.revived.append(job.id)
         self.dependencies.revived(job)
         self._queue_again(job, now)
 
-    def _note_run(self, job: Job, end: float, requeued: bool) -> None:
-        job.preempted_runs += (PastRun(job.started_at or end, end, job.gpu_ids or (), requeued),)
+    def _note_run(self, job: Job, end: float, requeued: bool, ended_job: bool) -> None:
+        start = end if job.started_at is None else job.started_at
+        job.preempted_runs += (PastRun(start, end, job.gpu_ids or (), requeued, job.fills_for is not None, ended_job),)
+        if requeued:
+            job.queued_at = None
 
     def _queue_again(self, job: Job, now: float) -> None:
         if job.state is not State.QUEUED:
@@ -265,6 +276,15 @@ class QueueState:
         job.exit_code, job.signal = ending.exit_code, ending.signal
         job.measured = with_host_use(job.measured, HostUse(ending.cpu_secs, ending.peak_memory_mb))
         self.end(job, state, ending.at, now, job.error or ending.error)
+        self._learn_from(job)
+
+    def _learn_from(self, job: Job) -> None:
+        self.run_times.learn(job)
+        for ready in (self.ready, *(cluster_queue.ready for cluster_queue in self.cluster_queues.values())):
+            ready.revise(job.spec.user)
+        for each in [each for each in self.allocations.values() if each.shape.user == job.spec.user]:
+            if (estimate := self.run_times.estimate(each.job)).basis in LIKE_JOBS:
+                self.allocations[each.job.id] = each._replace(estimate=estimate)
 
     def end(self, job: Job, state: State, at: float, now: float, reason: str | None = None) -> None:
         self._unindex(job)
@@ -326,16 +346,11 @@ class QueueState:
             job.failed_dependency = cause_of_break
             self.end(job, State.CANCELLED, now, now, f"its dependency {dependency} cannot be met: {subject} {result}")
 
-    def _charge(self, job: Job, until: float, now: float) -> float:
-        if job.started_at is None:
-            return 0
-        seconds = max(0.0, until - job.started_at)
-        if seconds and job.gpu_ids:
-            user = job.spec.user
-            usage = fair_share.charged(self.usage.get(user), seconds * len(job.gpu_ids), self.policy, now)
+    def _charge(self, job: Job, until: float, now: float) -> None:
+        if job.started_at is not None:
+            user, seconds = job.spec.user, 0 if job.remote else max(0.0, until - job.started_at)
+            usage = fair_share.charged(self.usage.get(user), job, seconds, self.policy, now)
             self.usage[user] = self.out.usage[user] = usage
-        self.set_turns(seniority.charged(self.turns, job, seconds, len(self.machine.gpus)))
-        return seconds
 
     def _index(self, job: Job, now: float) -> None:
         self.quota_tracker.count(job, 1)
@@ -346,7 +361,7 @@ class QueueState:
         elif job.state is State.RUNNING:
             assert job.gpu_ids is not None
             assert job.started_at is not None
-            allocation = allocation_of(job, self.policy, job.gpu_ids, job.started_at)
+            allocation = self.allocation(job, job.gpu_ids, job.started_at)
             if job.stop is not None:
                 allocation = allocation._replace(end=min(allocation.end, now + allocation.shape.grace))
             self.allocations[job.id] = allocation
@@ -360,7 +375,10 @@ class QueueState:
             return
         if job.begin_at is not None and job.begin_at > now:
             self.timers.add(job.id, job.begin_at)
-        elif job.spec.cluster is None:
+            return
+        if job.queued_at is None:  # stored with the job's next change, so a restart before that starts its wait anew
+            job.queued_at = now
+        if job.spec.cluster is None:
             self.ready.add(job)
         else:
             cluster_queues = [

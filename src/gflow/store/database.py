@@ -92,7 +92,9 @@ class Store:
 
     def save_usage(self, usage: Mapping[str, FairShareUsage]) -> None:
         for user, entry in usage.items():
-            self.write().execute("INSERT OR REPLACE INTO usage VALUES (?, ?, ?)", (user, entry.gpu_seconds, entry.at))
+            self.write().execute(
+                "INSERT OR REPLACE INTO usage VALUES (?, ?, ?, ?)", (user, *msgspec.structs.astuple(entry))
+            )
 
     def save_setting(self, key: str, value: object) -> None:
         self.write().execute(
@@ -126,9 +128,14 @@ class Store:
         return default if row is None else msgspec.json.decode(row[0], type=kind)
 
     def usage(self) -> dict[str, FairShareUsage]:
-        return {
-            user: FairShareUsage(seconds, at) for user, seconds, at in self.connection.execute("SELECT * FROM usage")
-        }
+        return {user: FairShareUsage(*entry) for user, *entry in self.connection.execute("SELECT * FROM usage")}
+
+    def latest_of_each_user(self, states: Iterable[State], count: int) -> list[Job]:
+        """For each user with recorded usage, the last jobs in each of these states."""
+        condition = "user = ? AND state = '{}' ORDER BY id DESC LIMIT {}"
+        return [
+            job for state in states for user in self.usage() for job in self._jobs(condition.format(state, count), user)
+        ]
 
     def blob(self, digest: bytes) -> bytes:
         data: bytes = self.connection.execute("SELECT data FROM blobs WHERE digest = ?", (digest,)).fetchone()[0]

@@ -14,7 +14,7 @@ _FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, tas
 _CHANGING = (
     "spec, parameters, command, state, begin_at, dependencies_met, replaced_by, backend, run, preempted_runs,"
     " fills_for, gpu_ids, started_at, stop, finished_at, exit_code, signal, error,"
-    " failed_dependency, cpu_ids, measured, remote, gpus"
+    " failed_dependency, cpu_ids, measured, remote, queued_at, passes, gpus"
 )
 _INDEXED = "user, project, group_id, name_suffix"
 
@@ -69,6 +69,8 @@ def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
         job.cpu_ids and ",".join(map(str, job.cpu_ids)),
         job.measured and msgspec.json.encode(job.measured).decode(),
         job.remote and msgspec.json.encode(job.remote).decode(),
+        job.queued_at,
+        job.passes,
         job.spec.gpus,
     )
 
@@ -86,7 +88,8 @@ def for_update(job: Job, spec_id: int) -> tuple[Any, ...]:
 def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
     (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, _, parameters, command, state,
      begin_at, dependencies_met, replaced_by, backend, run, preempted_runs, fills_for, gpu_ids, started_at,
-     stop, finished_at, exit_code, signal, error, failed_dependency, cpu_ids, measured, remote, _) = row  # fmt: skip
+     stop, finished_at, exit_code, signal, error, failed_dependency, cpu_ids, measured, remote,
+     queued_at, passes, _) = row  # fmt: skip
     plain = name is None and index is None and parameters is None and command is None
     return Job(
         id=job_id,
@@ -96,6 +99,7 @@ def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
         submitted_at=submitted_at,
         state=_STATES[state],
         begin_at=begin_at,
+        queued_at=queued_at,
         dependencies_met=bool(dependencies_met),
         attempt=attempt,
         retried_from=retried_from,
@@ -105,6 +109,7 @@ def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
         run=run,
         preempted_runs=decode_runs(preempted_runs) if preempted_runs else (),
         fills_for=fills_for,
+        passes=passes,
         gpu_ids=None if gpu_ids is None else tuple(int(index) for index in gpu_ids.split(",") if index),
         cpu_ids=cpu_ids and tuple(map(int, cpu_ids.split(","))),
         measured=measured and decode_measured(measured),

@@ -70,7 +70,14 @@ CREATE INDEX jobs_by_end ON jobs (finished_at) WHERE finished_at IS NOT NULL;
 CREATE INDEX jobs_by_gpu_use ON jobs (coalesce(finished_at, 1e18)) WHERE gpu_ids <> '' OR preempted_runs IS NOT NULL;
 """
 
-MIGRATIONS = (_JOBS, _SERVER)
+_WAITS = """
+ALTER TABLE jobs ADD COLUMN queued_at REAL;
+ALTER TABLE jobs ADD COLUMN passes INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE usage ADD COLUMN cpu_seconds REAL NOT NULL DEFAULT 0;
+DELETE FROM settings WHERE key = 'turns';
+"""
+
+MIGRATIONS = (_JOBS, _SERVER, _WAITS)
 
 
 def check_is_ours(connection: sqlite3.Connection, path: str) -> int:

@@ -19,7 +19,7 @@ def test_gpu_is_held_for_a_wide_job_and_everyone_can_see_why(queue):
     queue.output(queue.submit("-g1", "--time", "1h", "true"))
     queue.run("gflowd", "restart")
     why = queue.out("gjob", "why", long)
-    assert f"GPU 1 is held for job {wide}. It is number 2 of 2 in the queue and should start within" in why
+    assert f"GPU 1 is held for job {wide}. It is number 2 of 2 in the queue and should start in about" in why
     assert "What would help: a --time of at most" in why
     job = queue.job(wide)
     assert (job["reason"], job["waiting_for"]) == ("WaitingForGpu", "gpus")

@@ -3,7 +3,9 @@ import pytest
 from gflow.model.access import Actor
 from gflow.model.errors import Forbidden
 from gflow.model.quotas import QuotaLimits, Quotas
-from gflow.scheduler.events import AllowGpus, Cancel, Launch, Terminate, Update
+from gflow.model.rules import Policy
+from gflow.scheduler.events import AllowGpus, Launch, Release, Requeue, Update
+from gflow.simulation.replay import TraceJob, replay
 from tests.support.core import DAY, HOUR, Core, after
 
 
@@ -65,60 +67,35 @@ def test_the_quota_that_the_held_job_needs_is_held_and_lent_like_its_gpus():
     assert core.state(2) == "Running"
 
 
-def test_place_is_kept_once_a_gpu_stands_idle_but_not_against_a_higher_priority():
-    core = Core(gpus=2)
-    core.submit(2, gpus=1, time_limit=DAY, user="heavy")
-    core.advance(HOUR)
-    wide = core.submit(gpus=2, user="heavy")
-    first_by_share = core.submit(gpus=1, user="light")
-    core.exit(1)
-    assert core.state(first_by_share) == "Running"  # nothing had stood idle, so the order was worked out afresh
-    core.exit(first_by_share)
-    core.restart()
-    newcomer = core.submit(gpus=1, user="newcomer")
-    assert core.wait(newcomer).cause == f"GPU 0 is held for job {wide}"
-    assert core.scheduler.explainer(core.now).position(core.job(newcomer)) == 2
-    urgent = core.submit(gpus=1, priority=11)
-    assert core.state(urgent) == "Running"
-    core.exit(urgent)
-    core.exit(2)
-    assert core.state(wide, newcomer) == ["Running", "Queued"]
+@pytest.mark.parametrize(("limit", "passes"), [(8 * HOUR, True), (30 * HOUR, False)])
+def test_at_one_priority_gpus_are_kept_idle_only_against_jobs_that_cost_more_than_that(limit, passes):
+    core = Core(gpus=4)
+    core.submit(gpus=1, time_limit=4 * HOUR)
+    wide = core.submit(gpus=4, time_limit=HOUR)
+    later = core.submit(gpus=1, time_limit=limit)
+    assert core.state(wide, later) == ["Queued", "Running" if passes else "Queued"]
 
 
-def test_while_the_start_is_unknown_short_jobs_fill_in_and_the_hold_lapses_for_longer_each_time():
+def test_a_job_fills_in_by_what_its_like_runs_took_and_not_on_a_guess():
+    core = Core(gpus=4)
+    core.run_for(600, gpus=1, command=b"evaluate")
+    core.submit(gpus=2, time_limit=2 * HOUR, user="a")
+    core.submit(gpus=4, user="b", priority=20)
+    assert core.state(*(core.submit(gpus=1, command=name) for name in (b"new", b"evaluate"))) == ["Queued", "Running"]
+
+
+def test_the_longer_a_notebook_stays_open_the_longer_the_jobs_that_fill_in_beside_it():
     core = with_a_held_job(limit=None)
-    core.submit(gpus=4, user="c", priority=20)
-    brief, long = (core.submit(gpus=1, time_limit=limit) for limit in (HOUR, HOUR + 1))
-    assert (core.state(brief, long), core.starts_in(2)) == (["Running", "Queued"], None)
+    brief, long, unknown = (core.submit(gpus=1, time_limit=limit) for limit in (HOUR, 12 * HOUR, None))
+    assert core.state(brief, long, unknown) == ["Running", "Queued", "Queued"]
     core.exit(brief)
-    core.advance(2 * HOUR - 1)
+    core.advance(11 * HOUR)
     assert core.state(long) == "Queued"
-    core.advance(1)
-    assert core.state(long) == "Running"  # the next wide job does not take over the hold
-    core.exit(long)
-
-    def is_held():
-        probe = core.submit(gpus=1)
-        held = core.state(probe) == "Queued"
-        core.do(Cancel([probe]) if held else core.exit_event(probe))
-        return held
-
-    core.advance(HOUR)
-    seen = []
-    for _ in range(5):
-        seen.append(is_held())
-        core.advance(2 * HOUR)
-    assert seen == [False, True, False, False, True]
-
-
-def test_job_that_waits_for_its_own_children_does_not_deadlock():
-    core = Core(gpus=1, memory_mb=1000)
-    core.submit(gpus=1, memory_mb=100)
-    core.submit(gpus=1, memory_mb=1000, priority=20)
-    child = core.submit(memory_mb=100)
-    assert core.state(child) == "Queued"
     core.advance(2 * HOUR)
-    assert core.state(child) == "Running"
+    assert core.state(long, unknown) == ["Running", "Queued"]
+    core.exit(long)
+    core.advance(13 * HOUR)
+    assert core.state(unknown, 2) == ["Running", "Queued"]
 
 
 @pytest.mark.parametrize(
@@ -139,19 +116,59 @@ def test_job_that_waits_on_something_else_holds_nothing(obstacle):
     assert core.running[later] == (2,)
 
 
-def test_overdue_job_goes_out_of_turn_but_seniority_gets_only_half_the_machine():
+@pytest.mark.parametrize("user", ["stream", "another"])
+@pytest.mark.parametrize("limit", [None, HOUR, 12 * HOUR])
+def test_a_stream_of_narrow_jobs_keeps_a_wide_one_waiting_for_less_than_two_days(user, limit):
+    jobs = [TraceJob(hour * HOUR, "stream", 1, 6 * HOUR) for hour in range(0, 240, 3)]
+    jobs.append(TraceJob(4 * HOUR, user, 8, HOUR, limit))
+    assert replay(jobs, Policy(), 8).waits[len(jobs) - 1] < 2 * DAY
+
+
+def overdue_after(core, wide):
+    """How long the job waits until short jobs no longer pass it."""
+    began = core.now
+    while core.state(probe := core.submit(gpus=1, time_limit=HOUR)) == "Running":
+        core.exit(probe, code=1)
+        core.advance(HOUR)
+    assert core.wait(probe).cause.endswith(f"held for job {wide}")
+    return core.now - began
+
+
+def nearly_free_machine():
+    """Its one running job is always about to end."""
+    core = Core(gpus=2)
+    core.submit(gpus=1)
+    core.queue.allocations[1] = core.queue.allocations[1]._replace(estimate=AboutToEnd())
+    return core
+
+
+class AboutToEnd:
+    def left_after(self, age):
+        return 60
+
+
+@pytest.mark.parametrize(("wide_jobs", "days"), [(1, 1), (6, 4)])
+def test_a_job_is_overdue_the_later_the_more_wide_work_waits(wide_jobs, days):
+    core = nearly_free_machine()
+    wide = core.submit(wide_jobs, gpus=2, time_limit=12 * HOUR + 1)
+    assert overdue_after(core, wide[0]) == pytest.approx(days * DAY, abs=HOUR)
+
+
+@pytest.mark.parametrize("parked", ["held", "requeued", "dependent", "timed"])
+def test_time_spent_parked_is_no_waiting(parked):
     core = Core(gpus=1)
-    core.submit(gpus=1, user="heavy")
-    backlog = core.submit(50, gpus=1, user="heavy")
+    blocker = core.submit()
+    how = {"held": {"hold": True}, "dependent": {"dependencies": after(blocker)}, "timed": {"begin_at": 30 * DAY}}
+    old = core.submit(gpus=1, time_limit=90 * DAY, **how.get(parked, {}))
+    running = core.submit(gpus=1, priority=11)
+    core.advance(29 * DAY)
+    younger = core.submit(gpus=1, time_limit=90 * DAY)
     core.advance(DAY)
-    light = core.submit(50, gpus=1, user="light")
-    order = []
-    for _ in range(16):
-        core.exit(next(iter(core.running)))
-        order += core.running
-        core.advance(2 * HOUR)
-    assert order[:4] == backlog[:4]  # the first six hours are on credit
-    assert [job in light for job in order[4:]] == [True, False] * 6
+    core.do(Release([old]), *[Requeue([old])] * (parked == "requeued"))
+    core.exit(old if parked == "requeued" else blocker)
+    assert core.job(old).waiting_since >= core.now - 1000
+    core.exit(running)
+    assert core.state(younger, old) == ["Running", "Queued"]
 
 
 def test_estimates_follow_limits_dependencies_and_begin_times():
@@ -161,7 +178,7 @@ def test_estimates_follow_limits_dependencies_and_begin_times():
     timed = core.submit(begin_at=core.now + 500)
     behind_endless = core.submit(gpus=4, dependencies=after(dependent))
     assert [core.starts_in(job) for job in (2, third, dependent, timed)] == [2 * HOUR, 3 * HOUR, 6 * HOUR, 500]
-    assert core.starts_in(behind_endless) is None
+    assert core.starts_in(behind_endless) == 10 * HOUR  # on a guess
     assert core.state(2) == "Queued"
 
 
@@ -180,74 +197,6 @@ def test_extending_into_the_held_jobs_start_or_a_reservation_needs_an_administra
     core.submit(gpus=1, time_limit=600)
     assert core.do(Update([1], {"time_limit": HOUR}, by=owner)).refused == {}
     assert "runs into reservation 1" in str(core.do(Update([1], {"time_limit": 2 * HOUR}, by=owner)).refused[1])
-
-
-def test_preempted_job_returns_under_its_id_with_its_budget_and_dependents():
-    core = Core(gpus=1)
-    core.submit(gpus=1, preemptible=True, max_retries=1)
-    dependent = core.submit(dependencies=after(1))
-    assert (core.state(core.submit(gpus=1)), core.effects) == ("Queued", [])
-    urgent = core.submit(gpus=1, priority=11)
-    assert (core.effects, core.wait(urgent).rule) == ([Terminate(1)], "preemption")
-    core.advance(5)
-    core.exit(1, code=0)
-    assert core.effects == [Launch(urgent, (0,))]
-    job = core.job(1)
-    assert (core.state(1, dependent), job.preemptions, job.attempt) == (["Queued", "Queued"], 1, 1)
-    assert core.queue.usage["u1"].gpu_seconds == 5
-    core.exit(urgent)
-    assert core.effects == [Launch(1, (0,))]
-
-
-def test_job_that_finished_before_the_stop_reached_it_is_not_run_again():
-    core = Core(gpus=1)
-    core.submit(gpus=1, preemptible=True)
-    core.submit(gpus=1, priority=11)
-    core.exit(1, stopped=False)
-    assert core.state(1) == "Finished"
-
-
-def test_cancel_during_a_preemption_wins():
-    core = Core(gpus=1)
-    core.submit(gpus=1, preemptible=True)
-    core.submit(gpus=1, priority=11)
-    core.do(Cancel([1]))
-    core.exit(1)
-    assert core.state(1) == "Cancelled"
-
-
-@pytest.mark.parametrize(("needed", "victims"), [(1, {4}), (2, {2}), (3, {2, 4}), (4, {2, 3, 4}), (6, set())])
-@pytest.mark.parametrize("queue", ["backfill", "greedy"])
-def test_fewest_and_youngest_victims_and_none_in_vain(needed, victims, queue):
-    core = Core(gpus=6, queue=queue)
-    for gpus, preemptible in ((1, True), (2, True), (1, True), (1, True), (1, False)):
-        core.submit(gpus=gpus, preemptible=preemptible)
-        core.advance(1)
-    core.submit(gpus=needed, priority=11)
-    assert core.stopping == victims
-
-
-def test_what_victims_free_one_by_one_is_kept_and_no_more_are_taken():
-    core = Core(gpus=3, queue="greedy")
-    core.submit(3, gpus=1, preemptible=True)
-    urgent = core.submit(gpus=2, priority=11)
-    core.exit(3)
-    assert (core.effects, core.stopping) == ([], {2})
-    core.exit(2)
-    assert core.effects == [Launch(urgent, (1, 2))]
-
-
-def test_preemptible_job_fills_a_hold_and_gives_way_whatever_its_priority():
-    core = Core(gpus=2)
-    core.submit(gpus=1, time_limit=HOUR)
-    wide = core.submit(gpus=2)
-    filler = core.submit(gpus=1, preemptible=True)
-    assert core.state(filler) == "Running"
-    core.restart()
-    core.exit(1)
-    assert core.effects == [Terminate(filler)]
-    core.exit(filler)
-    assert core.effects == [Launch(wide, (0, 1))]
 
 
 @pytest.mark.parametrize("what", [{"indices": (2, 3)}, {"count": 2}])
@@ -272,49 +221,10 @@ def test_held_memory_does_not_keep_an_owner_from_their_reservation():
     assert core.running[own] == (3,)
 
 
-def test_one_child_at_a_time_passes_a_hold_that_waits_for_its_parent():
-    core = with_a_held_job(limit=7 * DAY)
-    driver = core.submit()
-    stranger = core.submit(gpus=1, parent=driver)
-    first, second = core.submit(2, gpus=1, parent=1)
-    assert core.state(stranger, first, second) == ["Queued", "Running", "Queued"]
-    core.exit(first)
-    assert core.state(second) == "Running"
-
-
-def test_parents_that_fill_every_slot_do_not_deadlock_on_their_children():
-    core = Core(max_cpu_jobs=2)
-    core.submit(3)
-    children = core.submit(2, parent=1)
-    assert core.state(3, *children) == ["Queued", "Running", "Queued"]
-
-
-def test_filler_gives_way_to_the_next_held_job_too():
-    core = Core(gpus=4)
-    core.submit(gpus=3, time_limit=HOUR)
-    first, second = core.submit(2, gpus=4, time_limit=HOUR)
-    filler = core.submit(gpus=1, preemptible=True, user="light")
-    core.do(Cancel([first]))
-    core.advance(HOUR)
-    core.exit(1)
-    core.exit(filler)
-    assert core.state(second, filler) == ["Running", "Queued"]
-
-
-def test_own_preemptible_job_gives_way_when_the_quota_is_what_is_short():
-    core = Core(gpus=4, quotas=Quotas(default_user=QuotaLimits(max_running_gpus=2)))
-    core.submit(2, gpus=1, preemptible=True, priority=1)
-    core.submit(gpus=1, preemptible=True, priority=1, user="other")
-    urgent = core.submit(gpus=1, priority=200)
-    assert core.stopping == {2}
-    core.exit(2)
-    assert core.state(urgent, 2) == ["Running", "Queued"]
-
-
-def test_hold_behind_a_job_that_outlives_its_kill_lapses():
+def test_a_job_that_outlives_its_kill_is_expected_to_stay():
     core = with_a_held_job()
-    later = core.submit(gpus=1)
-    core.advance(4 * HOUR)
+    later = core.submit(gpus=1, time_limit=3 * HOUR)
+    core.advance(2 * HOUR + 60)
     assert core.state(later) == "Queued"
-    core.advance(HOUR)
+    core.advance(2 * HOUR)
     assert core.state(later) == "Running"

@@ -5,8 +5,10 @@ import pytest
 from gflow.model.errors import Invalid, NotFound
 from gflow.model.gpus import ProcessOnGpu
 from gflow.model.quotas import QuotaLimits, Quotas, Scope
+from gflow.model.rules import Policy
 from gflow.scheduler import events
 from gflow.scheduler.events import Launch, RemoveQuota, SetQuota
+from gflow.simulation.replay import TraceJob, replay
 from tests.support.core import DAY, HOUR, Core
 
 
@@ -18,8 +20,8 @@ def order_of_starts(core):
     return order
 
 
-def test_order_is_priority_then_fair_share_then_time_bonus_then_id():
-    core = Core(gpus=1)
+def test_greedys_order_is_priority_then_fair_share_then_time_bonus_then_id():
+    core = Core(gpus=1, queue="greedy")
     core.submit(gpus=1, user="heavy")
     core.advance(HOUR)
     specs = [
@@ -48,10 +50,77 @@ def test_usage_decays_survives_a_restart_and_can_be_switched_off(fair_share, pau
     core.restart()
     core.submit(gpus=1, user="b")
     core.advance(HOUR)
-    core.submit(gpus=1, user="a")
-    core.submit(gpus=1, user="b")
+    core.submit(gpus=1, user="a", time_limit=HOUR)
+    core.submit(gpus=1, user="b", time_limit=HOUR)
     core.exit(2)
     assert [core.job(job_id).spec.user for job_id in core.running] == [first]
+
+
+def test_order_is_priority_then_expected_time_weighed_with_fair_share_then_arrival():
+    core = Core(gpus=1)
+    core.run_for(300, gpus=1, command=b"evaluate")
+    core.submit(gpus=1, user="heavy")
+    core.advance(10 * HOUR)
+    specs = [
+        {"user": "heavy", "time_limit": 60},
+        {"time_limit": 3 * DAY},
+        {"time_limit": DAY},
+        {"time_limit": DAY - 60},
+        {"command": b"evaluate"},
+        {"user": "heavy", "priority": 11},
+        {"priority": 9, "time_limit": 60},
+    ]
+    ids = [core.submit(gpus=1, **spec) for spec in specs]
+    expected = [ids[at] for at in (5, 4, 2, 3, 1, 0, 6)]
+    explainer = core.scheduler.explainer(core.now)
+    assert [explainer.position(core.job(job_id)) for job_id in expected] == [1, 2, 3, 4, 5, 6, 7]
+    assert order_of_starts(core) == expected
+
+
+@pytest.mark.parametrize("trick", [{"runtime": 300}, {"runtime": 2 * HOUR, "limit": 60}])
+def test_splitting_work_or_understating_limits_takes_nothing_over(trick):
+    jobs = [TraceJob(0, "tricky", 1, **trick)] * (4 * DAY // trick["runtime"])
+    jobs += [TraceJob(HOUR, "plain", 1, 10 * HOUR, DAY)] * 10
+    runs = replay(jobs, Policy(), 2).runs
+    used = sum(max(0, min(run.end, 2 * DAY) - run.start) for run in runs if jobs[run.row].user == "plain")
+    assert used / (2 * 2 * DAY) > 1 / 3
+
+
+def test_jobs_without_a_gpu_have_a_fair_share_of_their_own():
+    core = Core(gpus=1, max_cpu_jobs=2)
+    core.run_for(DAY, gpus=1, user="trainer")
+    many = core.submit(30, user="other")
+    prepare = core.submit(user="trainer")
+    core.advance(60)
+    core.exit(many[0])
+    assert core.state(prepare) == "Running"
+
+
+@pytest.mark.parametrize("what", [{"indices": (2, 3)}, {"count": 2}])
+def test_gpus_that_are_reserved_for_somebody_else_are_not_called_free(what):
+    core = Core(gpus=4)
+    core.reserve("owner", 0, DAY, **what)
+    core.submit(2, gpus=1)
+    cause = core.wait(core.submit(gpus=4)).cause
+    assert cause == "it needs 4 GPUs and none is free: GPUs 0-1 are used by jobs 1, 2, GPUs 2-3 are reserved for owner"
+
+
+@pytest.mark.parametrize(
+    ("asked", "smaller", "needs"),
+    [
+        ({"gpus": 2}, {"gpus": 1}, "2 GPUs, and the machine now has 1"),
+        ({"cpus": 8}, {"cpus": 4}, "8 CPUs, and the machine now has 4"),
+        ({"memory_mb": 2048}, {"memory_mb": 1024}, "2G of memory, and the machine now has 1G"),
+        ({"gpus": 1, "gpu_memory_mb": 9000}, {"gpu_memory_mb": 8000}, "1 GPU of its model and size, and the machine"),
+    ],
+)
+def test_a_job_that_no_longer_fits_the_machine_says_so(asked, smaller, needs):
+    core = Core(gpus=2)
+    core.do(events.Drain(True))
+    job = core.submit(**asked)
+    core.do(events.MachineSeen(Core(**smaller).machine), events.Drain(False))
+    assert core.wait(job).rule == "too_large"
+    assert f"it can no longer run on this machine: it needs {needs}" in core.why(job)
 
 
 def test_limits_resolve_field_by_field_and_one_name_can_be_unlimited():

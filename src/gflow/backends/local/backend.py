@@ -151,7 +151,7 @@ class LocalBackend(Backend):
 
     def retime(self, job: Job) -> None:
         if run := self._runs.get(job.id):
-            run.order({"op": "limit", "limit": job.spec.time_limit})
+            run.order({"op": "limit", "limit": job.run_limit})
 
     def adopt(self, running: Sequence[Job], rebooted: bool) -> None:
         current = {f"{job.id}.{job.run}" for job in running}

@@ -60,10 +60,17 @@ class _BadLine(Exception):
 
 def read_param_file(path: str, placeholders: Collection[str] = ()) -> list[dict[str, str]]:
     """One dict for each data row, in column order. `placeholders` are the names that the command uses."""
-    file = f"parameter file {printable(path)}"
+    return read_rows(path, f"parameter file {printable(path)}", placeholders, is_strict=True)
+
+
+def read_rows(path: str, file: str, expected: Collection[str], is_strict: bool = False) -> list[dict[str, str]]:
+    """`file` names it in messages. The `expected` names of columns help to find the header.
+
+    Unless it is strict, names may differ from those in letter case, and columns with no name are ignored.
+    """
     text = _read_text(path, file)
     try:
-        return _parse(text, file, placeholders)
+        return _parse(text, file, expected, is_strict)
     except _BadLine as fault:
         raise Invalid(f"{file}, {fault}") from None
 
@@ -84,7 +91,7 @@ def _read_text(path: str, file: str) -> str:
     return decode_text(data).removesuffix("\x1a")  # the end-of-file mark of DOS tools
 
 
-def _parse(text: str, file: str, placeholders: Collection[str]) -> list[dict[str, str]]:
+def _parse(text: str, file: str, placeholders: Collection[str], is_strict: bool) -> list[dict[str, str]]:
     if damage := re.search("[\0\ufffd]", text):
         what = "a NUL character" if damage[0] == "\0" else "a damaged character"
         raise _BadLine(text.count("\n", 0, damage.start()) + 1, f"{what}; save the file as CSV in UTF-8")
@@ -99,14 +106,14 @@ def _parse(text: str, file: str, placeholders: Collection[str]) -> list[dict[str
     remaining = _within_limits(islice(_split_rows(text, separator), titles, None))
     header = next(remaining, None)
     if header is None:
-        raise Invalid(f"{file} is empty; write a header of parameter names and one row for each job")
-    columns = _columns(header, placeholders)
+        raise Invalid(f"{file} is empty; write a header that names the columns, and one row for each job")
+    columns = _columns(header, placeholders if is_strict else ())
     rows = list(islice(remaining, MAX_JOBS_PER_SUBMISSION + 1))
     if not rows:
         raise _BadLine(header.line, "no rows follow the header; add one row for each job")
     if len(rows) > MAX_JOBS_PER_SUBMISSION:
         raise TooLarge(f"{file} has more than {MAX_JOBS_PER_SUBMISSION:,} rows; split it over several submissions")
-    _check_shape(header, rows, separator)
+    _check_shape(header, rows, separator, is_strict)
     _check_units_and_total(rows, columns.values())
     if len(columns) == 1 and not declared and not header.mentions(wanted):
         _check_single_column(header, rows)
@@ -234,9 +241,9 @@ def _columns(header: _Row, placeholders: Collection[str]) -> dict[str, int]:
     return {name: index for index, name in enumerate(header.cells) if name}
 
 
-def _check_shape(header: _Row, rows: Sequence[_Row], separator: str) -> None:
+def _check_shape(header: _Row, rows: Sequence[_Row], separator: str, is_strict: bool) -> None:
     width = 1 + max(index for index, name in enumerate(header.cells) if name)
-    unnamed = [index for index in range(width) if not header.cells[index]]
+    unnamed = [index for index in range(width) if is_strict and not header.cells[index]]
     for row in rows:
         if '"' in row.source and _is_badly_quoted(row, separator):
             raise _BadLine(

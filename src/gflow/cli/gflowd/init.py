@@ -44,7 +44,7 @@ _KEYS = (
     _Key("executor.type", "Executor", "process",
          "process, or tmux to give each job a session to attach to.", advanced=True),
     _Key("scheduler.policy", "Queue policy", "backfill",
-         "backfill keeps GPUs for a large job whose turn has come; greedy starts whatever fits.", advanced=True),
+         "backfill runs short jobs first and keeps GPUs for large ones; greedy is gflow's rule.", advanced=True),
     _Key("limits.default_time", "Default time limit", "none", "For jobs that give no --time.", "24h", advanced=True),
     _Key("limits.max_time", "Longest time limit", "none", "The most that --time may ask for.", "7d", advanced=True),
 )  # fmt: skip

@@ -27,7 +27,7 @@ _LAYOUT = {
     " RetriedFrom RedoneFrom ReplacedBy Sweep GroupID MaxConcurrent Script Arguments Command Command(template)"
     " Command(actual)",
     "Parameters": "",
-    "Resources": "GPUs GPUModel GPUSharing GPUMemoryLimit GPUIDs CPUs CPUIDs MemoryLimit CondaEnv Preemptible"
+    "Resources": "GPUs GPUModel GPUSharing GPUMemoryLimit GPUIDs CPUs CPUIDs MemoryLimit CondaEnv Preemptible Resumable"
     " Preemptions",
     "Execution": "WorkingDir TmuxSession Output Error Snapshot Commit NotifyEmail NotifyOn",
     "Cluster": "Cluster Nodes SlurmID SlurmReason",

@@ -8,7 +8,7 @@ from msgspec import Struct
 from gflow.daemon.engine import Engine
 from gflow.daemon.jobs.pacing import paced
 from gflow.model.states import State
-from gflow.scheduler.explain.queue_order import GpuForecast
+from gflow.scheduler.explain.forecast import Forecast
 from gflow.store import dashboard_queries
 
 MOST_JOBS = 10_000
@@ -63,15 +63,14 @@ def _bars(engine: Engine, use: dashboard_queries.GpuUse) -> Iterator[tuple[tuple
         yield run.gpus, bar("Requeued" if run.requeued else "Preempted", run.start, run.end)
     if use.started_at is not None:
         end = use.finished_at
-        if (live := engine.queue.jobs.get(use.job)) and live.spec.time_limit is not None:
-            end = use.started_at + live.spec.time_limit
+        if (live := engine.queue.jobs.get(use.job)) and live.run_limit is not None:
+            end = use.started_at + live.run_limit
         yield use.gpus, bar(use.state, use.started_at, end)
 
 
 def _expected(engine: Engine, now: float, horizon: float) -> Iterator[tuple[tuple[int, ...], Bar]]:
-    for job_id, start, gpus in GpuForecast(engine.queue, now).starts_until(horizon):
+    for job_id, start, end, gpus in Forecast(engine.queue, now).runs_until(horizon):
         job = engine.queue.jobs[job_id]
-        end = None if job.spec.time_limit is None else start + job.spec.time_limit
         name = job.name.removeprefix(f"gjob-{job_id}").removeprefix("-") or None
         yield gpus, Bar(kind="Expected", start=start, end=end, job=job_id, name=name, user=job.spec.user)
 

@@ -35,6 +35,7 @@ _Index = Annotated[int, Meta(ge=0, le=1023)]
 _Port = Annotated[int, Meta(ge=1, le=65535)]
 _Names = tuple[str | int, ...] | str
 _Response = Literal["warn", "cancel"]
+_RETIRED = ("scheduler.fill_limit_secs", "scheduler.max_hold_secs")
 _DEFAULT = Policy()
 
 
@@ -99,8 +100,7 @@ class Tls(Struct, frozen=True):
 
 class SchedulerSettings(Struct, frozen=True):
     policy: QueuePolicy = _DEFAULT.queue
-    fill_limit_secs: _Seconds = _DEFAULT.fill_secs
-    max_hold_secs: _Positive = _DEFAULT.max_hold_secs
+    min_turn_secs: _Positive = _DEFAULT.min_turn_secs
     overdue_secs: _Seconds = _DEFAULT.overdue_secs
     reservation_lookahead_secs: _Seconds = _DEFAULT.reservation_lookahead_secs
 
@@ -171,8 +171,7 @@ def check(config: Config) -> CheckedSettings:
     usual_priority = DEFAULT_PRIORITY if serves_everyone() else _DEFAULT.max_priority
     policy = Policy(
         queue=scheduler.policy,
-        fill_secs=scheduler.fill_limit_secs,
-        max_hold_secs=scheduler.max_hold_secs,
+        min_turn_secs=scheduler.min_turn_secs,
         overdue_secs=scheduler.overdue_secs,
         reservation_lookahead_secs=scheduler.reservation_lookahead_secs,
         fair_share=daemon.fair_share.enabled,
@@ -276,6 +275,8 @@ def _unknown(table: object, kind: Any, prefix: str) -> Iterator[str]:
             yield from _unknown(value, get_args(kind)[1], f"{prefix}{name}.")
         elif name in fields:
             yield from _unknown(value, fields[name], f"{prefix}{name}.")
+        elif prefix + name in _RETIRED:
+            yield f"{prefix}{name} has no effect, since backfill goes by expected run times; it can be removed"
         else:
             near = difflib.get_close_matches(name, fields, n=1)
             yield f"unknown key {prefix}{name} is ignored" + (f"; did you mean {prefix}{near[0]}?" if near else "")

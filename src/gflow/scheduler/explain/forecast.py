@@ -1,72 +1,88 @@
-"""When waiting jobs will start, if every job runs to its limit and nothing new arrives.
+"""When waiting jobs will start, if every job takes its expected time and succeeds, and nothing new arrives.
 
 The forecast is the scheduler itself, run ahead on a copy of the running jobs and the head of the queue.
 """
 
+from collections.abc import Iterator
 from copy import copy
 from itertools import islice
 from math import inf
+from typing import NamedTuple
 
 from gflow.model.job import Stop
 from gflow.model.states import State
-from gflow.scheduler.events import Launch, Schedule
+from gflow.scheduler.events import Outcome, Schedule
 from gflow.scheduler.handlers import dispatch
+from gflow.scheduler.policy.preemption import turn_ends_at
 from gflow.scheduler.state import QueueState, SavedState
 
 DEPTH = 100
 
 
-def _end(queue: QueueState, job_id: int) -> float:
-    """When it leaves if it heeds the stop at its limit."""
-    allocation = queue.allocations[job_id]
-    return allocation.end if allocation.job.stop else allocation.end - allocation.shape.grace
+class ExpectedRun(NamedTuple):
+    job: int
+    start: float
+    end: float
+    gpus: tuple[int, ...]
 
 
 class Forecast:
+    """It runs only as far ahead as it is asked to."""
+
     def __init__(self, queue: QueueState, now: float) -> None:
-        self._starts: dict[int, float] = {}
-        self._now: float | None = now
-        self._queue: QueueState | None = None
-        self._covered: set[int] = set()
-        if (
-            not any(allocation.end < inf for allocation in queue.allocations.values())
-            and dispatch.next_wake(queue, now) is None
-        ):
-            return
         if len(queue.jobs) - len(queue.allocations) <= DEPTH:
             waiting = [job for job in queue.jobs.values() if not job.is_placed]
         else:
-            kept = [queue.jobs[turn.job] for turn in queue.turns.kept if turn.job in queue.ready]
-            head = islice(queue.ready.in_order(queue.factors(now)), DEPTH)
-            waiting = list({job.id: job for job in (*kept, *head)}.values())
+            waiting = list(islice(queue.ready.in_order(queue.order(now)), DEPTH))
         jobs = [copy(job) for job in (*(allocation.job for allocation in queue.allocations.values()), *waiting)]
-        saved = SavedState(jobs, queue.next_id, queue.controls, queue.usage, queue.turns)
-        self._queue = QueueState(queue.policy, queue.machine, queue.history, saved, now)
-        self._queue.ignored = queue.ignored
         self._covered = {job.id for job in waiting if job.state is State.QUEUED and job.spec.cluster is None}
-        self._steps_left = 4 * len(jobs) + 2 * len(queue.controls.reservations) + 2
+        self._runs: dict[int, ExpectedRun] = {}
+        self._coming = _runs_ahead(
+            queue, SavedState(jobs, queue.next_id, queue.controls, queue.usage, queue.run_times), now
+        )
 
     def start_of(self, job_id: int) -> float | None:
-        while job_id in self._covered and job_id not in self._starts and self._now is not None:
-            self._step(self._now)
-        return self._starts.get(job_id) if job_id in self._covered else None
+        if job_id not in self._covered:
+            return None
+        while job_id not in self._runs and (run := next(self._coming, None)):
+            self._runs.setdefault(run.job, run)
+        return self._runs[job_id].start if job_id in self._runs else None
 
-    def _step(self, now: float) -> None:
-        queue = self._queue
-        assert queue is not None
-        for job_id in [job_id for job_id in queue.allocations if _end(queue, job_id) <= now]:
-            job = queue.jobs[job_id]
+    def runs_until(self, horizon: float) -> list[ExpectedRun]:
+        """The first run of each job."""
+        for run in self._coming:
+            self._runs.setdefault(run.job, run)
+            if run.start > horizon:
+                break
+        return [run for run in self._runs.values() if run.job in self._covered and run.start <= horizon]
+
+
+def _runs_ahead(real: QueueState, saved: SavedState, now: float) -> Iterator[ExpectedRun]:
+    queue = QueueState(real.policy, real.machine, real.history, saved, now)
+    queue.ignored = real.ignored
+    ends = {job_id: allocation.expected_exit(now) for job_id, allocation in real.allocations.items()}
+    for _ in range(4 * len(queue.jobs) + 2 * len(queue.controls.reservations) + 2):
+        for job in [queue.jobs[job_id] for job_id, end in ends.items() if end <= now or queue.jobs[job_id].stop]:
+            del ends[job.id]
             if job.stop in (Stop.PREEMPT, Stop.REQUEUE):
                 queue.requeue(job, now, now)
             else:
                 queue.end(job, State.CANCELLED if job.stop else State.FINISHED, now, now)
         queue.settle(now)
         dispatch.schedule(queue, Schedule(), now)
-        for effect in queue.out.effects:
-            if isinstance(effect, Launch) and effect.job in queue.allocations:
-                self._starts.setdefault(effect.job, now)
-        queue.out.effects.clear()
-        wake = dispatch.next_wake(queue, now)
-        following = min([inf if wake is None else wake, *(_end(queue, job_id) for job_id in queue.allocations)])
-        self._steps_left -= 1
-        self._now = max(now, following) if following < inf and self._steps_left else None
+        queue.out = Outcome()
+        for job_id, allocation in queue.allocations.items():
+            if job_id not in ends:
+                ends[job_id] = allocation.expected_exit(now)
+                yield ExpectedRun(job_id, now, ends[job_id], allocation.gpus)
+        if not any(allocation.job.stop for allocation in queue.allocations.values()):
+            queue.look_again_at = queue.look_again_at and _next_turn(queue, now)
+            now = max(now, min([dispatch.next_wake(queue, now) or inf, *ends.values()]))
+            if now == inf:
+                return
+
+
+def _next_turn(queue: QueueState, now: float) -> float | None:
+    """Of all the reasons to look again, only this is worth a step."""
+    turns = (turn_ends_at(each, queue.policy) for each in queue.allocations.values() if each.shape.resumable)
+    return min((time for time in turns if time > now), default=None)

@@ -6,7 +6,7 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple
 
-from gflow.model.job import Job, Spec
+from gflow.model.job import Job
 from gflow.model.states import State
 from gflow.model.text.references import format_ids
 from gflow.model.text.units import format_memory, format_span, plural
@@ -14,7 +14,8 @@ from gflow.scheduler.dependencies import DependencyStatus, WaitGroup
 from gflow.scheduler.explain.forecast import Forecast
 from gflow.scheduler.policy import inventory
 from gflow.scheduler.policy.capacity import PendingReason
-from gflow.scheduler.policy.demand import Shape, Size, demand_of
+from gflow.scheduler.policy.demand import BRIEF_SECS, Shape, Size, could_fit, host_memory_mb, suitable_gpus
+from gflow.scheduler.policy.estimates import Estimate
 from gflow.scheduler.policy.plan import Plan
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.state import QueueState
@@ -22,7 +23,7 @@ from gflow.scheduler.state import QueueState
 
 class WaitExplanation(NamedTuple):
     rule: str
-    """`held`, `begin_time`, `dependency`, `preemption`, `starting`, `cluster`, or the value of a `PendingReason`."""
+    """`held`, `begin_time`, `dependency`, `preemption`, `starting`, `cluster`, `too_large`, or a `PendingReason`."""
     cause: str
     """Who or what is in the way."""
     remedy: str | None = None
@@ -44,8 +45,7 @@ class Explainer:
 
     def __init__(self, queue: QueueState, now: float) -> None:
         self._queue, self.now = queue, now
-        self._known: dict[tuple[Shape, Size], WaitExplanation] = {}
-        self._last: tuple[Spec, Shape, Size, WaitExplanation] | None = None
+        self._known: dict[tuple[Shape, Size, int], WaitExplanation] = {}
 
     @cached_property
     def plan(self) -> Plan:
@@ -60,16 +60,11 @@ class Explainer:
 
     def position(self, job: Job) -> int | None:
         """Its place, from 1, among the jobs that wait for resources."""
-        queue = self._queue
-        if job.id not in queue.ready:
-            return None
-        factor = queue.factors(self.now)
-        ahead = queue.ready.count_ahead(job, factor)
-        kept = [queue.jobs[turn.job] for turn in queue.turns.kept if turn.job in queue.ready]
-        rivals = [other for other in kept if other.spec.priority == job.spec.priority]
-        if job in rivals:
-            return queue.ready.count_above(job.spec.priority) + rivals.index(job) + 1
-        return ahead + sum(queue.ready.count_ahead(other, factor) > ahead for other in rivals) + 1
+        ready = self._queue.ready
+        return ready.count_ahead(job, self.plan.order) + 1 if job.id in ready else None
+
+    def estimate(self, job: Job) -> Estimate:
+        return self._queue.run_times.estimate(job)
 
     def wait(self, job: Job) -> WaitExplanation:
         """For a job that is Queued or held."""
@@ -84,23 +79,43 @@ class Explainer:
             return self._for_dependencies(job, group)
         if job.spec.cluster is not None and job.id not in self._queue.ready:
             return self._for_cluster(job)
-        plan = self.plan
+        if job.id not in self._queue.ready:  # its begin time has come since the last pass
+            return WaitExplanation("starting", "it is about to start")
+        plan, batch = self.plan, self._queue.ready.batch_of(job)
         if job.id in plan.claims:
-            leaving = [allocation.job.id for allocation in self._queue.allocations.values() if allocation.job.stop]
-            return WaitExplanation(
-                "preemption", f"it starts as soon as {_jobs(leaving or (v.id for v in plan.victims))} stopped"
-            )
-        if self._last is None or self._last[0] is not job.spec:  # a sweep's tasks come in a row
-            shape, size = demand = demand_of(job.spec, self._queue.policy)
-            if demand not in self._known:
-                self._known[demand] = self._for_reason(plan.reason(shape, size), shape, size)
-            self._last = job.spec, shape, size, self._known[demand]
-        _, shape, size, wait = self._last
+            stopping = [allocation.job for allocation in self._queue.allocations.values() if allocation.job.stop]
+            leaving = {other.id for other in (*stopping, *plan.victims)}
+            verb = "has" if len(leaving) == 1 else "have"
+            return WaitExplanation("preemption", f"{_jobs(leaving)} {verb} not yet stopped to make room for it")
+        shape, size, priority = demand = batch.shape, batch.size, job.spec.priority
+        if demand not in self._known:
+            reason = plan.reason(shape, size, priority)
+            fits = reason is PendingReason.DRAIN or could_fit(job.spec, self._queue.machine)
+            self._known[demand] = self._for_reason(reason, shape, size, priority) if fits else self._for_too_large(job)
+        wait = self._known[demand]
         if plan.reserved is not None and plan.reserved.job is job:
             if wait.rule in ("hold", "starting"):
                 wait = self._for_gpus(shape, size)
-            return WaitExplanation(wait.rule, f"{wait.cause}; what comes free is held for it", wait.remedy)
+            return WaitExplanation(wait.rule, f"{wait.cause}; {self._what_is_reserved(job)}", wait.remedy)
         return wait
+
+    def _what_is_reserved(self, job: Job) -> str:
+        if self.plan.reserves_at_once:
+            return "what comes free is held for it"
+        return "what comes free is held for it against longer jobs"
+
+    def _for_too_large(self, job: Job) -> WaitExplanation:
+        """The machine has changed since the job was accepted."""
+        machine, spec = self._queue.machine, job.spec
+        if spec.cpus > machine.cpus:
+            what, has, flag = plural(spec.cpus, "CPU"), str(machine.cpus), "--cpus"
+        elif (memory := host_memory_mb(spec, machine)) > machine.memory_mb:
+            what, has, flag = f"{format_memory(memory)} of memory", format_memory(machine.memory_mb), "--memory"
+        else:
+            kind = " of its model and size" if spec.gpus <= len(machine.gpus) else ""
+            what, has, flag = plural(spec.gpus, "GPU") + kind, str(len(suitable_gpus(spec, machine))), "--gpus"
+        cause = f"it can no longer run on this machine: it needs {what}, and the machine now has {has}"
+        return WaitExplanation("too_large", cause, f"ask for less with gjob update {flag}, or cancel it")
 
     def _for_cluster(self, job: Job) -> WaitExplanation:
         queue, remote = self._queue, job.remote
@@ -119,16 +134,16 @@ class Explainer:
             return WaitExplanation(
                 "cluster", "its cluster is no longer configured", f"gjob update {job.id} --cluster NAME"
             )
-        shape = demand_of(job.spec, queue.policy)[0]
+        _, shape, size, *_ = queue.allocation(job, (), self.now)
         if queue.starts_nothing:
-            return self._for_reason(PendingReason.DRAIN, shape, Size(0, 0, 0))
+            return self._for_reason(PendingReason.DRAIN, shape, size, job.spec.priority)
         if queue.quota_tracker.blocks(shape, self.plan.planned):
             reason = (
                 PendingReason.GROUP
                 if queue.quota_tracker.group_is_full(shape, self.plan.planned)
                 else PendingReason.QUOTA
             )
-            return self._for_reason(reason, shape, Size(0, 0, 0))
+            return self._for_reason(reason, shape, size, job.spec.priority)
         causes = (
             f"cluster {out.cluster.name} does not answer ({out.fault})"
             if out.fault
@@ -153,7 +168,7 @@ class Explainer:
             f"it depends on {'one of ' if group.any and count > 1 else ''}{', '.join(pending)}{more}",
         )
 
-    def _for_reason(self, reason: PendingReason | None, shape: Shape, size: Size) -> WaitExplanation:
+    def _for_reason(self, reason: PendingReason | None, shape: Shape, size: Size, priority: int) -> WaitExplanation:
         queue, capacity = self._queue, self.plan.capacity
         match reason:
             case PendingReason.DRAIN if queue.is_shutting_down:
@@ -195,6 +210,10 @@ class Explainer:
                 return self._for_reservation(shape, size)
             case PendingReason.BACKFILL:
                 return self._for_hold(shape, size)
+            case PendingReason.OWED:
+                owed = _jobs(job.id for job in self.plan.owed_by(shape, priority))
+                cause = f"the free GPUs are kept for {owed}, which gave way"
+                return WaitExplanation("owed", cause, f"a --time of at most {format_span(BRIEF_SECS)}, or --resumable")
             case None:
                 return WaitExplanation("starting", "it is about to start")
 
@@ -211,7 +230,9 @@ class Explainer:
                 f"may use {plural(int(caps.running_gpus), 'GPU')} at once and uses"
                 f" {quota_tracker.running_gpus.get(subject, 0)}, and this job needs {shape.gpus}"
             )
-        never = shape.gpus > caps.running_gpus or not caps.running_jobs
+        may_borrow = shape.resumable and not quota_tracker.blocks_on_spare_gpus(shape, self.plan.planned)
+        use += "; it may go beyond that only on GPUs that nobody else wants" if may_borrow else ""
+        never = not may_borrow and (shape.gpus > caps.running_gpus or not caps.running_jobs)
         remedy = (
             "it can never start unless gctl quota set raises the quota" if never else "gctl quota set raises the quota"
         )
@@ -225,14 +246,17 @@ class Explainer:
                 f"the GPUs cannot be read: {queue.machine.fault}",
                 "an administrator must mend the driver",
             )
-        free = capacity.candidates(shape, size)
+        idle, free = capacity.candidates(shape, size), capacity.unreserved(shape, size)
         on_gpu = inventory.allocations_by_gpu(queue)
         causes: dict[str, list[int]] = {}
         remedy = None
         for gpu in queue.machine.gpus:
             if gpu.index in free:
                 continue
-            if gpu.fault:
+            if gpu.index in idle:
+                users = {r.user for r in capacity.reservations_ahead(shape, size)} - {shape.user}
+                cause = f"reserved for {' and '.join(sorted(users))}"
+            elif gpu.fault:
                 cause = f"unreadable ({gpu.fault})"
             elif gpu.index not in capacity.inventory.order:
                 cause, remedy = "not in the allowed set", "gctl set-gpus allows more GPUs"
@@ -253,8 +277,6 @@ class Explainer:
         memory = f" with {format_memory(size.gpu_memory_mb)} to spare" if size.gpu_memory_mb else ""
         have = f"{len(free) or 'none'} {'are' if len(free) > 1 else 'is'} free"
         need = f"it needs {plural(shape.gpus, 'GPU')}{memory} and {have}"
-        if shape.gpus > len(queue.machine.gpus):
-            return WaitExplanation("gpus", f"{need}: the machine now has {len(queue.machine.gpus)}", "fewer --gpus")
         return WaitExplanation(
             "gpus",
             f"{need}: " + ", ".join(f"{_gpus_are(on)} {cause}" for cause, on in causes.items()),
@@ -283,7 +305,7 @@ class Explainer:
     def _for_hold(self, shape: Shape, size: Size) -> WaitExplanation:
         reserved, capacity = self.plan.reserved, self.plan.capacity
         assert reserved is not None
-        if self.plan.quota_is_held(shape):
+        if self.plan.quota_is_reserved(shape):
             what = "the rest of its quota or group limit is"
         elif reserved.reserves_on_host(shape, size):
             what = "the free memory or CPUs are" if shape.cpus else "the free memory is"

@@ -7,6 +7,7 @@ from gflow.model.states import State
 from gflow.model.text.references import format_ids
 from gflow.model.text.units import format_span, plural
 from gflow.scheduler.explain.reasons import Explainer
+from gflow.scheduler.policy.estimates import LIKE_JOBS, Basis, Estimate
 
 _STOPS = {
     Stop.CANCEL: "it was cancelled",
@@ -48,7 +49,7 @@ def warnings(job: Job) -> list[str]:
 
 def why(job: Job, explainer: Explainer, waiting: int) -> str:
     if job.state is State.RUNNING:
-        return _running(job, explainer.now)
+        return _running(job, explainer)
     if not job.is_live:
         verb = {State.FINISHED: "finished", State.FAILED: "failed"}.get(job.state, "ended")
         after = "" if job.started_at is None else f" after {format_span((job.finished_at or 0) - job.started_at)}"
@@ -60,22 +61,48 @@ def why(job: Job, explainer: Explainer, waiting: int) -> str:
     text = f"Job {job.id} waits{again} because {wait.cause}."
     prospects = [] if position is None else [f"is number {position:,} of {waiting:,} in the queue"]
     if start is not None:
-        prospects.append(f"should start within {format_span(start - explainer.now)}")
+        prospects.append(
+            f"should start in about {format_span(start - explainer.now)}"
+            if start > explainer.now
+            else "should start now"
+        )
     elif position is not None:
         prospects.append("has no estimated start")
     if prospects:
         text += f" It {' and '.join(prospects)}."
+    text += f" It is expected to run for {_expectation(explainer.estimate(job))}."
     return text + (f" What would help: {wait.remedy}." if wait.remedy else "")
 
 
-def _running(job: Job, now: float) -> str:
+def _expectation(estimate: Estimate) -> str:
+    count = len(estimate.runs)
+    runs = "run" if count == 1 else f"{count} runs"
+    basis = {
+        Basis.SWEEP: f"like the last {'task' if count == 1 else f'{count} tasks'} of its sweep",
+        Basis.TOGETHER: f"like its last {runs}",
+        Basis.COMMAND: f"like its last {runs}",
+        Basis.SIMILAR: f"like the last {runs} of that command with other numbers",
+        Basis.LIMIT: "which is its time limit",
+        Basis.USER: f"a guess from its owner's last {runs} with as many GPUs",
+        Basis.MACHINE: f"a guess from the last {runs} here with as many GPUs",
+        Basis.NOTHING: "a guess, since nothing like it has run here",
+    }[estimate.basis]
+    return f"{'at most' if estimate.basis is Basis.LIMIT else 'about'} {format_span(estimate.secs)}, {basis}"
+
+
+def _running(job: Job, explainer: Explainer) -> str:
+    now = explainer.now
     if job.stop:
         return f"Job {job.id} is stopping: {stopping(job)}."
     elapsed = now - (job.started_at or now)
     where = f" on GPU{'s' if len(job.gpu_ids) > 1 else ''} {format_ids(job.gpu_ids)}" if job.gpu_ids else ""
     if job.remote is not None:
         where = f" on cluster {job.remote.cluster}, as its job {job.remote.id},"
-    limit = job.spec.time_limit
+    limit = job.run_limit
     left = "It has no time limit." if limit is None else f"{format_span(limit - elapsed)} of its time limit is left."
+    estimate = explainer.estimate(job)
+    if estimate.basis in LIKE_JOBS:
+        verb = "is" if job.earlier_secs + elapsed < estimate.secs else "was"
+        left += f" It {verb} expected to run for {_expectation(estimate)}."
     warned = "".join(f" Warning: {warning}" for warning in warnings(job))
     return f"Job {job.id} has been running{where} for {format_span(elapsed)}. {left}{warned}"

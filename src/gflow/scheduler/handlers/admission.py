@@ -11,12 +11,15 @@ from gflow.model.errors import Invalid
 from gflow.model.gpus import is_model
 from gflow.model.job import ANYWHERE, After, Dependency, Job, Spec, Task
 from gflow.model.limits import MAX_PROJECT_BYTES, check_dependency_count
+from gflow.model.quotas import Scope
 from gflow.model.text.encoding import from_bytes
 from gflow.model.text.templates import check_values_stay_text
 from gflow.model.text.units import format_duration, format_memory, plural
 from gflow.scheduler.policy.demand import host_memory_mb, suitable_gpus
 from gflow.scheduler.policy.quotas import Subject, subjects_of
 from gflow.scheduler.state import QueueState
+
+_RESUMABLE_GRACE_SECS = 120  # to finish a step and write a checkpoint
 
 
 def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__struct_fields__) -> Spec:
@@ -30,10 +33,12 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         changes["time_limit"] = float(policy.default_time or policy.max_time or 0)
     if "memory_mb" in changed and spec.memory_mb is None and policy.default_memory_mb:
         changes["memory_mb"] = policy.default_memory_mb
+    if "resumable" in changed and spec.resumable and spec.grace_secs is None:
+        changes["grace_secs"] = max(policy.grace_secs, min(_RESUMABLE_GRACE_SECS, policy.max_grace_secs))
     if "dependencies" in changed and (resolved := _resolved(queue, spec.dependencies)) != spec.dependencies:
         changes["dependencies"] = resolved
     spec = structs.replace(spec, **changes) if changes else spec
-    if spec.terminal is not None and (spec.max_retries or spec.preemptible or spec.requeue):
+    if spec.terminal is not None and (spec.max_retries or spec.preemptible or spec.resumable or spec.requeue):
         raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried, requeued or preempted")
     if "project" in changed:
         _check_project(queue, spec)
@@ -165,7 +170,9 @@ def _warn_if_it_cannot_start(queue: QueueState, spec: Spec) -> None:
     warn = queue.out.warn
     for scope, name in subjects_of(spec.user, spec.project):
         caps = queue.quota_tracker.caps((scope, name))
-        if spec.gpus > caps.running_gpus or not caps.running_jobs:
+        if spec.gpus > caps.running_gpus and caps.running_jobs and spec.resumable and scope is Scope.USER:
+            warn(f"the job is beyond the quota of user '{name}', so it runs only while nobody else wants its GPUs")
+        elif spec.gpus > caps.running_gpus or not caps.running_jobs:
             allowed = "no running jobs" if not caps.running_jobs else plural(int(caps.running_gpus), "running GPU")
             warn(f"the quota of {scope} '{name}' allows {allowed}, so the job can never start unless it is raised")
     allowed_gpus = queue.controls.allowed_gpus

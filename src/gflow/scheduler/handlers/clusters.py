@@ -1,17 +1,14 @@
 """Sending jobs on to clusters, and taking in what becomes of them there."""
 
 from collections.abc import Container
-from heapq import heapify, heappop, heappush
 
 from msgspec import structs
 
-from gflow.model.job import Job
 from gflow.model.states import State
 from gflow.scheduler.cluster_queue import ClusterQueue
 from gflow.scheduler.events import ClusterSeen, RemoteSeen
-from gflow.scheduler.policy.lane import JobLane
+from gflow.scheduler.policy.demand import Shape
 from gflow.scheduler.policy.quotas import JobCounts
-from gflow.scheduler.policy.ready import level_of
 from gflow.scheduler.state import QueueState
 
 
@@ -27,21 +24,20 @@ def send_on(queue: QueueState, starting_here: Container[int], planned: JobCounts
 def _fill(
     queue: QueueState, cluster_queue: ClusterQueue, starting_here: Container[int], planned: JobCounts, now: float
 ) -> None:
-    factor = queue.factors(now)
+    """Chooses first and then sends, since sending changes the queue that is being read."""
+    room, planned, chosen = cluster_queue.cluster.max_jobs - len(cluster_queue.sent), planned.copy(), []
 
-    def head(lane: JobLane) -> list[tuple[int, float, int, Job, JobLane]]:
-        found = next(((key, job) for key, job in lane if job.id not in starting_here), None)
-        return [] if found is None else [(level_of(found[0]), -factor(lane.shape.user), *found, lane)]
+    def is_blocked(shape: Shape) -> bool:
+        return queue.quota_tracker.blocks(shape, planned)
 
-    lanes = [lane for lane in cluster_queue.ready.lanes() if not queue.quota_tracker.blocks(lane.shape, planned)]
-    heads = [entry for lane in lanes for entry in head(lane)]
-    heapify(heads)
-    while heads and cluster_queue.has_room:
-        *_, job, lane = heappop(heads)
-        if not queue.quota_tracker.blocks(lane.shape, planned):
-            queue.send(job, cluster_queue.cluster.name, now)
-            for entry in head(lane):
-                heappush(heads, entry)
+    for job in cluster_queue.ready.in_order(queue.order(now), skip=is_blocked):
+        if job.id not in starting_here:
+            chosen.append(job)
+            planned.count(job, 1, running=True)
+            if len(chosen) == room:
+                break
+    for job in chosen:
+        queue.send(job, cluster_queue.cluster.name, now)
 
 
 def seen(queue: QueueState, event: RemoteSeen, now: float) -> None:

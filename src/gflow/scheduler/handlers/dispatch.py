@@ -1,12 +1,10 @@
 """Applying a scheduling pass, and knowing when the next one is due."""
 
 from collections.abc import Collection
-from math import inf
 
 from gflow.model.job import Stop
 from gflow.scheduler.events import Schedule
 from gflow.scheduler.handlers import clusters
-from gflow.scheduler.policy import backfill
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.policy.quotas import JobCounts
 from gflow.scheduler.state import QueueState
@@ -22,7 +20,8 @@ def schedule(queue: QueueState, event: Schedule, now: float) -> None:
 
 
 def _pass(queue: QueueState, now: float) -> None:
-    claims = _start_here(queue, now) if queue.ready or queue.turns.kept else {}
+    queue.look_again_at = None
+    claims = _start_here(queue, now) if queue.ready else {}
     if queue.cluster_queues:
         claimed = JobCounts()
         for job_id in claims:
@@ -36,18 +35,16 @@ def _start_here(queue: QueueState, now: float) -> Collection[int]:
     for victim in plan.victims:
         queue.stop(victim, Stop.PREEMPT, now)
     for start in plan.starts:
-        queue.start(start.job, start.gpus, start.fills_for, now)
-    queue.set_turns(plan.turns)
+        queue.start(start.job, start.gpus, start.fills_for, start.passes, now)
+    queue.look_again_at = plan.look_again_at()
     return plan.claims
 
 
 def next_wake(queue: QueueState, now: float) -> float | None:
     """The next time at which a job could start with no event to cause it."""
-    times = [queue.timers.next_time(), backfill.lapse_time(queue.turns, queue.policy)]
+    times = [queue.timers.next_time(), queue.look_again_at]
     times += (cluster_queue.timers.next_time() for cluster_queue in queue.cluster_queues.values())
-    if queue.turns.kept:
-        times += (time for t in queue.allocations.values() if now < (time := t.end + backfill.STUCK_AFTER_SECS) < inf)
     if queue.ready:
         edges = [edge for r in queue.controls.reservations if r.cancelled_at is None for edge in (r.start, r.end)]
-        times += (time for time in (*edges, queue.turns.lapsed_until) if time > now)
+        times += (edge for edge in edges if edge > now)
     return min((time for time in times if time is not None), default=None)

@@ -2,13 +2,12 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from math import inf
 
 from msgspec import structs
 
 from gflow.model.access import Actor
 from gflow.model.errors import Conflict, Forbidden, GflowError, NotFound
-from gflow.model.job import Job, Stop
+from gflow.model.job import Job, Spec, Stop
 from gflow.model.states import ENDED, LIVE, State
 from gflow.scheduler.events import (
     AccountsExpired,
@@ -25,9 +24,7 @@ from gflow.scheduler.events import (
 )
 from gflow.scheduler.handlers import admission, rights
 from gflow.scheduler.handlers.submissions import AdmittingEditor, SpecEditor, updated_task
-from gflow.scheduler.policy import backfill
 from gflow.scheduler.policy.capacity import Capacity, PendingReason
-from gflow.scheduler.policy.demand import demand_of
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.state import QueueState
 
@@ -168,7 +165,7 @@ def _retime(queue: QueueState, job: Job, event: Update, now: float) -> None:
     admission.check_times(queue, spec)
     if job.stop is not None:
         raise Conflict(f"Job {job.id} is being stopped, so its time limit cannot change")
-    if harm := _harm_of_extending(queue, job, inf if spec.time_limit is None else spec.time_limit, now):
+    if harm := _harm_of_extending(queue, job, spec, now):
         if not event.by.is_admin:
             raise Forbidden(f"Extending job {job.id} {harm}; only an administrator can do that")
         queue.out.privileged = True
@@ -180,29 +177,30 @@ def _retime(queue: QueueState, job: Job, event: Update, now: float) -> None:
         queue.out.effects.append(Retime(job.id))
 
 
-def _harm_of_extending(queue: QueueState, job: Job, limit: float, now: float) -> str | None:
+def _harm_of_extending(queue: QueueState, job: Job, spec: Spec, now: float) -> str | None:
     allocation = queue.allocations.get(job.id)
-    if allocation is None or limit <= allocation.size.limit:
+    if allocation is None:
+        return None
+    extended = queue.allocation(structs.replace(job, spec=spec), allocation.gpus, allocation.start)
+    if extended.end <= allocation.end:
         return None
     plan = make_plan(queue, now, find_reservation=True)
     inventory = plan.capacity.inventory
     others = [other for other in plan.capacity.allocations if other.job is not job]
-    end = allocation.end + limit - allocation.size.limit
-    if plan.reserved is not None:
-        later = backfill.plan_reservation(
-            plan.reserved.job, Capacity(inventory, [*others, allocation._replace(end=end)], now), False
-        )
-        if plan.reserved.start is None:
-            delays = bool(set(allocation.gpus) & set(plan.reserved.gpus))
-        else:
-            delays = later is None or later.start is None or later.start > plan.reserved.start
-        if delays:
-            return f"delays job {plan.reserved.job.id}"
+    # Whoever asks for more time expects to use it, whatever like jobs took.
+    gives_way = allocation.shape.preemptible and job.fills_for is not None
+    if (
+        (reserved := plan.reserved)
+        and reserved.waits_for(allocation)
+        and extended.end > reserved.start
+        and not gives_way
+    ):
+        return f"delays job {reserved.job.id}"
     if allocation.gpus:
         # The added time is judged as a new job that takes over the same GPUs when the old limit ends.
         then = Capacity(inventory, (other for other in others if other.end > allocation.end), allocation.end)
-        shape, size = demand_of(structs.replace(job.spec, time_limit=None if limit == inf else limit), inventory.policy)
-        size = size._replace(limit=limit - allocation.size.limit - shape.grace)
+        shape = extended.shape
+        size = extended.size._replace(limit=extended.end - allocation.end - shape.grace)
         if then.place(shape, size, avoid=set(inventory.order) - set(allocation.gpus)) is PendingReason.RESERVATION:
             theirs = [r for r in then.reservations_ahead(shape, size) if r.user != shape.user]
             return f"runs into reservation {theirs[0].id} of {theirs[0].user}"

@@ -1,49 +1,55 @@
 """The reservation that keeps resources for the first blocked job, and what may use them meanwhile."""
 
 from bisect import bisect_left
+from collections.abc import Container, Mapping
 from math import inf
 
-from msgspec import structs
-
 from gflow.model.job import Job
-from gflow.model.rules import Policy, Turns
+from gflow.model.rules import Policy
 from gflow.scheduler.policy.capacity import Capacity, PendingReason, Placement
-from gflow.scheduler.policy.demand import Allocation, Bounds, Shape, Size, allocation_of, demand_of
-from gflow.scheduler.policy.preemption import gives_way
+from gflow.scheduler.policy.demand import Allocation, Bounds, Shape, Size
 
-_MAX_LAPSE_DOUBLINGS = 3
-STUCK_AFTER_SECS = 300
+_LIGHT_BACKLOG_SECS = 12 * 3600
 
 
-def as_expected(allocation: Allocation, now: float) -> Allocation:
-    """A job that has outlived its KILL, as in a hung driver, may stay for ever."""
-    return allocation._replace(end=inf) if allocation.end + STUCK_AFTER_SECS <= now else allocation
+def is_overdue(job: Job, waiting_work: Mapping[int, int], gpus: int, policy: Policy, now: float) -> bool:
+    """Whether it has waited longer than the waiting work explains, which is given in GPU-seconds by width.
+
+    That is a day while the work would fill the machine for 12 hours or less, and four times as long for twice as much.
+    Without this, long wide jobs would follow one another through a busy week, and keep everybody else waiting.
+    For a job of several GPUs, narrower work is no explanation: that is what starves it.
+    """
+    work = sum(secs for width, secs in waiting_work.items() if width > 1 or job.spec.gpus <= 1)
+    backlog = max(1, work / max(gpus, 1) / _LIGHT_BACKLOG_SECS)
+    return now - job.waiting_since >= policy.overdue_secs * backlog**2
 
 
 class BackfillReservation:
-    def __init__(self, job: Job, gpus: tuple[int, ...], start: float | None, then: Capacity, now: float) -> None:
-        self.job, self.gpus, self.start = job, gpus, start
+    def __init__(self, planned: Allocation, then: Capacity, idle_gpu_secs: float, now: float) -> None:
+        self.job, self.gpus, self.start = planned.job, planned.gpus, planned.start
+        self.idle_gpu_secs = idle_gpu_secs
+        """How long its GPUs stand idle between them, if nothing fills in."""
         self._then, self._now = then, now
-        """The machine as it will be when the held job starts, with it."""
-        then.add(allocation_of(job, then.inventory.policy, gpus, then.now))
+        """The machine as it will be when the job starts, with it."""
+        then.add(planned)
 
     def longest_fill(self, shape: Shape) -> float:
-        """The longest limit with which a job may use what is held."""
-        return self._then.inventory.policy.fill_secs if self.start is None else self.start - self._now - shape.grace
+        """The longest expected run with which a job may use what is reserved."""
+        return self.start - self._now - shape.grace
 
     def ends_in_time(self, shape: Shape, size: Size) -> bool:
-        return size.limit <= self.longest_fill(shape)
+        return size.expected <= self.longest_fill(shape)
 
     def bounds(self, capacity: Capacity, shape: Shape) -> Bounds:
         memory = capacity.most_memory(shape)
-        # Whether a reservation lets this user past the hold is left to the exact test.
+        # Whether a reservation lets this user past is left to the exact test.
         if shape.preemptible or (shape.gpus and any(r.start <= self._now for r in capacity.inventory.reservations)):
             return Bounds(memory, -1, 0)
         beside = -1 if shape.cpus > max(0, self._then.free_cpus) else capacity.most_memory(shape, self.gpus)
         return Bounds(min(beside, max(0, self._then.free_mb)), memory, self.longest_fill(shape))
 
     def place_beside(self, capacity: Capacity, shape: Shape, size: Size) -> Placement:
-        """Where a job could run on after the held one has started, or within its user's own reservation."""
+        """Where a job could run on after the reserved job has started, or within its user's own reservation."""
         everything = set(capacity.inventory.order) if shape.gpus and capacity.inventory.reservations else None
         if everything and (own := capacity.set_aside_for(shape)):
             placement = capacity.place(shape, size, avoid=everything.difference(own))
@@ -52,7 +58,7 @@ class BackfillReservation:
         placement = capacity.place(shape, size, avoid=self.gpus)
         if isinstance(placement, PendingReason) or self.reserves_on_host(shape, size):
             return PendingReason.BACKFILL
-        # Beside a reservation by count, any GPU that it takes may be one that the held job is then not allowed.
+        # Beside a reservation by count, any GPU that it takes may be one that the reserved job is then not allowed.
         if (
             everything
             and self._then.place(shape, size, avoid=everything.difference(placement)) is PendingReason.RESERVATION
@@ -76,62 +82,28 @@ class BackfillReservation:
 
 
 def plan_reservation(
-    job: Job, capacity: Capacity, only_if_known: bool, not_before: float = 0
+    wanted: Allocation, capacity: Capacity, giving_way: Container[int], not_before: float = 0
 ) -> BackfillReservation | None:
-    """Finds the earliest time by which the limits of the running jobs make room for `job`."""
-    inventory, now = capacity.inventory, capacity.now
-    shape, size = demand_of(job.spec, inventory.policy)
-    staying = [
-        allocation for allocation in capacity.allocations if not gives_way(allocation, job.spec.priority, job.id)
-    ]
-    free_at = {
-        index: allocation.end for allocation in sorted(staying, key=lambda t: t.end) for index in allocation.gpus
-    }
+    """Finds the earliest time at which the running jobs are expected to have made room. None if that never helps."""
+    inventory, now, shape, size = capacity.inventory, capacity.now, wanted.shape, wanted.size
+    staying = [(each.expected_end(now), each) for each in capacity.allocations if each.job.id not in giving_way]
+    staying.sort(key=lambda pair: pair[0])
+    free_at = {index: end for end, allocation in staying for index in allocation.gpus}
     latest_first = sorted(inventory.order, key=lambda index: -free_at.get(index, now))
 
     def at(time: float) -> Capacity:
-        return Capacity(inventory, (allocation for allocation in staying if allocation.end > time), time)
+        return Capacity(inventory, (allocation for end, allocation in staying if end > time), time)
 
     def fits(time: float) -> bool:
         return not isinstance(at(time).place(shape, size), PendingReason)
 
-    ends = sorted({max(now, allocation.end) for allocation in staying if not_before <= max(now, allocation.end) < inf})
+    ends = sorted({end for end, _ in staying if not_before <= end < inf})
     # Without reservations, what fits once fits ever after.
-    later = ends if inventory.reservations else ends[bisect_left(ends, True, key=fits) :]
-    for start in later:
+    for start in ends if inventory.reservations else ends[bisect_left(ends, True, key=fits) :]:
         then = at(start)
-        # Holding the GPUs that come free last leaves those that are free now for others.
+        # Reserving the GPUs that come free last leaves those that are free now for others.
         gpus = then.place(shape, size, first=latest_first)
         if not isinstance(gpus, PendingReason):
-            return BackfillReservation(job, gpus, start, then, now)
-
-    endless = [allocation for allocation in staying if allocation.end == inf]
-    if only_if_known or not isinstance(Capacity(inventory, endless, now).place(shape, size), PendingReason):
-        return None
-    gpus = Capacity(inventory, (), now).place(
-        shape, size, first=sorted(inventory.order, key=lambda i: free_at.get(i, 0))
-    )
-    if isinstance(gpus, PendingReason):
-        return None
-    return BackfillReservation(
-        job, gpus, None, Capacity(inventory, (t for t in endless if not set(t.gpus) & set(gpus)), now), now
-    )
-
-
-def lapse_time(turns: Turns, policy: Policy) -> float | None:
-    since = [turn.unknown_since for turn in turns.kept if turn.unknown_since is not None]
-    return min(since) + policy.max_hold_secs if since else None
-
-
-def after_lapse(turns: Turns, policy: Policy, now: float) -> Turns:
-    """Ends holds that have waited too long for a job with no limit.
-
-    The pause covers every job, or a row of wide jobs would idle the machine in turn. It doubles with each
-    lapse that follows another, so that a notebook left open for weeks costs little.
-    """
-    due = lapse_time(turns, policy)
-    if due is None or now < due:
-        return turns
-    pause = max(policy.max_hold_secs, 1) * 2 ** min(turns.lapses, _MAX_LAPSE_DOUBLINGS)
-    known = tuple(turn for turn in turns.kept if turn.unknown_since is None)
-    return structs.replace(turns, kept=known, lapsed_until=now + pause, lapses=turns.lapses + 1)
+            idle = sum(max(0, start - free_at.get(index, now)) for index in gpus)
+            return BackfillReservation(wanted._replace(gpus=gpus, start=start), then, idle, now)
+    return None

@@ -21,6 +21,7 @@ class PendingReason(Enum):
     GPUS = "gpus"
     RESERVATION = "reservation"
     BACKFILL = "hold"
+    OWED = "owed"
 
 
 Placement = tuple[int, ...] | PendingReason
@@ -103,6 +104,11 @@ class Capacity:
         if wanted:
             return [index for index in usable if wanted <= (self.inventory.capacity_mb[index] or wanted)]
         return usable
+
+    def unreserved(self, shape: Shape, size: Size) -> list[int]:
+        """Those of the candidates that other people's reservations leave to such a job."""
+        candidates, ahead = self.candidates(shape, size), self.reservations_ahead(shape, size)
+        return self._reserved_gpus(shape.user, ahead).pick(candidates, len(candidates)) if ahead else candidates
 
     def _of_kind(self, shape: Shape) -> list[int]:
         usable = self.open if shape.shared else self.idle

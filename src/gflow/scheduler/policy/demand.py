@@ -6,10 +6,14 @@ from typing import NamedTuple
 from gflow.model.gpus import Gpu, Machine, is_model
 from gflow.model.job import Job, Spec
 from gflow.model.rules import Policy
+from gflow.scheduler.policy.estimates import Estimate
+
+BRIEF_SECS = 4 * 3600
+_STUCK_AFTER_SECS = 300
 
 
 class Shape(NamedTuple):
-    """Jobs of one shape meet the same quotas and limits, and wait in one lane."""
+    """Jobs of one shape meet the same quotas and limits."""
 
     user: str
     project: str | None
@@ -18,10 +22,17 @@ class Shape(NamedTuple):
     gpus: int
     shared: bool
     preemptible: bool
+    resumable: bool
+    gives_back: bool
+    """It cannot keep what it takes for long: it is resumable, or its limit is at most `BRIEF_SECS`."""
     endless: bool
     grace: int
     cpus: int
     gpu_model: str | None
+
+    @property
+    def owner(self) -> tuple[str, str | None]:
+        return self.user, self.project
 
     @property
     def request(self) -> tuple[object, ...]:
@@ -35,6 +46,8 @@ class Size(NamedTuple):
     memory_mb: int
     gpu_memory_mb: int
     limit: float
+    expected: float
+    """How long backfill takes it to run."""
 
 
 class Bounds(NamedTuple):
@@ -43,12 +56,12 @@ class Bounds(NamedTuple):
     memory_mb: float
     """For a job of any length; negative if none can fit."""
     brief_memory_mb: float
-    """For a job whose time limit is at most `brief_limit`."""
-    brief_limit: float
+    """For a job that is expected to take at most `brief_secs`."""
+    brief_secs: float
 
     def admit(self, size: Size) -> bool:
         fits_at_any_length = size.memory_mb <= self.memory_mb
-        fits_if_brief = size.limit <= self.brief_limit and size.memory_mb <= self.brief_memory_mb
+        fits_if_brief = size.expected <= self.brief_secs and size.memory_mb <= self.brief_memory_mb
         return fits_at_any_length or fits_if_brief
 
 
@@ -59,11 +72,24 @@ class Allocation(NamedTuple):
     shape: Shape
     size: Size
     gpus: tuple[int, ...]
+    start: float
     end: float
     """When its processes are gone at the latest."""
+    estimate: Estimate
+
+    def expected_exit(self, now: float) -> float:
+        left = self.estimate.left_after(self.job.earlier_secs + max(0, now - self.start))
+        if self.end + _STUCK_AFTER_SECS <= now:  # it has outlived its KILL, as in a hung driver
+            return now + left
+        return max(now, min(self.end - self.shape.grace, now + left))
+
+    def expected_end(self, now: float) -> float:
+        """When its processes should be gone."""
+        return self.expected_exit(now) + self.shape.grace
 
 
-def demand_of(spec: Spec, policy: Policy) -> tuple[Shape, Size]:
+def demand_of(job: Job, policy: Policy, estimate: Estimate) -> tuple[Shape, Size]:
+    spec, limit = job.spec, job.run_limit
     group = None if spec.max_concurrent is None else spec.group
     shape = Shape(
         spec.user,
@@ -72,19 +98,21 @@ def demand_of(spec: Spec, policy: Policy) -> tuple[Shape, Size]:
         None if group is None else spec.max_concurrent,
         spec.gpus,
         spec.shared and spec.gpus > 0,
-        spec.preemptible,
-        spec.time_limit is None,
+        spec.preemptible or spec.resumable,
+        spec.resumable,
+        spec.resumable or (limit is not None and limit <= BRIEF_SECS),
+        limit is None,
         spec.grace_or(policy.grace_secs),
         spec.cpus,
         spec.gpu_model,
     )
-    limit = inf if spec.time_limit is None else spec.time_limit
-    return shape, Size(spec.memory_mb or 0, spec.gpu_memory_mb or 0, limit)
+    limit = inf if limit is None else limit
+    return shape, Size(spec.memory_mb or 0, spec.gpu_memory_mb or 0, limit, min(limit, estimate.cautious_secs))
 
 
-def allocation_of(job: Job, policy: Policy, gpus: tuple[int, ...], start: float) -> Allocation:
-    shape, size = demand_of(job.spec, policy)
-    return Allocation(job, shape, size, gpus, start + size.limit + shape.grace)
+def allocation_of(job: Job, policy: Policy, estimate: Estimate, gpus: tuple[int, ...], start: float) -> Allocation:
+    shape, size = demand_of(job, policy, estimate)
+    return Allocation(job, shape, size, gpus, start, start + size.limit + shape.grace, estimate)
 
 
 def suitable_gpus(spec: Spec, machine: Machine) -> list[Gpu]:

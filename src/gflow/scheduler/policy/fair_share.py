@@ -1,31 +1,42 @@
-"""Who has used the GPUs least, lately."""
+"""Who has used the machine how much, lately. Jobs with GPUs and jobs without are counted apart."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from math import exp2
 
+from gflow.model.job import Job
 from gflow.model.rules import FairShareUsage, Policy
 from gflow.scheduler.policy.demand import Allocation
-from gflow.scheduler.policy.ready import Factor
+from gflow.scheduler.policy.order import Order
+
+_RESUMABLE_WEIGHT = 0.5
 
 
-def _decayed(usage: FairShareUsage, policy: Policy, now: float) -> float:
-    return usage.gpu_seconds * exp2((usage.at - now) / policy.half_life_secs) if now > usage.at else usage.gpu_seconds
+def charged(usage: FairShareUsage | None, job: Job, seconds: float, policy: Policy, now: float) -> FairShareUsage:
+    """A user's usage, with that much running of this job added."""
+    gpu_seconds, cpu_seconds = _decayed(usage, policy, now) if usage else (0, 0)
+    seconds *= _RESUMABLE_WEIGHT if job.spec.resumable else 1
+    if job.spec.gpus:
+        return FairShareUsage(gpu_seconds + seconds * job.spec.gpus, now, cpu_seconds)
+    return FairShareUsage(gpu_seconds, now, cpu_seconds + seconds * max(job.spec.cpus, 1))
 
 
-def charged(usage: FairShareUsage | None, gpu_seconds: float, policy: Policy, now: float) -> FairShareUsage:
-    return FairShareUsage(gpu_seconds + (_decayed(usage, policy, now) if usage else 0), now)
-
-
-def factors(usage: dict[str, FairShareUsage], running: Iterable[Allocation], policy: Policy, now: float) -> Factor:
-    """Each user's standing: 1 with no usage, falling towards 0 with their share of all of it."""
+def order_at(now: float, usage: dict[str, FairShareUsage], running: Iterable[Allocation], policy: Policy) -> Order:
     if not policy.fair_share:
-        return lambda user: 1.0
-    used = {user: _decayed(entry, policy, now) for user, entry in usage.items()}
+        return Order(policy, {}, {})
+    usage = dict(usage)
     for allocation in running:
-        if allocation.gpus and allocation.job.started_at is not None and now > allocation.job.started_at:
-            user = allocation.shape.user
-            used[user] = used.get(user, 0) + len(allocation.gpus) * (now - allocation.job.started_at)
-    scale = -len(used) / (sum(used.values()) or 1)
-    nine_decimals = {user: (exp2(scale * seconds) * 1e9 + 0.5) // 1 / 1e9 for user, seconds in used.items()}
-    return defaultdict(lambda: 1.0, nine_decimals).__getitem__
+        user = allocation.shape.user
+        usage[user] = charged(usage.get(user), allocation.job, max(0, now - allocation.start), policy, now)
+    used = {user: _decayed(entry, policy, now) for user, entry in usage.items()}
+    return Order(policy, *(_shares({user: each[at] for user, each in used.items() if each[at]}) for at in (0, 1)))
+
+
+def _decayed(usage: FairShareUsage, policy: Policy, now: float) -> tuple[float, float]:
+    kept = exp2((usage.at - now) / policy.half_life_secs) if now > usage.at else 1
+    return usage.gpu_seconds * kept, usage.cpu_seconds * kept
+
+
+def _shares(used: dict[str, float]) -> dict[str, float]:
+    """To nine decimals, so that equal use gives equal shares."""
+    scale = 1e9 / (sum(used.values()) or 1)
+    return {user: (seconds * scale + 0.5) // 1 / 1e9 for user, seconds in used.items()}

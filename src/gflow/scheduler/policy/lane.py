@@ -1,27 +1,27 @@
-"""Waiting jobs of one shape, in order, searchable by size.
+"""Waiting work of one shape, in order, searchable by size.
 
 A lane is a B-tree. Beside each branch stands its floor: a size no larger, in any dimension, than that
-of any job beneath it. If the floor does not fit, nothing beneath it does, so the first job that fits is
-found in logarithmic time even when every job has a size of its own. Removal leaves floors too low,
+of any item beneath it. If the floor does not fit, nothing beneath it does, so the first item that fits is
+found in logarithmic time even when every item has a size of its own. Removal leaves floors too low,
 which is safe; a search that finds nothing under one raises it.
 """
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from operator import le
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from gflow.model.job import Job
 from gflow.scheduler.policy.demand import Bounds, Shape, Size
 
 _FANOUT = 32
+_Item = TypeVar("_Item")
 
 Fits = Callable[[Size], bool]
 """What fits must still fit when made smaller."""
 
 
 class _Node:
-    """`items` are jobs in a leaf and nodes in a branch, whose first key is not a bound and is never read."""
+    """`items` are the lane's in a leaf, and nodes in a branch, whose first key is not a bound and is never read."""
 
     __slots__ = ("count", "items", "keys", "leaf", "shrunk", "sizes")
 
@@ -33,8 +33,7 @@ class _Node:
 
     def floor(self) -> Size:
         self.shrunk = False
-        memory, gpu_memory, limit = zip(*self.sizes, strict=True)
-        return Size(min(memory), min(gpu_memory), min(limit))
+        return Size._make(map(min, zip(*self.sizes, strict=True)))
 
     def child_for(self, key: int) -> int:
         return bisect_right(self.keys, key, 1) - 1
@@ -58,14 +57,12 @@ def _lower(floor: Size, size: Size) -> Size:
     return Size._make(map(min, floor, size))
 
 
-class JobLane:
-    __slots__ = ("_root", "_tail", "floor", "head", "shape")
+class JobLane(Generic[_Item]):
+    __slots__ = ("_root", "floor", "head", "shape")
 
     def __init__(self, shape: Shape, size: Size) -> None:
         self.shape = shape
         self._root = _Node(True, [], [], [])
-        self._tail: list[_Node] = []
-        """The path to the last leaf, while the latest change was an addition there."""
         self.floor = size
         self.head = 0
         """The lowest key."""
@@ -73,16 +70,10 @@ class JobLane:
     def __len__(self) -> int:
         return self._root.count
 
-    def __iter__(self) -> Iterator[tuple[int, Job]]:
+    def __iter__(self) -> Iterator[tuple[int, _Item]]:
         return _walk(self._root)
 
-    def add(self, key: int, job: Job, size: Size) -> None:
-        leaf = self._tail[-1] if self._tail else None
-        if leaf and size is leaf.sizes[-1] and key > leaf.keys[-1] and leaf.count < _FANOUT:  # a sweep's next task
-            for node in self._tail:
-                node.count += 1
-            leaf.insert(_FANOUT, key, job, size)
-            return
+    def add(self, key: int, item: _Item, size: Size) -> None:
         self.floor = _lower(self.floor, size)
         if key < self.head or not self._root.count:
             self.head = key
@@ -94,9 +85,7 @@ class JobLane:
             path.append((node, at))
             node = node.items[at]
         node.count += 1
-        node.insert(bisect_left(node.keys, key), key, job, size)
-        is_last = len(node.keys) <= _FANOUT and all(at == len(above.keys) - 1 for above, at in path)
-        self._tail = [*(above for above, _ in path), node] if is_last else []
+        node.insert(bisect_left(node.keys, key), key, item, size)
         while len(node.keys) > _FANOUT:
             if not path:
                 self._root = _Node(False, [0], [node], [self.floor])
@@ -108,7 +97,7 @@ class JobLane:
             node = parent
 
     def remove(self, key: int) -> None:
-        node, self._tail = self._root, []
+        node = self._root
         while True:
             node.count -= 1
             node.shrunk = True
@@ -125,20 +114,12 @@ class JobLane:
                 node = node.items[0]
             self.head = node.keys[0]
 
-    def first(self, after: int, bounds: Bounds, fits: Fits | None = None) -> tuple[int, Job] | None:
-        """The first job with a key above `after` that is within the bounds, and fits."""
+    def first(self, after: int, bounds: Bounds, fits: Fits | None = None) -> tuple[int, _Item] | None:
+        """The first item with a key above `after` that is within the bounds, and fits."""
         found = _search(self._root, after, bounds, fits)
         if found is None and self._root.shrunk:
             self.floor = self._root.floor()
         return found
-
-    def count_before(self, key: int) -> int:
-        node, count = self._root, 0
-        while not node.leaf:
-            at = node.child_for(key)
-            count += sum(child.count for child in node.items[:at])
-            node = node.items[at]
-        return count + bisect_left(node.keys, key)
 
     def check(self) -> None:
         keys = [key for key, _ in self]
@@ -147,7 +128,7 @@ class JobLane:
         _check(self._root, self.floor)
 
 
-def _search(node: _Node, after: int, bounds: Bounds, fits: Fits | None) -> tuple[int, Job] | None:
+def _search(node: _Node, after: int, bounds: Bounds, fits: Fits | None) -> tuple[int, Any] | None:
     sizes, refused = node.sizes, None
     for at in range(bisect_right(node.keys, after) if node.leaf else node.child_for(after), len(sizes)):
         size = sizes[at]
@@ -165,7 +146,7 @@ def _search(node: _Node, after: int, bounds: Bounds, fits: Fits | None) -> tuple
     return None
 
 
-def _walk(node: _Node) -> Iterator[tuple[int, Job]]:
+def _walk(node: _Node) -> Iterator[tuple[int, Any]]:
     if node.leaf:
         yield from zip(node.keys, node.items, strict=True)
     else:

@@ -1,69 +1,87 @@
-"""What one pass decides, job by job: who starts, who gives way, and for whom resources are held.
+"""What one pass decides, job by job: who starts, who gives way, and for whom resources are reserved.
 
-Each job that is considered starts if it fits, else takes the place of preemptible jobs if that makes it fit, else may
-become the one held job. A plan only reads the queue state; `dispatch` applies it.
+`planner.py` states the policy. A plan only reads the queue state; `dispatch` applies it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
-from msgspec import structs
-
 from gflow.model.job import Job
-from gflow.model.rules import Turn
-from gflow.scheduler.policy import backfill, preemption
+from gflow.scheduler.policy import backfill, children, preemption
 from gflow.scheduler.policy.backfill import BackfillReservation
 from gflow.scheduler.policy.capacity import Capacity, PendingReason, Placement
-from gflow.scheduler.policy.demand import Allocation, Bounds, Shape, Size, allocation_of, demand_of
+from gflow.scheduler.policy.demand import Allocation, Bounds, Shape, Size
 from gflow.scheduler.policy.inventory import Inventory
+from gflow.scheduler.policy.order import Order, Rank
+from gflow.scheduler.policy.preemption import Preemptible
 from gflow.scheduler.policy.quotas import JobCounts
 from gflow.scheduler.policy.ready import Kind
 from gflow.scheduler.state import QueueState
+
+_IDLE_WEIGHT = 0.5
+"""Some of what a reservation would leave idle is filled in."""
+_LOOK_EVERY_SECS = 900
+"""Expected ends, shares and waits drift with time alone."""
 
 
 class Start(NamedTuple):
     job: Job
     gpus: tuple[int, ...]
     fills_for: int | None
+    passes: int
 
 
 class Plan:
-    def __init__(self, queue: QueueState, now: float) -> None:
-        self._queue, self._policy, self.now = queue, queue.policy, now
+    def __init__(self, queue: QueueState, now: float, overdue: Job | None = None) -> None:
+        self._queue, self._policy, self.now, self.overdue = queue, queue.policy, now, overdue
         self.starts: list[Start] = []
         self.victims: list[Job] = []
         self.claims: dict[int, tuple[int, ...]] = {}
         """Jobs that start as soon as preempted ones are gone, and the GPUs put aside for them."""
+        self.blocked: Job | None = None
+        """The first job that waits for what running jobs have."""
         self.reserved: BackfillReservation | None = None
-        self.turns = backfill.after_lapse(queue.turns, queue.policy, now)
-        self.lapsed = now < self.turns.lapsed_until
-        self.capacity = Capacity(
-            Inventory(queue, now), (backfill.as_expected(t, now) for t in queue.allocations.values()), now
-        )
+        self.reserves_at_once = False
+        """No job after the blocked one may pass its reservation."""
+        self.capacity = Capacity(Inventory(queue, now), queue.allocations.values(), now)
         self.planned = JobCounts()
-
-        self.kept = {turn.job: turn for turn in self.turns.kept if turn.job in queue.ready}
-        self.out_of_turn = list(self.turns.out_of_turn)
-        self.seen: set[int] = set()
-        self.out_of_quota: set[Shape] = set()
-        self.seeking = queue.policy.queue == "backfill"
-        """The held job is still to be found."""
+        self.met_a_quota = False
         self.can_preempt = any(allocation.shape.preemptible for allocation in queue.allocations.values())
-        self.changes = 0
 
-        self._with_hold = self.planned
+        self._seeking = queue.policy.queue == "backfill"
+        """The first blocked job is still to be found."""
+        self._reserve_from: Rank | None = None
+        self._on_spare_gpus = False
+        self._placed: set[int] = set()
         self._leaving = {job_id for job_id, allocation in queue.allocations.items() if allocation.job.stop}
-        self._withheld = False
-        self._cannot_hold: set[Shape] = set()
-        # These are valid until the capacity or the backfill reservation changes.
-        self._reliefs: dict[int, JobCounts] = {}
-        self._rooms: dict[tuple[int, bool], Capacity] = {}
-        self._bounds: dict[tuple[Kind, int], Bounds] = {}
+        self._with_reserved = self.planned
+        self._cannot_reserve: set[Shape] = set()
+        self._behind_owed: dict[tuple[object, ...], list[Job]] = {}
+        """The requests that were refused for the sake of jobs that gave way, and those jobs."""
+        self._children_due = inf
+        # These are valid until the capacity or the reservation changes.
+        self._capacities: dict[frozenset[int], Capacity] = {}
+        self._bounds: dict[Kind, Bounds] = {}
+        self._owed: dict[int, list[Job]] = {}
+
+    @cached_property
+    def order(self) -> Order:
+        return self._queue.order(self.now)
+
+    @cached_property
+    def _preemptible(self) -> Preemptible:
+        queue = self._queue
+        return Preemptible(queue.allocations.values(), queue.quota_tracker, self.order, queue.policy, self.now)
+
+    @cached_property
+    def _empty(self) -> Capacity:
+        return Capacity(self.capacity.inventory, (), self.now)
 
     # Questions.
 
-    def reason(self, shape: Shape, size: Size) -> PendingReason | None:
+    def reason(self, shape: Shape, size: Size, priority: int) -> PendingReason | None:
         """What keeps a job that this pass left waiting from starting."""
         if self._queue.starts_nothing:
             return PendingReason.DRAIN
@@ -73,92 +91,180 @@ class Plan:
             return PendingReason.GROUP
         if placement is not PendingReason.MEMORY and quota_tracker.quota_in_the_way(shape, self.planned):
             return PendingReason.QUOTA
-        return placement if isinstance(placement, PendingReason) else None
+        if isinstance(placement, PendingReason):
+            return placement
+        return PendingReason.OWED if self.owed_by(shape, priority) else None
 
-    def quota_is_held(self, shape: Shape) -> bool:
-        """What the held job needs of a quota or a group limit is held for it too."""
-        return self._queue.quota_tracker.blocks(shape, self._with_hold)
+    def owed_by(self, shape: Shape, priority: int) -> list[Job]:
+        """The jobs that gave way, for whose sake such a job leaves free GPUs alone."""
+        now_owed = self._owed_gpus(priority) if self._takes_owed_gpus(shape, priority) else []
+        return now_owed or self._behind_owed.get(shape.request, [])
 
-    def bounds_for(self, kind: Kind, priority: int) -> Bounds:
-        """The sizes with which a job of at most this priority could start, preempt or hold."""
-        key = (kind, priority if self.can_preempt else 0)
-        if key not in self._bounds:
-            capacity, shape = self._without_victims(priority), kind.shape
+    def quota_is_reserved(self, shape: Shape) -> bool:
+        """What the reserved job needs of a quota or a group limit is reserved for it too."""
+        return not self._on_spare_gpus and self._queue.quota_tracker.blocks(shape, self._with_reserved)
+
+    def rank_of(self, job: Job) -> Rank:
+        return Rank(-job.spec.priority, -inf, 0) if job is self.overdue else self._queue.ready.rank_of(job, self.order)
+
+    def is_overdue(self, job: Job) -> bool:
+        gpus = len(self.capacity.inventory.order)
+        return backfill.is_overdue(job, self._queue.ready.work, gpus, self._policy, self.now)
+
+    def look_again_at(self) -> float | None:
+        """When time alone could next change this plan."""
+        if not self._queue.ready:
+            return None
+        running = [
+            each for each in self.capacity.allocations if each.shape.resumable and each.job.id not in self._leaving
+        ]
+        turns = [preemption.turn_ends_at(each, self._policy) for each in running]
+        quiet_secs = self.now - max((each.start for each in self.capacity.allocations), default=self.now)
+        drifts = self.now + max(_LOOK_EVERY_SECS, quiet_secs / 20) if turns or self.blocked is not None else inf
+        soonest = min(time for time in (drifts, self._children_due, *turns) if time > self.now)
+        return soonest if soonest < inf else None
+
+    # What the walk asks, so as to skip jobs. Each answer errs towards showing a job.
+
+    def bounds_for(self, kind: Kind) -> Bounds:
+        """The sizes with which a job of this kind could start, preempt or be reserved for."""
+        if kind.shape.request in self._behind_owed:
+            return Bounds(-1, -1, 0)
+        if kind not in self._bounds:
+            capacity, shape = self.capacity, kind.shape
+            if self.can_preempt and not self._on_spare_gpus:
+                victims = self._preemptible.for_any(shape, kind.top_priority, self._seeking)
+                capacity = self._without(self._leaving.union(victims))
             if self.reserved is not None:
-                self._bounds[key] = self.reserved.bounds(capacity, shape)
+                self._bounds[kind] = self.reserved.bounds(capacity, shape)
             else:
-                holding = self._emptied(priority).most_memory(shape) if self.seeking else -1
-                self._bounds[key] = Bounds(max(capacity.most_memory(shape), holding), -1, 0)
-        return self._bounds[key]
+                when_empty = self._empty.most_memory(shape) if self._seeking else -1
+                self._bounds[kind] = Bounds(max(capacity.most_memory(shape), when_empty), -1, 0)
+        return self._bounds[kind]
 
-    def is_blocked(self, shape: Shape, priority: int) -> bool:
-        """By a quota or a group limit, even if all who would give way to this priority did."""
-        return self._queue.quota_tracker.blocks(shape, self._relieved(priority))
+    def is_out_of_quota(self, shape: Shape, rank: Rank) -> bool:
+        """Even if all who would give way did."""
+        if not self._is_over_quota(shape, self.planned):
+            return False
+        self.met_a_quota = True
+        gone = [job_id for job_id in self._could_go(shape, rank) if self._shares_a_quota(job_id, shape)]
+        return not gone or self._is_over_quota(shape, self._planned_less(gone))
 
-    def matters(self, shape: Shape, priority: int, size: Size) -> bool:
-        """Whether a job of at most this priority could start, preempt or hold."""
-        if not isinstance(self._place(self._without_victims(priority), shape, size), PendingReason):
+    def matters(self, shape: Shape, rank: Rank, size: Size) -> bool:
+        """Whether such a job could start, preempt or be reserved for, at this rank or later."""
+        if not isinstance(self._place(self._without(self._could_go(shape, rank)), shape, size), PendingReason):
             return True
-        may_hold = self.seeking and shape not in self._cannot_hold
-        return may_hold and not isinstance(self._emptied(priority).place(shape, size), PendingReason)
-
-    def could_hold(self, job: Job) -> bool:
-        return not isinstance(self._emptied(job.spec.priority).place(*demand_of(job.spec, self._policy)), PendingReason)
+        may_reserve = self._seeking and shape not in self._cannot_reserve
+        return may_reserve and not isinstance(self._empty.place(shape, size), PendingReason)
 
     # Decisions.
 
-    def consider(self, job: Job) -> None:
-        if job.id in self.seen:
-            return
-        self.seen.add(job.id)
-        shape, size = demand_of(job.spec, self._policy)
-        is_over_quota = self._queue.quota_tracker.blocks(shape, self.planned)
+    def consider(self, job: Job, rank: Rank) -> bool:
+        """Returns whether the job starts, now or once others have given way."""
+        if job.id in self._placed or (job is self.blocked and not self._on_spare_gpus):
+            return job.id in self._placed
+        batch = self._queue.ready.batch_of(job)
+        shape, size = batch.shape, batch.size
+        if shape.request in self._behind_owed:
+            return False
+        is_over_quota = self._is_over_quota(shape, self.planned)
+        self.met_a_quota |= is_over_quota
         placement = PendingReason.QUOTA if is_over_quota else self._place(self.capacity, shape, size)
-        if not isinstance(placement, PendingReason):
+        if isinstance(placement, PendingReason):
+            if not self._claim(job, shape, size, rank) and self._seeking and placement is not PendingReason.CPU_SLOT:
+                self._block(job, rank)
+        elif job is self.overdue or not self._takes_owed_gpus(shape, job.spec.priority):
             self._start(job, shape, size, placement)
-        elif not (self.can_preempt and self._claim(job, shape, size)):
-            if is_over_quota:
-                self.out_of_quota.add(shape)
-            if self.seeking:
-                self._try_to_hold(job, shape, placement)
+        else:
+            self._behind_owed[shape.request] = self._owed_gpus(job.spec.priority)
+            if self._seeking:
+                self.blocked, self._seeking = job, False
+                self._changed()
+        return job.id in self._placed
+
+    def reach(self, rank: Rank) -> None:
+        """The walk has come this far. The reservation begins once the jobs that may pass it have had their chance."""
+        if self._reserve_from is not None and self._reserve_from <= rank:
+            assert self.blocked is not None
+            self._reserve_from, self.reserved = None, self.reserved or self._reservation_for(self.blocked)
+            if self.reserved is not None:
+                self._with_reserved = self.planned.copy()
+                self._with_reserved.count(self.blocked, 1, running=True)
+                self._changed()
+
+    def _reservation_for(self, job: Job) -> BackfillReservation | None:
+        """None if the job waits for something else than running jobs."""
+        wanted, capacity, not_before = self._queue.allocation(job, (), self.now), self.capacity, self.now
+        if self._is_over_quota(wanted.shape, self.planned):  # it may lack only what it lent to jobs that fill in
+            fillers = [each for each in capacity.allocations if each.job.fills_for == job.id]
+            if not fillers or self._is_over_quota(wanted.shape, self._planned_less({t.job.id for t in fillers})):
+                return None
+            not_before = max((t.expected_end(self.now) for t in fillers if not t.shape.preemptible), default=self.now)
+        giving_way = self._preemptible.for_reservation(job, self.rank_of(job)) if self.can_preempt else ()
+        return backfill.plan_reservation(wanted, capacity, giving_way, not_before)
 
     def start_children(self) -> None:
-        """A job may be waiting for one that it submitted, so what waits for the parent must not keep back the child.
-
-        One child at a time is enough for that, and delays the others least.
-        """
+        """See `children.py`. One child at a time is enough, and delays the others least."""
         queue = self._queue
-        if not queue.ready.children:
-            return
-        busy = {allocation.job.spec.parent for allocation in self.capacity.allocations}
-        for parent in [
-            t for t in queue.allocations.values() if t.job.id in queue.ready.children and t.job.id not in busy
-        ]:
-            child = next(iter(queue.ready.children[parent.job.id].values()))
-            shape, size = demand_of(child.spec, self._policy)
-            capacity = Capacity(self.capacity.inventory, self.capacity.allocations, self.now)
-            if not parent.gpus:
-                capacity.cpu_slots = 1  # the parent's own
-            passes = self.reserved is not None and self.reserved.waits_for(parent)
-            placement = capacity.place(shape, size) if passes else self._place(capacity, shape, size)
-            if not isinstance(placement, PendingReason) and not queue.quota_tracker.blocks(shape, self.planned):
-                self._start(child, shape, size, placement)
+        busy = {allocation.job.spec.parent for allocation in self.capacity.allocations} if queue.ready.children else ()
+        for parent in queue.allocations.values():
+            for batch in queue.ready.children.get(parent.job.id, ()) if parent.job.id not in busy else ():
+                if (due := children.may_pass_at(batch.head, parent.job)) > self.now:
+                    self._children_due = min(self._children_due, due)
+                elif self._start_child(batch.head, batch.shape, batch.size, parent):
+                    break
 
-    def note_turns(self) -> None:
-        lapses, reserved = self.turns.lapses, self.reserved
-        if reserved is not None and not self._withheld:
-            self._withheld = any(map(self._is_withheld_from, self._queue.ready.kinds.values()))
-        for start in self.starts:
-            if self.kept.pop(start.job.id, None):
-                lapses = 0
-        kept = {job_id: Turn(job_id) for job_id in self.kept}
-        if reserved is not None and self._withheld:
-            earlier = self.kept.get(reserved.job.id, Turn(reserved.job.id)).unknown_since
-            since = None if reserved.start is not None else self.now if earlier is None else earlier
-            kept[reserved.job.id] = Turn(reserved.job.id, since)
-        current = {*kept, *(allocation.job.id for allocation in self.capacity.allocations)} if self.out_of_turn else ()
-        out_of_turn = tuple(job_id for job_id in dict.fromkeys(self.out_of_turn) if job_id in current)
-        self.turns = structs.replace(self.turns, kept=tuple(kept.values()), lapses=lapses, out_of_turn=out_of_turn)
+    def offer_spare_gpus(self) -> None:
+        """From now on jobs are considered only for GPUs that nobody else wants."""
+        self._on_spare_gpus, self._seeking = True, False
+        self._changed()
+
+    def _start_child(self, child: Job, shape: Shape, size: Size, parent: Allocation) -> bool:
+        capacity = Capacity(self.capacity.inventory, self.capacity.allocations, self.now)
+        if not parent.gpus:
+            capacity.cpu_slots = 1  # the parent's own
+        passes = self.reserved is not None and self.reserved.waits_for(parent)
+        placement = capacity.place(shape, size) if passes else self._place(capacity, shape, size)
+        if isinstance(placement, PendingReason) or self._is_over_quota(shape, self.planned):
+            return False
+        self._start(child, shape, size, placement, parent.job.passes + 1)
+        return True
+
+    def _is_over_quota(self, shape: Shape, planned: JobCounts) -> bool:
+        tracker = self._queue.quota_tracker
+        return tracker.blocks_on_spare_gpus(shape, planned) if self._on_spare_gpus else tracker.blocks(shape, planned)
+
+    def _shares_a_quota(self, job_id: int, shape: Shape) -> bool:
+        spec = self._queue.jobs[job_id].spec
+        return spec.user == shape.user or (spec.project is not None and spec.project == shape.project)
+
+    def _owed_gpus(self, priority: int) -> list[Job]:
+        """The jobs of at least this priority that gave way, and can be back once what took their place has gone."""
+        if priority not in self._owed:
+            owed = self._owed[priority] = []
+            lasting = (
+                each for each in self.capacity.allocations if not preemption.is_passing(each, self._policy, self.now)
+            )
+            capacity = Capacity(self.capacity.inventory, lasting, self.now)
+            for job in self._queue.ready.resumed.values():
+                if (
+                    job.spec.priority >= priority
+                    and job.id not in self._placed
+                    and preemption.is_owed_gpus(job, self.now)
+                ):
+                    batch = self._queue.ready.batch_of(job)
+                    gpus = capacity.place(batch.shape, batch.size)
+                    if not isinstance(gpus, PendingReason) and not self._is_over_quota(batch.shape, self.planned):
+                        capacity.add(self._queue.allocation(job, gpus, self.now))
+                        owed.append(job)
+        return self._owed[priority]
+
+    def _takes_owed_gpus(self, shape: Shape, priority: int) -> bool:
+        """A job that gave way must not lose its GPUs to one that could keep them for days."""
+        if shape.gives_back or not shape.gpus or not self._queue.ready.resumed:
+            return False
+        owed = sum(job.spec.gpus for job in self._owed_gpus(priority))
+        return owed > 0 and shape.gpus + owed > len(self.capacity.idle)
 
     def _place(self, capacity: Capacity, shape: Shape, size: Size) -> Placement:
         placement = capacity.place(shape, size)
@@ -168,137 +274,105 @@ class Plan:
         beside = self._place_beside(reserved, capacity, shape, size)
         if not isinstance(beside, PendingReason):
             return beside
-        if shape.preemptible or reserved.ends_in_time(shape, size):
-            return placement
-        self._withheld = True
-        return PendingReason.BACKFILL
+        fills_in = not self._on_spare_gpus and (shape.preemptible or reserved.ends_in_time(shape, size))
+        return placement if fills_in else PendingReason.BACKFILL
 
     def _place_beside(self, reserved: BackfillReservation, capacity: Capacity, shape: Shape, size: Size) -> Placement:
-        return PendingReason.BACKFILL if self.quota_is_held(shape) else reserved.place_beside(capacity, shape, size)
+        return PendingReason.BACKFILL if self.quota_is_reserved(shape) else reserved.place_beside(capacity, shape, size)
 
-    def _start(self, job: Job, shape: Shape, size: Size, gpus: tuple[int, ...]) -> None:
+    def _start(self, job: Job, shape: Shape, size: Size, gpus: tuple[int, ...], passes: int = 0) -> None:
         reserved, fills_for = self.reserved, None
         if reserved is not None and isinstance(self._place_beside(reserved, self.capacity, shape, size), PendingReason):
-            fills_for, self._withheld = reserved.job.id, True
-        self.starts.append(Start(job, gpus, fills_for))
-        self._move_in(allocation_of(job, self._policy, gpus, self.now), stays=fills_for is None)
+            fills_for = reserved.job.id
+        elif self.blocked and self._reserve_from and shape.preemptible and not shape.resumable:
+            fills_for = self.blocked.id  # it passes the blocked job, but has offered to give way
+        self.starts.append(Start(job, gpus, fills_for, passes))
+        self._move_in(job, gpus, stays=fills_for is None)
 
-    def _claim(self, job: Job, shape: Shape, size: Size) -> bool:
+    def _claim(self, job: Job, shape: Shape, size: Size, rank: Rank) -> bool:
+        """Makes room for the job, if preemptible jobs can."""
+
         def place(gone: set[int]) -> Placement:
-            if self._queue.quota_tracker.blocks(
-                shape, self._planned_less(t for t in self.capacity.allocations if t.job.id in gone)
-            ):
+            if self._is_over_quota(shape, self.planned) and self._is_over_quota(shape, self._planned_less(gone)):
                 return PendingReason.QUOTA
-            staying = (allocation for allocation in self.capacity.allocations if allocation.job.id not in gone)
-            return self._place(Capacity(self.capacity.inventory, staying, self.now), shape, size)
+            return self._place(self._without(gone), shape, size)
 
-        priority, as_held = job.spec.priority, job.id if self.seeking or job.id in self.kept else None
-        candidates = [
-            allocation
-            for allocation in self.capacity.allocations
-            if allocation.job.id not in self._leaving and preemption.gives_way(allocation, priority, as_held)
-        ]
-        victims = preemption.choose_victims(
-            candidates, lambda gone: not isinstance(place(self._leaving | gone), PendingReason)
-        )
-        if victims is None:
+        if not self.can_preempt or self._on_spare_gpus:
             return False
-        if any(victim.job.spec.priority >= priority for victim in victims):  # or they might come back ahead of it
-            self.kept.setdefault(job.id, Turn(job.id))
+        victims = preemption.choose_victims(
+            self._candidates(shape, rank, job.earlier_secs),
+            lambda gone: not isinstance(place(self._leaving | gone), PendingReason),
+        )
+        # With no victim of its own, it would take the room that is being made for another job.
+        if victims is None or (not victims and job is not self.overdue and self._takes_leaving_gpus(shape, rank)):
+            return False
         self.victims += (victim.job for victim in victims)
         self._leaving.update(victim.job.id for victim in victims)
         gpus = place(self._leaving)
         assert not isinstance(gpus, PendingReason)
         self.claims[job.id] = gpus
-        self._move_in(allocation_of(job, self._policy, gpus, self.now), stays=True)
+        self._move_in(job, gpus, stays=True)
         return True
 
-    def _move_in(self, allocation: Allocation, stays: bool) -> None:
-        self.capacity.add(allocation)
-        self.planned.count(allocation.job, 1, running=True)
-        if self.reserved is not None and stays:
-            self._with_hold.count(allocation.job, 1, running=True)
-            self.reserved.admit(allocation)
-        self._changed()
+    def _takes_leaving_gpus(self, shape: Shape, rank: Rank) -> bool:
+        """Whether a job that is leaving will be owed its GPUs by such a job."""
+        leaving = (self._queue.jobs[job_id] for job_id in self._leaving - self._preemptible.beyond_quota)
+        return not shape.gives_back and any(preemption.will_be_owed_gpus(job, -rank.level) for job in leaving)
 
-    def _try_to_hold(self, job: Job, shape: Shape, reason: PendingReason) -> None:
-        not_before = self._earliest_hold(job, shape, reason)
-        if not_before is not None:
-            self.reserved = backfill.plan_reservation(job, self.capacity, self.lapsed, not_before)
-        if self.reserved is None:
-            self.kept.pop(job.id, None)
-            if self.could_hold(job):  # but for a reservation or a slot, which would stop the rest of its lane too
-                self._cannot_hold.add(shape)
+    def _candidates(self, shape: Shape, rank: Rank, secs_run: float = 0) -> list[Allocation]:
+        is_behind_another = self.blocked is not None and self.blocked.spec.user != shape.user
+        found = self._preemptible.for_job(shape, rank, secs_run, self._seeking, is_behind_another)
+        return [each for each in found if each.job.id not in self._leaving]
+
+    def _could_go(self, shape: Shape, rank: Rank) -> set[int]:
+        if not self.can_preempt or self._on_spare_gpus:
+            return set()
+        return self._leaving.union(each.job.id for each in self._candidates(shape, rank))
+
+    def _block(self, job: Job, rank: Rank) -> None:
+        batch = self._queue.ready.batch_of(job)
+        reservation = self._reservation_for(job)
+        if reservation is None:
+            could_fit = not isinstance(self._empty.place(batch.shape, batch.size), PendingReason)
+            if could_fit and not self._is_over_quota(batch.shape, self.planned):  # so a reservation is in the way
+                self._cannot_reserve.add(batch.shape._replace(group=None, group_limit=None))
             return
-        self.seeking = False
-        self._with_hold = self.planned.copy()
-        self._with_hold.count(job, 1, running=True)
-        self._withheld = job.id in self.kept or any(index in self.capacity.open for index in self.reserved.gpus)
+        self.blocked, self._seeking = job, False
+        self._reserve_from = self.order.rank_at_cost(
+            job, batch.shape, batch.cost + _IDLE_WEIGHT * reservation.idle_gpu_secs
+        )
+        if job is self.overdue or self._reserve_from <= rank:
+            self._reserve_from, self.reserved, self.reserves_at_once = rank, reservation, True
+            self.reach(rank)
         self._changed()
 
-    def _earliest_hold(self, job: Job, shape: Shape, reason: PendingReason) -> float | None:
-        """None if what the job lacks is no reason to hold anything."""
-        if reason is PendingReason.QUOTA:  # only for the part that it lent to jobs that fill in
-            fillers = [allocation for allocation in self.capacity.allocations if allocation.job.fills_for == job.id]
-            if job.id not in self.kept or self._queue.quota_tracker.blocks(shape, self._planned_less(fillers)):
-                return None
-            return max((allocation.end for allocation in fillers if not allocation.shape.preemptible), default=self.now)
-        # Any job without a GPU that ends frees a slot, so a slot is waited for in place only by one that has a turn.
-        return None if reason is PendingReason.CPU_SLOT and job.id not in self.kept else self.now
-
-    def _is_withheld_from(self, kind: Kind) -> bool:
-        """With no GPU idle for it, the hold may still be keeping memory or quota from a job."""
-        unheld = Bounds(self.capacity.most_memory(kind.shape), -1, 0)
-        if unheld.memory_mb < 0:
-            return False
-        lanes = (lane for lane in kind.lanes.values() if unheld.admit(lane.floor))
-        heads = (
-            lane.first(-1, unheld) for lane in lanes if not self._queue.quota_tracker.blocks(lane.shape, self.planned)
-        )
-        waiting = (head[1] for head in heads if head and head[1].id not in self.seen)
-        return any(self.reason(*demand_of(job.spec, self._policy)) is PendingReason.BACKFILL for job in waiting)
+    def _move_in(self, job: Job, gpus: tuple[int, ...], stays: bool) -> None:
+        allocation = self._queue.allocation(job, gpus, self.now)
+        self._placed.add(job.id)
+        self.capacity.add(allocation)
+        self.planned.count(job, 1, running=True)
+        if self.reserved is not None and stays:
+            self._with_reserved.count(job, 1, running=True)
+            self.reserved.admit(allocation)
+            if not set(gpus).isdisjoint(self.reserved.gpus):  # within its owner's own reservation
+                self.reserved = self._reservation_for(self.reserved.job)
+        self._changed()
 
     def _changed(self) -> None:
-        self.changes += 1
-        self._reliefs.clear()
-        self._rooms.clear()
+        self._capacities.clear()
         self._bounds.clear()
+        self._owed.clear()
 
-    # What might be.
-
-    def _without_victims(self, priority: int) -> Capacity:
-        if not self.can_preempt:
+    def _without(self, gone: Iterable[int]) -> Capacity:
+        if not (key := frozenset(gone)):
             return self.capacity
-        if (priority, False) not in self._rooms:
-            staying = (allocation for allocation in self._staying(priority) if allocation.job.id not in self._leaving)
-            self._rooms[priority, False] = Capacity(self.capacity.inventory, staying, self.now)
-        return self._rooms[priority, False]
+        if key not in self._capacities:
+            staying = (allocation for allocation in self.capacity.allocations if allocation.job.id not in key)
+            self._capacities[key] = Capacity(self.capacity.inventory, staying, self.now)
+        return self._capacities[key]
 
-    def _emptied(self, priority: int) -> Capacity:
-        """The most that waiting can bring: an empty machine or, during a lapse, one with the endless jobs."""
-        if (priority, True) not in self._rooms:
-            staying = (
-                [allocation for allocation in self._staying(priority) if allocation.end == inf] if self.lapsed else []
-            )
-            self._rooms[priority, True] = Capacity(self.capacity.inventory, staying, self.now)
-        return self._rooms[priority, True]
-
-    def _relieved(self, priority: int) -> JobCounts:
-        """The planned use of quotas, less that of the jobs that would give way."""
-        if self.can_preempt and priority not in self._reliefs:
-            staying = {allocation.job.id for allocation in self._without_victims(priority).allocations}
-            self._reliefs[priority] = self._planned_less(
-                t for t in self.capacity.allocations if t.job.id not in staying
-            )
-        return self._reliefs.get(priority, self.planned)
-
-    def _planned_less(self, allocations: Iterable[Allocation]) -> JobCounts:
-        tally = self.planned.copy()
-        for allocation in allocations:
-            tally.count(allocation.job, -1, running=True)
-        return tally
-
-    def _staying(self, priority: int) -> list[Allocation]:
-        return [
-            allocation for allocation in self.capacity.allocations if not preemption.gives_way(allocation, priority)
-        ]
+    def _planned_less(self, gone: Collection[int]) -> JobCounts:
+        counts = self.planned.copy()
+        for job_id in gone:
+            counts.count(self._queue.jobs[job_id], -1, running=True)
+        return counts

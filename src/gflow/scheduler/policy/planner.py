@@ -1,123 +1,122 @@
-"""One scheduling pass: it shows a plan the waiting jobs that could matter to it, in order.
+"""The scheduling policy.
 
-The order is unfolded lazily from one heap. A kind of request opens into its lanes only if something of that kind could
-matter, and a lane is searched only when its head comes up. So the cost follows the number of lanes and of starts, and
-not that of waiting jobs.
+Waits are shortest on average when short jobs go first, and when no GPU stands idle. But a job that needs many GPUs
+starts only if some stand idle for it. So each pass does this:
+
+1. **Order** the waiting jobs by priority, expected run time and fair share (`order.py`, `estimates.py`).
+2. **Start** each that fits, or that fits once preemptible jobs have given way (`preemption.py`).
+3. **Reserve** for the first job that is blocked (`backfill.py`). Half the GPU time that this would leave idle is added
+   to the job's cost, and the jobs that then come before it are not held back. Once it is overdue, they are.
+4. **Backfill**: a later job starts only if it needs nothing that is reserved, is expected to end in time, or can
+   give way.
+
+GPUs that are still idle then go to resumable jobs beyond their owners' quotas. A pass remembers nothing of the last.
+
+This module walks the order, and `plan.py` decides about each job that it is shown. The order is unfolded lazily from
+one heap: a kind's lanes are taken up only while a job of that kind could matter, and a lane is searched only when its
+head comes up. So the cost follows the number of lanes and of starts, and not that of waiting jobs.
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
+from itertools import count
 
 from gflow.model.job import Job
-from gflow.model.limits import MAX_ID
-from gflow.scheduler.policy import seniority
 from gflow.scheduler.policy.demand import Size
 from gflow.scheduler.policy.lane import JobLane
+from gflow.scheduler.policy.order import Rank
 from gflow.scheduler.policy.plan import Plan
-from gflow.scheduler.policy.ready import Factor, Kind, level_of
+from gflow.scheduler.policy.ready import Batch, Kind
 from gflow.scheduler.state import QueueState
 
-# Within a priority, these come in this order before every fair-share standing, which is from -1 to 0.
-_KEPT_TURN, _OVERDUE, _UNOPENED = -4.0, -3.0, -2.0
-
-_Entry = tuple[int, float, int, Kind | None, JobLane | None, Job | None]
-"""A level, standing and key before which nothing of the kind, or of its lane, comes. With a job, they are its own."""
+_NOTHING = Size(0, 0, 0, 0)
+_LANES_AT_FIRST = 8
 
 
 def make_plan(queue: QueueState, now: float, find_reservation: bool = False) -> Plan:
     """With `find_reservation`, it names the job that backfill reserves for even when nothing is free to reserve."""
     plan = Plan(queue, now)
-    if queue.ready and not queue.starts_nothing:
-        capacity, kinds = plan.capacity, queue.ready.kinds.values()
-        has_room = any(capacity.open if kind.shape.gpus else capacity.cpu_slots > 0 for kind in kinds)
-        if has_room or plan.can_preempt or plan.kept or find_reservation:
-            _Walk(queue, plan).run()
-        plan.start_children()
-    plan.note_turns()
+    if not queue.ready or queue.starts_nothing:
+        return plan
+    capacity, kinds = plan.capacity, queue.ready.kinds.values()
+    has_room = any(capacity.open if kind.shape.gpus else capacity.cpu_slots > 0 for kind in kinds)
+    if has_room or plan.can_preempt or find_reservation:
+        _Walk(queue, plan).run()
+    if plan.blocked is not None and plan.is_overdue(plan.blocked):
+        plan = Plan(queue, now, overdue=plan.blocked)
+        _Walk(queue, plan).run()
+    plan.start_children()
+    has_resumable = queue.quota_tracker.resumable_gpus or any(kind.shape.resumable for kind in kinds)
+    if plan.capacity.open and has_resumable and plan.met_a_quota:
+        plan.offer_spare_gpus()
+        _Walk(queue, plan).run()
     return plan
 
 
 class _Walk:
     def __init__(self, queue: QueueState, plan: Plan) -> None:
-        self._queue, self._plan = queue, plan
-        self._heap: list[_Entry] = []
-        self._factor: Factor | None = None
-        self._overdue = seniority.overdue(queue.ready, queue.policy, plan.now)
+        self._queue, self._ready, self._plan = queue, queue.ready, plan
+        self._heap: list[tuple[Rank, int, Callable[[Rank], None]]] = []
+        """Steps, each with a rank before which it has nothing to do."""
+        self._numbers = count()
 
     def run(self) -> None:
         queue, plan = self._queue, self._plan
-        for position, kind in enumerate(queue.ready.kinds.values()):
-            self._heap.append((-max(kind.priorities), _UNOPENED, position, kind, None, None))
-        for position, job in enumerate(queue.jobs[job_id] for job_id in plan.kept):
-            self._heap.append((-job.spec.priority, _KEPT_TURN, position, None, None, job))
-        heapify(self._heap)
-        self._offer_overdue()
+        for kind in self._ready.kinds.values():
+            self._at(plan.order.rank(kind.heads[0][0], None), partial(self._open, kind, 0))
+        if plan.overdue is not None:
+            self._at(
+                plan.rank_of(plan.overdue),
+                partial(self._consider, plan.overdue, iter(())),
+            )
+        # A lane that is out of quota is skipped, but its job may lack only the quota that it lent to others.
+        for job_id in {allocation.job.fills_for for allocation in queue.allocations.values()}:
+            if job_id is not None and job_id in self._ready:
+                self._offer(queue.jobs[job_id], iter(()))
         while self._heap:
-            level, standing, key, of_kind, lane, found = heappop(self._heap)
-            changes = plan.changes
-            if of_kind is None:
-                assert found is not None
-                self._take_out_of_order(found, is_overdue=standing == _OVERDUE)
-            elif lane is None:
-                self._open(of_kind, -level)
-            else:
-                self._advance(of_kind, lane, (level, standing, key), found)
-            if plan.changes != changes and self._factor is not None:
-                self._drop_spent_kinds()
+            rank, _, step = heappop(self._heap)
+            plan.reach(rank)
+            step(rank)
+        plan.reach(Rank(1, 0, 0))
 
-    def _open(self, kind: Kind, priority: int) -> None:
-        bounds = self._plan.bounds_for(kind, priority)
-        if not bounds.admit(Size(0, 0, 0)):
+    def _at(self, rank: Rank, step: Callable[[Rank], None]) -> None:
+        heappush(self._heap, (rank, next(self._numbers), step))
+
+    def _open(self, kind: Kind, first: int, rank: Rank) -> None:
+        """Ranks the next few of the kind's lanes. The rest cost nothing once no job of this kind can matter."""
+        bounds, order, end = self._plan.bounds_for(kind), self._plan.order, 2 * first + _LANES_AT_FIRST
+        if bounds.admit(_NOTHING):
+            heads = kind.heads[first:end]
+            lanes = sorted((order.rank(head, lane.shape), lane) for head, lane in heads if bounds.admit(lane.floor))
+            self._next_lane(kind, iter(lanes), rank)
+            if end < len(kind.heads):
+                self._at(order.rank(kind.heads[end][0], None), partial(self._open, kind, end))
+
+    def _next_lane(self, kind: Kind, lanes: Iterator[tuple[Rank, JobLane[Batch]]], rank: Rank) -> None:
+        bounds = self._plan.bounds_for(kind)
+        for at, lane in lanes if bounds.admit(_NOTHING) else ():
+            if bounds.admit(lane.floor):
+                self._at(at, partial(self._search, kind, lane, lane.head - 1))
+                self._at(at, partial(self._next_lane, kind, lanes))
+                return
+
+    def _search(self, kind: Kind, lane: JobLane[Batch], after: int, rank: Rank) -> None:
+        plan, shape = self._plan, lane.shape
+        bounds = plan.bounds_for(kind)
+        if not bounds.admit(lane.floor) or plan.is_out_of_quota(shape, rank):
             return
-        factor = self._factor = self._factor or self._queue.factors(self._plan.now)
-        self._heap += [
-            (level_of(lane.head), -factor(shape.user), lane.head, kind, lane, None)
-            for shape, lane in kind.lanes.items()
-            if bounds.admit(lane.floor)
-        ]
-        heapify(self._heap)
+        # The head usually fits, and is tested at its turn anyway.
+        if found := lane.first(after, bounds, None if after < lane.head else partial(plan.matters, shape, rank)):
+            key, batch = found
+            jobs = self._ready.jobs_of(batch)
+            self._at(self._offer(next(jobs), jobs), partial(self._search, kind, lane, key))
 
-    def _advance(self, kind: Kind, lane: JobLane, place: tuple[int, float, int], job: Job | None) -> None:
-        """Considers the lane's job whose turn it is, or else finds the next one that matters."""
-        plan, shape, (level, standing, key) = self._plan, lane.shape, place
-        bounds = plan.bounds_for(kind, -level)
-        if not bounds.admit(lane.floor) or plan.is_blocked(shape, -level):
-            return
-        if job is not None:
-            plan.consider(job)
-            if shape not in plan.out_of_quota:
-                heappush(self._heap, (level, standing, key, kind, lane, None))
-            return
-        if key == lane.head and (key & MAX_ID) not in plan.seen:
-            found = lane.first(key - 1, bounds)  # this one usually fits, and is tested at its turn anyway
-        else:
-            found = lane.first(key, bounds, partial(plan.matters, shape, -level))
-        if found:
-            heappush(self._heap, (level_of(found[0]), standing, found[0], kind, lane, found[1]))
+    def _offer(self, job: Job, rest: Iterator[Job]) -> Rank:
+        self._at(rank := self._ready.rank_of(job, self._plan.order), partial(self._consider, job, rest))
+        return rank
 
-    def _take_out_of_order(self, job: Job, is_overdue: bool) -> None:
-        plan = self._plan
-        if not is_overdue:
-            plan.consider(job)
-        elif plan.seeking:
-            if job.id not in plan.seen:
-                plan.out_of_turn.append(job.id)
-            plan.consider(job)
-            self._offer_overdue()
-
-    def _offer_overdue(self) -> None:
-        queue, plan = self._queue, self._plan
-        in_use = sum(
-            len(allocation.gpus) for allocation in plan.capacity.allocations if allocation.job.id in plan.out_of_turn
-        )
-        if plan.seeking and seniority.is_allowed(plan.turns, in_use, len(queue.machine.gpus), plan.now):
-            for job, shape in self._overdue:
-                if not queue.quota_tracker.blocks(shape, plan.planned) and plan.could_hold(job):
-                    heappush(self._heap, (-job.spec.priority, _OVERDUE, job.id, None, None, job))
-                    return
-
-    def _drop_spent_kinds(self) -> None:
-        kinds = self._queue.ready.kinds.values()
-        spent = {kind for kind in kinds if max(self._plan.bounds_for(kind, max(kind.priorities))[:2]) < 0}
-        self._heap = [entry for entry in self._heap if entry[4] is None or entry[3] not in spent]
-        heapify(self._heap)
+    def _consider(self, job: Job, rest: Iterator[Job], rank: Rank) -> None:
+        """If a job stays waiting, so do the rest of its batch."""
+        if self._plan.consider(job, rank) and (following := next(rest, None)):
+            self._offer(following, rest)

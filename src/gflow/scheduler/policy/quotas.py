@@ -31,6 +31,8 @@ class JobCounts:
         self.running_jobs: dict[Subject, int] = {}
         self.running_gpus: dict[Subject, int] = {}
         self.waiting: dict[Subject, int] = {}
+        self.resumable_gpus: dict[str, int] = {}
+        """By user, of those that run on this machine."""
         self.groups: dict[str, int] = {}
 
     def count(self, job: Job, step: int, running: bool | None = None) -> None:
@@ -40,6 +42,8 @@ class JobCounts:
             _add(self.running_jobs if running else self.waiting, subject, step)
             if running:
                 _add(self.running_gpus, subject, step * spec.gpus)
+        if running and spec.resumable and job.remote is None:
+            _add(self.resumable_gpus, spec.user, step * spec.gpus)
         if running and spec.group is not None:
             _add(self.groups, spec.group, step)
 
@@ -108,6 +112,13 @@ class QuotaTracker(JobCounts):
 
     def blocks(self, shape: Shape, planned: JobCounts) -> bool:
         return self.group_is_full(shape, planned) or self.quota_in_the_way(shape, planned) is not None
+
+    def blocks_on_spare_gpus(self, shape: Shape, planned: JobCounts) -> bool:
+        """On GPUs that nobody else wants, resumable jobs do not count against their owner's `max_running_gpus`."""
+        own = self.resumable_gpus.get(shape.user, 0) + planned.resumable_gpus.get(shape.user, 0)
+        relieved = planned.copy()
+        _add(relieved.running_gpus, (Scope.USER, shape.user), -own - shape.gpus * shape.resumable)
+        return self.blocks(shape, relieved)
 
     def listed(self) -> Iterator[Subject]:
         """Users, then projects, that have a limit of their own or a live job; then the defaults."""

@@ -1,191 +1,258 @@
-"""Jobs that wait for resources alone, and their order.
+"""The jobs that wait for resources alone, indexed so that a pass looks at few of them.
 
-The order is priority, then the user's fair share, then the time bonus, then the id. All but the share is
-fixed while a job waits, and is packed into one integer key.
+A `Kind` has all that ask the same of the machine. Within it each user and project has a `JobLane`, which keeps its
+batches in order. A `Batch` has jobs that differ only in when they arrived, such as the tasks of a sweep.
 """
 
 from bisect import bisect_left, insort
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from heapq import heappop, heappush, merge
+from itertools import chain, islice
+from math import inf
 
 from gflow.model.job import Job, Spec
-from gflow.model.limits import MAX_ID
 from gflow.model.rules import Policy
-from gflow.scheduler.policy.demand import Shape, Size, demand_of
+from gflow.scheduler.policy.demand import Shape, demand_of
+from gflow.scheduler.policy.estimates import Keys, RunTimes, is_in_sweep, keys_of
 from gflow.scheduler.policy.lane import JobLane
+from gflow.scheduler.policy.order import Order, Rank, arrival_of, cost_of, prefix_of, priority_of
 
-_PRIORITY_SHIFT = 48
-_DAY = 86400
-
-Factor = Callable[[str], float]
+_REVISED_AT_ONCE = 16
 
 
-def _rank(spec: Spec) -> int:
-    limit = spec.time_limit
-    bonus = 100 if limit is None else 200 + int(100 * (1 - min(limit / _DAY, 1)))
-    return (255 - spec.priority) << _PRIORITY_SHIFT | (300 - bonus) << 32
+class Batch:
+    __slots__ = ("cost", "identity", "is_sorted", "jobs", "key", "keys", "prefix", "shape", "size", "work")
 
+    def __init__(self, identity: Hashable, job: Job, keys: Keys, policy: Policy, run_times: RunTimes) -> None:
+        self.identity, self.keys = identity, keys
+        self.jobs: OrderedDict[int, Job] = OrderedDict({job.id: job})
+        self.is_sorted = True
+        self.estimate_again(policy, run_times)
 
-def key_of(job: Job) -> int:
-    return _rank(job.spec) | job.id
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self.jobs.values())
 
+    @property
+    def head(self) -> Job:
+        return next(iter(self))
 
-def level_of(key: int) -> int:
-    """Minus the priority, so that the highest sorts first."""
-    return (key >> _PRIORITY_SHIFT) - 255
-
-
-def _age_key(job: Job) -> int:
-    return (255 - job.spec.priority) << _PRIORITY_SHIFT | job.id
+    def estimate_again(self, policy: Policy, run_times: RunTimes) -> None:
+        """It must be out of its lane meanwhile."""
+        job = self.head
+        estimate = run_times.estimate(job, self.keys)
+        self.shape, self.size = demand_of(job, policy, estimate)
+        self.cost = cost_of(job, estimate, policy)
+        self.prefix = prefix_of(job, self.cost, policy)
+        self.key = self.prefix + arrival_of(job, policy)
+        left = max(estimate.blended_secs - job.earlier_secs, job.earlier_secs)
+        self.work = int(left) * max(job.spec.gpus, 1)
 
 
 class Kind:
-    """The lanes, of any users, that ask the same of the machine."""
-
-    __slots__ = ("lanes", "priorities", "shape")
+    __slots__ = ("heads", "lanes", "shape")
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        """That of one of its lanes."""
-        self.lanes: dict[Shape, JobLane] = {}
-        self.priorities: Counter[int] = Counter()
+        """That of one of its batches."""
+        self.lanes: dict[tuple[str, str | None], JobLane[Batch]] = {}
+        self.heads: list[tuple[int, JobLane[Batch]]] = []
+        """The lanes, sorted by their first keys."""
+
+    @property
+    def top_priority(self) -> int:
+        return priority_of(self.heads[0][0])
 
 
 class ReadyQueue:
-    def __init__(self, policy: Policy, jobs: dict[int, Job]) -> None:
-        self._policy, self._jobs = policy, jobs
-        self._lane_of: dict[int, JobLane] = {}
-        self._last: tuple[Spec, Shape, Size, int] | None = None
+    def __init__(self, policy: Policy, run_times: RunTimes) -> None:
+        self._policy, self._run_times = policy, run_times
         self.kinds: dict[tuple[object, ...], Kind] = {}
-        self.children: dict[int, dict[int, Job]] = {}
+        self.children: dict[int, dict[Batch, None]] = {}
         """By the job that submitted them."""
-        self._ages: dict[JobLane, list[int]] = {}
-        """For each lane that asks for GPUs, a heap of its jobs by priority and then by id alone."""
-        self._seniors: list[int] = []
-        """The tops of those heaps, sorted."""
+        self.resumed: dict[int, Job] = {}
+        """The resumable jobs that have run before."""
+        self.work: Counter[int] = Counter()
+        """Expected GPU-seconds, by the jobs' number of GPUs. A job with none counts as if it had one."""
+        self._batch_of: dict[int, Batch] = {}
+        self._batches: dict[str, OrderedDict[Hashable, Batch]] = {}
+        """For each user, the least recently estimated first."""
+        self._last: tuple[Spec, int, Batch] | None = None
 
     def __len__(self) -> int:
-        return len(self._lane_of)
+        return len(self._batch_of)
 
     def __contains__(self, job_id: int) -> bool:
-        return job_id in self._lane_of
+        return job_id in self._batch_of
+
+    def batch_of(self, job: Job) -> Batch:
+        return self._batch_of[job.id]
+
+    def key_of(self, job: Job) -> int:
+        return self._batch_of[job.id].prefix + arrival_of(job, self._policy)
+
+    def rank_of(self, job: Job, order: Order) -> Rank:
+        return order.rank(self.key_of(job), self._batch_of[job.id].shape)
 
     def add(self, job: Job) -> None:
-        spec = job.spec
-        if self._last is None or self._last[0] is not spec:  # a sweep's tasks come in a row
-            self._last = (spec, *demand_of(spec, self._policy), _rank(spec))
-        _, shape, size, rank = self._last
-        kind = self.kinds.get(shape.request)
-        if kind is None:
-            kind = self.kinds[shape.request] = Kind(shape)
-        lane = kind.lanes.get(shape)
-        if lane is None:
-            lane = kind.lanes[shape] = JobLane(shape, size)
-        lane.add(rank | job.id, job, size)
-        kind.priorities[spec.priority] += 1
-        self._lane_of[job.id] = lane
-        if spec.parent is not None:
-            self.children.setdefault(spec.parent, {})[job.id] = job
-        if spec.gpus:
-            ages = self._ages.setdefault(lane, [])
-            senior = ages[0] if ages else None
-            heappush(ages, _age_key(job))
-            self._replace_senior(senior, ages[0])
+        spec, last, policy = job.spec, self._last, self._policy
+        if last and last[0] is spec and last[1] == job.sweep and last[2].jobs and not job.preempted_runs:
+            batch = last[2]  # a sweep's tasks come in a row
+        else:
+            batch = self._batch_for(job)
+            self._last = None if job.preempted_runs else (spec, job.sweep, batch)
+        self._batch_of[job.id] = batch
+        if spec.resumable and job.preempted_runs:
+            self.resumed[job.id] = job
+        if job.id in batch.jobs:
+            self._enter(batch)
+            return
+        arrival = arrival_of(job, policy)
+        batch.is_sorted &= arrival > arrival_of(next(reversed(batch.jobs.values())), policy)
+        batch.jobs[job.id] = job
+        self.work[batch.shape.gpus] += batch.work
+        if not batch.is_sorted and batch.prefix + arrival < batch.key:
+            self._leave(batch)
+            batch.jobs.move_to_end(job.id, last=False)
+            self._enter(batch)
 
     def discard(self, job: Job) -> None:
-        lane = self._lane_of.pop(job.id, None)
-        if lane is None:
+        batch = self._batch_of.pop(job.id, None)
+        if batch is None:
             return
-        spec = job.spec
-        kind = self.kinds[lane.shape.request]
-        lane.remove(key_of(job))
-        if spec.parent is not None:
-            del self.children[spec.parent][job.id]
-            if not self.children[spec.parent]:
-                del self.children[spec.parent]
-        kind.priorities[spec.priority] -= 1
-        if not kind.priorities[spec.priority]:
-            del kind.priorities[spec.priority]
-        if not len(lane):
-            del kind.lanes[lane.shape]
-        if not kind.lanes:
-            del self.kinds[lane.shape.request]
-        if spec.gpus:
-            self._tidy_ages(lane)
-
-    def _tidy_ages(self, lane: JobLane) -> None:
-        """Jobs that have left stay in the heap until they come to its top, or outnumber the rest."""
-        ages = self._ages[lane]
-        senior = ages[0]
-        if not len(lane):
-            del self._ages[lane]
-            self._replace_senior(senior, None)
+        self.resumed.pop(job.id, None)
+        if batch.head.id != job.id:
+            del batch.jobs[job.id]
+            self.work[batch.shape.gpus] -= batch.work
             return
-        if len(ages) > 2 * len(lane) + 16:
-            ages[:] = sorted(_age_key(job) for _, job in lane)
-        while self._lane_of.get(ages[0] & MAX_ID) is not lane or _age_key(self._jobs[ages[0] & MAX_ID]) != ages[0]:
-            heappop(ages)
-        self._replace_senior(senior, ages[0])
+        self._leave(batch)
+        del batch.jobs[job.id]
+        if batch.jobs:
+            self._sort(batch)
+            self._enter(batch)
+            return
+        del (own := self._batches[batch.shape.user])[batch.identity]
+        if not own:
+            del self._batches[batch.shape.user]
+        if (parent := job.spec.parent) is not None:
+            del self.children[parent][batch]
+            if not self.children[parent]:
+                del self.children[parent]
 
-    def _replace_senior(self, old: int | None, new: int | None) -> None:
-        if old is not None and old != new:
-            del self._seniors[bisect_left(self._seniors, old)]
-        if new is not None and old != new:
-            insort(self._seniors, new)
+    def revise(self, user: str) -> None:
+        """After one of the user's jobs has ended. In a long queue it takes several ends to reach every batch."""
+        own = self._batches.get(user, OrderedDict())
+        for batch in list(islice(own.values(), _REVISED_AT_ONCE)):
+            own.move_to_end(batch.identity)
+            job = batch.head
+            estimate = self._run_times.estimate(job, batch.keys)
+            prefix = prefix_of(job, cost_of(job, estimate, self._policy), self._policy)
+            if prefix != batch.prefix or min(batch.size.limit, estimate.cautious_secs) != batch.size.expected:
+                self._leave(batch)
+                batch.estimate_again(self._policy, self._run_times)
+                self._enter(batch)
 
-    def seniors(self, submitted_before: float) -> Iterator[tuple[Job, Shape]]:
-        """The oldest job of each lane that asks for GPUs, by priority and then by age."""
-        at = 0
-        while at < len(self._seniors):
-            key = self._seniors[at]
-            job = self._jobs[key & MAX_ID]
-            if job.submitted_at <= submitted_before:
-                yield job, self._lane_of[job.id].shape
-                at += 1
-            else:  # the rest of this priority is younger still
-                at = bisect_left(self._seniors, (key | MAX_ID) + 1)
+    def jobs_of(self, batch: Batch) -> Iterator[Job]:
+        """In order."""
+        self._sort(batch)
+        return iter(batch)
 
-    def lanes(self) -> Iterator[JobLane]:
-        for kind in self.kinds.values():
-            yield from kind.lanes.values()
+    def batches(self) -> Iterator[Batch]:
+        return (batch for own in self._batches.values() for batch in own.values())
 
-    def in_order(self, factor: Factor) -> Iterator[Job]:
-        def entries(lane: JobLane) -> Iterator[tuple[int, float, int, Job]]:
-            share = -factor(lane.shape.user)
-            return ((key >> _PRIORITY_SHIFT, share, key, job) for key, job in lane)
+    def in_order(self, order: Order, skip: Callable[[Shape], bool] = lambda shape: False) -> Iterator[Job]:
+        """Lazily, so the first few are cheap. Nothing may change meanwhile. What is skipped once stays skipped."""
 
-        return (entry[3] for entry in merge(*map(entries, self.lanes())))
+        def of_lane(lane: JobLane[Batch]) -> Iterator[tuple[Rank, Job]]:
+            begun: list[tuple[int, Job, Iterator[Job]]] = []
+            for head, batch in chain(lane, [(inf, None)]):
+                while begun and begun[0][0] < head and not skip(lane.shape):
+                    key, job, rest = heappop(begun)
+                    if not skip(self._batch_of[job.id].shape):
+                        yield order.rank(key, lane.shape), job
+                        for following in islice(rest, 1):
+                            heappush(begun, (self.key_of(following), following, rest))
+                if batch is None or skip(lane.shape):
+                    return
+                heappush(begun, (batch.key, next(rest := self.jobs_of(batch)), rest))
 
-    def count_above(self, priority: int) -> int:
-        return sum(n for kind in self.kinds.values() for other, n in kind.priorities.items() if other > priority)
+        ranked = merge(*(of_lane(lane) for kind in self.kinds.values() for lane in kind.lanes.values()))
+        return (job for _, job in ranked if not skip(self._batch_of[job.id].shape))
 
-    def count_ahead(self, job: Job, factor: Factor) -> int:
-        key, share = key_of(job), factor(job.spec.user)
-        level = key >> _PRIORITY_SHIFT
-        ahead = 0
-        for lane in self.lanes():
-            other = factor(lane.shape.user)
-            ahead += lane.count_before(key if other == share else (level + (other > share)) << _PRIORITY_SHIFT)
+    def count_ahead(self, job: Job, order: Order) -> int:
+        rank, ahead = self.rank_of(job, order), 0
+        for batch in self.batches():
+            if order.rank(batch.key, batch.shape) < rank:
+                ahead += bisect_left(list(self.jobs_of(batch)), rank, key=lambda other: self.rank_of(other, order))
         return ahead
 
+    def _batch_for(self, job: Job) -> Batch:
+        """A new batch has the job in it already."""
+        spec, keys = job.spec, keys_of(job)
+        shape, size = demand_of(job, self._policy, self._run_times.estimate(job, keys))
+        related = job.sweep if is_in_sweep(job) else keys[0]
+        identity = job.id if job.preempted_runs else (shape, size[:-1], spec.priority, spec.parent, related)
+        own = self._batches.setdefault(spec.user, OrderedDict())
+        if identity not in own:
+            own[identity] = Batch(identity, job, keys, self._policy, self._run_times)
+            if spec.parent is not None:
+                self.children.setdefault(spec.parent, {})[own[identity]] = None
+        return own[identity]
+
+    def _sort(self, batch: Batch) -> None:
+        if not batch.is_sorted:
+            batch.jobs = OrderedDict((job.id, job) for job in sorted(batch, key=lambda j: arrival_of(j, self._policy)))
+            batch.is_sorted = True
+
+    def _enter(self, batch: Batch) -> None:
+        shape, job = batch.shape, batch.head
+        batch.key = batch.prefix + arrival_of(job, self._policy)
+        kind = self.kinds.get(shape.request) or self.kinds.setdefault(shape.request, Kind(shape))
+        if (lane := kind.lanes.get(shape.owner)) is None:
+            lane = kind.lanes[shape.owner] = JobLane(shape._replace(group=None, group_limit=None), batch.size)
+        if not len(lane) or batch.key < lane.head:
+            if len(lane):
+                del kind.heads[bisect_left(kind.heads, (lane.head,))]
+            insort(kind.heads, (batch.key, lane))
+        lane.add(batch.key, batch, batch.size)
+        self.work[batch.shape.gpus] += batch.work * len(batch.jobs)
+
+    def _leave(self, batch: Batch) -> None:
+        shape = batch.shape
+        kind = self.kinds[shape.request]
+        lane = kind.lanes[shape.owner]
+        was_first = lane.head == batch.key
+        lane.remove(batch.key)
+        if was_first:
+            del kind.heads[bisect_left(kind.heads, (batch.key,))]
+            if len(lane):
+                insort(kind.heads, (lane.head, lane))
+        if not len(lane):
+            del kind.lanes[shape.owner]
+        if not kind.lanes:
+            del self.kinds[shape.request]
+        self.work[batch.shape.gpus] -= batch.work * len(batch.jobs)
+
     def check(self) -> None:
-        jobs = []
+        batches = []
         for request, kind in self.kinds.items():
             own = []
-            for shape, lane in kind.lanes.items():
+            for owner, lane in kind.lanes.items():
                 lane.check()
-                assert len(lane)
-                for key, job in lane:
-                    assert key == key_of(job)
-                    assert shape == demand_of(job.spec, self._policy)[0]
-                    assert shape.request == request
-                    assert self._lane_of[job.id] is lane
-                    own.append(job)
-            assert dict(kind.priorities) == Counter(job.spec.priority for job in own)
-            jobs += own
-        oldest = [min(_age_key(job) for _, job in lane) for lane in self.lanes() if lane.shape.gpus]
-        assert self._seniors == sorted(oldest)
-        with_parent = {(job.spec.parent, job.id) for job in jobs if job.spec.parent is not None}
-        assert with_parent == {(parent, child) for parent, own in self.children.items() for child in own}
-        assert len(jobs) == len(self._lane_of)
+                for key, batch in lane:
+                    assert key == batch.key == min(map(self.key_of, batch)) == self.key_of(batch.head)
+                    assert (batch.shape.request, batch.shape.owner) == (request, owner)
+                    own.append(batch)
+            assert kind.heads == sorted((lane.head, lane) for lane in kind.lanes.values())
+            batches += own
+        assert set(batches) == set(self.batches())
+        assert self._batch_of == {job.id: batch for batch in batches for job in batch}
+        for batch in batches:
+            for job in batch:
+                shape, size = demand_of(job, self._policy, self._run_times.estimate(job))
+                assert (shape, size[:-1]) == (batch.shape, batch.size[:-1])
+                assert (job.id in self.resumed) == bool(job.spec.resumable and job.preempted_runs)
+        assert self.resumed.keys() <= self._batch_of.keys()
+        assert self.work.total() == sum(batch.work * len(batch.jobs) for batch in batches)
+        with_parent = {(batch.head.spec.parent, batch) for batch in batches if batch.head.spec.parent is not None}
+        assert with_parent == {(parent, batch) for parent, own in self.children.items() for batch in own}

@@ -58,7 +58,7 @@ function request(job) {
     ["CPUs", job.cpus || null],
     ["Memory", memory(job.memory_limit_mb)],
     ["Time limit", span(seconds(job.time_limit)) ?? "None"],
-    ["Priority", `${job.priority}${job.preemptible ? ", preemptible" : ""}`],
+    ["Priority", `${job.priority}${job.resumable ? ", resumable" : job.preemptible ? ", preemptible" : ""}`],
     ["At once", job.max_concurrent != null && `${plural(job.max_concurrent, "job")} of its group`],
     ["Retries", job.max_retries > 0 && `Up to ${job.max_retries}, on ${job.retry_on.join(" or ")}`],
   ]);

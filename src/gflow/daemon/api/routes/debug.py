@@ -75,7 +75,7 @@ async def job_with_times(request: web.Request) -> web.Response:
     if job is None:
         return web.Response(status=404)
     runtime = None if job.started_at is None else max(0.0, (job.finished_at or now) - job.started_at)
-    remaining = None if runtime is None or job.spec.time_limit is None else max(0.0, job.spec.time_limit - runtime)
+    remaining = None if runtime is None or job.run_limit is None else max(0.0, job.run_limit - runtime)
     fields = structs.asdict(job_form(job, engine.scheduler.explainer(now)))
     return reply(DebugJob(**fields, runtime_seconds=runtime, time_remaining_seconds=remaining))
 

@@ -103,6 +103,8 @@ class JobForm(Struct, kw_only=True, gc=False):
     usage: UsageForm | None
     warnings: list[str]
     restarts: int
+    queued_at: wire.Time | None
+    earlier_runs_secs: float
     error_output: str | None
     cluster: str | None
     remote: RemoteForm | None
@@ -250,6 +252,8 @@ def job_form(job: Job, explainer: Explainer | None) -> JobForm:
         usage=None if job.measured is None else _usage(job.measured),
         warnings=sentences.warnings(job),
         restarts=job.restarts,
+        queued_at=_time(job.queued_at),
+        earlier_runs_secs=job.earlier_secs,
         error_output=_text(spec.error_output),
         cluster=spec.cluster,
         remote=_remote(job),

@@ -1,0 +1,1 @@
+"""`gflow simulate`: work replayed through the real scheduler, on a virtual clock."""

@@ -1,0 +1,123 @@
+"""gflow simulate: replay a trace, or this queue's past, and show how long people would wait."""
+
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+from msgspec import structs
+
+from gflow.cli import program
+from gflow.cli.parser import Parser, UsageError
+from gflow.config.sources import Config
+from gflow.model.errors import Invalid
+from gflow.model.rules import Policy, QueuePolicy
+from gflow.model.text.times import parse_since
+from gflow.model.text.units import is_count, parse_duration, plural
+from gflow.simulation import traces
+from gflow.simulation.replay import Replay, TraceJob, replay
+from gflow.simulation.report import report
+
+_MOST_GPUS = 1024
+
+
+def _parser() -> Parser:
+    parser = Parser("gflow simulate", description="Replay work through the scheduler, and show the waits.")
+    add = parser.add_argument
+    add("trace", nargs="?", metavar="TRACE.csv", help="columns: submit, runtime, user, gpus; limit, name, resumable")
+    add("--history", metavar="TIME", help="replay this queue's jobs since 90d, 2w or a date, in place of a file")
+    add("--gpus", metavar="N", help="how many the machine has (with --history, as many as now by default)")
+    add("--policy", choices=get_args(QueuePolicy), help="in place of scheduler.policy")
+    add("--config", metavar="FILE", help="the quotas and other settings to try; no other file is read")
+    add("--restart-cost", metavar="TIME", default="0s", help="what a resumed run spends before it works, such as 300s")
+    add("--runs", metavar="OUT.csv", help="also write row,start,end for each run")
+    return parser
+
+
+def _policy(options: Namespace) -> Policy:
+    policy = Policy()
+    if options.config is not None:
+        from gflow.daemon.setup import settings
+
+        checked = settings.check(Config.of_file(options.config))
+        program.warn(checked.warnings)
+        # A trace has no projects, memory or clusters.
+        policy = structs.replace(checked.policy, require_project=False, default_memory_mb=None, clusters=())
+    return structs.replace(policy, queue=options.policy or policy.queue)
+
+
+def _work(options: Namespace) -> tuple[list[TraceJob], int]:
+    """The jobs, and the number of GPUs."""
+    if (options.trace is None) == (options.history is None):
+        raise UsageError("give either a trace file or --history")
+    if options.gpus is not None and not (is_count(options.gpus) and 1 <= int(options.gpus) <= _MOST_GPUS):
+        raise Invalid(f"--gpus is {options.gpus!r}; give a number from 1 to {_MOST_GPUS}")
+    if options.history is not None:
+        since, client = parse_since(options.history, time.time()), program.client_for(Namespace())
+        if not (jobs := traces.read_history(client, since)):
+            raise Invalid(f"no job that was submitted since {options.history} has run and ended; go further back")
+        return jobs, int(options.gpus or len(client.info()["gpus"]))
+    if options.gpus is None:
+        raise UsageError("say how many GPUs the machine has, such as --gpus 8")
+    jobs, gpus = traces.read_trace(options.trace), int(options.gpus)
+    for number, job in enumerate(jobs, 1):
+        if job.gpus > gpus:
+            raise Invalid(f"row {number} asks for {plural(job.gpus, 'GPU')}, and --gpus is {gpus}; raise it")
+    return jobs, gpus
+
+
+def _progress(policy: str, total: int) -> Callable[[int], None]:
+    """One line that is rewritten on a terminal. Elsewhere, a line every few seconds."""
+    on_terminal = sys.stderr.isatty()
+    every_secs = 0.1 if on_terminal else 2
+    due = time.monotonic() + every_secs
+
+    def show(ended: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + every_secs
+            line = f"Replaying under {policy}: {ended:,} of {total:,} jobs"
+            print(line, end="\x1b[K\r" if on_terminal else "\n", file=sys.stderr, flush=True)
+
+    return show
+
+
+def _warn_of_jobs_that_did_not_run(jobs: list[TraceJob], result: Replay) -> None:
+    if result.refused:
+        row, cause = next(iter(result.refused.items()))
+        program.warn([f"{plural(len(result.refused), 'job')} would be refused, first row {row + 1}: {cause}"])
+    if stuck := [row for row in range(len(jobs)) if row not in result.waits and row not in result.refused]:
+        program.warn([f"{plural(len(stuck), 'job')} would never start within the quotas, first row {stuck[0] + 1}"])
+
+
+def _simulate(options: Namespace) -> int:
+    restart_secs = parse_duration(options.restart_cost, "restart cost")
+    jobs, gpus = _work(options)
+    policy = _policy(options)
+    if (
+        options.runs
+        and options.trace
+        and os.path.exists(options.runs)
+        and os.path.samefile(options.runs, options.trace)
+    ):
+        raise Invalid("--runs names the trace itself; give another file")
+    results: dict[str, Replay] = {
+        name: replay(jobs, structs.replace(policy, queue=name), gpus, restart_secs, _progress(name, len(jobs)))
+        for name in dict.fromkeys((policy.queue, "greedy"))
+    }
+    if sys.stderr.isatty():
+        print(end="\x1b[K", file=sys.stderr, flush=True)
+    _warn_of_jobs_that_did_not_run(jobs, results[policy.queue])
+    if options.runs:
+        with open(options.runs, "w") as file:
+            file.write("row,start,end\n")
+            file.writelines(f"{row + 1},{start:.3f},{end:.3f}\n" for row, start, end in results[policy.queue].runs)
+    print(*report(jobs, results, gpus), sep="\n")
+    return 0
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    return program.run(parser, words, lambda words: _simulate(parser.parse_args(words)))
