@@ -22,7 +22,6 @@ from gflow.scheduler.policy import planner
 from gflow.scheduler.policy.capacity import Capacity
 from gflow.scheduler.policy.demand import Bounds, Shape, Size
 from gflow.scheduler.policy.lane import JobLane
-from gflow.scheduler.policy.order import Rank
 from gflow.scheduler.policy.planner import make_plan
 from tests.support.core import DAY, HOUR, Core, after
 
@@ -227,7 +226,7 @@ def test_backfill_never_delays_a_job_of_higher_priority_when_only_limits_are_kno
     assert kept or not promised
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(10), 84, 209])
 def test_the_lazy_walk_decides_as_one_that_shows_every_job(seed, monkeypatch):
     def show_every_job(walk):
         ready, plan = walk._ready, walk._plan
@@ -240,7 +239,6 @@ def test_the_lazy_walk_decides_as_one_that_shows_every_job(seed, monkeypatch):
         for rank, job in sorted(jobs, key=lambda pair: pair[0]):
             plan.reach(rank)
             plan.consider(job, rank)
-        plan.reach(Rank(1, 0, 0))
 
     def decisions():
         plan = make_plan(core.queue, core.now, find_reservation=True)

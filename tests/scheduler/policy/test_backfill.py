@@ -154,6 +154,15 @@ def test_a_job_is_overdue_the_later_the_more_wide_work_waits(wide_jobs, days):
     assert overdue_after(core, wide[0]) == pytest.approx(days * DAY, abs=HOUR)
 
 
+def test_overdue_jobs_keep_their_order_among_themselves():
+    core = Core(gpus=2)
+    running = core.submit(gpus=2)
+    first, second = core.submit(2, gpus=2, time_limit=HOUR)
+    core.advance(2 * DAY)
+    core.exit(running)
+    assert core.state(first, second) == ["Running", "Queued"]
+
+
 @pytest.mark.parametrize("parked", ["held", "requeued", "dependent", "timed"])
 def test_time_spent_parked_is_no_waiting(parked):
     core = Core(gpus=1)

@@ -60,9 +60,8 @@ class Bounds(NamedTuple):
     brief_secs: float
 
     def admit(self, size: Size) -> bool:
-        fits_at_any_length = size.memory_mb <= self.memory_mb
-        fits_if_brief = size.expected <= self.brief_secs and size.memory_mb <= self.brief_memory_mb
-        return fits_at_any_length or fits_if_brief
+        needed = size.memory_mb
+        return needed <= self.memory_mb or (needed <= self.brief_memory_mb and size.expected <= self.brief_secs)
 
 
 class Allocation(NamedTuple):

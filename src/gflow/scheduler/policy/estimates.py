@@ -7,7 +7,7 @@ relations, closest first. Looking up and learning each take constant time.
 import re
 from collections import OrderedDict
 from collections.abc import Hashable
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 from math import sqrt
 from typing import NamedTuple
@@ -28,7 +28,7 @@ _OVERRUN_FACTOR = 4
 _NUMBER = re.compile(rb"(?<!\w)\d[\d.]*(?:e-?\d+)?")
 
 
-class Basis(Enum):
+class Basis(IntEnum):
     SWEEP = auto()
     TOGETHER = auto()
     """The same command, submitted within the same ten minutes, as from a shell loop."""

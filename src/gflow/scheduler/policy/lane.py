@@ -129,10 +129,10 @@ class JobLane(Generic[_Item]):
 
 
 def _search(node: _Node, after: int, bounds: Bounds, fits: Fits | None) -> tuple[int, Any] | None:
-    sizes, refused = node.sizes, None
+    sizes, refused, most_memory = node.sizes, None, max(bounds.memory_mb, bounds.brief_memory_mb)
     for at in range(bisect_right(node.keys, after) if node.leaf else node.child_for(after), len(sizes)):
         size = sizes[at]
-        if not bounds.admit(size):
+        if size.memory_mb > most_memory or not bounds.admit(size):
             continue
         if fits is not None and (size == refused or not fits(size)):
             refused = size

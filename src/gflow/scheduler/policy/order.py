@@ -84,7 +84,7 @@ class Order:
         """Without a shape, the earliest that anybody's job with this key could have."""
         share = (self._gpu_shares if shape.gpus else self._cpu_shares).get(shape.user, 0) if shape else 0
         score = (key >> _TIME_SHIFT & _TIME_MASK) * self._score_per_sec + _SHARE_WEIGHT * share * share
-        return Rank(-priority_of(key), score, key)
+        return tuple.__new__(Rank, ((key >> _PRIORITY_SHIFT) - 255, score, key))  # at half the cost of Rank(...)
 
     def rank_at_cost(self, job: Job, shape: Shape, cost: float) -> Rank:
         return self.rank(prefix_of(job, cost, self._policy) + arrival_of(job, self._policy), shape)

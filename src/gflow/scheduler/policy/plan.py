@@ -48,6 +48,8 @@ class Plan:
         self.capacity = Capacity(Inventory(queue, now), queue.allocations.values(), now)
         self.planned = JobCounts()
         self.met_a_quota = False
+        self.changes = 0
+        """How often the capacity or the reservation has changed."""
         self.can_preempt = any(allocation.shape.preemptible for allocation in queue.allocations.values())
 
         self._seeking = queue.policy.queue == "backfill"
@@ -102,14 +104,17 @@ class Plan:
 
     def quota_is_reserved(self, shape: Shape) -> bool:
         """What the reserved job needs of a quota or a group limit is reserved for it too."""
-        return not self._on_spare_gpus and self._queue.quota_tracker.blocks(shape, self._with_reserved)
+        return self._is_over_quota(shape, self._with_reserved)
 
     def rank_of(self, job: Job) -> Rank:
         return Rank(-job.spec.priority, -inf, 0) if job is self.overdue else self._queue.ready.rank_of(job, self.order)
 
-    def is_overdue(self, job: Job) -> bool:
-        gpus = len(self.capacity.inventory.order)
-        return backfill.is_overdue(job, self._queue.ready.work, gpus, self._policy, self.now)
+    def overdue_job(self) -> Job | None:
+        """The blocked job, if it is overdue and nothing that starts has waited as long."""
+        job, gpus = self.blocked, len(self.capacity.inventory.order)
+        if job is None or any(start.job.waiting_since <= job.waiting_since for start in self.starts):
+            return None
+        return job if backfill.is_overdue(job, self._queue.ready.work, gpus, self._policy, self.now) else None
 
     def look_again_at(self) -> float | None:
         """When time alone could next change this plan."""
@@ -128,7 +133,7 @@ class Plan:
 
     def bounds_for(self, kind: Kind) -> Bounds:
         """The sizes with which a job of this kind could start, preempt or be reserved for."""
-        if kind.shape.request in self._behind_owed:
+        if self._behind_owed and kind.shape.request in self._behind_owed:
             return Bounds(-1, -1, 0)
         if kind not in self._bounds:
             capacity, shape = self.capacity, kind.shape
@@ -165,7 +170,7 @@ class Plan:
             return job.id in self._placed
         batch = self._queue.ready.batch_of(job)
         shape, size = batch.shape, batch.size
-        if shape.request in self._behind_owed:
+        if self._behind_owed and shape.request in self._behind_owed:
             return False
         is_over_quota = self._is_over_quota(shape, self.planned)
         self.met_a_quota |= is_over_quota
@@ -359,6 +364,7 @@ class Plan:
         self._changed()
 
     def _changed(self) -> None:
+        self.changes += 1
         self._capacities.clear()
         self._bounds.clear()
         self._owed.clear()

@@ -31,7 +31,8 @@ from gflow.scheduler.policy.ready import Batch, Kind
 from gflow.scheduler.state import QueueState
 
 _NOTHING = Size(0, 0, 0, 0)
-_LANES_AT_FIRST = 8
+_END = Rank(1, 0, 0)
+_LANES_AT_FIRST = 2
 
 
 def make_plan(queue: QueueState, now: float, find_reservation: bool = False) -> Plan:
@@ -43,9 +44,11 @@ def make_plan(queue: QueueState, now: float, find_reservation: bool = False) -> 
     has_room = any(capacity.open if kind.shape.gpus else capacity.cpu_slots > 0 for kind in kinds)
     if has_room or plan.can_preempt or find_reservation:
         _Walk(queue, plan).run()
-    if plan.blocked is not None and plan.is_overdue(plan.blocked):
-        plan = Plan(queue, now, overdue=plan.blocked)
+    if overdue := plan.overdue_job():
+        plan = Plan(queue, now, overdue)
         _Walk(queue, plan).run()
+    if plan.capacity.open or queue.ready.children or find_reservation:
+        plan.reach(_END)
     plan.start_children()
     has_resumable = queue.quota_tracker.resumable_gpus or any(kind.shape.resumable for kind in kinds)
     if plan.capacity.open and has_resumable and plan.met_a_quota:
@@ -74,11 +77,15 @@ class _Walk:
         for job_id in {allocation.job.fills_for for allocation in queue.allocations.values()}:
             if job_id is not None and job_id in self._ready:
                 self._offer(queue.jobs[job_id], iter(()))
+        changes = -1
         while self._heap:
             rank, _, step = heappop(self._heap)
             plan.reach(rank)
+            if changes != plan.changes:
+                changes = plan.changes
+                if not any(plan.bounds_for(kind).admit(_NOTHING) for kind in self._ready.kinds.values()):
+                    break
             step(rank)
-        plan.reach(Rank(1, 0, 0))
 
     def _at(self, rank: Rank, step: Callable[[Rank], None]) -> None:
         heappush(self._heap, (rank, next(self._numbers), step))
@@ -89,32 +96,34 @@ class _Walk:
         if bounds.admit(_NOTHING):
             heads = kind.heads[first:end]
             lanes = sorted((order.rank(head, lane.shape), lane) for head, lane in heads if bounds.admit(lane.floor))
-            self._next_lane(kind, iter(lanes), rank)
             if end < len(kind.heads):
                 self._at(order.rank(kind.heads[end][0], None), partial(self._open, kind, end))
+            self._next_lane(kind, iter(lanes), rank)
 
     def _next_lane(self, kind: Kind, lanes: Iterator[tuple[Rank, JobLane[Batch]]], rank: Rank) -> None:
-        bounds = self._plan.bounds_for(kind)
+        """Searches those that come before anything else, and comes back for the rest."""
+        heap, order, bounds = self._heap, self._plan.order, self._plan.bounds_for(kind)
         for at, lane in lanes if bounds.admit(_NOTHING) else ():
-            if bounds.admit(lane.floor):
-                self._at(at, partial(self._search, kind, lane, lane.head - 1))
+            # The first that is within the bounds usually fits, and is tested at its turn anyway.
+            if found := lane.first(-1, bounds):
+                self._at(order.rank(found[0], lane.shape), partial(self._take, kind, lane, found[1]))
+            if heap and heap[0][0] < at:
                 self._at(at, partial(self._next_lane, kind, lanes))
                 return
 
-    def _search(self, kind: Kind, lane: JobLane[Batch], after: int, rank: Rank) -> None:
+    def _take(self, kind: Kind, lane: JobLane[Batch], batch: Batch, rank: Rank) -> None:
+        """Considers the batch whose turn it is, and finds the lane's next one that matters."""
         plan, shape = self._plan, lane.shape
-        bounds = plan.bounds_for(kind)
-        if not bounds.admit(lane.floor) or plan.is_out_of_quota(shape, rank):
+        if not plan.bounds_for(kind).admit(lane.floor) or plan.is_out_of_quota(shape, rank):
             return
-        # The head usually fits, and is tested at its turn anyway.
-        if found := lane.first(after, bounds, None if after < lane.head else partial(plan.matters, shape, rank)):
-            key, batch = found
+        if plan.bounds_for(kind).admit(batch.size):  # other jobs may have started since it was found
             jobs = self._ready.jobs_of(batch)
-            self._at(self._offer(next(jobs), jobs), partial(self._search, kind, lane, key))
+            self._consider(next(jobs), jobs, rank)
+        if found := lane.first(batch.key, plan.bounds_for(kind), partial(plan.matters, shape, rank)):
+            self._at(plan.order.rank(found[0], shape), partial(self._take, kind, lane, found[1]))
 
-    def _offer(self, job: Job, rest: Iterator[Job]) -> Rank:
-        self._at(rank := self._ready.rank_of(job, self._plan.order), partial(self._consider, job, rest))
-        return rank
+    def _offer(self, job: Job, rest: Iterator[Job]) -> None:
+        self._at(self._ready.rank_of(job, self._plan.order), partial(self._consider, job, rest))
 
     def _consider(self, job: Job, rest: Iterator[Job], rank: Rank) -> None:
         """If a job stays waiting, so do the rest of its batch."""

@@ -13,8 +13,8 @@ from math import inf
 
 from gflow.model.job import Job, Spec
 from gflow.model.rules import Policy
-from gflow.scheduler.policy.demand import Shape, demand_of
-from gflow.scheduler.policy.estimates import Keys, RunTimes, is_in_sweep, keys_of
+from gflow.scheduler.policy.demand import Shape, Size, demand_of
+from gflow.scheduler.policy.estimates import Estimate, Keys, RunTimes, is_in_sweep, keys_of
 from gflow.scheduler.policy.lane import JobLane
 from gflow.scheduler.policy.order import Order, Rank, arrival_of, cost_of, prefix_of, priority_of
 
@@ -24,11 +24,10 @@ _REVISED_AT_ONCE = 16
 class Batch:
     __slots__ = ("cost", "identity", "is_sorted", "jobs", "key", "keys", "prefix", "shape", "size", "work")
 
-    def __init__(self, identity: Hashable, job: Job, keys: Keys, policy: Policy, run_times: RunTimes) -> None:
-        self.identity, self.keys = identity, keys
+    def __init__(self, identity: Hashable, job: Job, keys: Keys, shape: Shape, size: Size) -> None:
+        self.identity, self.keys, self.shape, self.size = identity, keys, shape, size
         self.jobs: OrderedDict[int, Job] = OrderedDict({job.id: job})
         self.is_sorted = True
-        self.estimate_again(policy, run_times)
 
     def __iter__(self) -> Iterator[Job]:
         return iter(self.jobs.values())
@@ -37,11 +36,10 @@ class Batch:
     def head(self) -> Job:
         return next(iter(self))
 
-    def estimate_again(self, policy: Policy, run_times: RunTimes) -> None:
+    def set_estimate(self, estimate: Estimate, policy: Policy) -> None:
         """It must be out of its lane meanwhile."""
         job = self.head
-        estimate = run_times.estimate(job, self.keys)
-        self.shape, self.size = demand_of(job, policy, estimate)
+        self.size = Size(*self.size[:-1], min(self.size.limit, estimate.cautious_secs))
         self.cost = cost_of(job, estimate, policy)
         self.prefix = prefix_of(job, self.cost, policy)
         self.key = self.prefix + arrival_of(job, policy)
@@ -149,7 +147,7 @@ class ReadyQueue:
             prefix = prefix_of(job, cost_of(job, estimate, self._policy), self._policy)
             if prefix != batch.prefix or min(batch.size.limit, estimate.cautious_secs) != batch.size.expected:
                 self._leave(batch)
-                batch.estimate_again(self._policy, self._run_times)
+                batch.set_estimate(estimate, self._policy)
                 self._enter(batch)
 
     def jobs_of(self, batch: Batch) -> Iterator[Job]:
@@ -189,15 +187,16 @@ class ReadyQueue:
     def _batch_for(self, job: Job) -> Batch:
         """A new batch has the job in it already."""
         spec, keys = job.spec, keys_of(job)
-        shape, size = demand_of(job, self._policy, self._run_times.estimate(job, keys))
+        shape, size = demand_of(job, self._policy, estimate := self._run_times.estimate(job, keys))
         related = job.sweep if is_in_sweep(job) else keys[0]
         identity = job.id if job.preempted_runs else (shape, size[:-1], spec.priority, spec.parent, related)
         own = self._batches.setdefault(spec.user, OrderedDict())
-        if identity not in own:
-            own[identity] = Batch(identity, job, keys, self._policy, self._run_times)
+        if (batch := own.get(identity)) is None:
+            batch = own[identity] = Batch(identity, job, keys, shape, size)
+            batch.set_estimate(estimate, self._policy)
             if spec.parent is not None:
-                self.children.setdefault(spec.parent, {})[own[identity]] = None
-        return own[identity]
+                self.children.setdefault(spec.parent, {})[batch] = None
+        return batch
 
     def _sort(self, batch: Batch) -> None:
         if not batch.is_sorted:
