@@ -1,5 +1,6 @@
 """The time of the decision after a job ends, with a long queue of every kind."""
 
+import gc
 import time
 from itertools import product
 from random import Random
@@ -65,6 +66,7 @@ def decision_times(waiting: int, mix: Mix, count: int) -> list[float]:
     """Jobs end at a random point within their limits, so reservations and fill-ins occur."""
     random = Random(1)
     scheduler = _filled(waiting, mix, random)
+    gc.freeze()  # as the daemon does once it has loaded its queue
     queue, now = scheduler.queue, 0.0
     scheduler.handle(Schedule(), now)
     ends: dict[int, float] = {}
@@ -81,6 +83,7 @@ def decision_times(waiting: int, mix: Mix, count: int) -> list[float]:
         scheduler.handle(exited, now)
         scheduler.handle(Schedule(), now)
         times.append(1000 * (time.perf_counter() - began))
+    gc.unfreeze()
     return times
 
 
