@@ -108,7 +108,8 @@ def test_job_cancelled_while_its_environment_is_activated_never_runs(queue):
 def test_shepherd_that_takes_another_run_passes_nothing_on(queue):
     os.umask(umask := os.umask(0))
     gate = queue.blocker("-g2")
-    first = queue.submit("-g2", "python -c \"kept = b'x' * (200 << 20)\"; echo $PPID", umask=0o067)
+    large = "python -c \"kept = b'x' * (200 << 20)\"; echo $PPID"
+    first = queue.submit("-g2", "--priority", 20, large, umask=0o067)
     look = "echo $PPID $(umask) $(ls /proc/$$/fd); ls /proc/$PPID/fd | wc -l"
     later = [queue.http("POST", "/jobs", {"command": look, "gpus": 2})[1]["id"] for _ in range(20)]
     queue.unblock(gate)

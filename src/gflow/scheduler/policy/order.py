@@ -2,7 +2,7 @@
 
 A higher priority comes first. Within a priority the lowest score comes first:
 
-    score = log2(the job's cost) + 16 * (its user's share of recent use) ** 2 - (days that it has waited) / 12
+    score = log2(the job's cost) + 16 * (its user's share of recent use) ** 2 - (weeks that it has waited) / 4
 
 The cost is the expected run time. A resumable job can be stopped again, so its cost is only the turns that it has had
 so far. Costs go in steps of a fifth, and the first minutes count alike, so that noise reorders nothing.
@@ -33,7 +33,7 @@ _LEAST_COST_SECS = 900
 _MOST_TURNS_COUNTED = 16
 """Beyond this, resumable jobs run in order of arrival. Taking turns would make all of them late."""
 _DAY = 86400
-_STEP_SECS = 3 * _DAY
+_STEP_SECS = 7 * _DAY
 """A step in cost is worth arriving this much later, so cost and arrival make one time."""
 _PRIORITY_SHIFT, _TIME_SHIFT = 88, 32
 _TIME_MASK = (1 << _PRIORITY_SHIFT - _TIME_SHIFT) - 1
