@@ -137,6 +137,10 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     notify_emails: tuple[str, ...] = ()
     notify_events: tuple[str, ...] = ()
 
+    @property
+    def can_be_preempted(self) -> bool:
+        return self.preemptible or self.resumable
+
     def grace_or(self, default: int) -> int:
         return default if self.grace_secs is None else self.grace_secs
 

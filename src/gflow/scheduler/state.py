@@ -181,11 +181,8 @@ class QueueState:
 
     def set_dependencies(self, job: Job, now: float, spec: Spec, task: Task) -> None:
         """As `edit`, for a spec whose dependencies must be met afresh."""
-        self._unindex(job)
-        job.dependencies_met, job.queued_at, job.spec, job.task = False, None, spec, task
-        self.out.respecified.add(job.id)
-        self._index(job, now)
-        self._save(job)
+        job.dependencies_met, job.queued_at = False, None
+        self.edit(job, now, spec, task)
 
     def hold(self, job: Job, now: float) -> None:
         self._move(job, State.HOLD, now)

@@ -38,7 +38,7 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
     if "dependencies" in changed and (resolved := _resolved(queue, spec.dependencies)) != spec.dependencies:
         changes["dependencies"] = resolved
     spec = structs.replace(spec, **changes) if changes else spec
-    if spec.terminal is not None and (spec.max_retries or spec.preemptible or spec.resumable or spec.requeue):
+    if spec.terminal is not None and (spec.max_retries or spec.can_be_preempted or spec.requeue):
         raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried, requeued or preempted")
     if "project" in changed:
         _check_project(queue, spec)

@@ -29,7 +29,7 @@ def exited(queue: QueueState, event: Exited, now: float) -> None:
 
 
 def _is_queued_again(job: Job, ending: Ending) -> bool:
-    if ending.interrupted and (job.spec.requeue or job.spec.preemptible or job.spec.resumable):
+    if ending.interrupted and (job.spec.requeue or job.spec.can_be_preempted):
         return True
     return job.stop is Stop.REQUEUE or (job.stop is Stop.PREEMPT and ending.stopped)
 

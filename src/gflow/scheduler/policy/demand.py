@@ -97,7 +97,7 @@ def demand_of(job: Job, policy: Policy, estimate: Estimate) -> tuple[Shape, Size
         None if group is None else spec.max_concurrent,
         spec.gpus,
         spec.shared and spec.gpus > 0,
-        spec.preemptible or spec.resumable,
+        spec.can_be_preempted,
         spec.resumable,
         spec.resumable or (limit is not None and limit <= BRIEF_SECS),
         limit is None,

@@ -28,6 +28,8 @@ class Batch:
         self.identity, self.keys, self.shape, self.size = identity, keys, shape, size
         self.jobs: OrderedDict[int, Job] = OrderedDict({job.id: job})
         self.is_sorted = True
+        self.key = 0
+        """Its head's, from when it enters its lane."""
 
     def __iter__(self) -> Iterator[Job]:
         return iter(self.jobs.values())
@@ -42,7 +44,6 @@ class Batch:
         self.size = Size(*self.size[:-1], min(self.size.limit, estimate.cautious_secs))
         self.cost = cost_of(job, estimate, policy)
         self.prefix = prefix_of(job, self.cost, policy)
-        self.key = self.prefix + arrival_of(job, policy)
         left = max(estimate.blended_secs - job.earlier_secs, job.earlier_secs)
         self.work = int(left) * max(job.spec.gpus, 1)
 
