@@ -35,7 +35,7 @@ def none_run_twice(seen: Evidence) -> Iterator[str]:
     starts = Counter(line.job for line in seen.journal if line.kind == "in")
     for job_id, times in starts.items():
         job = seen.jobs.get(job_id)
-        if times > (1 + job["preemptions"] * job["preemptible"] if job else 0):
+        if times > (1 + job["preemptions"] * (job["preemptible"] or job["resumable"]) if job else 0):
             yield f"job {job_id} began {times} times"
 
 

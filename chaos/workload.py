@@ -53,6 +53,7 @@ def _kinds(random: Random) -> list[dict[str, Any]]:
         {"fields": gpus(0, 1, cpus=1), "tasks": random.randint(1, 4)},
         {"fields": gpus(1, memory_limit_mb=64), "tasks": random.randint(1, 4)},
         {"fields": gpus(1, 2, preemptible=True, priority=1), "seconds": 0.4, "tasks": 2},
+        {"fields": gpus(1, 2, resumable=True, priority=1), "seconds": 0.4, "tasks": 2},
         {"fields": gpus(0, 1, max_retries=2), "act": "flaky", "tasks": random.randint(1, 3)},
         {"fields": gpus(1), "act": "fail", "ends_as": "Failed"},
         {"fields": gpus(1), "act": "litter"},

@@ -150,7 +150,7 @@ class AboutToEnd:
 @pytest.mark.parametrize(("wide_jobs", "days"), [(1, 1), (6, 4)])
 def test_a_job_is_overdue_the_later_the_more_wide_work_waits(wide_jobs, days):
     core = nearly_free_machine()
-    wide = core.submit(wide_jobs, gpus=2, time_limit=12 * HOUR + 1)
+    wide = core.submit(wide_jobs, gpus=2, time_limit=6 * HOUR + 1)
     assert overdue_after(core, wide[0]) == pytest.approx(days * DAY, abs=HOUR)
 
 

@@ -9,13 +9,13 @@ from gflow.model.rules import Policy
 from gflow.scheduler.policy.capacity import Capacity, PendingReason, Placement
 from gflow.scheduler.policy.demand import Allocation, Bounds, Shape, Size
 
-_LIGHT_BACKLOG_SECS = 12 * 3600
+_LIGHT_BACKLOG_SECS = 6 * 3600
 
 
 def is_overdue(job: Job, waiting_work: Mapping[int, int], gpus: int, policy: Policy, now: float) -> bool:
     """Whether it has waited longer than the waiting work explains, which is given in GPU-seconds by width.
 
-    That is a day while the work would fill the machine for 12 hours or less, and four times as long for twice as much.
+    That is a day while the work would fill the machine for 6 hours or less, and four times as long for twice as much.
     Without this, long wide jobs would follow one another through a busy week, and keep everybody else waiting.
     For a job of several GPUs, narrower work is no explanation: that is what starves it.
     """

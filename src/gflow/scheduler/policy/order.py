@@ -2,13 +2,13 @@
 
 A higher priority comes first. Within a priority the lowest score comes first:
 
-    score = log2(the job's cost) + 16 * (its user's share of recent use) ** 2 - (weeks that it has waited) / 4
+    score = log2(the job's cost) + 16 * (its user's share of recent use) ** 3 - (weeks that it has waited) / 4
 
 The cost is the expected run time. A resumable job can be stopped again, so its cost is only the turns that it has had
 so far. Costs go in steps of a fifth, and the first minutes count alike, so that noise reorders nothing.
 
-The share is squared so that it hardly matters among light users, but a user who has had most of the machine comes after
-everybody else, however short their jobs.
+The share is cubed so that it hardly matters among light users, but a user who has had most of the machine comes after
+everybody else, even with much shorter jobs.
 
 Waiting counts for little: it puts equal jobs in order of arrival, and brings every job to the front in the end. When
 it counts for more, long jobs go first in a busy week, and the mean wait grows.
@@ -83,7 +83,7 @@ class Order:
     def rank(self, key: int, shape: Shape | None) -> Rank:
         """Without a shape, the earliest that anybody's job with this key could have."""
         share = (self._gpu_shares if shape.gpus else self._cpu_shares).get(shape.user, 0) if shape else 0
-        score = (key >> _TIME_SHIFT & _TIME_MASK) * self._score_per_sec + _SHARE_WEIGHT * share * share
+        score = (key >> _TIME_SHIFT & _TIME_MASK) * self._score_per_sec + _SHARE_WEIGHT * share * share * share
         return tuple.__new__(Rank, ((key >> _PRIORITY_SHIFT) - 255, score, key))  # at half the cost of Rank(...)
 
     def rank_at_cost(self, job: Job, shape: Shape, cost: float) -> Rank:

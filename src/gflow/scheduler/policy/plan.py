@@ -9,7 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from gflow.model.job import Job
-from gflow.scheduler.policy import backfill, children, preemption
+from gflow.scheduler.policy import backfill, children, owed, preemption
 from gflow.scheduler.policy.backfill import BackfillReservation
 from gflow.scheduler.policy.capacity import Capacity, PendingReason, Placement
 from gflow.scheduler.policy.demand import Allocation, Bounds, Shape, Size
@@ -244,32 +244,22 @@ class Plan:
         return spec.user == shape.user or (spec.project is not None and spec.project == shape.project)
 
     def _owed_gpus(self, priority: int) -> list[Job]:
-        """The jobs of at least this priority that gave way, and can be back once what took their place has gone."""
+        """The jobs that are owed GPUs by a job of this priority."""
+
+        def may_start(job: Job, shape: Shape) -> bool:
+            is_waiting = job.spec.priority >= priority and job.id not in self._placed
+            return is_waiting and not self._is_over_quota(shape, self.planned)
+
         if priority not in self._owed:
-            owed = self._owed[priority] = []
-            lasting = (
-                each for each in self.capacity.allocations if not preemption.is_passing(each, self._policy, self.now)
-            )
-            capacity = Capacity(self.capacity.inventory, lasting, self.now)
-            for job in self._queue.ready.resumed.values():
-                if (
-                    job.spec.priority >= priority
-                    and job.id not in self._placed
-                    and preemption.is_owed_gpus(job, self.now)
-                ):
-                    batch = self._queue.ready.batch_of(job)
-                    gpus = capacity.place(batch.shape, batch.size)
-                    if not isinstance(gpus, PendingReason) and not self._is_over_quota(batch.shape, self.planned):
-                        capacity.add(self._queue.allocation(job, gpus, self.now))
-                        owed.append(job)
+            self._owed[priority] = owed.jobs_owed_gpus(self._queue, self.capacity, may_start)
         return self._owed[priority]
 
     def _takes_owed_gpus(self, shape: Shape, priority: int) -> bool:
         """A job that gave way must not lose its GPUs to one that could keep them for days."""
         if shape.gives_back or not shape.gpus or not self._queue.ready.resumed:
             return False
-        owed = sum(job.spec.gpus for job in self._owed_gpus(priority))
-        return owed > 0 and shape.gpus + owed > len(self.capacity.idle)
+        gpus = sum(job.spec.gpus for job in self._owed_gpus(priority))
+        return gpus > 0 and shape.gpus + gpus > len(self.capacity.idle)
 
     def _place(self, capacity: Capacity, shape: Shape, size: Size) -> Placement:
         placement = capacity.place(shape, size)
@@ -322,7 +312,7 @@ class Plan:
     def _takes_leaving_gpus(self, shape: Shape, rank: Rank) -> bool:
         """Whether a job that is leaving will be owed its GPUs by such a job."""
         leaving = (self._queue.jobs[job_id] for job_id in self._leaving - self._preemptible.beyond_quota)
-        return not shape.gives_back and any(preemption.will_be_owed_gpus(job, -rank.level) for job in leaving)
+        return not shape.gives_back and owed.any_will_be_owed_gpus(leaving, -rank.level)
 
     def _candidates(self, shape: Shape, rank: Rank, secs_run: float = 0) -> list[Allocation]:
         is_behind_another = self.blocked is not None and self.blocked.spec.user != shape.user

@@ -9,17 +9,16 @@
 from collections.abc import Callable, Iterable, Iterator
 from math import inf
 
-from gflow.model.job import Job, Stop
+from gflow.model.job import Job
 from gflow.model.quotas import Scope
 from gflow.model.rules import Policy
 from gflow.scheduler.policy.demand import Allocation, Shape
 from gflow.scheduler.policy.order import Order, Rank, cost_of
 from gflow.scheduler.policy.quotas import QuotaTracker
 
-_MUCH_LESS = 4
+MUCH_LESS = 4
 """A job has run much less than another if the other has run this many times as long."""
 _TURN_SHARE = 0.1
-_OWED_SECS = 12 * 3600
 _WEIGHTS: tuple[Callable[[Allocation], int], ...] = (
     lambda allocation: len(allocation.gpus),
     lambda allocation: allocation.size.memory_mb,
@@ -28,33 +27,14 @@ _WEIGHTS: tuple[Callable[[Allocation], int], ...] = (
 )
 
 
-def _secs_run(allocation: Allocation, now: float) -> float:
+def secs_run(allocation: Allocation, now: float) -> float:
     return allocation.job.earlier_secs + now - allocation.start
 
 
 def turn_ends_at(allocation: Allocation, policy: Policy) -> float:
     """A resumable job's turn is a tenth of what it had run before, so the longer it runs the less it is stopped."""
     earlier, least = allocation.job.earlier_secs, policy.min_turn_secs
-    return allocation.start + max(least, _TURN_SHARE * earlier, _MUCH_LESS * least - earlier)
-
-
-def is_owed_gpus(job: Job, now: float) -> bool:
-    """Whether a waiting resumable job has lately given up GPUs that were its own."""
-    run = job.preempted_runs[-1]
-    return bool(run.gpus) and not run.requeued and not run.filled_in and now < run.end + _OWED_SECS
-
-
-def will_be_owed_gpus(leaving: Job, priority: int) -> bool:
-    """By a job of this priority."""
-    gives_way = leaving.spec.resumable and leaving.stop in (None, Stop.PREEMPT)
-    return gives_way and leaving.fills_for is None and leaving.spec.priority >= priority
-
-
-def is_passing(allocation: Allocation, policy: Policy, now: float) -> bool:
-    """Whether a running job may well be gone soon: it has a brief limit, or is resumable and has only just begun."""
-    if allocation.shape.resumable:
-        return _secs_run(allocation, now) < _MUCH_LESS * policy.min_turn_secs
-    return allocation.shape.gives_back
+    return allocation.start + max(least, _TURN_SHARE * earlier, MUCH_LESS * least - earlier)
 
 
 class Preemptible:
@@ -78,18 +58,14 @@ class Preemptible:
         self.beyond_quota = set(_beyond_quota(resumable, quotas))
 
     def for_job(
-        self, shape: Shape, rank: Rank, secs_run: float, is_first_blocked: bool, is_behind_another_user: bool
+        self, shape: Shape, rank: Rank, asker_secs: float, is_first_blocked: bool, is_behind_another_user: bool
     ) -> Iterator[Allocation]:
         """Behind another user's blocked job, a user's jobs take no turns among themselves, so that they end."""
         for each in self._all:
-            job, own_rank, is_own = each.job, self._ranks[each.job.id], each.shape.user == shape.user
-            is_later = own_rank > rank
-            is_outranked = own_rank.level > rank.level
-            is_spare = job.id in self.beyond_quota and not is_own
-            fills_in = job.fills_for is not None and is_later
-            has_run_more = job.id in self._had_turn and _secs_run(each, self._now) >= _MUCH_LESS * secs_run
+            is_later, is_own = self._ranks[each.job.id] > rank, each.shape.user == shape.user
+            has_run_more = each.job.id in self._had_turn and secs_run(each, self._now) >= MUCH_LESS * asker_secs
             takes_turns = shape.gives_back and is_later and not (is_own and is_behind_another_user)
-            if is_outranked or is_spare or (fills_in and is_first_blocked) or (has_run_more and takes_turns):
+            if (has_run_more and takes_turns) or self._must_give_way(each, shape.user, rank, is_first_blocked):
                 yield each
 
     def for_any(self, shape: Shape, priority: int, is_first_blocked: bool) -> Iterator[int]:
@@ -99,13 +75,14 @@ class Preemptible:
 
     def for_reservation(self, job: Job, rank: Rank) -> set[int]:
         """Those that are sure to give way once the rest of what the job needs is free."""
-        return {
-            each.job.id
-            for each in self._all
-            if each.job.spec.priority < job.spec.priority
-            or (each.job.fills_for is not None and self._ranks[each.job.id] > rank)
-            or (each.job.id in self.beyond_quota and each.shape.user != job.spec.user)
-        }
+        return {each.job.id for each in self._all if self._must_give_way(each, job.spec.user, rank, True)}
+
+    def _must_give_way(self, running: Allocation, user: str, rank: Rank, is_first_blocked: bool) -> bool:
+        """Whether or not it has had its turn."""
+        job, own_rank = running.job, self._ranks[running.job.id]
+        is_outranked = own_rank.level > rank.level
+        is_spare = job.id in self.beyond_quota and running.shape.user != user
+        return is_outranked or is_spare or (is_first_blocked and job.fills_for is not None and own_rank > rank)
 
 
 def _beyond_quota(resumable: list[Allocation], quotas: QuotaTracker) -> Iterator[int]:
