@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-pythons vm-test chaos recipes install pins clean
+.PHONY: demo test lint bench test-pythons vm-test gpu-check chaos recipes install pins clean
 
 demo: install
 	@$(BIN)/python examples/demo.py
@@ -26,6 +26,10 @@ test-pythons: install
 
 vm-test: install
 	$(BIN)/pytest -o timeout=3600 -v vm
+
+# On a machine with an NVIDIA GPU. It starts a daemon of its own, and uses the GPUs that are free.
+gpu-check: install
+	$(BIN)/pytest -sv gpu_check
 
 chaos: install
 	$(BIN)/python -m chaos

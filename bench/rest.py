@@ -17,13 +17,14 @@ def _ours(queue: Ours) -> list[psutil.Process]:
 
 
 def _cpu_secs(processes: list[psutil.Process]) -> float:
-    """From the scheduler's own count, since clock ticks are too coarse."""
+    """The daemon comes first. From the scheduler's own count, since clock ticks are too coarse."""
     nanos = 0
     for process in processes:
         for thread in process.threads():
             with suppress(OSError), open(f"/proc/{process.pid}/task/{thread.id}/schedstat") as file:
                 nanos += int(file.read().split()[0])
-    return nanos / 1e9
+    reaped = processes[0].cpu_times()  # the new process that checks the driver at each poll
+    return nanos / 1e9 + reaped.children_user + reaped.children_system
 
 
 def _percent_of_a_core(queue: Ours, seconds: float) -> float:
@@ -54,7 +55,7 @@ def run(quick: bool) -> None:
         means = queue.lab.get("/info")["enforcement"]["memory"]["how"]
     rows = [
         ["8 GPUs, no job", f"{at_rest:.2f}% of a core", verdict("under 0.5%", at_rest < 0.5)],
-        ["8 GPUs, 64 jobs of two processes", f"{watching:.2f}% of a core", verdict("under 2%", watching < 2)],
+        ["8 GPUs, 64 jobs of two processes", f"{watching:.2f}% of a core", verdict("under 1%", watching < 1)],
         ["Private memory of a shepherd, at most", f"{private_mb:.1f} MB", verdict("under 3 MB", private_mb < 3)],
     ]
     print_table(["Measure", "Result", "Target"], rows)

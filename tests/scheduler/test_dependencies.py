@@ -102,7 +102,7 @@ def test_long_chain_cancels_without_recursion():
     for job_id in range(length):
         core.handle(Submit([core.request(dependencies=after(job_id) if job_id else (), hold=not job_id)]))
     core.do(Cancel([1]))
-    core.queue.check()
+    core.scheduler.check()
     assert (core.queue.jobs, core.job(length).failed_dependency) == ({}, length - 1)
 
 

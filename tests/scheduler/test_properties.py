@@ -27,6 +27,7 @@ from tests.support.core import DAY, HOUR, Core, after
 
 USERS = ("a", "b", "c")
 QUOTAS = Quotas(users={"a": QuotaLimits(3, 4)}, projects={"p": QuotaLimits(max_running_gpus=5)})
+CLAIMS = [*({"gpu_memory_mb": size} for size in (6000, 10_000, 20_000)), {"per_gpu": 3}]
 
 
 def random_spec(random, all_limited=False):
@@ -36,7 +37,7 @@ def random_spec(random, all_limited=False):
         "project": random.choice((None, None, "p")),
         "gpus": random.choice((0, 1, 1, 1, 2, 3, 4)),
         "shared": shared,
-        "gpu_memory_mb": random.choice((6000, 10_000, 20_000)) if shared else None,
+        **(random.choice(CLAIMS) if shared else {}),
         "memory_mb": random.choice((None, 100, 300, 700)),
         "time_limit": random.choice((600, HOUR, 5 * HOUR, 2 * DAY, *([] if all_limited else [None, None]))),
         "priority": random.choice((5, 10, 10, 10, 20)),
@@ -124,7 +125,7 @@ def check_resources(core):
     for gpu in core.machine.gpus:
         on = [job.spec for job in running if gpu.index in job.gpu_ids]
         assert len(on) <= 1 or all(spec.shared for spec in on)
-        assert sum(spec.gpu_memory_mb or 0 for spec in on) <= gpu.memory_mb
+        assert sum(8000 if spec.per_gpu else spec.gpu_memory_mb or 0 for spec in on) <= gpu.memory_mb
     of_a = [job for job in placed if job.spec.user == "a"]
     assert len(of_a) <= 3
     assert sum(job.spec.gpus for job in of_a if job.remote or not job.spec.resumable) <= 4
@@ -262,7 +263,7 @@ def test_the_lazy_walk_decides_as_one_that_shows_every_job(seed, monkeypatch):
 @pytest.mark.parametrize("seed", range(2))
 def test_lane_finds_what_a_scan_finds(seed):
     random = Random(seed)
-    lane = JobLane(Shape("a", None, None, None, 1, *[False] * 5, 0, 0, None), Size(100, 100, 100, 100))
+    lane = JobLane(Shape("a", None, None, None, 1, *[False] * 5, 0, 0, None, None), Size(100, 100, 100, 100))
     sizes = {}
     for key in range(0, 10**6, 4000):  # as a sweep comes
         sizes[key] = sizes[key - 4000] if key % 160_000 else Size(*(random.randrange(100) for _ in range(4)))

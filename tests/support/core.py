@@ -30,7 +30,7 @@ class Core:
     def __init__(self, gpus=1, memory_mb=64_000, gpu_memory_mb=24_000, unified=False, cpus=8, **policy):
         self.machine = Machine(
             memory_mb,
-            tuple(Gpu(i, f"gpu-{i}", memory_mb=gpu_memory_mb) for i in range(gpus)),
+            tuple(Gpu(i, f"GPU-{i}", memory_mb=gpu_memory_mb) for i in range(gpus)),
             unified,
             cpus=cpus,
             cores=tuple(range(cpus)),
@@ -43,7 +43,7 @@ class Core:
 
     def restart(self):
         self.scheduler = Scheduler(self.policy, self.machine, self.store, load(self.store), self.now)
-        self.scheduler.check()
+        self.handle(events.MachineSeen(self.machine))
 
     @property
     def queue(self):
@@ -106,6 +106,16 @@ class Core:
         gpus = (structs.replace(g, processes=listed, fault=fault) if g.index == index else g for g in self.machine.gpus)
         self.machine = structs.replace(self.machine, gpus=tuple(gpus))
         self.do(events.MachineSeen(self.machine))
+
+    def see_gpus(self, *gpus, **changes):
+        """A new reading of all GPUs. Each is a Gpu, or the name of a card."""
+        gpus = (Gpu(0, f"GPU-{gpu}", memory_mb=24_000) if isinstance(gpu, str | int) else gpu for gpu in gpus)
+        numbered = tuple(structs.replace(gpu, index=index) for index, gpu in enumerate(gpus))
+        self.machine = structs.replace(self.machine, gpus=numbered, **changes)
+        return self.do(events.MachineSeen(self.machine))
+
+    def change_gpu(self, index, **changes):
+        return self.see_gpus(*(structs.replace(g, **changes) if g.index == index else g for g in self.machine.gpus))
 
     def reserve(self, user, start_in, duration, **what):
         return self.do(events.Reserve(user, self.now + start_in, duration, **what)).reservation.id

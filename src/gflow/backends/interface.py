@@ -39,6 +39,10 @@ class Backend(ABC):
     def prepare(self, job: Job) -> None:
         """Comes just before the commit that starts a run, which may still fail. It must start nothing."""
 
+    def error_log_path(self, job: Job) -> bytes | None:
+        """If its standard error goes to a file of its own on this machine."""
+        return None
+
     def forget(self, job_id: int, run: int) -> None:
         """The run's ending is stored, so its files may go."""
 

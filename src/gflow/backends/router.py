@@ -36,6 +36,9 @@ class Router(Backend):
     def log_path(self, job: Job) -> bytes | None:
         return self._backends[job.backend].log_path(job)
 
+    def error_log_path(self, job: Job) -> bytes | None:
+        return self._backends[job.backend].error_log_path(job)
+
     def supervisors(self) -> dict[int, int]:
         return {pid: job for backend in self._backends.values() for pid, job in backend.supervisors().items()}
 

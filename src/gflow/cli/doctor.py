@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from gflow import __version__
 from gflow.cli import program
+from gflow.cli.doctor_gpus import check_gpus, project_for
 from gflow.cli.parser import Parser
 from gflow.client.client import ApiClient
 from gflow.client.submitting import job_request
@@ -35,6 +36,7 @@ _ORDER = (
     "daemon",
     "unit",
     "driver",
+    "gpu health",
     "disk",
     "file system",
     "data directory",
@@ -100,8 +102,7 @@ def _judge_status(status: wire.Status, address: str) -> Iterator[tuple[str, str]
 
 def _run_a_job(client: ApiClient, info: wire.Info) -> _Finding:
     """Through the queue, since only that shows whether this account's jobs start under this daemon."""
-    project = (info["known_projects"] or ["doctor"])[0] if info["require_project"] else None
-    request = job_request({"name": "doctor", "output": os.devnull, "project": project}, "/")
+    request = job_request({"name": "doctor", "output": os.devnull, "project": project_for(info)}, "/")
     request["command"] = "exit 0"
     try:
         reply = client.submit(request, None, dict(os.environb))
@@ -162,6 +163,24 @@ def _judge_gpus(info: wire.Info) -> _Finding:
     return "driver", "ok", f"{plural(len(gpus), 'GPU')} ({models})"
 
 
+def _judge_each_gpu(info: wire.Info) -> Iterator[_Finding]:
+    for missing in info.get("missing_gpus", ()):
+        yield "gpu health", "problem", missing["detail"]
+    for gpu in info["gpus"]:
+        index, is_card = gpu["index"], gpu.get("mig_instance_of") is None
+        if is_card and (drained := gpu.get("drained")):
+            verdict = "warning" if drained["by"] else "problem"
+            yield (
+                "gpu health",
+                verdict,
+                f"GPU {index} is drained: {drained['reason']}; once it is well, run gctl gpu resume {index}",
+            )
+        elif is_card and gpu.get("not_ready"):
+            yield "gpu health", "problem", f"GPU {index} takes no job, since {gpu['not_ready']}"
+        elif users := gpu.get("avoided_by"):
+            yield "gpu health", "warning", f"jobs of {', '.join(users)} keep failing on GPU {index}; see ginfo"
+
+
 def _diagnose(config_file: str | None, info: wire.Info | None, roots_state: str | None) -> Iterator[_Finding]:
     flags = ["--no-daemon"] * (info is None) + ([f"--config={config_file}"] if config_file else [])
     flags += [f"--roots-state={roots_state}"] if roots_state else []
@@ -183,13 +202,20 @@ def _diagnose(config_file: str | None, info: wire.Info | None, roots_state: str 
 def main(words: Sequence[str] | None = None) -> int:
     parser = Parser("gflow doctor", description="Check the set-up, and say what to do. Exits 1 if there is a problem.")
     parser.add_common()
+    parser.add_argument("--gpus", action="store_true", help="instead, run a small CUDA program on each free GPU")
 
     def body(words: list[str]) -> int:
-        config_file = getattr(parser.parse_args(words), "config", None)
+        options = parser.parse_args(words)
+        if options.gpus:
+            return check_gpus(program.client_for(options))
+        config_file = getattr(options, "config", None)
         findings, info, roots_state = _check_daemon(config_file)
         installed = (units.Installed(), units.Installed(system=True))
         findings += [("unit", "warning", unit.update_advice) for unit in installed if unit.is_outdated]
-        findings += [*_diagnose(config_file, info, roots_state), *([_judge_gpus(info)] if info else [])]
+        findings += [
+            *_diagnose(config_file, info, roots_state),
+            *([_judge_gpus(info), *_judge_each_gpu(info)] if info else []),
+        ]
         for name, means in info.get("enforcement", {}).items() if info else ():
             findings.append((name, "ok" if means["in_force"] else "off", means["how"]))
         for name, verdict, text in sorted(findings, key=lambda finding: _ORDER.index(finding[0])):

@@ -30,7 +30,11 @@ def gpu_standing(gpu: wire.GpuForm, info: wire.Info) -> tuple[str, str]:
     if jobs := gpu["jobs"]:
         names = ", ".join(f"{job['id']} ({job['run_name']})" for job in jobs)
         return "allocated", f"{names} (shared)" if jobs[0]["shared"] else names
-    if gpu["fault"]:
+    if drained := gpu.get("drained"):
+        return "drained", f"({drained['reason']})"
+    if gpu.get("mig_mode") and not gpu["fault"]:
+        return "split", "(mig_mode)"
+    if gpu["fault"] or gpu.get("not_ready"):
         return "down", f"({gpu['reason']})"
     if gpu["outside_pids"] or not gpu["available"]:
         return "allocated", f"({gpu.get('reason', 'used_by_another_job')})"
@@ -64,8 +68,15 @@ def _time_left(reservation: wire.ReservationOnGpu) -> str:
 
 def _holders(gpu: wire.GpuForm) -> Iterator[str]:
     for job in gpu["jobs"]:
-        claim = f", shared, claims {format_memory(job['gpu_memory_limit_mb'] or 0)}" if job["shared"] else ""
+        size = job["gpu_memory_limit_mb"]
+        claim = (", shared" + (f", claims {format_memory(size)}" if size else "")) * job["shared"]
         yield f"job {job['id']} ({job['run_name']}, {job['user']}{claim})"
+    if drained := gpu.get("drained"):
+        yield f"drained{f' by {by}' if (by := drained['by']) else ''}: {drained['reason']}"
+    if not_ready := gpu.get("not_ready"):
+        yield f"not ready: {not_ready}"
+    if gpu.get("mig_mode"):
+        yield "in MIG mode, so jobs get its instances"
     if gpu["fault"]:
         yield f"unreadable: {gpu['fault']}"
     if gpu["outside_pids"]:
@@ -85,11 +96,16 @@ def _memory(gpu: wire.GpuForm) -> str:
     return "-" if sizes == (None, None) else "/".join("-" if size is None else format_memory(size) for size in sizes)
 
 
+def _model(gpu: wire.GpuForm) -> str:
+    card = gpu.get("mig_instance_of")
+    return gpu["model"] or "-" if card is None else f"MIG {gpu['mig_profile'] or 'instance'} of GPU {card}"
+
+
 def _details(info: wire.Info) -> str:
     rows = [
         [
             str(gpu["index"]),
-            gpu["model"] or "-",
+            _model(gpu),
             _memory(gpu),
             "-" if gpu["load_percent"] is None else f"{gpu['load_percent']}%",
             "; ".join(_holders(gpu)) or "-",
@@ -104,6 +120,7 @@ def _details(info: wire.Info) -> str:
 def _notes(info: wire.Info) -> Iterator[str]:
     for gpu in info["gpus"]:
         yield from (f"Warning on GPU {gpu['index']}: {warning}" for warning in gpu.get("warnings", ()))
+    yield from (missing["detail"] for missing in info.get("missing_gpus", ()))
     for cluster in info.get("clusters", ()):
         condition = "answers" if cluster["answering"] else f"does not answer ({cluster['detail']})"
         yield f"Cluster {cluster['name']} {condition}: {cluster['running']} running, {cluster['queued']} queued there."

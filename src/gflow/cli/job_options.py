@@ -12,7 +12,7 @@ from gflow.cli.parser import Parser, integer
 from gflow.cli.program import warn
 from gflow.client.submitting import job_request, working_directory
 from gflow.model.errors import Invalid
-from gflow.model.options import DEPENDENCIES, GPUS, GROUPS, UPDATABLE, Kind
+from gflow.model.options import DEPENDENCIES, GPUS, GROUPS, UPDATABLE, Kind, lacks_a_claim
 from gflow.model.text.units import parse_gpus
 
 TYPE_CHECKING = False
@@ -66,8 +66,8 @@ def add_change_options(parser: Parser) -> None:
 
 def check_combination(options: Namespace) -> None:
     given = vars(options).get
-    if given("shared") and not given("gpu_memory"):
-        raise Invalid("Shared jobs must set a GPU memory limit; add --gpu-memory, such as --gpu-memory 8G")
+    if lacks_a_claim(vars(options)):
+        raise Invalid("Shared jobs must set a GPU memory limit; add --gpu-memory, such as --gpu-memory 8G or auto")
     if given("notify_on") and not given("notify_email"):
         warn(["without --notify-email no mail is sent"])
     if (given("retry_on") or given("retry_delay")) and not given("max_retries"):

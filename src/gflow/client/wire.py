@@ -270,6 +270,7 @@ class JobOnGpu(TypedDict):
     user: str
     shared: bool
     gpu_memory_limit_mb: int | None
+    memory_used_mb: int | None
 
 
 class ReservationOnGpu(TypedDict):
@@ -282,7 +283,23 @@ class ReservedCount(ReservationOnGpu):
     count: int
 
 
+class DrainForm(TypedDict):
+    reason: str
+    by: str | None
+
+
+class MissingGpu(TypedDict):
+    uuid: str
+    detail: str
+
+
+class GpusChanged(TypedDict):
+    uuids: list[str]
+    warnings: list[str]
+
+
 class GpuForm(TypedDict):
+    uuid: str
     index: int
     available: bool
     reason: NotRequired[str]
@@ -297,6 +314,12 @@ class GpuForm(TypedDict):
     reservation: ReservationOnGpu | None
     held_for: int | None
     warnings: list[str]
+    drained: DrainForm | None
+    not_ready: str | None
+    avoided_by: list[str]
+    mig_mode: bool
+    mig_profile: str | None
+    mig_instance_of: int | None
 
 
 class ClusterForm(TypedDict):
@@ -316,6 +339,8 @@ class Info(TypedDict):
     gpus: list[GpuForm]
     allowed_gpu_indices: list[int] | None
     gpu_fault: str | None
+    missing_gpus: list[MissingGpu]
+    driver_version: str | None
     draining: bool
     memory_total_mb: int
     memory_free_mb: int

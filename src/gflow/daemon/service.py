@@ -17,8 +17,9 @@ from gflow.compat.inherited.traces import Trace
 from gflow.config.paths import StateDir
 from gflow.daemon.engine import Applied, Engine, Step
 from gflow.daemon.jobs import selection
+from gflow.daemon.jobs.gpu_upkeep import GpuUpkeep
 from gflow.daemon.jobs.monitoring import observe, watch_accounts
-from gflow.daemon.logs.log_file import open_log
+from gflow.daemon.logs.log_file import open_error_log, open_log
 from gflow.daemon.notifications.notifier import Notifier
 from gflow.daemon.setup.settings import CheckedSettings
 from gflow.daemon.stats.usage import keep_digests
@@ -27,7 +28,7 @@ from gflow.machine.background import BackgroundTasks
 from gflow.machine.gpus.watcher import Watcher
 from gflow.machine.logins import LogoutRisk
 from gflow.model.job import LOCAL, REMOTE, Dependency, Ending
-from gflow.scheduler.events import ClusterSeen, Configure, Exited, MachineSeen, RemoteSeen, ShuttingDown
+from gflow.scheduler.events import ClusterSeen, Configure, Exited, RemoteSeen, ShuttingDown
 from gflow.store.database import Store
 
 log = logging.getLogger(__name__)
@@ -46,15 +47,13 @@ class Service:
         self._instance = self._instance_id()
         daemon = self.settings.daemon
         self.admission, limits = checked.admission, self.settings.limits
-        self.watcher = Watcher(
-            checked.machine, self.settings.resources.gpus, daemon.gpu_poll_interval_secs, daemon.gpu_deadline_secs
-        )
+        self.watcher = Watcher(checked.machine, self.settings.for_watcher)
         grace, uses_tmux = checked.policy.grace_secs, self.settings.executor.type == "tmux"
         options = Options(
             grace, checked.policy.max_grace_secs, daemon.linger, uses_tmux, limits.enforce_memory, limits.isolate_gpus
         )
         local = LocalBackend(
-            state, self._instance, options, lambda: self.watcher.machine, self._run_ended, self._start_no_more
+            state, self._instance, options, lambda: self.engine.queue.machine, self._run_ended, self._start_no_more
         )
         self.logout_risk = LogoutRisk()
         traces = self.store.setting(inherited.TRACES_SETTING, dict[int, Trace], {})
@@ -74,7 +73,7 @@ class Service:
         self.engine = Engine(self.store, checked.policy, self.watcher.machine, self.backend)
         self.open_log = partial(open_log, self.backend, state.logs)
         self.notifier = Notifier(self.settings.notifications, self.engine, self.open_log)
-        self._is_up = False
+        self._gpus = GpuUpkeep(self.watcher, self.engine, (self.open_log, partial(open_error_log, self.backend)))
         self._tasks = BackgroundTasks()
 
     async def start(self, gpus_flag: tuple[int, ...] | None) -> list[str]:
@@ -86,18 +85,13 @@ class Service:
             *self.engine.queue.sent.values(),
         ]
         self.backend.adopt(running, rebooted=earlier_boot not in ("", boot))
-        self._is_up = True
-        self.watcher.supervisors = self.backend.supervisors
-        await self.watcher.first_reading()
-        self.watcher.on_change = lambda machine: self.engine.post(MachineSeen(machine))
-        self.engine.post(MachineSeen(self.watcher.machine))
+        await self._gpus.start()
         configure = Configure(self._checked.allowed_gpus, gpus_flag)
         configured = self.engine.apply(configure)
         if earlier_boot != boot:
             self._store_with_first_commit("boot_id", boot)  # which has the ends of the jobs that the reboot took
         self.engine.step()
         every_secs = self.settings.daemon.gpu_poll_interval_secs
-        self._tasks.keep_running(self.watcher.run)
         self._tasks.keep_running(partial(observe, self.engine, every_secs))
         self._tasks.keep_running(partial(watch_accounts, self.engine, every_secs))
         self._tasks.keep_running(partial(keep_digests, self.store))
@@ -139,7 +133,7 @@ class Service:
         self.engine.stop()
         self.notifier.close()
         self._tasks.close()
-        self.watcher.close()
+        self._gpus.close()
         self.backend.close()
         self.store.close()
 
@@ -158,14 +152,4 @@ class Service:
     def _run_ended(self, job_id: int, run: int, ending: Ending) -> None:
         result = f"signal {ending.signal}" if ending.signal else f"exit code {ending.exit_code}"
         log.info("Job %d ended: %s", job_id, ending.error or (result if ending.began else "it never began"))
-        exited = Exited(job_id, run, ending)
-        gpus = self.engine.queue.jobs[job_id].gpu_ids
-        if not (gpus and self._is_up and self.watcher.has_nvml):
-            self.engine.post(exited)
-            return
-
-        async def check_then_free() -> None:
-            await self.watcher.recheck(gpus)
-            self.engine.post(exited)
-
-        self._tasks.start(check_then_free(), on_failure=lambda: self.engine.post(exited))
+        self._gpus.run_ended(self.engine.queue.jobs[job_id], Exited(job_id, run, ending))

@@ -37,6 +37,8 @@ class JobChanges(TypedDict, total=False):
     gpu_model: str | None
     cpus: int | None
     gpu_memory: int | str | None
+    gpu_memory_auto: bool | None
+    per_gpu: int | None
     memory: int | str | None
     time: str | timedelta | None
     priority: int | None
@@ -242,7 +244,7 @@ class CheckedOptions:
 
     def __init__(self, options: Mapping[str, object]) -> None:
         self.values = _values(options, [*OPTIONS, *_OWN])
-        if self.values.get("shared") and not self.values.get("gpu_memory"):
+        if table.lacks_a_claim(self.values):
             raise Invalid("Shared jobs must set a GPU memory limit; add gpu_memory, such as gpu_memory='8G'")
 
     def directory(self) -> str:

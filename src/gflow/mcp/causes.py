@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gflow.client import wire
 from gflow.model.options import seconds_of
 from gflow.model.states import State
+from gflow.model.text.logs import CUDA_OUT_OF_MEMORY
 from gflow.model.text.units import format_memory, format_span
 
 _LINES_SEARCHED, _LINE_CHARS = 400, 500
@@ -31,9 +32,7 @@ _FIND_THE_PROGRAM = "Check the command's spelling, and that conda_env or PATH pr
 _SIGNS = (
     _Sign(
         "cuda_out_of_memory",
-        r"(?:CUDA|HIP)(?: error:)? out of memory|torch\.(?:cuda\.)?OutOfMemoryError|CUDA_ERROR_OUT_OF_MEMORY"
-        r"|cudaErrorMemoryAllocation|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED|OOM when allocating tensor"
-        r"|RESOURCE_EXHAUSTED: Out of memory|cupy\.cuda\.memory\.OutOfMemoryError",
+        CUDA_OUT_OF_MEMORY,
         "The GPU's memory ran out. Lower the batch size or sequence length, or use mixed precision or gradient"
         " checkpointing. An unchanged redo will most likely fail again.",
     ),

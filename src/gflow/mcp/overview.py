@@ -130,7 +130,7 @@ def _largest(shares: dict[str, Share]) -> list[Share]:
 @tools.add("Show how busy the queue is")
 def get_queue_pressure(client: ApiClient, wanted: Arguments) -> Pressure:
     """Free GPUs, what runs and waits, why jobs wait, and the users and projects that ask for most."""
-    gpus = client.info()["gpus"]
+    gpus = [gpu for gpu in client.info()["gpus"] if not gpu.get("mig_mode")]
     reservations: list[wire.ReservationForm] = client.call("GET", "/reservations")
     jobs, asked, reasons = Counter[str](), Counter[str](), Counter[str]()
     users: dict[str, Share] = {}

@@ -14,6 +14,7 @@ from gflow.mcp.job_arguments import AllOptions, ChangeOptions, WorkArguments, op
 from gflow.mcp.tool import Arguments, Effect, JobId, Json, OneJob, Reply, Tools
 from gflow.model.errors import Conflict, Forbidden, GflowError, Invalid, NotFound, TooLarge
 from gflow.model.limits import MAX_JOBS_PER_BATCH
+from gflow.model.options import lacks_a_claim
 from gflow.model.text.parameters import grid, parse_axes
 from gflow.model.text.templates import fill_command
 
@@ -100,7 +101,7 @@ def _plan(client: ApiClient, wanted: Submission) -> _Plan:
         raise Invalid(f"There is no directory {directory!r}; correct run_dir")
     directory, values = os.path.abspath(directory), option_values(wanted)
     job: wire.JobRequest = job_request(values, directory) | wanted.work_fields(directory, is_local)
-    if values.get("shared") and values.get("gpu_memory") is None:
+    if lacks_a_claim(values):
         raise Invalid("A shared job needs gpu_memory_limit_mb, so that others know what it leaves")
     job["submitted_by"] = wanted.submitted_by or client.user
     if wanted.depends_on is not None:

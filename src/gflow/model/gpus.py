@@ -1,9 +1,17 @@
-"""What the machine offers, as last seen."""
+"""What the machine offers, as last seen, and what the queue remembers of its GPUs.
+
+A GPU is what a job can be given: a card, or a MIG instance of one. It is known by its UUID. Its index is only where it
+stands today: the cards in the driver's order, then the instances.
+"""
 
 import re
+from enum import StrEnum
 from functools import lru_cache
 
 from msgspec import Struct
+
+_PROFILE = re.compile(r"(?:\d+c\.)?\d+g\.\d+gb[\w+.-]*")
+_ANY_INSTANCE = "mig"
 
 
 class ProcessOnGpu(Struct, frozen=True):
@@ -14,9 +22,22 @@ class ProcessOnGpu(Struct, frozen=True):
     job: int | None = None
 
 
-class Gpu(Struct, frozen=True):
+class Health(Struct, frozen=True, omit_defaults=True):
+    """A card's condition, in NVML's terms. What it does not report counts as well."""
+
+    is_lost: bool = False
+    needs_reset: bool = False
+    recovery_action: int = 0
+    remapping_failed: bool = False
+    fabric_is_ready: bool = True
+    max_processes: int | None = None
+    """By its compute mode."""
+
+
+class Gpu(Struct, frozen=True, omit_defaults=True):
     index: int
     uuid: str
+    """The driver's, or one that we made up, such as `declared-gpu-0`."""
     model: str | None = None
     memory_mb: int | None = None
     used_mb: int | None = None
@@ -28,7 +49,19 @@ class Gpu(Struct, frozen=True):
     """The N of /dev/nvidiaN."""
     near_cores: tuple[int, ...] = ()
     distances: tuple[int, ...] = ()
-    """To each GPU by index: 0 over NVLink, and more for each hop of PCIe."""
+    """To each card by index: 0 over NVLink, and more for each hop of PCIe."""
+    health: Health = Health()
+    is_split: bool = False
+    """It is a card in MIG mode, so only its instances are given out."""
+    instance_of: int | None = None
+    profile: str | None = None
+    """An instance's size, such as `1g.10gb`."""
+    access_nodes: tuple[str, ...] = ()
+    """What a job must open to use an instance, besides the card's node."""
+
+    @property
+    def card(self) -> int:
+        return self.index if self.instance_of is None else self.instance_of
 
 
 class Machine(Struct, frozen=True):
@@ -41,6 +74,86 @@ class Machine(Struct, frozen=True):
     cpus: int = 1
     cores: tuple[int, ...] = ()
     """Those to which jobs can be pinned, with the threads of one core side by side."""
+    driver_mismatch: bool = False
+    """The driver's library is not of the loaded module's version, so no new process can use a GPU."""
+    driver_version: str | None = None
+
+    def among(self, indices: tuple[int, ...] | None) -> list[Gpu]:
+        """Those that are there."""
+        return [self.gpus[index] for index in indices or () if index < len(self.gpus)]
+
+
+class GpuDrain(Struct, frozen=True, omit_defaults=True):
+    reason: str
+    since: float
+    by: str | None = None
+    """An administrator, or None if the card was found faulty."""
+
+
+class Probe(StrEnum):
+    DUE = "due"
+    PASSED = "passed"
+    FAILED = "failed"
+    UNCLEAR = "unclear"
+    """It could not run, which says nothing about the card."""
+
+
+class Suspicion(Struct, frozen=True, omit_defaults=True):
+    """One user's jobs failed quickly on a GPU while a like job lived elsewhere, so that user's jobs avoid it."""
+
+    user: str
+    jobs: tuple[int, ...]
+    until: float
+    witness: int | None = None
+    """The like job, while it might still fail as quickly."""
+    announce_at: float | None = None
+    """When the witness will have lived long enough. None once the user has been told."""
+    probe: Probe = Probe.DUE
+
+
+class KnownGpu(Struct, frozen=True, omit_defaults=True):
+    uuid: str
+    model: str | None = None
+    is_instance: bool = False
+    missing_from: int | None = None
+    """If it is gone: the index that it last had."""
+    drain: GpuDrain | None = None
+    suspicions: tuple[Suspicion, ...] = ()
+
+    @property
+    def is_missing_card(self) -> bool:
+        """An instance that is gone was removed on purpose."""
+        return self.missing_from is not None and not self.is_instance
+
+
+def is_drivers_uuid(uuid: str) -> bool:
+    return uuid.startswith(("GPU-", "MIG-"))
+
+
+def profile_in(text: str) -> str | None:
+    match = _PROFILE.search(text)
+    return match and match[0]
+
+
+def asks_for_an_instance(wanted: str | None) -> bool:
+    return wanted is not None and (wanted.lower() == _ANY_INSTANCE or profile_in(wanted.lower()) is not None)
+
+
+def matching_gpus(machine: Machine, wanted: str | None, count: int = 1) -> list[Gpu]:
+    """Those that a job may get if it asks for this many of a model, of a MIG profile, or for one by its UUID.
+
+    Without a profile it gets whole cards, if there are any. It never gets two instances: CUDA would use only one.
+    """
+    text, usable = (wanted or "").lower(), [gpu for gpu in machine.gpus if not gpu.is_split]
+    if named := [gpu for gpu in usable if gpu.uuid.lower() == text]:
+        return named
+    cards = [gpu for gpu in usable if gpu.instance_of is None]
+    if cards and not asks_for_an_instance(wanted):
+        return [gpu for gpu in cards if is_model(wanted, gpu.model)]
+    profile = profile_in(text)
+    model = text.replace(profile or _ANY_INSTANCE, "").strip("_- ") or None
+    instances = (gpu for gpu in usable if gpu.instance_of is not None and count == 1)
+    return [gpu for gpu in instances if profile in (None, gpu.profile) and is_model(model, gpu.model)]
 
 
 @lru_cache(maxsize=1024)

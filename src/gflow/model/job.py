@@ -103,6 +103,10 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     cpus: int = 0
     shared: bool = False
     gpu_memory_mb: int | None = None
+    gpu_memory_auto: bool = False
+    """Then `gpu_memory_mb` is learnt from like jobs, and until it is, the job runs alone."""
+    per_gpu: int | None = None
+    """It claims this part of each card's memory: 4 is a quarter."""
     memory_mb: int | None = None
     time_limit: float | None = None
     grace_secs: int | None = None
@@ -140,6 +144,11 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     @property
     def can_be_preempted(self) -> bool:
         return self.preemptible or self.resumable
+
+    @property
+    def is_packed(self) -> bool:
+        """It shares GPUs by a claim that the queue works out."""
+        return self.gpu_memory_auto or self.per_gpu is not None
 
     def grace_or(self, default: int) -> int:
         return default if self.grace_secs is None else self.grace_secs
@@ -183,6 +192,9 @@ class PastRun(Struct, frozen=True, omit_defaults=True):
     """It ran on what was reserved for another job."""
     ended_job: bool = False
     """The job had ended with it, and was then queued again by request."""
+    cause: str | None = None
+    """What ended it, if that was not the job's fault."""
+    lacked_gpu_memory: bool = False
 
 
 class Remote(Struct, frozen=True, omit_defaults=True):
@@ -272,6 +284,15 @@ class Job(Struct, kw_only=True, gc=False):
         return max(self.queued_at or 0, self.preempted_runs[-1].end if self.preempted_runs else 0)
 
     @property
+    def shares_gpus(self) -> bool:
+        """In its present or next run."""
+        spec = self.spec
+        if not spec.is_packed:
+            return spec.shared and spec.gpus > 0
+        has_claim = spec.gpu_memory_mb is not None or spec.per_gpu is not None
+        return has_claim and spec.gpus > 0 and not any(run.lacked_gpu_memory for run in self.preempted_runs)
+
+    @property
     def is_placed(self) -> bool:
         """Whether a back end has it, so that it ends only on that back end's word."""
         return self.state is State.RUNNING or (self.remote is not None and self.state is State.QUEUED)
@@ -314,6 +335,8 @@ class Ending(Struct, frozen=True, kw_only=True):
     """The terminal that it was attached to went away."""
     interrupted: bool = False
     """A shutdown or a power cut ended it, so its exit code says nothing about its work."""
+    lacked_gpu_memory: bool = False
+    """Its log ends with CUDA's out-of-memory error. This is looked for only if the job was packed."""
     began: bool = True
     retry_after_secs: float = 0
     """For one that never began: how long its job should wait, for the reason in `error`."""

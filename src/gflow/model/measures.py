@@ -7,10 +7,12 @@ from msgspec import Struct, structs
 _Figure = TypeVar("_Figure", int, float)
 
 AlertKind = Literal["idle", "wrong_gpu", "over_memory"]
+"""Of a running job, which may be cancelled for it."""
+WarningKind = Literal[AlertKind, "suspect_gpu"]
 
 
 class Alert(Struct, frozen=True):
-    kind: AlertKind
+    kind: WarningKind
     text: str
 
 

@@ -11,7 +11,14 @@ JOB_EVENTS = (
     "job_submitted", "job_updated", "job_started", "job_held", "job_released", "job_preempted", "job_requeued",
     *ENDINGS, "gpu_warning",
 )  # fmt: skip
-EVENTS = (*JOB_EVENTS, "reservation_created", "reservation_cancelled", "gpu_available", "scheduler_online")
+EVENTS = (
+    *JOB_EVENTS,
+    "reservation_created",
+    "reservation_cancelled",
+    "gpu_available",
+    "gpu_problem",
+    "scheduler_online",
+)
 MAX_ADDRESSES = 20
 _MOST_EVENTS = 100
 

@@ -79,6 +79,13 @@ SWITCH = Kind(show=lambda _: "yes")
 COUNT = Kind("N", bounds=(0, MAX_ID))
 GPUS = Kind("N", units.parse_gpus, bounds=(0, MAX_ID))
 MEMORY = Kind("SIZE", units.parse_memory, bounds=(0, MAX_MEMORY_MB), show=units.format_memory)
+_AUTO = "auto"
+GPU_MEMORY = Kind(
+    "SIZE",
+    lambda text: _AUTO if text.strip().lower() == _AUTO else units.parse_memory(text),
+    bounds=MEMORY.bounds,
+    show=MEMORY.show,
+)
 SECONDS = Kind(
     "SECS",
     lambda text: units.parse_seconds(text, "duration"),
@@ -142,7 +149,7 @@ class Option:
 # fmt: off
 GROUPS = {
     "resources": (
-        Option("gpus", "-g --gpus --gres", GPUS, "GPUs, as 2 or with a model as a100:2 (default 0)",
+        Option("gpus", "-g --gpus --gres", GPUS, "GPUs, as 2, by model as a100:2, or a MIG part as 1g.10gb:1",
                spec="gpus", default=0, label="GPUs", update=True),
         Option("gpu_model", "", NAME, "the model of its GPUs, such as a100",
                spec="gpu_model", label="GPUModel", update=True, clear="gpu-model"),
@@ -150,9 +157,14 @@ GROUPS = {
                spec="cpus", default=0, label="CPUs", update=True),
         Option("shared", "--shared", _SHARING, "share the GPUs with other shared jobs; needs a limit on GPU memory",
                field="gpu_sharing_mode", label="GPUSharing"),
-        Option("gpu_memory", "--gpu-memory --max-gpu-mem --max-gpu-memory", MEMORY, "memory on each GPU",
+        Option("gpu_memory", "--gpu-memory --max-gpu-mem --max-gpu-memory", GPU_MEMORY,
+               "memory on each GPU; auto learns it from the first task, and shares",
                field="gpu_memory_limit_mb", spec="gpu_memory_mb", label="GPUMemoryLimit", update=True,
                clear="gpu-memory-limit"),
+        Option("gpu_memory_auto", "", SWITCH, "share GPUs, with as much memory as the first task needs",
+               spec="gpu_memory_auto", default=False, label="GPUMemoryAuto", update=True),
+        Option("per_gpu", "--per-gpu", Kind("N", bounds=(1, 1000)), "share GPUs, with an Nth of a card's memory",
+               spec="per_gpu", label="PerGPU", update=True),
         Option("memory", "-m --memory --max-mem --max-memory", MEMORY, "host memory, such as 512M or 1.5G",
                field="memory_limit_mb", spec="memory_mb", label="MemoryLimit", update="-m --memory-limit --memory",
                clear="memory-limit"),
@@ -229,6 +241,8 @@ def request_fields(given: Mapping[str, Any]) -> dict[str, Any]:
             case "gpus":
                 fields["gpus"], model = value if isinstance(value, tuple) else (value, None)
                 fields |= {"gpu_model": None if model == "any" else model} if model else {}
+            case "gpu_memory" if value == _AUTO:
+                fields["gpu_memory_auto"] = True
             case "depends_on" | "depends_on_any":
                 fields |= {"dependencies": value, "dependency_mode": "All" if name == "depends_on" else "Any"}
             case "notify_email":
@@ -239,6 +253,11 @@ def request_fields(given: Mapping[str, Any]) -> dict[str, Any]:
             case _:
                 fields[option.field] = option.kind.send(value)
     return fields
+
+
+def lacks_a_claim(given: Mapping[str, Any]) -> bool:
+    """Whether it is shared, but does not say how much of a GPU it needs."""
+    return bool(given.get("shared")) and not any(map(given.get, ("gpu_memory", "gpu_memory_auto", "per_gpu")))
 
 
 def cleared_fields(name: str) -> dict[str, Any]:

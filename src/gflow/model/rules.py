@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gflow.model.access import Token
+from gflow.model.gpus import KnownGpu
 from gflow.model.measures import AlertKind
 from gflow.model.quotas import Quotas
 from gflow.model.reservations import Reservation
@@ -32,6 +33,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     strategy: Strategy = "sequential"
     gpu_order: tuple[int, ...] = ()
     max_cpu_jobs: int = 16
+    max_jobs_per_gpu: int = 16
+    shared_start_gap_secs: int = 3
     grace_secs: int = 10
     max_grace_secs: int = 600
     default_time: int | None = None
@@ -49,9 +52,21 @@ class Policy(Struct, frozen=True, kw_only=True):
     clusters: tuple[ClusterPolicy, ...] = ()
 
 
-class Controls(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """Set by administrators while the daemon runs, and stored by field name."""
+class GpuSetting(Struct, frozen=True):
+    """Indices from the configuration or a flag. They mean the same cards for as long as they stay as written."""
 
+    written: tuple[int, ...] = ()
+    indices: tuple[int, ...] = ()
+    """Where those cards are today."""
+
+
+class Controls(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Set by administrators or learnt of the GPUs while the daemon runs, and stored by field name."""
+
+    gpus: tuple[KnownGpu, ...] = ()
+    """The UUID behind each index that is stored here or with a running job. Those that are missing come last."""
+    gpu_order: GpuSetting = GpuSetting()
+    gpus_flag: GpuSetting = GpuSetting()
     allowed_gpus: tuple[int, ...] | None = None
     configured_gpus: tuple[int, ...] | None = None
     """`daemon.gpus` at the last start, to tell when someone has changed it."""

@@ -8,10 +8,21 @@ from gflow.model.gpus import Machine
 from gflow.model.history import History
 from gflow.model.job import Job
 from gflow.model.rules import Policy
-from gflow.scheduler import events
+from gflow.scheduler import events, invariants
 from gflow.scheduler.events import Event, Outcome
 from gflow.scheduler.explain.reasons import Explainer
-from gflow.scheduler.handlers import clusters, controls, dispatch, edits, endings, observations, submissions
+from gflow.scheduler.handlers import (
+    clusters,
+    controls,
+    dispatch,
+    edits,
+    endings,
+    gpu_health,
+    gpu_identity,
+    gpu_suspects,
+    observations,
+    submissions,
+)
 from gflow.scheduler.state import QueueState, SavedState
 
 _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
@@ -28,7 +39,12 @@ _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
     events.Exited: endings.exited,
     events.ShuttingDown: controls.shutting_down,
     events.AccountsExpired: edits.cancel_for_expired_accounts,
-    events.MachineSeen: controls.machine_seen,
+    events.MachineSeen: gpu_health.machine_seen,
+    events.XidSeen: gpu_health.xid_seen,
+    events.DrainGpus: gpu_health.drain,
+    events.ResumeGpus: gpu_health.resume,
+    events.ForgetGpus: gpu_identity.forget,
+    events.ProbeEnded: gpu_suspects.probe_ended,
     events.Observed: observations.observed,
     events.RemoteSeen: clusters.seen,
     events.ClusterSeen: clusters.cluster_seen,
@@ -79,4 +95,4 @@ class Scheduler:
         return named + dependents
 
     def check(self) -> None:
-        self.queue.check()
+        invariants.check(self.queue)

@@ -1,13 +1,13 @@
 """What the scheduler is told, and what it answers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from gflow.model.access import ROOT, Actor, Token
 from gflow.model.errors import GflowError
-from gflow.model.gpus import Machine
+from gflow.model.gpus import KnownGpu, Machine, Probe
 from gflow.model.job import Audience, Ending, Job, Spec, Task
 from gflow.model.measures import Alert, HostUse
 from gflow.model.quotas import QuotaLimits, Scope
@@ -126,6 +126,36 @@ class MachineSeen(Event, frozen=True):
     machine: Machine
 
 
+class XidSeen(Event, frozen=True):
+    card: int
+    xid: int
+
+
+class ProbeEnded(Event, frozen=True):
+    uuid: str
+    result: Probe
+    error: str | None = None
+
+
+class DrainGpus(Event, frozen=True):
+    gpus: Sequence[int | str]
+    """Indices or UUIDs."""
+    reason: str
+    by: Actor = ROOT
+
+
+class ResumeGpus(Event, frozen=True):
+    gpus: Sequence[int | str]
+    by: Actor = ROOT
+    user: str | None = None
+    """Whose suspicions somebody who is no administrator lifts."""
+
+
+class ForgetGpus(Event, frozen=True):
+    gpus: Sequence[int | str]
+    """If empty, all that are missing."""
+
+
 class Observed(Event, frozen=True):
     """A periodic look at the running jobs. What they do on GPUs is in the machine as last seen."""
 
@@ -241,6 +271,12 @@ class Transition(Struct, frozen=True, gc=False):
     after: State
 
 
+class GpuProblem(Struct, frozen=True):
+    kind: Literal["missing", "lost", "drained", "driver"]
+    text: str
+    gpu: int | None = None
+
+
 class Outcome(Struct):
     """All that one event changed. The effects may be performed only once the changes are stored."""
 
@@ -266,6 +302,10 @@ class Outcome(Struct):
     token: Token | None = None
     alerts: list[tuple[Job, Alert]] = field(default_factory=list)
     """Those that were newly raised."""
+    gpu_problems: list[GpuProblem] = field(default_factory=list)
+    """Those that are new."""
+    gpus: list[KnownGpu] = field(default_factory=list)
+    """Those that it drained, resumed or forgot."""
     privileged: bool = False
     """It was allowed only because an administrator asked."""
     warnings: list[str] = field(default_factory=list)

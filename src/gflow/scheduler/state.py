@@ -12,15 +12,16 @@ Each live job is in these indexes:
 An ended job is gone from here, and lives in the store.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from random import Random
+from typing import NamedTuple
 
 from msgspec import Struct, field, structs
 
 from gflow.model.gpus import Machine
 from gflow.model.history import History
 from gflow.model.job import ANYWHERE, LOCAL, REMOTE, After, Ending, Job, PastRun, Remote, Spec, Stop, Task
-from gflow.model.measures import AlertKind, HostUse, Measured, with_host_use
+from gflow.model.measures import HostUse, Measured, with_host_use
 from gflow.model.rules import Controls, FairShareUsage, Policy
 from gflow.model.states import ENDED, State
 from gflow.scheduler.cluster_queue import ClusterQueue
@@ -28,7 +29,8 @@ from gflow.scheduler.dependencies import DependencyStatus, DependencyTracker, Wa
 from gflow.scheduler.events import Launch, Outcome, Terminate, Transition
 from gflow.scheduler.policy import fair_share, topology
 from gflow.scheduler.policy.demand import Allocation, allocation_of, could_fit
-from gflow.scheduler.policy.estimates import LIKE_JOBS, RunTimes
+from gflow.scheduler.policy.devices import Devices
+from gflow.scheduler.policy.estimates import LIKE_JOBS, RunTimes, family_of
 from gflow.scheduler.policy.order import Order
 from gflow.scheduler.policy.quotas import QuotaTracker
 from gflow.scheduler.policy.ready import ReadyQueue
@@ -60,7 +62,18 @@ class Observation(Struct, frozen=True):
 
     at: float
     idle_since: dict[int, float]
-    alerts: frozenset[AlertKind] = frozenset()
+    alerts: frozenset[str] = frozenset()
+    steady_mb: int = 0
+    steady_looks: int = 0
+    """For how many looks its peak of GPU memory has stayed about that."""
+
+
+class GpuResults(NamedTuple):
+    """How one user's last jobs on one GPU ended."""
+
+    family: Hashable
+    failures: tuple[tuple[int, float], ...] = ()
+    """The quick ones in a row, each a job and its seconds."""
 
 
 class QueueState:
@@ -70,6 +83,9 @@ class QueueState:
         self.next_id = saved.next_id
         self.ignored: set[tuple[int, int]] = set()
         self.observations: dict[tuple[int, int], Observation] = {}
+        self.gpu_results: dict[tuple[str, str], GpuResults] = {}
+        """By user and UUID."""
+        self._devices = Devices(machine, self.controls, policy)
         self.is_shutting_down = False
         self.look_again_at: float | None = None
         """When time alone may change what the last pass decided."""
@@ -79,6 +95,8 @@ class QueueState:
         self.jobs: dict[int, Job] = {}
         self.allocations: dict[int, Allocation] = {}
         self.ready = ReadyQueue(policy, self.run_times)
+        self.auto_memory_jobs: dict[Hashable, dict[int, Job]] = {}
+        """Those with `--gpu-memory auto`, by family."""
         self.sent: dict[int, Job] = {}
         self.cluster_queues = {each.name: ClusterQueue(each, policy, self.run_times) for each in policy.clusters}
         self.timers = Timers()
@@ -122,6 +140,12 @@ class QueueState:
         return self.history.live_namesakes(user, name)
 
     @property
+    def devices(self) -> Devices:
+        if self._devices.machine is not self.machine or self._devices.controls is not self.controls:
+            self._devices = Devices(self.machine, self.controls, self.policy)
+        return self._devices
+
+    @property
     def starts_nothing(self) -> bool:
         return self.controls.draining or self.is_shutting_down
 
@@ -153,6 +177,17 @@ class QueueState:
     def set_controls(self, **changes: object) -> None:
         self.controls = self.out.controls = structs.replace(self.controls, **changes)
         self.quota_tracker.override(self.controls.quotas)
+
+    def change_gpu(self, index: int, **changes: object) -> None:
+        gpus = list(self.controls.gpus)
+        gpus[index] = structs.replace(gpus[index], **changes)
+        self.set_controls(gpus=tuple(gpus))
+
+    def renumber_gpus(self, job: Job, gpus: tuple[int, ...], now: float) -> None:
+        """For a running job whose cards have other indices now."""
+        job.gpu_ids = gpus
+        self.observations.pop((job.id, job.run), None)
+        self.edit(job, now)
 
     def add(self, jobs: Sequence[Job], now: float, replacing: Sequence[Job | None] = ()) -> None:
         """Takes in new jobs. Each may take the place of an ended one in its sweep."""
@@ -235,6 +270,17 @@ class QueueState:
             self._charge(job, ran_until, now)
             end = max(ran_until, job.started_at or 0)
             self._note_run(job, end, requeued=job.stop is not Stop.PREEMPT, ended_job=False)
+        self.dependencies.unstarted(job)
+        self._queue_again(job, now)
+
+    def run_again(self, job: Job, ending: Ending, cause: str, now: float) -> None:
+        """After a run that failed through no fault of its own. It keeps its place in the queue."""
+        queued_at = job.queued_at
+        self._unindex(job)
+        self._charge(job, ending.at, now)
+        self._note_run(job, max(ending.at, job.started_at or 0), requeued=True, ended_job=False)
+        run = structs.replace(job.preempted_runs[-1], cause=cause, lacked_gpu_memory=ending.lacked_gpu_memory)
+        job.preempted_runs, job.queued_at = (*job.preempted_runs[:-1], run), queued_at
         self.dependencies.unstarted(job)
         self._queue_again(job, now)
 
@@ -351,6 +397,8 @@ class QueueState:
 
     def _index(self, job: Job, now: float) -> None:
         self.quota_tracker.count(job, 1)
+        if job.spec.gpu_memory_auto:
+            self.auto_memory_jobs.setdefault(family_of(job), {})[job.id] = job
         if job.remote is not None:
             self.sent[job.id] = job
             if cluster_queue := self.cluster_queues.get(job.remote.cluster):
@@ -389,6 +437,10 @@ class QueueState:
 
     def _unindex(self, job: Job) -> None:
         self.quota_tracker.count(job, -1)
+        if job.spec.gpu_memory_auto:
+            del self.auto_memory_jobs[family := family_of(job)][job.id]
+            if not self.auto_memory_jobs[family]:
+                del self.auto_memory_jobs[family]
         self.allocations.pop(job.id, None)
         self.ready.discard(job)
         self.timers.discard(job.id)
@@ -397,40 +449,3 @@ class QueueState:
             self.sent.pop(job.id, None)
             for cluster_queue in self.cluster_queues.values():
                 cluster_queue.discard(job)
-
-    def check(self) -> None:
-        """Recomputes every index from the jobs."""
-        self.ready.check()
-        self.dependencies.check(self.jobs)
-        self.quota_tracker.check(self.jobs)
-        places = 0
-        for job in self.jobs.values():
-            assert job.is_live
-            assert job.id < self.next_id
-            group = self.dependencies.of(job.id)
-            lined_up = (job.id in self.ready) + (job.id in self.timers)
-            waits = job.state is State.QUEUED and group is None and job.remote is None
-            assert lined_up == waits or (waits and not lined_up and job.spec.cluster is not None)
-            for name, cluster_queue in self.cluster_queues.items():
-                assert (job.id in cluster_queue) == (waits and job.id not in self.timers and cluster_queue.takes(job))
-                assert (job.id in cluster_queue.sent) == (job.remote is not None and job.remote.cluster == name)
-            assert (job.id in self.sent) == (job.remote is not None)
-            assert (job.id in self.allocations) == (job.state is State.RUNNING and job.remote is None)
-            if group is not None:
-                assert job.state is not State.RUNNING
-                doomed = job.state is State.QUEUED and job.spec.auto_cancel
-                assert not (doomed and group.status is DependencyStatus.BROKEN)
-            places += lined_up + (job.id in self.allocations)
-        assert places == len(self.ready) + len(self.timers) + len(self.allocations)
-        assert self.sent.keys() <= self.jobs.keys()
-        for cluster_queue in self.cluster_queues.values():
-            cluster_queue.ready.check()
-        pinned = [core for allocation in self.allocations.values() for core in allocation.job.cpu_ids or ()]
-        assert len(pinned) == len(set(pinned))
-        holders: dict[int, list[Allocation]] = {}
-        for allocation in self.allocations.values():
-            assert allocation.gpus == allocation.job.gpu_ids
-            assert len(set(allocation.gpus)) == allocation.job.spec.gpus
-            for index in allocation.gpus:
-                holders.setdefault(index, []).append(allocation)
-        assert all(len(on) == 1 or all(allocation.shape.shared for allocation in on) for on in holders.values())

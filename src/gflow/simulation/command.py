@@ -15,7 +15,7 @@ from gflow.config.sources import Config
 from gflow.model.errors import Invalid
 from gflow.model.rules import Policy, QueuePolicy
 from gflow.model.text.times import parse_since
-from gflow.model.text.units import is_count, parse_duration, plural
+from gflow.model.text.units import is_count, parse_seconds, plural
 from gflow.simulation import traces
 from gflow.simulation.replay import Replay, TraceJob, replay
 from gflow.simulation.report import report
@@ -93,7 +93,7 @@ def _warn_of_jobs_that_did_not_run(jobs: list[TraceJob], result: Replay) -> None
 
 
 def _simulate(options: Namespace) -> int:
-    restart_secs = parse_duration(options.restart_cost, "restart cost")
+    restart_secs = parse_seconds(options.restart_cost, "restart cost")
     jobs, gpus = _work(options)
     policy = _policy(options)
     if (

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gflow.cli import table
-from gflow.model.text.units import format_span
+from gflow.model.text.units import format_span, plural
 from gflow.simulation.replay import Replay, TraceJob
 
 _HOUR = 3600
@@ -39,7 +39,7 @@ def report(jobs: Sequence[TraceJob], results: Mapping[str, Replay], gpus: int) -
     shares = (f"{utilisation(jobs, result, gpus):.1%} under {name}" for name, result in results.items())
     yield f"Utilisation: {', '.join(shares)}."
     if stops := len(results[chosen].runs) - len(results[chosen].waits):
-        yield f"Resumable jobs gave way {stops:,} times."
+        yield f"Resumable jobs gave way {plural(stops, 'time')}."
 
 
 def _waits(title: str, groups: Mapping[str, list[int]], results: Mapping[str, Replay]) -> str:

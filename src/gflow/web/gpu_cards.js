@@ -9,7 +9,10 @@ const MOST_HOLDERS = 3;
 /** The first thing that would keep a new job off it, as in ginfo. */
 function standing(gpu, info) {
   if (gpu.jobs.length) return [gpu.jobs[0].shared ? "Shared" : "Busy", "running"];
+  if (gpu.drained) return ["Drained", "failed"];
   if (gpu.fault) return ["Unreadable", "failed"];
+  if (gpu.not_ready) return ["Not ready", "failed"];
+  if (gpu.mig_mode) return ["Split", "cancelled"];
   if (gpu.outside_pids.length) return ["Outside use", "timeout"];
   if (gpu.restricted) return ["Restricted", "cancelled"];
   if (gpu.reservation) return ["Reserved", "hold"];
@@ -68,7 +71,8 @@ function holder({ id, run_name: name, user }, job) {
 function notes(gpu) {
   const { reservation, held_for: heldFor } = gpu;
   return [
-    !gpu.jobs.length && !reservation && heldFor == null && !gpu.restricted && "No job",
+    !gpu.jobs.length && !reservation && heldFor == null && !gpu.restricted && !gpu.mig_mode && "No job",
+    gpu.mig_mode && "In MIG mode, with no instances",
     gpu.jobs.length > MOST_HOLDERS && `And ${plural(gpu.jobs.length - MOST_HOLDERS, "more job")}`,
     reservation && `Reserved for ${reservation.user} until ${moment(seconds(reservation.end_time))}`,
     heldFor != null && [gpu.jobs.length ? "Next: job " : "Kept for job ", jobLink(heldFor)],
@@ -77,9 +81,14 @@ function notes(gpu) {
 }
 
 function warnings(gpu) {
-  if (gpu.fault) return [gpu.fault];
+  const outage = gpu.drained ? `drained: ${gpu.drained.reason}` : (gpu.fault ?? gpu.not_ready);
+  if (outage) return [outage];
   const outside = gpu.outside_pids.length > 0 && !gpu.warnings?.length;
   return outside ? [`used from outside the queue (pid ${gpu.outside_pids.join(", ")})`] : gpu.warnings;
+}
+
+function modelOf({ model, mig_profile: profile, mig_instance_of: card }) {
+  return card == null ? model : `MIG ${profile ?? "instance"} of GPU ${card}`;
 }
 
 /** `running` gives the times of those holders that it lists. */
@@ -91,7 +100,7 @@ export function gpuCards(info, history, running) {
     return h(
       "article.gpu",
       { "data-key": gpu.index, "aria-label": `GPU ${gpu.index}`, ...ownership },
-      h("header", h("h2", `GPU ${gpu.index}`), h("span.faint.clip", gpu.model), h(`span.badge.is-${tone}`, word)),
+      h("header", h("h2", `GPU ${gpu.index}`), h("span.faint.clip", modelOf(gpu)), h(`span.badge.is-${tone}`, word)),
       h(
         "div.holders",
         gpu.jobs.slice(0, MOST_HOLDERS).map((onGpu) => holder(onGpu, jobs.get(onGpu.id))),
@@ -105,5 +114,7 @@ export function gpuCards(info, history, running) {
       ),
     );
   };
-  return h("section.gpu-cards", { "aria-label": "GPUs" }, info.gpus.map(card));
+  const withInstances = new Set(info.gpus.map((gpu) => gpu.mig_instance_of));
+  const shown = info.gpus.filter((gpu) => !withInstances.has(gpu.index));
+  return h("section.gpu-cards", { "aria-label": "GPUs" }, shown.map(card));
 }

@@ -14,7 +14,7 @@ from gflow.backends.local.shepherd.memory_watch import MemoryWatch
 from gflow.machine import procfs
 from gflow.machine.isolation import cgroups
 from tests.support.lab import until
-from tests.support.nvml import Nvml
+from tests.support.nvml import GPU_IS_LOST, Nvml, uuid_of
 from tests.support.server import Server
 
 CORES = sorted(os.sched_getaffinity(0))
@@ -122,12 +122,12 @@ def test_more_cpus_than_exist_are_counted_and_not_pinned(lab):
     assert "only counted" in lab.get("/info")["enforcement"]["cpus"]["how"]
 
 
-def gpu_server(nodes, hidden_mounts):
+def gpu_server(nodes, hidden_mounts=(), more_steps=()):
     """Its /dev has stand-in nodes: GPUs 0, 1 and 2 are nvidia2, nvidia0 and nvidia1, and really zero, full, random."""
     steps = [("mount", "-t", "tmpfs", "-o", "mode=755", "none", "/dev"), ("mknod", "-m666", "/dev/null", "c", 1, 3)]
     steps += [("mknod", "-m666", "/dev/urandom", "c", 1, 9), *(("umount", path) for path in hidden_mounts)]
     steps += [("mknod", "-m666", f"/dev/nvidia{n}", "c", 1, minor) for n, minor in ((2, 5), (0, 7), (1, 8))[:nodes]]
-    server = Server(steps)
+    server = Server([*steps, *more_steps])
     nvml = Nvml(server.root / "nvml", gpus=3)
     for index, minor in enumerate((2, 0, 1)):
         nvml.gpu(index, minor=minor)
@@ -158,6 +158,42 @@ def test_job_can_open_only_its_own_gpus_which_are_then_renumbered(nodes, version
     else:
         assert seen == ["[1,2] [1,2] 0 2\n", "[] [] 0 2\n"]
         assert not means["in_force"]
+
+
+OPENED = "$(cd /dev; for node in nvidia? nvidia-caps/*; do (: <$node) && echo $node; done 2>/dev/null)"
+
+
+@needs("devices")
+def test_one_lost_card_leaves_the_others_isolated():
+    server, nvml = gpu_server(3)
+    nvml.gpu(0, handle=GPU_IS_LOST)
+    try:
+        server.start(gpus=None, env=nvml.env)
+        job = server.submit("--gpus", 1, f'echo "$CUDA_VISIBLE_DEVICES $APPTAINERENV_CUDA_VISIBLE_DEVICES" {OPENED}')
+        assert server.output(job) == "0 0 nvidia0\n"
+        assert server.get("/info")["enforcement"]["gpus"]["in_force"]
+    finally:
+        server.close()
+
+
+@needs("devices")
+def test_job_can_open_only_its_own_mig_instance():
+    minors = "gpu2/gi7/access 66 gpu2/gi7/ci0/access 67 gpu2/gi8/access 75 gpu2/gi8/ci0/access 76"
+    steps = [
+        ("mount", "-t", "tmpfs", "none", "/proc/driver"),
+        ("mkdir", "/proc/driver/nvidia-caps", "/dev/nvidia-caps"),
+    ]
+    steps += [("sh", "-c", f"echo {minors} > /proc/driver/nvidia-caps/mig-minors")]
+    nodes = {66: (1, 11), 67: (1, 11), 75: (1, 3), 76: (1, 9)}  # really kmsg, null and urandom
+    steps += [("mknod", "-m666", f"/dev/nvidia-caps/nvidia-cap{n}", "c", *device) for n, device in nodes.items()]
+    server, nvml = gpu_server(3, more_steps=steps)
+    nvml.split(0, {0: "3g.40gb", 1: "1g.10gb"})
+    try:
+        server.start(gpus=None, env=nvml.env)
+        seen = server.output(server.submit("--gpus", "1g.10gb:1", f'echo "$CUDA_VISIBLE_DEVICES" {OPENED}')).split()
+    finally:
+        server.close()
+    assert seen == [uuid_of("0.1.1g.10gb", "MIG"), "nvidia2", "nvidia-caps/nvidia-cap75", "nvidia-caps/nvidia-cap76"]
 
 
 SYSTEMD_RUN = """#!/bin/sh -e

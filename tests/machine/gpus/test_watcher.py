@@ -5,19 +5,19 @@ import pytest
 from gflow.machine import host
 from gflow.machine.gpus.reading import Reading
 from gflow.machine.gpus.sampler import Sampler
-from gflow.machine.gpus.watcher import Watcher
+from gflow.machine.gpus.watcher import Watcher, WatchSettings
 
 
 @pytest.fixture(autouse=True)
 def no_nvml(monkeypatch):
-    async def read(self, indices):
+    async def read(self, question):
         return Reading(absent=True)
 
     monkeypatch.setattr(Sampler, "read", read)
 
 
 def machine_on(monkeypatch, system, processor, declared_gpus=None):
-    watcher = Watcher(host.offered(None, None), declared_gpus, poll_secs=10, deadline_secs=5)
+    watcher = Watcher(host.offered(None, None), WatchSettings(declared_gpus, 10, 5))
     with monkeypatch.context() as patch, asyncio.Runner() as runner:
         patch.setattr(host.sys, "platform", system)
         patch.setattr(host.platform, "machine", lambda: processor)
@@ -48,8 +48,8 @@ def test_other_machines_without_nvml_have_no_gpu(monkeypatch, system, processor)
 
 def test_recheck_asked_for_before_nvml_is_ruled_out_leaves_declared_gpus_usable():
     async def scenario():
-        watcher = Watcher(host.offered(None, None), 2, poll_secs=10, deadline_secs=5)
-        recheck = asyncio.create_task(watcher.recheck([0]))
+        watcher = Watcher(host.offered(None, None), WatchSettings(2, 10, 5))
+        recheck = asyncio.create_task(watcher.recheck((0,)))
         await asyncio.sleep(0)
         await watcher.first_reading()
         await watcher.run()

@@ -4,7 +4,7 @@ import pytest
 
 from gflow.model.quotas import QuotaLimits, Quotas
 from gflow.model.rules import Policy
-from gflow.scheduler.events import Requeue
+from gflow.scheduler.events import Requeue, Update
 from gflow.simulation.replay import TraceJob, replay
 from tests.support.core import DAY, HOUR, Core
 
@@ -127,3 +127,32 @@ def test_a_projects_quota_still_holds():
     core = Core(gpus=4, quotas=Quotas(projects={"p": QuotaLimits(max_running_gpus=2)}))
     core.submit(4, gpus=1, resumable=True, project="p")
     assert len(core.running) == 2
+
+
+def test_its_gpus_are_kept_while_a_narrower_resumable_job_outlasts_its_first_turn():
+    core = Core(gpus=4)
+    wide = core.submit(gpus=4, resumable=True)
+    narrow = core.submit(gpus=2, resumable=True, user="c")
+    endless = core.submit(gpus=1, user="b")
+    core.advance(HOUR)
+    core.exit(wide, 143)
+    core.advance(2 * HOUR)
+    assert core.state(narrow, endless) == ["Running", "Queued"]
+    assert "Of that, it has run 1h." in core.why(wide)
+    core.exit(narrow)
+    assert core.state(wide, endless) == ["Running", "Queued"]
+
+
+def test_a_limit_that_its_earlier_runs_have_used_up_is_refused():
+    core = Core()
+    long = core.submit(gpus=1, resumable=True)
+    core.submit(gpus=1, user="other", time_limit=HOUR)
+    core.advance(HOUR)
+    core.exit(long, 143)
+    assert "has run 1h already" in str(core.do(Update([long], {"time_limit": 600})).refused[long])
+
+
+def test_why_says_that_it_runs_beyond_its_quota():
+    core = Core(gpus=4, quotas=QUOTA)
+    jobs = core.submit(3, gpus=1, resumable=True, user="a")
+    assert ["beyond its owner's quota" in core.why(job) for job in jobs] == [False, False, True]

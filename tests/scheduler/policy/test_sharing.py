@@ -180,11 +180,11 @@ def test_group_limit_pauses_at_zero_and_reaches_retries_and_redos():
 
 
 def test_shared_jobs_pack_by_declared_memory_and_never_meet_an_exclusive_one():
-    core = Core(gpus=2, queue="greedy")
+    core = Core(gpus=2, queue="greedy", shared_start_gap_secs=0)
     core.submit(3, gpus=1, shared=True, gpu_memory_mb=10_000)
     exclusive = core.submit(gpus=1)
-    assert core.running == {1: (0,), 2: (0,), 3: (1,)}
-    core.exit(3)
+    assert core.running == {1: (0,), 2: (1,), 3: (0,)}
+    core.exit(2)
     assert core.running[exclusive] == (1,)
     assert core.state(core.submit(gpus=1, shared=True, gpu_memory_mb=4001)) == "Queued"
     assert core.state(core.submit(gpus=1, shared=True, gpu_memory_mb=4000)) == "Running"
@@ -192,7 +192,7 @@ def test_shared_jobs_pack_by_declared_memory_and_never_meet_an_exclusive_one():
 
 @pytest.mark.parametrize("process", [ProcessOnGpu(9, 18_000, outside=True), ProcessOnGpu(9, 20_000)])
 def test_shared_gpu_counts_outsiders_and_what_cannot_be_attributed(process):
-    core = Core(gpus=1, queue="greedy")
+    core = Core(gpus=1, queue="greedy", shared_start_gap_secs=0)
     core.submit(gpus=1, shared=True, gpu_memory_mb=2000)
     core.see(0, process)
     too_large, small = (core.submit(gpus=1, shared=True, gpu_memory_mb=size) for size in (4001, 4000))
@@ -247,3 +247,20 @@ def test_a_flag_or_a_changed_setting_beats_the_saved_set_and_an_unchanged_one_do
     assert start_with((0, 1), ()) is None
     assert start_with((1, 9)) == (1,)
     assert start_with((9,)) is None
+
+
+def test_cpu_jobs_are_shared_fairly_beside_a_user_who_had_most_of_the_past_use():
+    core = Core(max_cpu_jobs=2)
+    core.run_for(20 * HOUR, user="heavy", command=b"etl")
+    sweep = core.submit(32, user="sweeper", command=b"task")
+    prepare = core.submit(user="trainer", command=b"prepare")
+    for done in sweep[:4]:
+        core.advance(300)
+        core.exit(done)
+    assert core.state(prepare) == "Running"
+
+
+def test_a_job_that_the_allowed_set_cannot_hold_is_told_so():
+    core = Core(gpus=4)
+    core.do(events.AllowGpus((0, 1)))
+    assert core.wait(core.submit(gpus=3)).cause.startswith("it cannot start while the allowed set has 2 GPUs for it")

@@ -15,7 +15,7 @@ import msgspec
 
 from gflow import sockets
 from gflow.backends.interface import Backend, OnEnding
-from gflow.backends.local import orphans, plans, ports
+from gflow.backends.local import gpu_access, orphans, plans, ports
 from gflow.backends.local.launcher_client import LauncherClient
 from gflow.backends.local.protocol import RUN_VARIABLE, Message, RunPlan, encode
 from gflow.backends.local.record import read_record
@@ -125,6 +125,10 @@ class LocalBackend(Backend):
         path = plans.log_path(job, self._state.logs)
         return None if path is None else to_bytes(path)
 
+    def error_log_path(self, job: Job) -> bytes | None:
+        path = plans.error_log_path(job)
+        return None if path is None else to_bytes(path)
+
     def prepare(self, job: Job) -> None:
         with suppress(OSError):  # the launch tries again, and says what is wrong
             self._mark_pending(self._new_run(job))
@@ -133,6 +137,7 @@ class LocalBackend(Backend):
         run = self._new_run(job)
         run.port = ports.free_port(job.id, {other.port for other in self._runs.values()})
         variables = plans.job_environment(job, plans.base_environment(job, environment), run.mark, run.port)
+        variables |= gpu_access.variables(job, self._machine())
         limits = plans.limits_for(job, self._machine(), run.mark, self._options)
         plan = plans.plan_for(job, variables, script_text, run.path, self._state.logs, limits, self._options)
         run.tmux_home = run.tmux_home and run.tmux_home._replace(directory=variables.get("TMUX_TMPDIR"))

@@ -4,6 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
+from gflow.backends.local import gpu_access
 from gflow.backends.local.protocol import RUN_VARIABLE, RunLimits, RunPlan, Script
 from gflow.machine import host
 from gflow.machine.isolation import oom
@@ -78,9 +79,6 @@ def job_environment(job: Job, base: dict[str, str], mark: str, port: int | None)
         **(_slurm_variables(job) if job.spec.slurm else {}),
         **({_OUR_PORT: chosen} if chosen and not own_port else {}),
         **{_PARAMETER_PREFIX + name.upper(): value for name, value in job.parameters.items()},
-        "CUDA_VISIBLE_DEVICES": ",".join(map(str, job.gpu_ids or ())),
-        "GFLOW_GPU_IDS": ",".join(map(str, job.gpu_ids or ())),
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GFLOW_JOB_ID": str(job.id),
         "GFLOW_JOB_NAME": job.name,
         "GFLOW_ATTEMPT": str(job.attempt),
@@ -98,6 +96,10 @@ def log_path(job: Job, logs: str) -> str | None:
     if spec.output is None:
         return os.path.join(logs, f"{job.id}.log")
     return _output_path(job, from_bytes(spec.output))
+
+
+def error_log_path(job: Job) -> str | None:
+    return None if job.spec.error_output is None else _output_path(job, from_bytes(job.spec.error_output))
 
 
 def _slurm_fields(job: Job) -> dict[str, int | str]:
@@ -148,9 +150,8 @@ def starts_its_log(job: Job) -> bool:
 
 
 def limits_for(job: Job, machine: Machine, mark: str, options: Options) -> RunLimits:
-    spec, own = job.spec, job.gpu_ids or ()
-    can_hide = options.isolate_gpus and all(gpu.minor is not None for gpu in machine.gpus)
-    nodes = {gpu.index: f"/dev/nvidia{gpu.minor}" for gpu in machine.gpus} if can_hide else {}
+    spec = job.spec
+    own_devices, hidden_devices = gpu_access.device_nodes(job, machine) if options.isolate_gpus else ([], [])
     memory_mb = spec.memory_mb if options.enforce_memory and not spec.imported else None
     return {
         "cgroup": f"gflow-{mark}",
@@ -158,8 +159,8 @@ def limits_for(job: Job, machine: Machine, mark: str, options: Options) -> RunLi
         "oom_adjustment": oom.adjustment_for(memory_mb, host.memory_mb()) if memory_mb else 0,
         "resource_limits": dict(spec.resource_limits),
         "cores": list(job.cpu_ids or ()),
-        "own_devices": [path for index, path in nodes.items() if index in own],
-        "hidden_devices": [path for index, path in nodes.items() if index not in own],
+        "own_devices": own_devices,
+        "hidden_devices": hidden_devices,
     }
 
 
@@ -202,7 +203,7 @@ def plan_for(
         "grace": job.spec.grace_or(options.grace_secs),
         "warning": None if warning is None else (warning.signal, warning.lead_secs, warning.main_only),
         "warns_tasks": spec.slurm is not None,
-        "error_log": None if spec.error_output is None else _output_path(job, from_bytes(spec.error_output)),
+        "error_log": error_log_path(job),
         "owner": owner,
         "login": needs_login(job),
         "limits": limits,

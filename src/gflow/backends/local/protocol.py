@@ -20,6 +20,10 @@ RUN_VARIABLE = "GFLOW_RUN"
 
 LOOK_ALIKES_VARIABLE = "GFLOW_SLURM_BIN"
 """A directory that goes before a login shell's PATH, so that a job from `sbatch --export=NONE` finds our srun."""
+VISIBLE_GPUS_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES", "APPTAINERENV_CUDA_VISIBLE_DEVICES", "SINGULARITYENV_CUDA_VISIBLE_DEVICES",
+)  # fmt: skip
+"""The others set the first inside a container, even one with a clean environment."""
 STEP_NAME = "gflow-srun"
 """The name of a process whose children are tasks."""
 

@@ -22,6 +22,21 @@ def _add_process(parser: Parser) -> None:
     parser.add_argument("--pid", type=integer(), required=True)
 
 
+def _add_gpus(parser: Parser) -> None:
+    parser.add_argument("gpus", metavar="GPUS", help="indices, such as 1 or 0-3; or a UUID")
+
+
+def _add_gpus_to_drain(parser: Parser) -> None:
+    _add_gpus(parser)
+    parser.add_argument("--reason", metavar="TEXT", help="why, for whoever finds it drained")
+
+
+def _add_gpus_to_forget(parser: Parser) -> None:
+    parser.add_argument(
+        "gpus", nargs="?", metavar="GPUS", help="a UUID, or the last index (default: all that are missing)"
+    )
+
+
 def _add_group_limit(parser: Parser) -> None:
     parser.add_argument("group", metavar="JOB", help="a job id, @, sweep:ID or the group's UUID")
     parser.add_argument("limit", type=integer(), metavar="N", help="jobs at once; 0 pauses the group")
@@ -103,6 +118,7 @@ def _add_new_token(parser: Parser) -> None:
 _FAMILIES = {
     "notify": "webhooks, mail and chat",
     "token": "call the daemon from another machine",
+    "gpu": "take GPUs out of service, and bring them back",
     "gpu-process": "let jobs use a GPU in spite of an outside process",
     "reserve": "set GPUs aside for a user",
     "quota": "limit what users and projects run and queue",
@@ -111,6 +127,9 @@ _FAMILIES = {
 _COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
     ("set-gpus", "gpus.allow", _add_gpu_set, "choose the GPUs that jobs may use"),
     ("show-gpus", "gpus.show", None, "print one line for each GPU"),
+    ("gpu drain", "gpus.drain", _add_gpus_to_drain, "start no more jobs on a GPU, and let go of it for a reset"),
+    ("gpu resume", "gpus.resume", _add_gpus, "use a drained or avoided GPU again"),
+    ("gpu forget", "gpus.forget", _add_gpus_to_forget, "accept that a missing card is gone"),
     ("gpu-process ignore", "gpus.ignore", _add_process, "treat a GPU as if this process were not on it"),
     ("gpu-process unignore", "gpus.unignore", _add_process, "count the process again"),
     ("gpu-process list", "gpus.list_ignored", None, "list the ignored processes"),

@@ -1,4 +1,4 @@
-"""gctl set-gpus, show-gpus and gpu-process."""
+"""gctl set-gpus, show-gpus, gpu and gpu-process."""
 
 from argparse import Namespace
 
@@ -41,6 +41,31 @@ def show(client: ApiClient, options: Namespace) -> None:
         print("\t".join(cells))
     if fault := info.get("gpu_fault"):
         program.warn([f"the GPUs cannot be read: {fault}"])
+
+
+def _change(client: ApiClient, verb: str, options: Namespace, done: str, **details: object) -> None:
+    text = (options.gpus or "").strip()
+    gpus: list[int] | list[str] = (
+        [] if options.gpus is None else text.split(",") if text[:1].isalpha() else parse_indices(text)
+    )
+    reply: wire.GpusChanged = client.call("POST", f"/gpus/{verb}", {"gpus": gpus, **details})
+    program.warn(reply["warnings"])
+    index_of = {gpu["uuid"]: gpu["index"] for gpu in client.info()["gpus"]}
+    for uuid in reply["uuids"]:
+        print(printable(f"GPU {index_of[uuid]} ({uuid}) {done}" if uuid in index_of else f"{uuid} {done}"))
+
+
+def drain(client: ApiClient, options: Namespace) -> None:
+    reason = {} if options.reason is None else {"reason": printable(options.reason)}
+    _change(client, "drain", options, "is drained", **reason)
+
+
+def resume(client: ApiClient, options: Namespace) -> None:
+    _change(client, "resume", options, "is in service", user=client.user)
+
+
+def forget(client: ApiClient, options: Namespace) -> None:
+    _change(client, "forget", options, "is forgotten")
 
 
 def ignore(client: ApiClient, options: Namespace) -> None:

@@ -27,7 +27,8 @@ _LAYOUT = {
     " RetriedFrom RedoneFrom ReplacedBy Sweep GroupID MaxConcurrent Script Arguments Command Command(template)"
     " Command(actual)",
     "Parameters": "",
-    "Resources": "GPUs GPUModel GPUSharing GPUMemoryLimit GPUIDs CPUs CPUIDs MemoryLimit CondaEnv Preemptible Resumable"
+    "Resources": "GPUs GPUModel GPUSharing GPUMemoryLimit GPUMemoryAuto PerGPU GPUIDs CPUs CPUIDs MemoryLimit"
+    " CondaEnv Preemptible Resumable"
     " Preemptions",
     "Execution": "WorkingDir TmuxSession Output Error Snapshot Commit NotifyEmail NotifyOn",
     "Cluster": "Cluster Nodes SlurmID SlurmReason",
@@ -112,8 +113,10 @@ def _times(job: wire.JobForm, now: float) -> dict[str, object]:
     times = job["estimated_start"], job["submitted_at"], job["started_at"], job["finished_at"]
     estimate, submitted, started, finished = (_shown(INSTANT, value) for value in times)
     if job["started_at"] is not None:
-        waited = format_duration(seconds_of(job["started_at"]) - seconds_of(job["submitted_at"]))
+        earlier_secs = job.get("earlier_runs_secs", 0)
+        waited = format_duration(seconds_of(job["started_at"]) - seconds_of(job["submitted_at"]) - earlier_secs)
         ran, submitted = format_duration(run_time(job, now) or 0), f"{submitted} (waited {waited})"
+        ran += f", and {format_duration(earlier_secs)} in earlier runs" if earlier_secs else ""
         if finished is None:
             started = f"{started} (running {ran} so far)"
         else:

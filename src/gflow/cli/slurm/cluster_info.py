@@ -33,4 +33,9 @@ def connect() -> ApiClient:
 
 
 def usable_gpus(info: wire.Info) -> list[wire.GpuForm]:
-    return [gpu for gpu in info["gpus"] if not gpu["restricted"] and not gpu["fault"]]
+    """Those that a plain request can get: no MIG instances, if there are whole cards."""
+    gpus = [gpu for gpu in info["gpus"] if not gpu.get("mig_mode")]
+    plain = [gpu for gpu in gpus if gpu.get("mig_instance_of") is None] or gpus
+    return [
+        gpu for gpu in plain if not (gpu["restricted"] or gpu["fault"] or gpu.get("drained") or gpu.get("not_ready"))
+    ]

@@ -20,6 +20,7 @@ from gflow.model.job import Job
 T = TypeVar("T")
 
 _CHUNK = 1 << 18
+_END_BYTES = 1 << 16
 _PATIENCE_SECS = 15
 _NO_ANSWER = "The log's file system does not answer"
 _threads_of: dict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(8))
@@ -86,6 +87,9 @@ class LogFile:
             return data[: len(data) - len(data.split(b"\n", max_lines)[-1])]
         return data
 
+    def end(self) -> bytes:
+        return self.read(max(0, self.size() - _END_BYTES))
+
     def start_of_last(self, lines: int) -> int:
         size = self.size()
         end = size - 1  # a final line end closes the last line and begins none
@@ -119,3 +123,8 @@ async def open_log(backend: Backend, logs_directory: str, job: Job) -> LogFile |
         return None
     is_ours = job.spec.output is None and os.path.dirname(path) == os.fsencode(logs_directory)
     return await _patiently(job.spec.uid, partial(LogFile.open, path, job.spec.uid, is_ours))
+
+
+async def open_error_log(backend: Backend, job: Job) -> LogFile | None:
+    path = backend.error_log_path(job)
+    return await _patiently(job.spec.uid, partial(LogFile.open, path, job.spec.uid)) if path else None

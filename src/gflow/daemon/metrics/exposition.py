@@ -34,7 +34,8 @@ def _counters(meters: Meters) -> Iterator[Metric]:
 
 def _gauges(engine: Engine) -> Iterator[Metric]:
     queue, held = engine.queue, statistics.held_count(engine.store)
-    gpus, memory, free = queue.machine.gpus, queue.machine.memory_mb, availability.free_memory_mb(queue, time.time())
+    gpus = [gpu for gpu in queue.machine.gpus if not gpu.is_split]
+    memory, free = queue.machine.memory_mb, availability.free_memory_mb(queue, time.time())
     given_out = {index for allocation in queue.allocations.values() for index in allocation.gpus}
     for name, meaning, value in (
         ("jobs_queued", "Queued jobs", len(queue.jobs) - len(queue.allocations) - held),
@@ -46,6 +47,8 @@ def _gauges(engine: Engine) -> Iterator[Metric]:
             sum(availability.availability(queue).values()),
         ),
         ("gpus_total", "GPUs", len(gpus)),
+        ("gpus_drained", "GPUs that are drained", sum(queue.devices.drain_of(gpu) is not None for gpu in gpus)),
+        ("gpus_missing", "Cards that are gone", sum(known.is_missing_card for known in queue.controls.gpus)),
         ("memory_available_mb", "Host memory that no running job has claimed, in MiB", free),
         ("memory_total_mb", "Host memory, in MiB", memory),
         ("gpu_utilization_ratio", "Share of the GPUs that have a job", len(given_out) / len(gpus) if gpus else 0),

@@ -51,7 +51,7 @@ def job_events(applied: Applied, position: int) -> Iterator[JobEvent]:
     moved: dict[tuple[State | None, State], list[Job]] = defaultdict(list)
     for job, alert in outcome.alerts:
         warning = WarningPart(kind=alert.kind, text=clipped(alert.text))
-        yield JobEvent("gpu_warning", State.RUNNING, [job], warning=warning)
+        yield JobEvent("gpu_warning", State.RUNNING if job.is_live else job.state, [job], warning=warning)
     for move in outcome.transitions:
         moved[move.before, move.after].append(move.job)
     for (before, after), jobs in moved.items():

@@ -19,7 +19,7 @@ from gflow.daemon.notifications import notices, wording
 from gflow.daemon.notifications.delivery_queue import DeliveryQueue
 from gflow.daemon.notifications.endpoint import Endpoint, Undelivered
 from gflow.daemon.notifications.job_events import job_events
-from gflow.daemon.notifications.notices import GpuPart, Origin, OutboxMessage
+from gflow.daemon.notifications.notices import GpuPart, Origin, OutboxMessage, WarningPart
 from gflow.daemon.notifications.routing import Addressed, Routing
 from gflow.daemon.notifications.settings import (
     AppriseSettings,
@@ -40,7 +40,7 @@ from gflow.store.database import digest_of
 
 log = logging.getLogger(__name__)
 
-_TAIL_LINES, _TAIL_BYTES, _TAIL_READ_BYTES, _TAIL_SECS = 40, 8000, 1 << 16, 5
+_TAIL_LINES, _TAIL_BYTES, _TAIL_SECS = 40, 8000, 5
 _LONGEST_TRIAL_SECS = 60  # the command gives up after two minutes
 
 
@@ -170,6 +170,10 @@ class Notifier:
                 name = "reservation_created" if reservation.cancelled_at is None else "reservation_cancelled"
                 part = notices.reservation_part(reservation, now)
                 yield from routing.of_queue(name, now, reservation.user, reservation=part)
+            for problem in outcome.gpu_problems:
+                gpu = None if problem.gpu is None else GpuPart(index=problem.gpu, available=False)
+                warning = WarningPart(kind=problem.kind, text=notices.clipped(problem.text))
+                yield from routing.of_queue("gpu_problem", now, gpu=gpu, warning=warning)
             for news in job_events(applied, position):
                 yield from routing.of_jobs(news, now, ended_sweeps)
         for sweep in sorted(ended_sweeps):
@@ -186,14 +190,11 @@ class Notifier:
         return f"{title}\nHost: {self._origin.host}\nVersion: {self._origin.version}\nTime: {format_utc(now)}"
 
     async def _log_tail(self, job_id: int) -> str | None:
-        def read(file: LogFile) -> bytes:
-            return file.read(max(0, file.size() - _TAIL_READ_BYTES))
-
         job = self._engine.job(job_id)
         with suppress(OSError, GflowError):  # the mail is worth more than its log, which may be on a dead server
             async with asyncio.timeout(_TAIL_SECS):
                 if file := job and await self._open_log(job):
                     with file:
-                        lines = plain_lines(await file.do(read, file))
+                        lines = plain_lines(await file.do(file.end))
                     return end_of("\n".join(lines[-_TAIL_LINES:]), _TAIL_BYTES)
         return None

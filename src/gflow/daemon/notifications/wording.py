@@ -11,6 +11,7 @@ _TITLES = {
     "job_timeout": "Job timed out",
     "gpu_warning": "GPU warning",
     "gpu_available": "GPU available",
+    "gpu_problem": "GPU problem",
     "test": "Test notification",
 }
 _NAME_CHARS = 80

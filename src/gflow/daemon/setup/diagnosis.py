@@ -123,8 +123,7 @@ def _check_is_public(config: Config) -> Iterator[Finding]:
 
 async def _read_gpus(chosen: settings.Settings) -> dict[str, object]:
     """In the form of the daemon's /info."""
-    daemon, bare = chosen.daemon, host.offered(None, None)
-    watcher = Watcher(bare, chosen.resources.gpus, daemon.gpu_poll_interval_secs, daemon.gpu_deadline_secs)
+    watcher = Watcher(host.offered(None, None), chosen.for_watcher)
     try:
         await watcher.first_reading()
     finally:

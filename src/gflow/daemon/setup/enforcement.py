@@ -47,10 +47,10 @@ def _cpus(machine: Machine, cgroups: Mapping[str, int]) -> Means:
 
 
 def _gpus(settings: Settings, machine: Machine, cgroups: Mapping[str, int]) -> Means:
-    has_nodes = all(gpu.minor is not None and Path(f"/dev/nvidia{gpu.minor}").is_char_device() for gpu in machine.gpus)
+    nodes = [Path(f"/dev/nvidia{gpu.minor}") for gpu in machine.gpus if gpu.minor is not None]
     if not settings.limits.isolate_gpus:
         cause = "limits.isolate_gpus is off"
-    elif not machine.gpus or not has_nodes:
+    elif not nodes or not all(node.is_char_device() for node in nodes):
         cause = "there are no /dev/nvidiaN nodes to hide"
     elif "devices" not in cgroups:
         cause = "the system allows no device filter" if serves_everyone() else "hiding devices takes root"

@@ -17,6 +17,7 @@ from gflow.daemon.notifications import settings as notification_settings
 from gflow.daemon.server.access import AccessRules
 from gflow.daemon.server.listeners import Endpoints
 from gflow.machine import host
+from gflow.machine.gpus.watcher import WatchSettings
 from gflow.model.errors import Invalid
 from gflow.model.gpus import Machine
 from gflow.model.job import ANYWHERE, LOCAL
@@ -70,6 +71,7 @@ class LimitSettings(Struct, frozen=True):
     kill_grace_secs: _Seconds = _DEFAULT.grace_secs
     max_grace_secs: _Seconds = _DEFAULT.max_grace_secs
     max_cpu_jobs: _Positive | None = None
+    max_jobs_per_gpu: _Positive = _DEFAULT.max_jobs_per_gpu
     default_time: str | int | None = None
     max_time: str | int | None = None
     default_memory: str | int | None = None
@@ -82,6 +84,7 @@ class GpuWatch(Struct, frozen=True):
     on_idle: _Response = "warn"
     on_wrong_gpu: _Response = "warn"
     on_over_memory: _Response = "warn"
+    require_process_list: bool = True
 
 
 class Access(Struct, frozen=True):
@@ -103,6 +106,7 @@ class SchedulerSettings(Struct, frozen=True):
     min_turn_secs: _Positive = _DEFAULT.min_turn_secs
     overdue_secs: _Seconds = _DEFAULT.overdue_secs
     reservation_lookahead_secs: _Seconds = _DEFAULT.reservation_lookahead_secs
+    shared_start_gap_secs: _Seconds = _DEFAULT.shared_start_gap_secs
 
 
 class Projects(Struct, frozen=True):
@@ -133,6 +137,11 @@ class Settings(Struct, frozen=True):
     tls: Tls = Tls()
     gpu_watch: GpuWatch = GpuWatch()
     clusters: dict[str, Cluster] = {}
+
+    @property
+    def for_watcher(self) -> WatchSettings:
+        poll_secs, deadline_secs = self.daemon.gpu_poll_interval_secs, self.daemon.gpu_deadline_secs
+        return WatchSettings(self.resources.gpus, poll_secs, deadline_secs, self.gpu_watch.require_process_list)
 
 
 class CheckedSettings(Struct, frozen=True):
@@ -179,6 +188,8 @@ def check(config: Config) -> CheckedSettings:
         strategy=daemon.gpu_allocation_strategy,
         gpu_order=read("daemon.gpu_order", _parse_order) or (),
         max_cpu_jobs=limits.max_cpu_jobs or max(_DEFAULT.max_cpu_jobs, host.core_count()),
+        max_jobs_per_gpu=limits.max_jobs_per_gpu,
+        shared_start_gap_secs=scheduler.shared_start_gap_secs,
         grace_secs=limits.kill_grace_secs,
         max_grace_secs=max(limits.max_grace_secs, limits.kill_grace_secs),
         default_time=read("limits.default_time", parse_duration),

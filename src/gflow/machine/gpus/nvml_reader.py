@@ -1,122 +1,129 @@
 """The child process that talks to NVML, so that a call which never returns costs only this process.
 
-It answers each line of input, a JSON list of GPU indices or null for all, with one JSON `Reading`.
+It answers each line of input, a JSON `Question`, with one JSON `Reading`.
 """
 
 import os
+import re
 import select
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeVar
+from contextlib import suppress
+from ctypes import c_void_p, cast
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import pynvml
 
-from gflow.machine.gpus.reading import Reading
-from gflow.model.gpus import Gpu, ProcessOnGpu
+from gflow.machine.gpus.nvml_queries import ERRORS, optional, read_card, unreadable
+from gflow.machine.gpus.reading import Card, Question, Reading
 
-_T = TypeVar("_T")
-_MIB = 1 << 20
-_PCIE_DISTANCE, _UNKNOWN_DISTANCE = 10, 100
-_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+_MOST_XIDS_AT_ONCE = 1000
+_MISMATCH = "the driver was upgraded but its old module is still loaded (NVML: version mismatch), which takes a reboot"
 
 
-def _optional(query: Callable[[], _T]) -> _T | None:
-    try:
-        return query()
-    except (*_ERRORS, UnicodeDecodeError):  # the binding decodes a name strictly
-        return None
+class _Session:
+    """NVML, from its start to its shutdown. It keeps open every card that it has read, and collects their Xids."""
 
+    def __init__(self) -> None:
+        pynvml.nvmlInit()
+        self._events = optional(pynvml.nvmlEventSetCreate)
+        self._driver_version = optional(pynvml.nvmlSystemGetDriverVersion)
+        self._opened: dict[int, int | None] = {}
+        """Each card's handle, as an address."""
 
-def _compute_processes(handle: Any) -> list[Any]:
-    for tries_left in (2, 1, 0):
-        try:
-            try:
-                return list(pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle))
-            except (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLLibraryMismatchError):
-                return list(pynvml.nvmlDeviceGetComputeRunningProcesses_v2(handle))
-        except pynvml.NVMLError_InsufficientSize:  # the list grew during the call
-            if not tries_left:
-                raise
-    raise AssertionError
+    def close(self) -> None:
+        if self._events is not None:
+            optional(pynvml.nvmlEventSetFree, self._events)
+        optional(pynvml.nvmlShutdown)
 
-
-def _distance(handle: Any, other_index: int) -> int:
-    other = pynvml.nvmlDeviceGetHandleByIndex(other_index)
-    # Asked of the pair, since the far end of a link may be a switch.
-    link = _optional(lambda: pynvml.nvmlDeviceGetP2PStatus(handle, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK))
-    if link == pynvml.NVML_P2P_STATUS_OK:
-        return 0
-    return _PCIE_DISTANCE + int(pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, other))
-
-
-def _near_cores(handle: Any) -> tuple[int, ...]:
-    masks = pynvml.nvmlDeviceGetCpuAffinity(handle, -(-(os.cpu_count() or 1) // 64))
-    return tuple(64 * word + bit for word, mask in enumerate(masks) for bit in range(64) if mask >> bit & 1)
-
-
-@cache
-def _place_of(index: int, uuid: str, count: int) -> tuple[int | None, tuple[int, ...], tuple[int, ...]]:
-    """Its device's number, its near cores and its distances, which last as long as the same cards are there."""
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-
-    def distance_to(other: int) -> int:
-        distance = 0 if other == index else _optional(lambda: _distance(handle, other))
-        return _UNKNOWN_DISTANCE if distance is None else distance
-
-    minor = _optional(lambda: int(pynvml.nvmlDeviceGetMinorNumber(handle)))
-    return minor, _optional(lambda: _near_cores(handle)) or (), tuple(map(distance_to, range(count)))
-
-
-def _read_gpu(index: int, count: int) -> tuple[Gpu, bool]:
-    """The GPU, and whether it says that it has no memory of its own."""
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    except _ERRORS as error:
-        return Gpu(index, f"unknown-gpu-{index}", fault=f"NVML: {error}"), False
-    memory, unified, fault = None, False, None
-    processes: tuple[ProcessOnGpu, ...] = ()
-    try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        unified = not memory.total
-    except _ERRORS as error:
-        unified = isinstance(error, pynvml.NVMLError_NotSupported)
-    try:
-        processes = tuple(
-            ProcessOnGpu(process.pid, None if process.usedGpuMemory is None else process.usedGpuMemory // _MIB)
-            for process in _compute_processes(handle)
-        )
-    except _ERRORS as error:
-        fault = f"NVML cannot list its processes: {error}"
-    has_memory = memory is not None and not unified
-    uuid = _optional(lambda: pynvml.nvmlDeviceGetUUID(handle)) or f"unknown-gpu-{index}"
-    minor, near_cores, distances = _optional(lambda: _place_of(index, uuid, count)) or (None, (), ())
-    gpu = Gpu(
-        index=index,
-        uuid=uuid,
-        minor=minor,
-        near_cores=near_cores,
-        distances=distances,
-        model=_optional(lambda: pynvml.nvmlDeviceGetName(handle)),
-        memory_mb=memory.total // _MIB if memory and has_memory else None,
-        used_mb=memory.used // _MIB if memory and has_memory else None,
-        load=_optional(lambda: int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)),
-        processes=processes,
-        fault=fault,
-    )
-    return gpu, unified
-
-
-def _read(indices: list[int] | None) -> Reading:
-    try:
+    def read(self, question: Question, earlier_xids: list[tuple[int, int]]) -> Reading:
         count = pynvml.nvmlDeviceGetCount()
-    except _ERRORS as error:
-        return Reading(fault=f"NVML: {error}")
-    found = [_read_gpu(index, count) for index in (range(count) if indices is None else indices)]
-    return Reading(tuple(gpu for gpu, _ in found), unified=bool(found) and all(unified for _, unified in found))
+        wanted = [index for index in range(count) if question.cards is None or index in question.cards]
+        found = [self._card(index, count, question) for index in wanted if index not in question.released]
+        return Reading(
+            cards=tuple(card for card, _ in found),
+            count=count,
+            xids=(*earlier_xids, *self.take_xids()),
+            driver_version=self._driver_version,
+            unified=bool(found) and all(unified for _, unified in found),
+        )
+
+    def take_xids(self) -> list[tuple[int, int]]:
+        xids, index_of = [], {address: index for index, address in self._opened.items()}
+        for _ in range(_MOST_XIDS_AT_ONCE if self._events is not None else 0):
+            if (event := optional(pynvml.nvmlEventSetWait_v2, self._events, 0)) is None:
+                break
+            if (index := index_of.get(_address(event.device))) is not None:
+                xids.append((index, int(event.eventData)))
+        return xids
+
+    def _card(self, index: int, count: int, question: Question) -> tuple[Card, bool]:
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        except ERRORS as error:
+            return unreadable(index, error), False
+        if index not in self._opened:
+            self._opened[index] = _address(handle)
+            kinds = (
+                optional(pynvml.nvmlDeviceGetSupportedEventTypes, handle) or 0
+            ) & pynvml.nvmlEventTypeXidCriticalError
+            if kinds and self._events is not None:
+                optional(pynvml.nvmlDeviceRegisterEvents, handle, kinds, self._events)
+        return read_card(index, handle, count, question)
+
+
+def _address(handle: Any) -> int | None:
+    return cast(handle, c_void_p).value
+
+
+def _open_card_nodes() -> set[int]:
+    """The N of each /dev/nvidiaN that this process has open."""
+    minors = set()
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if match := re.fullmatch(r"nvidia(\d+)", descriptor.readlink().name):
+                minors.add(int(match[1]))
+    return minors
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._session: _Session | None = None
+        self._released: frozenset[int] = frozenset()
+        self._minors: dict[int, int | None] = {}
+
+    def answer(self, question: Question) -> Reading:
+        try:
+            return self._read(question)
+        except pynvml.NVMLError_LibraryNotFound:
+            return Reading(absent=True)
+        except pynvml.NVMLError_LibRmVersionMismatch:
+            return Reading(fault=_MISMATCH, driver_mismatch=True)
+        except ERRORS as error:
+            return Reading(fault=f"NVML: {error}", no_driver=isinstance(error, pynvml.NVMLError_DriverNotLoaded))
+
+    def _read(self, question: Question) -> Reading:
+        xids = []
+        if self._session is not None and question.released - self._released:  # NVML cannot close one card alone
+            xids = self._session.take_xids()
+            self._close()
+        self._session, self._released = self._session or _Session(), question.released
+        reading = self._session.read(question, xids)
+        self._minors |= {card.gpu.index: card.gpu.minor for card in reading.cards}
+        # A driver may open every card as NVML starts. Then only staying shut between readings lets go of one.
+        if question.released and _open_card_nodes() - {
+            n for i, n in self._minors.items() if i not in question.released
+        }:
+            self._close()
+        return reading
+
+    def _close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+        self._session = None
 
 
 def _die_with_parent() -> None:
@@ -133,15 +140,9 @@ def main() -> None:
     # A driver's library may print, so the answers go where it cannot.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    failure = None
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError_LibraryNotFound:
-        failure = Reading(absent=True)
-    except _ERRORS as error:
-        failure = Reading(fault=f"NVML: {error}", no_driver=isinstance(error, pynvml.NVMLError_DriverNotLoaded))
+    reader = _Reader()
     for line in sys.stdin.buffer:
-        answers.write(msgspec.json.encode(failure or _read(msgspec.json.decode(line))) + b"\n")
+        answers.write(msgspec.json.encode(reader.answer(msgspec.json.decode(line, type=Question))) + b"\n")
         answers.flush()
 
 

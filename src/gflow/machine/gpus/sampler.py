@@ -1,13 +1,12 @@
 """Asks the NVML reader, with a deadline, and replaces it when it hangs or fails."""
 
 import asyncio
-from collections.abc import Collection
 from contextlib import suppress
 
 import msgspec
 
 from gflow.interpreter import module_command
-from gflow.machine.gpus.reading import Reading
+from gflow.machine.gpus.reading import Question, Reading
 
 _MAX_PATIENCE_SECS = 120
 
@@ -18,11 +17,11 @@ class Sampler:
         self._reader: asyncio.subprocess.Process | None = None
         self._is_spent = False
 
-    async def read(self, indices: Collection[int] | None) -> Reading:
+    async def read(self, question: Question) -> Reading:
         """One call at a time. A failure is a reading with a fault."""
         try:
             async with asyncio.timeout(self._patience):
-                reading = await self._ask(indices)
+                reading = await self._ask(question)
         except TimeoutError:
             reading = Reading(fault=f"NVML did not answer within {self._patience:g} s", unanswered=True)
             # A driver that is only slow to start must get through in the end.
@@ -41,7 +40,7 @@ class Sampler:
             with suppress(ProcessLookupError):
                 self._reader.kill()
 
-    async def _ask(self, indices: Collection[int] | None) -> Reading:
+    async def _ask(self, question: Question) -> Reading:
         if self._reader is not None and (self._is_spent or self._reader.returncode is not None):
             await self._reader.wait()  # one that is stuck in the kernel is not joined by another
             self._reader = None
@@ -56,7 +55,7 @@ class Sampler:
         assert self._reader.stdout is not None
         if self._reader.stdin.is_closing():  # uvloop would raise a RuntimeError
             raise OSError("it exited")
-        self._reader.stdin.write(msgspec.json.encode(None if indices is None else sorted(indices)) + b"\n")
+        self._reader.stdin.write(msgspec.json.encode(question) + b"\n")
         line = await self._reader.stdout.readline()
         if not line:
             raise OSError("it exited")

@@ -5,13 +5,16 @@ import logging
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec import structs
 
 from gflow.machine import host
-from gflow.machine.gpus.reading import Reading
+from gflow.machine.gpus import driver_check
+from gflow.machine.gpus.attribution import attributed
+from gflow.machine.gpus.reading import Card, Question, Reading
 from gflow.machine.gpus.sampler import Sampler
-from gflow.model.gpus import Gpu, Machine, ProcessOnGpu
+from gflow.model.gpus import Gpu, Machine, is_drivers_uuid
 
 log = logging.getLogger(__name__)
 
@@ -19,28 +22,45 @@ _WAIT_SECS = 1.0
 _FRESH_SECS = 1.0
 _FIRST_RETRY_SECS = 0.5
 _FIRST_RECHECK_SECS = 0.05
-# These draw a desktop, and some open a compute context for it.
-_DESKTOP = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote-de", "gnome-control-c", "kwin_", "plasmashell", "nautilus")
+_RELEASED = "it was not read while it was drained"
+
+
+class WatchSettings(NamedTuple):
+    declared_gpus: int | None
+    poll_secs: float
+    deadline_secs: float
+    needs_process_list: bool = True
+
+
+class _Request(NamedTuple):
+    cards: frozenset[int] | None
+    with_released: bool
+    done: asyncio.Future[None]
 
 
 class Watcher:
-    def __init__(self, bare: Machine, declared_gpus: int | None, poll_secs: float, deadline_secs: float) -> None:
+    def __init__(self, bare: Machine, settings: WatchSettings) -> None:
         self.machine = self._bare = bare
         self.on_change: Callable[[Machine], None] = lambda machine: None
+        self.on_xid: Callable[[int, int], None] = lambda card, xid: None
         self.supervisors: Callable[[], Mapping[int, int]] = dict
         """Job ids, by the pids whose descendants they are."""
-        self._declared, self._poll_secs, self._deadline_secs = declared_gpus, poll_secs, deadline_secs
-        self._sampler = Sampler(deadline_secs)
+        self._settings, self._sampler = settings, Sampler(settings.deadline_secs)
         self.has_nvml = True
         self._has_answered = False
         self._answering = True
+        self._cards: list[Card] = []
+        self._released: frozenset[int] = frozenset()
         self._read_at = 0.0
-        self._next_poll_secs = poll_secs
+        self._next_poll_secs = settings.poll_secs
         self._wake = asyncio.Event()
-        self._requests: list[tuple[Collection[int] | None, asyncio.Future[None]]] = []
+        self._requests: list[_Request] = []
+        self._checking_driver = asyncio.Lock()
+        self._driver_checked_at = 0.0
+        self._needs_new_reader = False
 
     async def first_reading(self) -> None:
-        await self._read(None)
+        await self._read(None, frozenset())
 
     async def run(self) -> None:
         try:
@@ -50,29 +70,59 @@ class Watcher:
                         await self._wake.wait()
                 self._wake.clear()
                 requests, self._requests = self._requests, []
-                wanted = {index for indices, _ in requests for index in indices or ()}
+                wanted = frozenset(card for request in requests for card in request.cards or ())
                 due = time.monotonic() >= self._read_at + self._next_poll_secs
+                reads_all = due or not requests or not all(request.cards for request in requests)
+                released = frozenset() if any(request.with_released for request in requests) else self._released
                 try:
-                    await self._read(None if due or not requests or not all(i for i, _ in requests) else wanted)
+                    await self._read(None if reads_all else wanted, released)
                 except Exception as error:  # a watcher that ended in silence would leave the GPUs unread for good
                     log.exception("Reading the GPUs failed")
                     self._read_at = time.monotonic()
-                    self._take(Reading(fault=f"reading the GPUs failed ({error!r})"), None)
-                for _, done in requests:
-                    done.set_result(None)
-            for _, done in self._requests:  # made while it was still open whether there is NVML
-                done.set_result(None)
+                    self._take(Reading(fault=f"reading the GPUs failed ({error!r})"))
+                for request in requests:
+                    request.done.set_result(None)
+            for request in self._requests:  # made while it was still open whether there is NVML
+                request.done.set_result(None)
         finally:
             self.close()
+
+    async def watch_driver(self) -> None:
+        while self.has_nvml:
+            await asyncio.sleep(self._settings.poll_secs)
+            await self.check_driver()
 
     def close(self) -> None:
         self._sampler.close()
 
-    async def recheck(self, indices: Collection[int]) -> None:
+    async def check_driver(self) -> None:
+        """If a new process cannot use the driver, the next reading is a new reader's, which finds the cause."""
+        asked_at = time.monotonic()
+        async with self._checking_driver:
+            if self.has_nvml and self._answering and self._driver_checked_at < asked_at:
+                self._driver_checked_at = time.monotonic()
+                if await driver_check.fails_in_a_new_process(self._settings.deadline_secs):
+                    self._needs_new_reader = True
+                    await self.read_all()
+
+    def release(self, cards: frozenset[int]) -> None:
+        """From now on these cards, and no others, are neither read nor kept open."""
+        if cards != self._released:
+            self._released = cards
+            self._wake.set()
+
+    def read_in(self, seconds: float) -> None:
+        asyncio.get_running_loop().call_later(seconds, self._wake.set)
+
+    async def read_all(self, with_released: bool = False) -> None:
+        await self._request(None, with_released, self._settings.deadline_secs)
+
+    async def recheck(self, indices: tuple[int, ...]) -> None:
         """Reads GPUs that a job has just left, and unless that was done lately, those the next job may add to them."""
-        if not await self._request(indices if self._is_fresh() else None):
+        cards = frozenset(gpu.card for gpu in self.machine.among(indices))
+        if not await self._request(cards if self._is_fresh() else None):
             self._mark_unknown(indices)
-        elif self._answering and any(gpu.processes or gpu.fault for gpu in self.machine.gpus if gpu.index in indices):
+        elif self._answering and any(gpu.processes or gpu.fault for gpu in self.machine.among(indices)):
             # The driver may list a process for a moment after its end, so the next polls come early.
             self._next_poll_secs = _FIRST_RECHECK_SECS
             self._wake.set()
@@ -85,33 +135,51 @@ class Watcher:
     def _is_fresh(self) -> bool:
         return time.monotonic() <= self._read_at + _FRESH_SECS
 
-    async def _request(self, indices: Collection[int] | None) -> bool:
+    async def _request(
+        self, cards: frozenset[int] | None, with_released: bool = False, wait_secs: float = _WAIT_SECS
+    ) -> bool:
         """False if the reading is still to come."""
         if not self.has_nvml or not self._answering:
             return True
         done = asyncio.get_running_loop().create_future()
-        self._requests.append((indices, done))
+        self._requests.append(_Request(cards, with_released, done))
         self._wake.set()
-        await asyncio.wait([done], timeout=_WAIT_SECS)
+        await asyncio.wait([done], timeout=wait_secs)
         return done.done() or not self.has_nvml
 
-    async def _read(self, indices: Collection[int] | None) -> None:
-        late = Reading(fault=f"NVML did not answer within {self._deadline_secs:g} s", unanswered=True)
-        overdue = asyncio.get_running_loop().call_later(self._deadline_secs, self._take, late, None)
+    async def _read(self, cards: frozenset[int] | None, released: frozenset[int]) -> None:
+        if self._needs_new_reader:
+            self._needs_new_reader = False
+            self._sampler.close()
+        reading = await self._ask(cards, released)
+        if not (reading.fault or reading.absent) and len(reading.cards) < reading.count and self._has_moved(reading):
+            xids, cards = reading.xids, None  # what was left out may be other cards than we think
+            reading = await self._ask(None, frozenset())
+            reading = structs.replace(reading, xids=xids + reading.xids)
+        if cards is None or reading.fault or reading.absent:
+            self._read_at = time.monotonic()
+            self._next_poll_secs = min(2 * self._next_poll_secs, self._settings.poll_secs)
+        self._take(reading, released)
+        for card, xid in reading.xids:
+            self.on_xid(card, xid)
+
+    async def _ask(self, cards: frozenset[int] | None, released: frozenset[int]) -> Reading:
+        deadline_secs = self._settings.deadline_secs
+        late = Reading(fault=f"NVML did not answer within {deadline_secs:g} s", unanswered=True)
+        overdue = asyncio.get_running_loop().call_later(deadline_secs, self._take, late)
         try:
-            reading = await self._sampler.read(indices)
+            return await self._sampler.read(Question(cards, released, self._settings.needs_process_list))
         finally:
             overdue.cancel()
-        if indices is None or reading.fault or reading.absent:
-            self._read_at = time.monotonic()
-            self._next_poll_secs = min(2 * self._next_poll_secs, self._poll_secs)
-        self._take(reading, indices)
 
-    def _take(self, reading: Reading, indices: Collection[int] | None) -> None:
-        known = self.machine.gpus
-        nothing_there = reading.no_driver or not (reading.gpus or reading.fault)
+    def _has_moved(self, reading: Reading) -> bool:
+        gpus = (card.gpu for card in reading.cards if is_drivers_uuid(card.gpu.uuid))
+        return reading.count != len(self._cards) or any(gpu.uuid != self._cards[gpu.index].gpu.uuid for gpu in gpus)
+
+    def _take(self, reading: Reading, released: frozenset[int] = frozenset()) -> None:
+        nothing_there = reading.no_driver or not (reading.count or reading.fault)
         # Only the first answer can rule NVML out: later, a library or driver that is gone is being replaced.
-        if not self._has_answered and (reading.absent or (self._declared is not None and nothing_there)):
+        if not self._has_answered and (reading.absent or (self._settings.declared_gpus is not None and nothing_there)):
             self.has_nvml = False
             self._publish(self._without_nvml())
             return
@@ -124,40 +192,49 @@ class Watcher:
             log.warning("NVML answers again")
         self._answering = not fault
         if fault:
-            unknown = tuple(structs.replace(gpu, fault=fault, load=None) for gpu in known)
-            self._publish(structs.replace(self.machine, gpus=unknown, fault=None if known else fault))
-        elif indices is None:
-            gpus = tuple(map(self._attributed, reading.gpus))
-            self._publish(structs.replace(self._bare, gpus=gpus, unified_memory=reading.unified))
-        else:
-            fresh = {gpu.index: self._attributed(gpu) for gpu in reading.gpus}
-            self._publish(structs.replace(self.machine, gpus=tuple(fresh.get(gpu.index, gpu) for gpu in known)))
+            self._cards = [_unknown(card, fault) for card in self._cards]
+            self._publish_cards(fault=None if self._cards else fault, driver_mismatch=reading.driver_mismatch)
+            return
+        old = {
+            index: _unknown(card, _RELEASED) if index in released else card for index, card in enumerate(self._cards)
+        }
+        cards = old | {card.gpu.index: self._attributed(card) for card in reading.cards}
+        self._cards = [cards[index] for index in range(reading.count)]
+        unified = reading.unified if len(reading.cards) == reading.count else self.machine.unified_memory
+        self._publish_cards(
+            fault=None, driver_mismatch=False, unified_memory=unified, driver_version=reading.driver_version
+        )
 
     def _without_nvml(self) -> Machine:
-        if self._declared is None and host.is_apple_silicon():
+        declared = self._settings.declared_gpus
+        if declared is None and host.is_apple_silicon():
             return structs.replace(self._bare, gpus=(Gpu(0, "apple-gpu-0", "Apple silicon"),), unified_memory=True)
-        gpus = (Gpu(index, f"declared-gpu-{index}", "declared") for index in range(self._declared or 0))
+        gpus = (Gpu(index, f"declared-gpu-{index}", "declared") for index in range(declared or 0))
         return structs.replace(self._bare, gpus=tuple(gpus))
 
-    def _attributed(self, gpu: Gpu) -> Gpu:
-        if not gpu.processes:
-            return gpu
-        processes: list[ProcessOnGpu] = []
-        supervisors = self.supervisors()
-        for process in gpu.processes:
-            name, ancestors = host.lineage(process.pid) or ("", None)
-            if not name.startswith(_DESKTOP):
-                job = next((supervisors[pid] for pid in ancestors or () if pid in supervisors), None)
-                processes.append(structs.replace(process, outside=ancestors is not None and job is None, job=job))
-        return structs.replace(gpu, processes=tuple(processes))
+    def _attributed(self, card: Card) -> Card:
+        return _with_each(card, lambda gpu: attributed(gpu, self.supervisors()) if gpu.processes else gpu)
 
     def _mark_unknown(self, indices: Collection[int]) -> None:
         """Until the reading that was asked for comes."""
-        fault = "NVML is slow to answer"
-        gpus = (structs.replace(gpu, fault=fault) if gpu.index in indices else gpu for gpu in self.machine.gpus)
-        self._publish(structs.replace(self.machine, gpus=tuple(gpus)))
+        slow = {gpu.card for gpu in self.machine.gpus if gpu.index in indices}
+        self._cards = [_unknown(c, "NVML is slow to answer") if c.gpu.index in slow else c for c in self._cards]
+        self._publish_cards()
+
+    def _publish_cards(self, **changes: object) -> None:
+        instances = enumerate((gpu for card in self._cards for gpu in card.instances), len(self._cards))
+        gpus = (*(card.gpu for card in self._cards), *(structs.replace(gpu, index=index) for index, gpu in instances))
+        self._publish(structs.replace(self.machine, gpus=gpus, **changes))
 
     def _publish(self, machine: Machine) -> None:
         if machine != self.machine:
             self.machine = machine
             self.on_change(machine)
+
+
+def _with_each(card: Card, change: Callable[[Gpu], Gpu]) -> Card:
+    return Card(change(card.gpu), tuple(map(change, card.instances)))
+
+
+def _unknown(card: Card, fault: str) -> Card:
+    return _with_each(card, lambda gpu: structs.replace(gpu, fault=fault, load=None))

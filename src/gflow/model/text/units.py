@@ -96,7 +96,7 @@ def parse_gpus(text: str) -> tuple[int, str | None]:
 
 
 def _is_model_name(model: str) -> bool:
-    return not model or bool(re.fullmatch(r"[a-z0-9][a-z0-9 _.-]{0,63}", model))
+    return not model or bool(re.fullmatch(r"[a-z0-9][a-z0-9 _.+-]{0,63}", model))
 
 
 def format_memory(megabytes: int) -> str:

@@ -15,7 +15,8 @@ def availability(queue: QueueState) -> dict[int, bool]:
             if allocations
             else not inventory.outside_processes(queue, gpu, False)
         )
-        available[gpu.index] = is_open and not gpu.fault and not (gpu.processes and inventory.stray_jobs(queue, gpu))
+        has_strays = bool(gpu.processes and inventory.stray_jobs(queue, gpu))
+        available[gpu.index] = is_open and gpu.index not in queue.devices.outages and not has_strays
     return available
 
 

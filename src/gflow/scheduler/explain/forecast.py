@@ -83,6 +83,8 @@ def _runs_ahead(real: QueueState, saved: SavedState, now: float) -> Iterator[Exp
 
 
 def _next_turn(queue: QueueState, now: float) -> float | None:
-    """Of all the reasons to look again, only this is worth a step."""
-    turns = (turn_ends_at(each, queue.policy) for each in queue.allocations.values() if each.shape.resumable)
+    """Of all the reasons to look again, only these are worth a step: the end of a turn, and of a gap between starts."""
+    running, gap_secs = queue.allocations.values(), queue.policy.shared_start_gap_secs
+    turns = [turn_ends_at(each, queue.policy) for each in running if each.shape.resumable]
+    turns += (each.start + gap_secs for each in running if each.shape.shared)
     return min((time for time in turns if time > now), default=None)

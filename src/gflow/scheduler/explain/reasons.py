@@ -11,6 +11,7 @@ from gflow.model.states import State
 from gflow.model.text.references import format_ids
 from gflow.model.text.units import format_memory, format_span, plural
 from gflow.scheduler.dependencies import DependencyStatus, WaitGroup
+from gflow.scheduler.explain import gpu_reasons
 from gflow.scheduler.explain.forecast import Forecast
 from gflow.scheduler.policy import inventory
 from gflow.scheduler.policy.capacity import PendingReason
@@ -66,6 +67,9 @@ class Explainer:
     def estimate(self, job: Job) -> Estimate:
         return self._queue.run_times.estimate(job)
 
+    def is_beyond_quota(self, job: Job) -> bool:
+        return job.spec.resumable and job.id in self.plan.preemptible.beyond_quota
+
     def wait(self, job: Job) -> WaitExplanation:
         """For a job that is Queued or held."""
         if job.state is State.HOLD:
@@ -93,6 +97,10 @@ class Explainer:
             fits = reason is PendingReason.DRAIN or could_fit(job.spec, self._queue.machine)
             self._known[demand] = self._for_reason(reason, shape, size, priority) if fits else self._for_too_large(job)
         wait = self._known[demand]
+        if job.spec.gpu_memory_auto and job.spec.gpu_memory_mb is None and wait.rule == "gpus":
+            wait = wait._replace(
+                cause=f"{wait.cause}; it shares one as soon as a like job's peak of memory has settled"
+            )
         if plan.reserved is not None and plan.reserved.job is job:
             if wait.rule in ("hold", "starting"):
                 wait = self._for_gpus(shape, size)
@@ -115,6 +123,8 @@ class Explainer:
             kind = " of its model and size" if spec.gpus <= len(machine.gpus) else ""
             what, has, flag = plural(spec.gpus, "GPU") + kind, str(len(suitable_gpus(spec, machine))), "--gpus"
         cause = f"it can no longer run on this machine: it needs {what}, and the machine now has {has}"
+        if flag == "--gpus" and any(each.is_missing_card for each in self._queue.controls.gpus):
+            cause += ", since a card is missing"
         return WaitExplanation("too_large", cause, f"ask for less with gjob update {flag}, or cancel it")
 
     def _for_cluster(self, job: Job) -> WaitExplanation:
@@ -214,6 +224,9 @@ class Explainer:
                 owed = _jobs(job.id for job in self.plan.owed_by(shape, priority))
                 cause = f"the free GPUs are kept for {owed}, which gave way"
                 return WaitExplanation("owed", cause, f"a --time of at most {format_span(BRIEF_SECS)}, or --resumable")
+            case PendingReason.START_GAP:
+                cause = "shared jobs start a moment apart, so that what the last one really uses is seen"
+                return WaitExplanation("start_gap", cause)
             case None:
                 return WaitExplanation("starting", "it is about to start")
 
@@ -251,32 +264,21 @@ class Explainer:
         causes: dict[str, list[int]] = {}
         remedy = None
         for gpu in queue.machine.gpus:
-            if gpu.index in free:
-                continue
-            if gpu.index in idle:
+            if gpu.index in idle and gpu.index not in free:
                 users = {r.user for r in capacity.reservations_ahead(shape, size)} - {shape.user}
-                cause = f"reserved for {' and '.join(sorted(users))}"
-            elif gpu.fault:
-                cause = f"unreadable ({gpu.fault})"
-            elif gpu.index not in capacity.inventory.order:
-                cause, remedy = "not in the allowed set", "gctl set-gpus allows more GPUs"
-            elif not capacity.inventory.is_model(gpu.index, shape.gpu_model):
-                cause = f"not of model {shape.gpu_model}"
-            elif strays := inventory.stray_jobs(queue, gpu):
-                cause, remedy = f"used without leave by {_jobs(strays)}", "cancel that job"
-            elif gpu.index in on_gpu:
-                cause = ""
-            elif pids := [str(process.pid) for process in inventory.outside_processes(queue, gpu, False)]:
-                cause = f"used by an outside process (pid {', '.join(pids)})"
-                remedy = "end the outside process, or exempt it with gctl gpu-process ignore"
-            else:
-                cause = "short of memory for it" if gpu.index in capacity.open else "promised to another job"
-            causes.setdefault(cause, []).append(gpu.index)
-        if busy := causes.pop("", None):
+                causes.setdefault(f"reserved for {' and '.join(sorted(users))}", []).append(gpu.index)
+            elif gpu.index not in free:
+                cause, help_for_it = gpu_reasons.why_not_free(queue, capacity, gpu, shape, gpu.index in on_gpu)
+                causes.setdefault(cause, []).append(gpu.index)
+                remedy = help_for_it or remedy
+        if busy := causes.pop(gpu_reasons.IN_USE, None):
             causes = {f"used by {_jobs(t.job.id for index in busy for t in on_gpu[index])}": busy, **causes}
         memory = f" with {format_memory(size.gpu_memory_mb)} to spare" if size.gpu_memory_mb else ""
         have = f"{len(free) or 'none'} {'are' if len(free) > 1 else 'is'} free"
         need = f"it needs {plural(shape.gpus, 'GPU')}{memory} and {have}"
+        allowed = sum(map(queue.devices.is_allowed, queue.devices.matching(shape.gpu_model, shape.gpus)))
+        if allowed < shape.gpus:
+            need = f"it cannot start while the allowed set has {plural(allowed, 'GPU')} for it; {need}"
         return WaitExplanation(
             "gpus",
             f"{need}: " + ", ".join(f"{_gpus_are(on)} {cause}" for cause, on in causes.items()),

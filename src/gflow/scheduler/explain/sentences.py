@@ -35,16 +35,29 @@ def ending(job: Job) -> str:
         return "it was cancelled by request"
     if (job.exit_code == 0) != (job.state is State.FINISHED):
         return f"it was marked as {job.state.lower()}"
-    return _exit(job) or "its result is unknown"
+    suspects = [each.text for each in job.measured.alerts if each.kind == "suspect_gpu"] if job.measured else []
+    return "; ".join([_exit(job) or "its result is unknown", *suspects])
 
 
 def stopping(job: Job) -> str | None:
     return job.stop and f"{job.error or _STOPS[job.stop]}; it keeps its resources until its processes are gone"
 
 
-def warnings(job: Job) -> list[str]:
+def alerts(job: Job) -> list[str]:
     """Sentences. An ended job keeps those that stood at its end."""
     return [f"{alert.text[0].upper()}{alert.text[1:]}." for alert in job.measured.alerts] if job.measured else []
+
+
+def warnings(job: Job) -> list[str]:
+    return [*_failed_runs(job), *alerts(job)] if job.preempted_runs else alerts(job)
+
+
+def _failed_runs(job: Job) -> list[str]:
+    return [
+        f"It was queued again{', to run alone,' * run.lacked_gpu_memory} because {run.cause}."
+        for run in job.preempted_runs
+        if run.cause
+    ]
 
 
 def why(job: Job, explainer: Explainer, waiting: int) -> str:
@@ -52,18 +65,19 @@ def why(job: Job, explainer: Explainer, waiting: int) -> str:
         return _running(job, explainer)
     if not job.is_live:
         verb = {State.FINISHED: "finished", State.FAILED: "failed"}.get(job.state, "ended")
-        after = "" if job.started_at is None else f" after {format_span((job.finished_at or 0) - job.started_at)}"
+        ran_secs = job.earlier_secs + (job.finished_at or 0) - (job.started_at or 0)
+        after = "" if job.started_at is None else f" after {format_span(ran_secs)}{' in all' * bool(job.earlier_secs)}"
         successor = f" Job {job.replaced_by} took its place." if job.replaced_by else ""
-        return f"Job {job.id} {verb}{after}: {ending(job)}.{successor}"
+        return " ".join([f"Job {job.id} {verb}{after}: {ending(job)}.{successor}", *_failed_runs(job)])
     wait = explainer.wait(job)
     position, start = explainer.position(job), explainer.estimated_start(job)
     again = f" again, having given way {plural(job.preemptions, 'time')}," if job.preemptions else ""
-    text = f"Job {job.id} waits{again} because {wait.cause}."
+    text = " ".join([f"Job {job.id} waits{again} because {wait.cause}.", *_failed_runs(job)])
     prospects = [] if position is None else [f"is number {position:,} of {waiting:,} in the queue"]
     if start is not None:
         prospects.append(
             f"should start in about {format_span(start - explainer.now)}"
-            if start > explainer.now
+            if start >= explainer.now + 1
             else "should start now"
         )
     elif position is not None:
@@ -71,6 +85,7 @@ def why(job: Job, explainer: Explainer, waiting: int) -> str:
     if prospects:
         text += f" It {' and '.join(prospects)}."
     text += f" It is expected to run for {_expectation(explainer.estimate(job))}."
+    text += f" Of that, it has run {format_span(job.earlier_secs)}." if job.earlier_secs else ""
     return text + (f" What would help: {wait.remedy}." if wait.remedy else "")
 
 
@@ -104,5 +119,7 @@ def _running(job: Job, explainer: Explainer) -> str:
     if estimate.basis in LIKE_JOBS:
         verb = "is" if job.earlier_secs + elapsed < estimate.secs else "was"
         left += f" It {verb} expected to run for {_expectation(estimate)}."
+    if explainer.is_beyond_quota(job):
+        left += " It runs beyond its owner's quota, so it gives way as soon as somebody else wants its GPUs."
     warned = "".join(f" Warning: {warning}" for warning in warnings(job))
     return f"Job {job.id} has been running{where} for {format_span(elapsed)}. {left}{warned}"

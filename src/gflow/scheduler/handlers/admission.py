@@ -1,25 +1,30 @@
 """What may enter the queue. Nothing here changes the queue state, so a refusal leaves them as they were."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from msgspec import structs
 
 from gflow.model.errors import Invalid
-from gflow.model.gpus import is_model
+from gflow.model.gpus import asks_for_an_instance, matching_gpus
 from gflow.model.job import ANYWHERE, After, Dependency, Job, Spec, Task
 from gflow.model.limits import MAX_PROJECT_BYTES, check_dependency_count
 from gflow.model.quotas import Scope
 from gflow.model.text.encoding import from_bytes
+from gflow.model.text.references import format_ids
 from gflow.model.text.templates import check_values_stay_text
 from gflow.model.text.units import format_duration, format_memory, plural
 from gflow.scheduler.policy.demand import host_memory_mb, suitable_gpus
+from gflow.scheduler.policy.devices import OutageKind
 from gflow.scheduler.policy.quotas import Subject, subjects_of
 from gflow.scheduler.state import QueueState
 
 _RESUMABLE_GRACE_SECS = 120  # to finish a step and write a checkpoint
+_LEAST_LIKELY_CLAIM_MB = 256  # CUDA alone takes about as much
+_CLAIMS = {"gpu_memory_auto": False, "per_gpu": None, "gpu_memory_mb": None}
+"""The ways to claim GPU memory, each with its value when it is not used."""
 
 
 def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__struct_fields__) -> Spec:
@@ -28,7 +33,11 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
     Only the `changed` fields are judged: a rule that has tightened since does not bar an unrelated update.
     """
     policy = queue.policy
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"shared": True} if spec.is_packed and not spec.shared else {}
+    if spec.per_gpu and (spec.gpu_memory_mb or spec.gpu_memory_auto):
+        raise Invalid("--per-gpu and --gpu-memory exclude each other; give one of them")
+    if "gpu_memory_auto" in changed and spec.gpu_memory_auto:
+        changes["gpu_memory_mb"] = None
     if "time_limit" in changed and spec.time_limit is None and (policy.default_time or policy.max_time):
         changes["time_limit"] = float(policy.default_time or policy.max_time or 0)
     if "memory_mb" in changed and spec.memory_mb is None and policy.default_memory_mb:
@@ -42,7 +51,7 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried, requeued or preempted")
     if "project" in changed:
         _check_project(queue, spec)
-    if not {"gpus", "gpu_model", "cpus", "memory_mb", "gpu_memory_mb", "cluster"}.isdisjoint(changed):
+    if not {"gpus", "gpu_model", "cpus", "memory_mb", "cluster", *_CLAIMS}.isdisjoint(changed):
         if spec.cluster is None:
             _check_resources(queue, spec)
         else:
@@ -51,6 +60,11 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
     if "time_limit" in changed:
         check_times(queue, spec)
     return spec
+
+
+def with_one_claim(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A new claim of GPU memory takes the place of one of another kind."""
+    return (_CLAIMS if any(map(changes.get, _CLAIMS)) else {}) | dict(changes)
 
 
 def check_parameters(spec: Spec, task: Task) -> Task:
@@ -118,34 +132,44 @@ def _check_resources(queue: QueueState, spec: Spec) -> None:
         raise Invalid(f"The job asks for {spec.cpus} CPUs, but this machine offers {machine.cpus}; ask for fewer")
     if spec.shared and not spec.gpus:
         queue.out.warn("the job is --shared but asks for no GPU, so it gets none; add --gpus 1")
-    if spec.shared and not spec.gpu_memory_mb:
+    if spec.shared and not (spec.gpu_memory_mb or spec.is_packed):
         raise Invalid("Shared jobs must include a GPU memory limit (--gpu-memory / --max-gpu-mem).")
     wanted = spec.gpu_memory_mb or 0
-    if machine.fault is None and spec.gpus > len(machine.gpus):
-        remedy = "ask for fewer" if machine.gpus else "drop --gpus, or declare some with resources.gpus in gflow.toml"
-        raise Invalid(
-            f"The job asks for {plural(spec.gpus, 'GPU')}, but this machine has {len(machine.gpus) or 'none'}; {remedy}"
+    if spec.gpus and 0 < wanted < _LEAST_LIKELY_CLAIM_MB:
+        queue.out.warn(
+            f"--gpu-memory is only {wanted}M, since a number with no unit is in MiB; did you mean {wanted}G?"
         )
-    alike = [gpu for gpu in machine.gpus if is_model(spec.gpu_model, gpu.model)]
-    if machine.fault is None and spec.gpus > len(alike):
-        models = ", ".join(
-            f"{n} {model}" for model, n in Counter(gpu.model or "unknown" for gpu in machine.gpus).items()
-        )
-        raise Invalid(
-            f"The job asks for {plural(spec.gpus, 'GPU')} of model {spec.gpu_model!r}, but this machine has {models}"
-        )
-    large = suitable_gpus(spec, machine)
-    if machine.fault is None and spec.gpus > len(large):
-        largest = max(gpu.memory_mb or 0 for gpu in alike)
-        raise Invalid(
-            f"The job asks for {format_memory(wanted)} on {plural(spec.gpus, 'GPU')}, but {len(large)} have that much"
-            f" (the largest has {format_memory(largest)}); lower --gpu-memory"
-        )
+    if (spec.per_gpu or 0) > (most := queue.policy.max_jobs_per_gpu):
+        queue.out.warn(f"at most {most} jobs share a GPU here (limits.max_jobs_per_gpu)")
+    if machine.fault is None and spec.gpus:
+        _check_gpus(queue, spec)
     memory = host_memory_mb(spec, machine)
     if memory > machine.memory_mb:
         raise Invalid(
             f"The job asks for {format_memory(memory)} of memory, but this machine has"
             f" {format_memory(machine.memory_mb)}; lower --memory"
+        )
+
+
+def _check_gpus(queue: QueueState, spec: Spec) -> None:
+    machine, asks = queue.machine, f"The job asks for {plural(spec.gpus, 'GPU')}"
+    gpus, alike = [gpu for gpu in machine.gpus if not gpu.is_split], matching_gpus(machine, spec.gpu_model, spec.gpus)
+    cards = [gpu for gpu in gpus if gpu.instance_of is None]
+    if spec.gpus > 1 and len(cards) < len(gpus) and (asks_for_an_instance(spec.gpu_model) or not cards):
+        raise Invalid(f"{asks}, but a job can have only one MIG instance, as CUDA would use no more")
+    if spec.gpus > len(alike) and spec.gpu_model is not None and gpus:
+        models = ", ".join(f"{n} {model}" for model, n in Counter(gpu.model or "unknown" for gpu in gpus).items())
+        raise Invalid(f"{asks} of model {spec.gpu_model!r}, but this machine has {models}")
+    if spec.gpus > len(alike):
+        remedy = "ask for fewer" if gpus else "drop --gpus, or declare some with resources.gpus in gflow.toml"
+        if len(cards) < len(machine.gpus):
+            remedy = "its other cards are in MIG mode" if cards else "its cards are in MIG mode, and have no instances"
+        raise Invalid(f"{asks}, but this machine has {len(alike) or 'none'}; {remedy}")
+    if spec.gpus > len(large := suitable_gpus(spec, machine)):
+        largest = max(gpu.memory_mb or 0 for gpu in alike)
+        raise Invalid(
+            f"The job asks for {format_memory(spec.gpu_memory_mb or 0)} on {plural(spec.gpus, 'GPU')}, but {len(large)}"
+            f" have that much (the largest has {format_memory(largest)}); lower --gpu-memory"
         )
 
 
@@ -175,9 +199,14 @@ def _warn_if_it_cannot_start(queue: QueueState, spec: Spec) -> None:
         elif spec.gpus > caps.running_gpus or not caps.running_jobs:
             allowed = "no running jobs" if not caps.running_jobs else plural(int(caps.running_gpus), "running GPU")
             warn(f"the quota of {scope} '{name}' allows {allowed}, so the job can never start unless it is raised")
-    allowed_gpus = queue.controls.allowed_gpus
+    allowed_gpus = queue.devices.allowed
     if spec.cluster is None and allowed_gpus is not None and spec.gpus > len(allowed_gpus):
         warn(f"only {plural(len(allowed_gpus), 'GPU')} may be used, so the job waits until gctl set-gpus allows more")
+    if spec.cluster is None and spec.gpus and (outages := queue.devices.outages):
+        matching = queue.devices.matching(spec.gpu_model, spec.gpus)
+        drained = {index for index in matching & outages.keys() if outages[index].kind is OutageKind.DRAINED}
+        if drained and spec.gpus > len(matching - drained):
+            warn(f"the job waits until a drained GPU ({format_ids(drained)}) is resumed; ginfo says why it is drained")
     if spec.cluster is None and spec.gpus and queue.machine.fault:
         warn(f"the job waits until the GPUs can be read: {queue.machine.fault}")
     if queue.controls.draining:

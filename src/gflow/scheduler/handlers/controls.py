@@ -1,13 +1,14 @@
-"""What administrators change, who may have tokens, and what the machine reports."""
+"""What administrators change, and who may have tokens."""
 
 from msgspec import structs
 
 from gflow.model.access import Token
 from gflow.model.errors import Conflict, Forbidden, Invalid, NotFound
-from gflow.model.gpus import Machine
 from gflow.model.limits import MAX_RESERVATIONS, MAX_TOKENS_PER_ACCOUNT
 from gflow.model.quotas import NO_LIMITS, Scope
 from gflow.model.reservations import Reservation
+from gflow.model.rules import GpuSetting
+from gflow.model.text.references import format_ids
 from gflow.scheduler import events
 from gflow.scheduler.events import CreateToken, RevokeToken
 from gflow.scheduler.policy import calendar
@@ -16,25 +17,21 @@ from gflow.scheduler.state import QueueState
 _CLOCK_SLACK_SECS = 60  # so that "now", said a moment ago, is not in the past
 
 
-def machine_seen(queue: QueueState, event: events.MachineSeen, now: float) -> None:
-    old, queue.machine = queue.machine, event.machine
-    if queue.cluster_queues and _inventory(old) != _inventory(event.machine):
-        queue.reindex_overflow_jobs(now)
-    present = {(gpu.index, process.pid) for gpu in event.machine.gpus for process in gpu.processes}
-    unread = {gpu.index for gpu in event.machine.gpus if gpu.fault}
-    queue.ignored = {entry for entry in queue.ignored if entry in present or entry[0] in unread}
-
-
-def _inventory(machine: Machine) -> list[object]:
-    return [machine.fault is None, *((gpu.model, gpu.memory_mb) for gpu in machine.gpus)]
-
-
 def configure(queue: QueueState, event: events.Configure, now: float) -> None:
     """A flag or a changed setting beats the set that was saved; an unchanged setting does not."""
-    changed = event.gpus != queue.controls.configured_gpus
-    if event.from_flag is None and not changed:
+    controls, order = queue.controls, queue.policy.gpu_order
+    if order != controls.gpu_order.written:
+        queue.set_controls(gpu_order=GpuSetting(order, order))
+    if event.from_flag is None and event.gpus == controls.configured_gpus:
         return
     wanted = event.gpus if event.from_flag is None else event.from_flag
+    if event.from_flag is not None and event.from_flag != controls.gpus_flag.written:
+        queue.set_controls(gpus_flag=GpuSetting(event.from_flag, event.from_flag))
+    if event.from_flag and (cards := queue.controls.gpus_flag.indices) != event.from_flag:
+        where = f"which are now {format_ids(cards)}" if cards else "which are gone"
+        queue.out.warn(f"--gpus {format_ids(event.from_flag)} still means the cards that it first named, {where}")
+        queue.set_controls(allowed_gpus=tuple(sorted(cards)), configured_gpus=event.gpus)
+        return
     if wanted and queue.machine.fault is None:
         present = tuple(index for index in wanted if index < len(queue.machine.gpus))
         if present != wanted:
@@ -104,8 +101,6 @@ def _check_reservation(event: events.Reserve, total: int, now: float) -> None:
         raise Invalid("gpu_indices cannot be empty")
     if event.count == 0:
         raise Invalid("GPU count must be greater than 0")
-    if event.count is not None and event.count > total:
-        raise Invalid(f"Requested {event.count} GPUs but only {total} GPUs available")
     for position, index in enumerate(event.indices or ()):
         if index >= total:
             raise Invalid(f"GPU index {index} is out of range (available: {f'0-{total - 1}' if total else 'none'})")
@@ -134,14 +129,22 @@ def reserve(queue: QueueState, event: events.Reserve, now: float) -> None:
     current = [reservation for reservation in queue.controls.reservations if reservation.end > now]
     if sum(reservation.cancelled_at is None for reservation in current) >= MAX_RESERVATIONS:
         raise Invalid(f"At most {MAX_RESERVATIONS:,} reservations can be in force or ahead; join or cancel some")
-    calendar.check_fits(new, current, total)
+    plain = queue.devices.matching(None, 1)
+    if new.count > len(plain):
+        raise Invalid(f"Requested {new.count} GPUs but only {len(plain)} GPUs available")
+    covered = structs.replace(new, indices=queue.devices.with_instances(new.indices))
+    calendar.check_fits(covered, [each for each in queue.devices.reservations if each.end > now], plain)
     queue.set_controls(
         reservations=tuple(sorted([*current, new], key=lambda reservation: (reservation.start, reservation.id))),
         next_reservation_id=new.id + 1,
     )
     queue.out.reservation = new
     for allocation in queue.allocations.values():
-        if allocation.shape.user != new.user and allocation.end > new.start and set(allocation.gpus) & set(new.indices):
+        if (
+            allocation.shape.user != new.user
+            and allocation.end > new.start
+            and set(allocation.gpus) & set(covered.indices)
+        ):
             queue.out.warn(
                 f"job {allocation.job.id} of {allocation.shape.user} may still run on these GPUs; it is not stopped"
             )

@@ -9,6 +9,7 @@ from gflow.model.access import Actor
 from gflow.model.errors import Conflict, Forbidden, GflowError, NotFound
 from gflow.model.job import Job, Spec, Stop
 from gflow.model.states import ENDED, LIVE, State
+from gflow.model.text.units import format_span
 from gflow.scheduler.events import (
     AccountsExpired,
     Cancel,
@@ -151,6 +152,13 @@ def update(queue: QueueState, event: Update, now: float) -> None:
                     may_cycle = admission.could_close_a_cycle(queue, event.ids, spec.dependencies)
                 if may_cycle:
                     admission.check_no_cycle(queue, job, spec.dependencies)
+            if "time_limit" in fields and 0 < (spec.time_limit or 0) <= job.earlier_secs:
+                ran = format_span(job.earlier_secs)
+                raise Conflict(
+                    f"Job {job.id} has run {ran} already, and its limit is for all its runs; give a longer one"
+                )
+            if spec.resumable and any(event.changes.get(name) is False for name in ("preemptible", "requeue")):
+                queue.out.warn("a resumable job is still preempted and requeued; --no-resumable ends that")
             task = updated_task(job.task, event)
             if not fields.isdisjoint(("command", "parameters")):
                 admission.check_parameters(spec, task)

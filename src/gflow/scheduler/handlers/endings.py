@@ -1,8 +1,11 @@
 """What becomes of a job when a run of it has ended."""
 
+from msgspec import structs
+
 from gflow.model.job import LOCAL, REMOTE, Ending, Job, Stop
 from gflow.model.states import State
 from gflow.scheduler.events import Exited
+from gflow.scheduler.handlers import gpu_claims, gpu_health, gpu_suspects
 from gflow.scheduler.handlers.submissions import retry
 from gflow.scheduler.state import QueueState
 
@@ -14,18 +17,44 @@ def exited(queue: QueueState, event: Exited, now: float) -> None:
     if job is None or not job.is_placed or job.run != event.run:
         return
     if job.stop in _ASKED_FOR:
-        state = _ASKED_FOR[job.stop]
+        queue.end_run(job, _ASKED_FOR[job.stop], ending, now)
     elif not ending.began:
         queue.postpone(job, ending, now)
-        return
     elif _is_queued_again(job, ending):
         queue.requeue(job, ending.at, now)
-        return
-    else:
+    elif not _was_the_gpus_fault(queue, job, ending, now):
         state = _natural_state(ending)
+        if job.gpu_ids:
+            _learn_about_gpus(queue, job, state, ending, now)
         if _is_retried(job, state, queue.policy.daemon_uid):
             retry(queue, job, now)
-    queue.end_run(job, state, ending, now)
+        queue.end_run(job, state, ending, now)
+
+
+def _was_the_gpus_fault(queue: QueueState, job: Job, ending: Ending, now: float) -> bool:
+    """If so, it deals with the job, which runs again at no cost if it may."""
+    spec = job.spec
+    if not job.gpu_ids or _natural_state(ending) is not State.FAILED or ending.error or ending.interrupted:
+        return False
+    if cause := gpu_health.cause_of_failure(queue, job, ending.at):
+        if spec.requeue or spec.can_be_preempted:
+            queue.run_again(job, structs.replace(ending, lacked_gpu_memory=False), cause, now)
+            return True
+        if spec.max_retries and _is_vouched_for(job, queue.policy.daemon_uid):
+            retry(queue, job, now, counts=False)
+        queue.end_run(job, State.FAILED, structs.replace(ending, error=cause), now)
+        return True
+    if ending.lacked_gpu_memory and spec.is_packed and job.shares_gpus and spec.terminal is None:
+        queue.run_again(job, ending, "it ran out of GPU memory while it shared its GPU", now)
+        return True
+    return False
+
+
+def _learn_about_gpus(queue: QueueState, job: Job, state: State, ending: Ending, now: float) -> None:
+    if job.spec.gpu_memory_auto and state is State.FINISHED:
+        gpu_claims.learn_from(queue, job, now)
+    if state is not State.CANCELLED and not (ending.error or ending.interrupted or ending.lacked_gpu_memory):
+        gpu_suspects.run_ended(queue, job, state is not State.FAILED, ending.at, now)
 
 
 def _is_queued_again(job: Job, ending: Ending) -> bool:
@@ -45,6 +74,9 @@ def _natural_state(ending: Ending) -> State:
 def _is_retried(job: Job, state: State, daemon_uid: int) -> bool:
     spec = job.spec
     wanted = (state is State.FAILED and spec.retry_failure) or (state is State.TIMEOUT and spec.retry_timeout)
-    # Nobody has vouched for the owner of a run that gflow began.
-    is_vouched_for = job.backend in (LOCAL, REMOTE) or spec.uid == daemon_uid
-    return wanted and is_vouched_for and job.attempt <= spec.max_retries
+    return wanted and _is_vouched_for(job, daemon_uid) and job.attempt <= spec.max_retries
+
+
+def _is_vouched_for(job: Job, daemon_uid: int) -> bool:
+    """Nobody has vouched for the owner of a run that gflow began."""
+    return job.backend in (LOCAL, REMOTE) or job.spec.uid == daemon_uid

@@ -10,6 +10,8 @@ from gflow.model.measures import Alert, HostUse, Measured, highest, with_host_us
 from gflow.model.text.references import format_ids
 from gflow.model.text.units import format_memory, format_span
 from gflow.scheduler.events import Observed
+from gflow.scheduler.handlers import gpu_claims
+from gflow.scheduler.policy import inventory
 from gflow.scheduler.state import Observation, QueueState
 
 IDLE_LOAD_PERCENT = 2
@@ -18,11 +20,10 @@ _MISSED_LOOKS = 3
 
 def observed(queue: QueueState, event: Observed, now: float) -> None:
     held_mb: dict[int, dict[int, int]] = {}
+    on_gpu = inventory.allocations_by_gpu(queue)
     for gpu in queue.machine.gpus:
-        for process in gpu.processes if gpu.fault is None else ():
-            if process.job is not None:
-                on = held_mb.setdefault(process.job, {})
-                on[gpu.index] = on.get(gpu.index, 0) + (process.memory_mb or 0)
+        for job_id, memory_mb in inventory.memory_by_job(gpu, on_gpu.get(gpu.index, [])).items():
+            held_mb.setdefault(job_id, {})[gpu.index] = memory_mb
     earlier, queue.observations = queue.observations, {}
     for job in [allocation.job for allocation in queue.allocations.values()]:
         last = earlier.get((job.id, job.run)) or Observation(job.started_at or now, {})
@@ -32,7 +33,6 @@ def observed(queue: QueueState, event: Observed, now: float) -> None:
         idle = {gpu.index: last.idle_since.get(gpu.index, now) for gpu in gpus if (gpu.load or 0) <= IDLE_LOAD_PERCENT}
         own_mb = held_mb.get(job.id, {})
         alerts = tuple(_alerts(queue, job, idle, own_mb, now))
-        queue.observations[job.id, job.run] = Observation(now, idle, frozenset(alert.kind for alert in alerts))
         measured = with_host_use(job.measured, event.uses.get(job.id, HostUse())) or Measured()
         known = {alert.kind for alert in measured.alerts}
         queue.out.alerts += [(job, alert) for alert in alerts if alert.kind not in known]
@@ -44,6 +44,12 @@ def observed(queue: QueueState, event: Observed, now: float) -> None:
             alerts=alerts,
         )
         queue.update_measured(job, measured)
+        peak_mb = measured.peak_gpu_memory_mb or 0
+        is_steady = 0 < peak_mb <= last.steady_mb * gpu_claims.GROWTH
+        steady = (last.steady_mb, last.steady_looks + 1) if is_steady else (peak_mb, 0)
+        queue.observations[job.id, job.run] = Observation(now, idle, frozenset(alert.kind for alert in alerts), *steady)
+        if job.spec.gpu_memory_auto:
+            gpu_claims.observed(queue, job, steady[1], len(idle) < len(gpus), now)
         for alert in alerts:
             # One reading may be a passing state, or a pid that has gone to another process.
             if alert.kind in queue.policy.cancel_on and alert.kind in last.alerts and job.stop is None:
@@ -59,14 +65,17 @@ def _load_of(job: Job, gpu: Gpu) -> float:
 
 
 def _alerts(queue: QueueState, job: Job, idle: dict[int, float], own_mb: dict[int, int], now: float) -> Iterator[Alert]:
-    window, given, allowed_mb = queue.policy.idle_after_secs, job.gpu_ids or (), job.spec.gpu_memory_mb
+    spec, window, given = job.spec, queue.policy.idle_after_secs, job.gpu_ids or ()
     if unused := {index: since for index, since in idle.items() if now - since >= window}:
         yield Alert("idle", f"it has left {_gpus(unused)} idle for {format_span(now - max(unused.values()))}")
     if strayed := {index: mb for index, mb in own_mb.items() if index not in given}:
         yield Alert("wrong_gpu", f"it uses {_gpus(strayed)}, which it was not given")
     most, index = max(((mb, index) for index, mb in own_mb.items() if index in given), default=(0, 0))
-    if job.spec.shared and allowed_mb and most > allowed_mb and not job.spec.imported:
-        excess = f"{format_memory(most)} of GPU {index}, above its --gpu-memory of {format_memory(allowed_mb)}"
+    flag, allowed_mb = "--gpu-memory", spec.gpu_memory_mb
+    if spec.per_gpu and most:
+        flag, allowed_mb = "--per-gpu claim", (queue.machine.gpus[index].memory_mb or 0) // spec.per_gpu
+    if job.shares_gpus and allowed_mb and most > allowed_mb and not (spec.imported or spec.gpu_memory_auto):
+        excess = f"{format_memory(most)} of GPU {index}, above its {flag} of {format_memory(allowed_mb)}"
         yield Alert("over_memory", f"it uses {excess}")
 
 

@@ -11,7 +11,7 @@ from gflow.model.job import After, Dependency, Job, Spec, Task
 from gflow.model.limits import check_job_count
 from gflow.model.states import State
 from gflow.scheduler.events import JobBatch, Redo, Submit, Update
-from gflow.scheduler.handlers import admission, rights
+from gflow.scheduler.handlers import admission, gpu_claims, rights
 from gflow.scheduler.state import QueueState
 
 
@@ -59,6 +59,7 @@ def submit(queue: QueueState, event: Submit, now: float) -> None:
                     retried_from=request.retried_from,
                 )
             )
+    jobs = gpu_claims.with_family_claims(queue, jobs)
     if event.dry_run:
         queue.out.previews = jobs
     else:
@@ -66,7 +67,7 @@ def submit(queue: QueueState, event: Submit, now: float) -> None:
         queue.out.done = jobs
 
 
-def retry(queue: QueueState, failed: Job, now: float) -> None:
+def retry(queue: QueueState, failed: Job, now: float, counts: bool = True) -> None:
     """Queues the next attempt and moves the failed one's dependents to it. The queue quota does not apply."""
     delay = failed.spec.retry_delay
     attempt = Job(
@@ -77,7 +78,7 @@ def retry(queue: QueueState, failed: Job, now: float) -> None:
         submitted_at=now,
         begin_at=now + delay if delay else None,
         dependencies_met=failed.dependencies_met,
-        attempt=failed.attempt + 1,
+        attempt=failed.attempt + counts,
         retried_from=failed.id,
         redone_from=failed.redone_from or failed.id,
     )
@@ -119,7 +120,7 @@ class SpecEditor:
 
 class AdmittingEditor(SpecEditor):
     def __init__(self, queue: QueueState, judged: Collection[str] = Spec.__struct_fields__, **changes: Any) -> None:
-        super().__init__(**changes)
+        super().__init__(**admission.with_one_claim(changes))
         self._queue, self._judged = queue, judged
 
     def finish(self, spec: Spec) -> Spec:
@@ -217,5 +218,6 @@ def redo(queue: QueueState, event: Redo, now: float) -> None:
         )
     admission.check_no_cycle_through_sweeps(queue, jobs)
     admission.check_queue_quotas(queue, ((job.spec, 1) for job in jobs))
+    jobs = gpu_claims.with_family_claims(queue, jobs)
     queue.add(jobs, now, replacing=[source if source.replaced_by is None else None for source in sources])
     queue.out.done, queue.out.cascaded = jobs, len(dependents)

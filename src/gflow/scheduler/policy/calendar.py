@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from typing import NamedTuple
 
 from gflow.model.errors import Invalid
@@ -74,8 +75,8 @@ def reserved_gpus(
     return ReservedGpus(barred, own, allowances)
 
 
-def check_fits(new: Reservation, existing: Sequence[Reservation], total: int) -> None:
-    """Refuses a reservation that, at any moment of its window, does not fit beside the others."""
+def check_fits(new: Reservation, existing: Sequence[Reservation], gpus: AbstractSet[int]) -> None:
+    """Refuses one that, at any moment of its window, does not fit beside the others. Counts are of these GPUs."""
     overlapping = [r for r in existing if r.cancelled_at is None and r.start < new.end and new.start < r.end]
     for _, active in _at_each_start(overlapping, new.start):
         indices = {index for reservation in active for index in reservation.indices}
@@ -83,12 +84,12 @@ def check_fits(new: Reservation, existing: Sequence[Reservation], total: int) ->
         others = "; see reservation " + ", ".join(str(reservation.id) for reservation in active)
         if taken := indices.intersection(new.indices):
             raise Invalid(f"GPU index {min(taken)} is already reserved during this time period{others}")
-        if new.indices and counted > total - len(indices) - len(new.indices):
+        if new.indices and counted > len(gpus - indices - set(new.indices)):
             raise Invalid(
                 f"Cannot reserve GPU indices: would leave insufficient GPUs for {counted} reserved by count{others}"
             )
-        if counted + new.count > total - len(indices):
+        if counted + new.count > len(gpus - indices):
             raise Invalid(
                 f"Reservation conflicts: {len(indices)} GPUs explicitly reserved, {counted} GPUs reserved by count,"
-                f" of {total}{others}"
+                f" of {len(gpus)}{others}"
             )

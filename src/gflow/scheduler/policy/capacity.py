@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 from enum import Enum
+from fractions import Fraction
+from math import inf
 
 from gflow.model.reservations import Reservation
 from gflow.scheduler.policy import calendar, topology
@@ -22,6 +24,7 @@ class PendingReason(Enum):
     RESERVATION = "reservation"
     BACKFILL = "hold"
     OWED = "owed"
+    START_GAP = "start_gap"
 
 
 Placement = tuple[int, ...] | PendingReason
@@ -34,6 +37,7 @@ class Capacity:
         self.free_mb = inventory.machine.memory_mb
         self.free_cpus = inventory.machine.cpus
         self.cpu_slots = inventory.policy.max_cpu_jobs
+        self._sharing: dict[int, list[Allocation]] = {}
         self._declared_mb: dict[int, int] = {}
         self._exclusive: set[int] = set()
         self.add(*allocations)
@@ -45,7 +49,9 @@ class Capacity:
             self.cpu_slots -= not allocation.gpus
             if allocation.shape.shared:
                 for index in allocation.gpus:
-                    self._declared_mb[index] = self._declared_mb.get(index, 0) + allocation.size.gpu_memory_mb
+                    claim_mb = self.inventory.claim_mb(allocation.shape, allocation.size, index)
+                    self._declared_mb[index] = self._declared_mb.get(index, 0) + claim_mb
+                    self._sharing.setdefault(index, []).append(allocation)
             else:
                 self._exclusive.update(allocation.gpus)
         self.allocations += allocations
@@ -79,14 +85,36 @@ class Capacity:
         reserved_gpus = self._reserved_gpus(shape.user, ahead) if ahead else None
         if first:
             candidates = [i for i in first if i in candidates] + [i for i in candidates if i not in first]
-        elif self.inventory.distances:
-            allowed = tuple(index for index in candidates if reserved_gpus is None or index not in reserved_gpus.barred)
-            candidates = topology.best_first(self.inventory.distances, allowed, tuple(self.idle), shape.gpus)
+        elif shape.shared:
+            candidates = self._spread(self._nearest_first(candidates, reserved_gpus, shape.gpus))
+        else:
+            candidates = self._nearest_first(candidates, reserved_gpus, shape.gpus)
         if reserved_gpus is not None:
             candidates = reserved_gpus.pick(candidates, shape.gpus)
             if len(candidates) < shape.gpus:
                 return PendingReason.RESERVATION
         return tuple(sorted(candidates[: shape.gpus]))
+
+    def _nearest_first(self, candidates: list[int], reserved: calendar.ReservedGpus | None, count: int) -> list[int]:
+        if not self.inventory.distances:
+            return candidates
+        allowed = tuple(index for index in candidates if reserved is None or index not in reserved.barred)
+        return topology.best_first(self.inventory.distances, allowed, tuple(self.idle), count)
+
+    def _spread(self, candidates: list[int]) -> list[int]:
+        """The least used first. But an idle GPU comes last if a job waits that needs it whole."""
+
+        def use(index: int) -> tuple[bool, int, float]:
+            jobs = len(self._sharing.get(index, ()))
+            return not jobs and index in self.inventory.wanted_whole, jobs, self.joinable_at((index,))
+
+        return sorted(candidates, key=use) if self._sharing else candidates
+
+    def joinable_at(self, gpus: Iterable[int]) -> float:
+        """A shared job starts a moment after the last one on its GPUs, if what that one really uses can be seen."""
+        watched = (index for index in gpus if self.inventory.capacity_mb[index] is not None)
+        starts = (each.start for index in watched for each in self._sharing.get(index, ()) if each.start <= self.now)
+        return max(self.now, max(starts, default=-inf) + self.inventory.policy.shared_start_gap_secs)
 
     def most_memory(self, shape: Shape, avoid: Collection[int] = ()) -> float:
         """The most host memory with which a job of this shape could fit; negative if none could."""
@@ -99,8 +127,11 @@ class Capacity:
     def candidates(self, shape: Shape, size: Size) -> list[int]:
         """The GPUs that could take such a job, reservations aside."""
         wanted, usable = size.gpu_memory_mb, self._of_kind(shape)
+        if self.inventory.devices.suspicions:
+            avoided = self.inventory.devices.avoided_by(shape.user, shape.gpu_model, shape.gpus)
+            usable = [index for index in usable if index not in avoided]
         if shape.shared:
-            return [index for index in usable if (free := self.free_gpu_mb(index)) is None or wanted <= free]
+            return [index for index in usable if self._has_room(index, shape, size)]
         if wanted:
             return [index for index in usable if wanted <= (self.inventory.capacity_mb[index] or wanted)]
         return usable
@@ -112,7 +143,21 @@ class Capacity:
 
     def _of_kind(self, shape: Shape) -> list[int]:
         usable = self.open if shape.shared else self.idle
-        return usable if shape.gpu_model is None else [i for i in usable if self.inventory.is_model(i, shape.gpu_model)]
+        if shape.gpu_model is None and not self.inventory.has_instances:
+            return usable
+        matching = self.inventory.devices.matching(shape.gpu_model, shape.gpus)
+        return [index for index in usable if index in matching]
+
+    def is_full(self, index: int) -> bool:
+        return len(self._sharing.get(index, ())) >= self.inventory.max_jobs_on(index)
+
+    def _has_room(self, index: int, shape: Shape, size: Size) -> bool:
+        if (free_mb := self.free_gpu_mb(index)) is not None:
+            fits = self.inventory.claim_mb(shape, size, index) <= free_mb
+        else:  # of a memory whose size is unknown, only parts can be counted
+            parts = (shape.per_gpu, *(each.shape.per_gpu for each in self._sharing.get(index, ())))
+            fits = sum(Fraction(1, part) for part in parts if part) <= 1
+        return fits and not self.is_full(index)
 
     def free_gpu_mb(self, index: int) -> int | None:
         capacity = self.inventory.capacity_mb[index]
@@ -133,16 +178,16 @@ class Capacity:
         own = [r for r in self.inventory.reservations if r.user == shape.user and r.start <= self.now]
         if any(reservation.count for reservation in own):
             _, owed = calendar.unused_counts(
-                self.inventory.reservations, self.inventory.order, self.allocations, self.now, self.now
+                self.inventory.reservations, self.inventory.counted, self.allocations, self.now, self.now
             )
             if owed[shape.user] >= shape.gpus:
-                return self.inventory.order
+                return self.inventory.counted
         return [index for reservation in own for index in reservation.indices]
 
     def _reserved_gpus(self, user: str, ahead: list[Reservation]) -> calendar.ReservedGpus:
         # Everyone who holds none of these reservations meets the same fence.
         key = (user if any(reservation.user == user for reservation in ahead) else "", len(ahead))
         if key not in self._reserved_by_user:
-            gpus = [*self.open, *self._exclusive.intersection(self.inventory.order)]
+            gpus = [index for index in self.inventory.counted if index in self._exclusive or index in self.open]
             self._reserved_by_user[key] = calendar.reserved_gpus(user, ahead, gpus, self.allocations, self.now)
         return self._reserved_by_user[key]

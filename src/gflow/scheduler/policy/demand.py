@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from gflow.model.gpus import Gpu, Machine, is_model
+from gflow.model.gpus import Gpu, Machine, matching_gpus
 from gflow.model.job import Job, Spec
 from gflow.model.rules import Policy
 from gflow.scheduler.policy.estimates import Estimate
@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     grace: int
     cpus: int
     gpu_model: str | None
+    per_gpu: int | None
 
     @property
     def owner(self) -> tuple[str, str | None]:
@@ -96,7 +97,7 @@ def demand_of(job: Job, policy: Policy, estimate: Estimate) -> tuple[Shape, Size
         group,
         None if group is None else spec.max_concurrent,
         spec.gpus,
-        spec.shared and spec.gpus > 0,
+        job.shares_gpus,
         spec.can_be_preempted,
         spec.resumable,
         spec.resumable or (limit is not None and limit <= BRIEF_SECS),
@@ -104,6 +105,7 @@ def demand_of(job: Job, policy: Policy, estimate: Estimate) -> tuple[Shape, Size
         spec.grace_or(policy.grace_secs),
         spec.cpus,
         spec.gpu_model,
+        spec.per_gpu,
     )
     limit = inf if limit is None else limit
     return shape, Size(spec.memory_mb or 0, spec.gpu_memory_mb or 0, limit, min(limit, estimate.cautious_secs))
@@ -116,7 +118,7 @@ def allocation_of(job: Job, policy: Policy, estimate: Estimate, gpus: tuple[int,
 
 def suitable_gpus(spec: Spec, machine: Machine) -> list[Gpu]:
     wanted = spec.gpu_memory_mb or 0
-    return [gpu for gpu in machine.gpus if wanted <= (gpu.memory_mb or wanted) and is_model(spec.gpu_model, gpu.model)]
+    return [gpu for gpu in matching_gpus(machine, spec.gpu_model, spec.gpus) if wanted <= (gpu.memory_mb or wanted)]
 
 
 def host_memory_mb(spec: Spec, machine: Machine) -> int:

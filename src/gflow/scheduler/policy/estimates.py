@@ -97,6 +97,12 @@ def keys_of(job: Job) -> Keys:
     return (*keys, (Basis.USER, spec.user, spec.gpus), (Basis.MACHINE, spec.gpus))
 
 
+def family_of(job: Job) -> Hashable:
+    """Equal for jobs that should behave alike: a sweep's tasks, or one user's runs of a command with other numbers."""
+    keys = {key[0]: key for key in keys_of(job)}
+    return keys.get(Basis.SWEEP) or keys.get(Basis.SIMILAR) or job.id
+
+
 class RunTimes:
     def __init__(self) -> None:
         self._known: OrderedDict[Hashable, Estimate] = OrderedDict()

@@ -1,7 +1,10 @@
 """Which GPUs may be given out at all, worked out once for each pass."""
 
-from gflow.model.gpus import Gpu, ProcessOnGpu, is_model
+from functools import cached_property
+
+from gflow.model.gpus import Gpu, ProcessOnGpu
 from gflow.scheduler.policy.demand import Allocation, Shape, Size
+from gflow.scheduler.policy.quotas import JobCounts
 from gflow.scheduler.state import QueueState
 
 
@@ -28,22 +31,33 @@ def allocations_by_gpu(queue: QueueState) -> dict[int, list[Allocation]]:
     return on_gpu
 
 
+def memory_by_job(gpu: Gpu, allocations: list[Allocation]) -> dict[int, int]:
+    """Takes the jobs that were given the GPU. If there is only one, processes that nobody can trace are its own."""
+    only, held = allocations[0].job.id if len(allocations) == 1 else None, dict[int, int]()
+    for process in gpu.processes if gpu.fault is None else ():
+        if (job_id := process.job or (None if process.outside else only)) is not None:
+            held[job_id] = held.get(job_id, 0) + (process.memory_mb or 0)
+    return held
+
+
+def ready_for_probe(queue: QueueState) -> list[Gpu]:
+    """The suspect GPUs that nothing uses. No job starts there during the second or two that the probe takes."""
+    due = queue.devices.awaiting_probe
+    return [gpu for gpu in due if not gpu.processes and gpu.index not in allocations_by_gpu(queue)]
+
+
 class Inventory:
     def __init__(self, queue: QueueState, now: float) -> None:
-        self.policy, self.machine = queue.policy, queue.machine
-        allowed = queue.controls.allowed_gpus
-        usable = [gpu for gpu in self.machine.gpus if gpu.fault is None and (allowed is None or gpu.index in allowed)]
+        self._queue, self.policy, self.machine, self.devices = queue, queue.policy, queue.machine, queue.devices
+        probed = ready_for_probe(queue)
+        usable = [gpu for gpu in self.devices.usable if gpu not in probed]
         if self.policy.strategy == "random":
             queue.random.shuffle(usable)
-        elif order := self.policy.gpu_order:
-            usable.sort(key=lambda gpu: order.index(gpu.index) if gpu.index in order else len(order))
         self.order = [gpu.index for gpu in usable]
         """The usable GPUs, in the order in which they are given out."""
         self.capacity_mb = {gpu.index: gpu.memory_mb for gpu in usable}
-        is_mapped = self.policy.strategy == "topology" and all(
-            len(g.distances) == len(self.machine.gpus) for g in usable
-        )
-        self.distances = tuple(gpu.distances for gpu in self.machine.gpus) if is_mapped else ()
+        self.distances = self.devices.distances if self.policy.strategy == "topology" else ()
+        self.has_instances = bool(usable) and self.machine.gpus[-1].instance_of is not None
         self.foreign: set[int] = set()
         self.with_stray_jobs: set[int] = set()
         self.outside_mb: dict[int, int] = {}
@@ -53,7 +67,23 @@ class Inventory:
         for gpu in usable:
             if gpu.processes:
                 self._account_for_processes(queue, gpu, on_gpu.get(gpu.index, []))
-        self.reservations = [r for r in queue.controls.reservations if r.cancelled_at is None and r.end > now]
+        self.reservations = [each for each in self.devices.reservations if each.end > now]
+
+    @cached_property
+    def counted(self) -> list[int]:
+        """The usable GPUs that a reservation by count is about: no instances, if there are whole cards."""
+        return [index for index in self.order if index in self.devices.matching(None, 1)]
+
+    @cached_property
+    def wanted_whole(self) -> set[int]:
+        """The GPUs for which a job waits that does not share them."""
+        wanted, tracker = set[int](), self._queue.quota_tracker
+        for kind in self._queue.ready.kinds.values():
+            shape = kind.shape
+            firsts = (next(iter(lane))[1].shape for lane in kind.lanes.values())
+            if shape.gpus and not shape.shared and any(not tracker.blocks(first, JobCounts()) for first in firsts):
+                wanted |= self.devices.matching(shape.gpu_model, shape.gpus)
+        return wanted
 
     def _account_for_processes(self, queue: QueueState, gpu: Gpu, allocations: list[Allocation]) -> None:
         if outside_processes(queue, gpu, bool(allocations)):
@@ -61,12 +91,18 @@ class Inventory:
         if stray_jobs(queue, gpu):
             self.with_stray_jobs.add(gpu.index)
         outside = sum(p.memory_mb or 0 for p in gpu.processes if p.outside or not allocations)
-        declared = sum(allocation.size.gpu_memory_mb for allocation in allocations)
+        declared = sum(self.claim_mb(each.shape, each.size, gpu.index) for each in allocations)
         self.outside_mb[gpu.index] = outside
         self.undeclared_mb[gpu.index] = max(outside, sum(p.memory_mb or 0 for p in gpu.processes) - declared)
 
-    def is_model(self, index: int, wanted: str | None) -> bool:
-        return is_model(wanted, self.machine.gpus[index].model)
+    def claim_mb(self, shape: Shape, size: Size, index: int) -> int:
+        return size.gpu_memory_mb if shape.per_gpu is None else self._memory_mb(index) // shape.per_gpu
+
+    def _memory_mb(self, index: int) -> int:
+        return next((gpu.memory_mb or 0 for gpu in self.machine.among((index,))), 0)
+
+    def max_jobs_on(self, index: int) -> int:
+        return self.machine.gpus[index].health.max_processes or self.policy.max_jobs_per_gpu
 
     def host_memory(self, shape: Shape, size: Size) -> int:
         return size.memory_mb + (size.gpu_memory_mb * shape.gpus if self.machine.unified_memory else 0)

@@ -8,7 +8,8 @@ The cost is the expected run time. A resumable job can be stopped again, so its 
 so far. Costs go in steps of a fifth, and the first minutes count alike, so that noise reorders nothing.
 
 The share is cubed so that it hardly matters among light users, but a user who has had most of the machine comes after
-everybody else, even with much shorter jobs.
+everybody else, even with much shorter jobs. For jobs without a GPU it is the cube root instead, so that even a little
+use counts: such a job is often the step that somebody's GPU job waits for.
 
 Waiting counts for little: it puts equal jobs in order of arrival, and brings every job to the front in the end. When
 it counts for more, long jobs go first in a busy week, and the mean wait grows.
@@ -77,13 +78,15 @@ class Order:
     """Ranks jobs, with everybody's shares as they are at one moment."""
 
     def __init__(self, policy: Policy, gpu_shares: Mapping[str, float], cpu_shares: Mapping[str, float]) -> None:
-        self._policy, self._gpu_shares, self._cpu_shares = policy, gpu_shares, cpu_shares
+        self._policy = policy
+        self._gpu_scores = {user: _SHARE_WEIGHT * share**3 for user, share in gpu_shares.items()}
+        self._cpu_scores = {user: _SHARE_WEIGHT * share ** (1 / 3) for user, share in cpu_shares.items()}
         self._score_per_sec = 0 if policy.queue == "greedy" else 1 / (_STEPS_PER_DOUBLING * _STEP_SECS)
 
     def rank(self, key: int, shape: Shape | None) -> Rank:
         """Without a shape, the earliest that anybody's job with this key could have."""
-        share = (self._gpu_shares if shape.gpus else self._cpu_shares).get(shape.user, 0) if shape else 0
-        score = (key >> _TIME_SHIFT & _TIME_MASK) * self._score_per_sec + _SHARE_WEIGHT * share * share * share
+        for_share = (self._gpu_scores if shape.gpus else self._cpu_scores).get(shape.user, 0) if shape else 0
+        score = (key >> _TIME_SHIFT & _TIME_MASK) * self._score_per_sec + for_share
         return tuple.__new__(Rank, ((key >> _PRIORITY_SHIFT) - 255, score, key))  # at half the cost of Rank(...)
 
     def rank_at_cost(self, job: Job, shape: Shape, cost: float) -> Rank:

@@ -17,16 +17,17 @@ _OWED_SECS = 12 * 3600
 
 def jobs_owed_gpus(queue: QueueState, capacity: Capacity, may_start: Callable[[Job, Shape], bool]) -> list[Job]:
     """The waiting jobs that gave way, and can be back once what took their place has gone."""
-    now, owed = capacity.now, []
-    lasting = (each for each in capacity.allocations if not _is_passing(each, queue.policy, now))
+    now, owed = capacity.now, list[Job]()
+    waiting = [job for job in queue.ready.resumed.values() if _lately_gave_way(job, now)]
+    since = min((job.preempted_runs[-1].end for job in waiting), default=now)
+    lasting = (each for each in capacity.allocations if not _is_passing(each, since, queue.policy, now))
     then = Capacity(capacity.inventory, lasting, now)
-    for job in queue.ready.resumed.values():
-        if _lately_gave_way(job, now):
-            batch = queue.ready.batch_of(job)
-            gpus = then.place(batch.shape, batch.size)
-            if not isinstance(gpus, PendingReason) and may_start(job, batch.shape):
-                then.add(queue.allocation(job, gpus, now))
-                owed.append(job)
+    for job in waiting:
+        batch = queue.ready.batch_of(job)
+        gpus = then.place(batch.shape, batch.size)
+        if not isinstance(gpus, PendingReason) and may_start(job, batch.shape):
+            then.add(queue.allocation(job, gpus, now))
+            owed.append(job)
     return owed
 
 
@@ -47,8 +48,8 @@ def _lately_gave_way(job: Job, now: float) -> bool:
     return bool(run.gpus) and not run.requeued and not run.filled_in and now < run.end + _OWED_SECS
 
 
-def _is_passing(allocation: Allocation, policy: Policy, now: float) -> bool:
-    """Whether a running job may well be gone soon: it has a brief limit, or is resumable and has only just begun."""
+def _is_passing(allocation: Allocation, since: float, policy: Policy, now: float) -> bool:
+    """Whether a running job may well be gone soon: it has a brief limit, or is resumable and a newcomer."""
     if allocation.shape.resumable:
-        return secs_run(allocation, now) < MUCH_LESS * policy.min_turn_secs
+        return allocation.start >= since or secs_run(allocation, now) < MUCH_LESS * policy.min_turn_secs
     return allocation.shape.gives_back

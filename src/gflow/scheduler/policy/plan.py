@@ -62,7 +62,10 @@ class Plan:
         self._cannot_reserve: set[Shape] = set()
         self._behind_owed: dict[tuple[object, ...], list[Job]] = {}
         """The requests that were refused for the sake of jobs that gave way, and those jobs."""
-        self._children_due = inf
+        self._in_start_gap: set[tuple[object, ...]] = set()
+        """The requests whose first job starts in a moment."""
+        self._due = inf
+        """When a child or such a job may start."""
         # These are valid until the capacity or the reservation changes.
         self._capacities: dict[frozenset[int], Capacity] = {}
         self._bounds: dict[Kind, Bounds] = {}
@@ -73,7 +76,7 @@ class Plan:
         return self._queue.order(self.now)
 
     @cached_property
-    def _preemptible(self) -> Preemptible:
+    def preemptible(self) -> Preemptible:
         queue = self._queue
         return Preemptible(queue.allocations.values(), queue.quota_tracker, self.order, queue.policy, self.now)
 
@@ -95,7 +98,9 @@ class Plan:
             return PendingReason.QUOTA
         if isinstance(placement, PendingReason):
             return placement
-        return PendingReason.OWED if self.owed_by(shape, priority) else None
+        if self.owed_by(shape, priority):
+            return PendingReason.OWED
+        return PendingReason.START_GAP if shape.request in self._in_start_gap else None
 
     def owed_by(self, shape: Shape, priority: int) -> list[Job]:
         """The jobs that gave way, for whose sake such a job leaves free GPUs alone."""
@@ -126,19 +131,19 @@ class Plan:
         turns = [preemption.turn_ends_at(each, self._policy) for each in running]
         quiet_secs = self.now - max((each.start for each in self.capacity.allocations), default=self.now)
         drifts = self.now + max(_LOOK_EVERY_SECS, quiet_secs / 20) if turns or self.blocked is not None else inf
-        soonest = min(time for time in (drifts, self._children_due, *turns) if time > self.now)
+        soonest = min(time for time in (drifts, self._due, *turns) if time > self.now)
         return soonest if soonest < inf else None
 
     # What the walk asks, so as to skip jobs. Each answer errs towards showing a job.
 
     def bounds_for(self, kind: Kind) -> Bounds:
         """The sizes with which a job of this kind could start, preempt or be reserved for."""
-        if self._behind_owed and kind.shape.request in self._behind_owed:
+        if self._is_put_off(kind.shape):
             return Bounds(-1, -1, 0)
         if kind not in self._bounds:
             capacity, shape = self.capacity, kind.shape
             if self.can_preempt and not self._on_spare_gpus:
-                victims = self._preemptible.for_any(shape, kind.top_priority, self._seeking)
+                victims = self.preemptible.for_any(shape, kind.top_priority, self._seeking)
                 capacity = self._without(self._leaving.union(victims))
             if self.reserved is not None:
                 self._bounds[kind] = self.reserved.bounds(capacity, shape)
@@ -170,7 +175,7 @@ class Plan:
             return job.id in self._placed
         batch = self._queue.ready.batch_of(job)
         shape, size = batch.shape, batch.size
-        if self._behind_owed and shape.request in self._behind_owed:
+        if self._is_put_off(shape):
             return False
         is_over_quota = self._is_over_quota(shape, self.planned)
         self.met_a_quota |= is_over_quota
@@ -178,6 +183,9 @@ class Plan:
         if isinstance(placement, PendingReason):
             if not self._claim(job, shape, size, rank) and self._seeking and placement is not PendingReason.CPU_SLOT:
                 self._block(job, rank)
+        elif shape.shared and (joinable_at := self.capacity.joinable_at(placement)) > self.now:
+            self._in_start_gap.add(shape.request)
+            self._due = min(self._due, joinable_at)
         elif job is self.overdue or not self._takes_owed_gpus(shape, job.spec.priority):
             self._start(job, shape, size, placement)
         else:
@@ -205,7 +213,7 @@ class Plan:
             if not fillers or self._is_over_quota(wanted.shape, self._planned_less({t.job.id for t in fillers})):
                 return None
             not_before = max((t.expected_end(self.now) for t in fillers if not t.shape.preemptible), default=self.now)
-        giving_way = self._preemptible.for_reservation(job, self.rank_of(job)) if self.can_preempt else ()
+        giving_way = self.preemptible.for_reservation(job, self.rank_of(job)) if self.can_preempt else ()
         return backfill.plan_reservation(wanted, capacity, giving_way, not_before)
 
     def start_children(self) -> None:
@@ -215,7 +223,7 @@ class Plan:
         for parent in queue.allocations.values():
             for batch in queue.ready.children.get(parent.job.id, ()) if parent.job.id not in busy else ():
                 if (due := children.may_pass_at(batch.head, parent.job)) > self.now:
-                    self._children_due = min(self._children_due, due)
+                    self._due = min(self._due, due)
                 elif self._start_child(batch.head, batch.shape, batch.size, parent):
                     break
 
@@ -234,6 +242,11 @@ class Plan:
             return False
         self._start(child, shape, size, placement, parent.job.passes + 1)
         return True
+
+    def _is_put_off(self, shape: Shape) -> bool:
+        if not (self._behind_owed or self._in_start_gap):
+            return False
+        return shape.request in self._behind_owed or shape.request in self._in_start_gap
 
     def _is_over_quota(self, shape: Shape, planned: JobCounts) -> bool:
         tracker = self._queue.quota_tracker
@@ -311,12 +324,12 @@ class Plan:
 
     def _takes_leaving_gpus(self, shape: Shape, rank: Rank) -> bool:
         """Whether a job that is leaving will be owed its GPUs by such a job."""
-        leaving = (self._queue.jobs[job_id] for job_id in self._leaving - self._preemptible.beyond_quota)
+        leaving = (self._queue.jobs[job_id] for job_id in self._leaving - self.preemptible.beyond_quota)
         return not shape.gives_back and owed.any_will_be_owed_gpus(leaving, -rank.level)
 
     def _candidates(self, shape: Shape, rank: Rank, secs_run: float = 0) -> list[Allocation]:
         is_behind_another = self.blocked is not None and self.blocked.spec.user != shape.user
-        found = self._preemptible.for_job(shape, rank, secs_run, self._seeking, is_behind_another)
+        found = self.preemptible.for_job(shape, rank, secs_run, self._seeking, is_behind_another)
         return [each for each in found if each.job.id not in self._leaving]
 
     def _could_go(self, shape: Shape, rank: Rank) -> set[int]:

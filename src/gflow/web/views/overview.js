@@ -14,7 +14,7 @@ const ROWS = 7;
 const MOST_HOLDERS = 64;
 
 function figures(info, summary) {
-  const { gpus } = info;
+  const gpus = info.gpus.filter((gpu) => !gpu.mig_mode);
   const loads = gpus.map((gpu) => gpu.load_percent).filter((load) => load != null);
   const figure = (label, value, rest, href) =>
     h(href ? "a.figure" : "div.figure", { href }, h("span", label), h("b", value), rest && h("span.faint", rest));
@@ -58,6 +58,7 @@ export function overview() {
     draw: ([info, history, lanes, running, waiting], summary) => [
       h("h1.unseen", "Overview"),
       figures(info, summary),
+      info.missing_gpus.map((missing) => h("p.notice.bad", missing.detail)),
       info.gpus.length ? gpuCards(info, history, running.jobs) : noGpus(info),
       lanes.lanes.length > 0 &&
         panel(

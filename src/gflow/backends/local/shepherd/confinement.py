@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from math import inf
 
 from gflow import resource_limits
-from gflow.backends.local.protocol import RunLimits
+from gflow.backends.local.protocol import VISIBLE_GPUS_VARIABLES, RunLimits
 from gflow.backends.local.shepherd.memory_watch import MemoryWatch
 from gflow.backends.local.shepherd.spawning import reset_signals
 from gflow.machine.accounts import Account
@@ -50,11 +50,12 @@ class Confinement:
     def cgroups(self) -> list[str]:
         return list(self._group.directories)
 
-    @property
-    def variables(self) -> dict[str, str]:
-        """CUDA numbers only the GPUs that it can open."""
-        count = len(self._limits["own_devices"])
-        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))} if self._hides else {}
+    def renumbered(self, environment: dict[str, str]) -> dict[str, str]:
+        """CUDA numbers only the GPUs that it can open. A MIG instance goes by its UUID."""
+        if not self._hides or environment["CUDA_VISIBLE_DEVICES"].startswith("MIG-"):
+            return environment
+        numbers = ",".join(map(str, range(len(self._limits["own_devices"]))))
+        return environment | dict.fromkeys(VISIBLE_GPUS_VARIABLES, numbers)
 
     def as_owner(self) -> AbstractContextManager[None]:
         return self.owner.acting() if self.owner else nullcontext()

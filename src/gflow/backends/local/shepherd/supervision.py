@@ -157,7 +157,7 @@ class Shepherd:
 
     def _environment(self, account: Account | None) -> dict[str, str]:
         plan, capture = self._plan, Capture(self._confinement.enter, self._check_for_stop)
-        environment = plan["environment"] | self._confinement.variables
+        environment = self._confinement.renumbered(dict(plan["environment"]))
         if account is not None:
             identity = {name: account.variables[name] for name in ("HOME", "USER", "LOGNAME")}
             environment = (capture.login(account) if plan["login"] else identity) | environment

@@ -16,7 +16,7 @@ from gflow.model.errors import Invalid
 from gflow.model.text.encoding import from_bytes
 
 _TRY_EVERY_SECS = 0.05
-_SET_FOR_A_RUN = ("GFLOW_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_SET_FOR_A_RUN = ("GFLOW_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES")
 
 
 def _read(pid: int, name: str) -> bytes:

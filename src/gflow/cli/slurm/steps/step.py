@@ -15,7 +15,15 @@ from gflow.model.errors import Invalid
 from gflow.model.text.units import plural
 
 _GPU_COUNTS = ("gpus", "gres", "gpus-per-node", "gpus-per-task")
-_KEPT_FOR_TASKS = ("SLURM", "GFLOW_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MASTER_PORT", "OMP_NUM_THREADS")
+_KEPT_FOR_TASKS = (
+    "SLURM",
+    "GFLOW_",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "NVIDIA_VISIBLE_DEVICES",
+    "MASTER_PORT",
+    "OMP_NUM_THREADS",
+)
 _FLAG_VARIABLES = {"SLURM_LABELIO": "label", "SLURM_KILL_BAD_EXIT": "kill-on-bad-exit", "SLURM_OVERLAP": "overlap"}
 
 
@@ -83,6 +91,11 @@ class _Step:
             # A script that has set CUDA_VISIBLE_DEVICES itself has said which they are.
             ids = allocation.gpu_ids if len(allocation.gpu_ids) == len(allocation.gpus) else allocation.gpus
             own["CUDA_VISIBLE_DEVICES"] = ",".join(allocation.gpus[position] for position in positions)
+            for prefix in ("APPTAINERENV_", "SINGULARITYENV_"):
+                own[f"{prefix}CUDA_VISIBLE_DEVICES"] = own["CUDA_VISIBLE_DEVICES"]
+            for name in ("GFLOW_GPU_UUIDS", "NVIDIA_VISIBLE_DEVICES"):
+                if len(cards := self._shared.get(name, "").split(",")) == len(allocation.gpus):
+                    own[name] = ",".join(cards[position] for position in positions)
             own["SLURM_STEP_GPUS"] = own["GFLOW_GPU_IDS"] = ",".join(ids[position] for position in positions)
             own["SLURM_GPUS_ON_NODE"] = str(len(self._positions))
         return self._shared | own

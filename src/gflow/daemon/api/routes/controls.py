@@ -83,7 +83,7 @@ async def ignored_processes(request: web.Request) -> web.Response:
 async def ignore_process(request: web.Request) -> web.Response:
     service, process = request.app[SERVICE], await body(request, GpuProcess)
     index, ignore = process.gpu_index, request.match_info["verb"] == "ignore"
-    await service.watcher.recheck([index])
+    await service.watcher.recheck((index,))
     was_ignored = (index, process.pid) in service.engine.queue.ignored
     await service.engine.apply(events.IgnoreProcess(index, process.pid, ignore))
     available = availability.availability(service.engine.queue).get(index, False)

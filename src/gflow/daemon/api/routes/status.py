@@ -9,51 +9,17 @@ from msgspec import UNSET, Struct, UnsetType
 
 from gflow import __version__
 from gflow.daemon.api.description import described
-from gflow.daemon.api.exchange import SERVICE, reply
+from gflow.daemon.api.exchange import SERVICE, query, reply
 from gflow.daemon.api.schemas import wire
-from gflow.daemon.engine import Engine
+from gflow.daemon.api.schemas.gpu_forms import GpuForm, MissingGpu, gpu_forms, missing_gpus
 from gflow.daemon.server import identity
 from gflow.daemon.setup.enforcement import Enforcement, enforcement
 from gflow.model.rules import Strategy
 from gflow.scheduler.cluster_queue import ClusterQueue
-from gflow.scheduler.explain import availability, sentences
-from gflow.scheduler.policy import inventory
+from gflow.scheduler.explain import availability
 from gflow.scheduler.state import QueueState
 
 routes = web.RouteTableDef()
-
-
-class JobOnGpu(Struct):
-    id: int
-    run_name: str
-    user: str
-    shared: bool
-    gpu_memory_limit_mb: int | None
-
-
-class ReservationOnGpu(Struct):
-    id: int
-    user: str
-    end_time: wire.Time
-
-
-class GpuForm(Struct, kw_only=True):
-    uuid: str
-    index: int
-    available: bool
-    reason: str | UnsetType = UNSET
-
-    model: str | None
-    memory_total_mb: int | None
-    memory_used_mb: int | None
-    load_percent: int | None
-    jobs: list[JobOnGpu]
-    outside_pids: list[int]
-    restricted: bool
-    fault: str | None
-    reservation: ReservationOnGpu | None
-    held_for: int | None
-    warnings: list[str]
 
 
 class ReservedCount(Struct):
@@ -71,6 +37,11 @@ class ClusterForm(Struct):
     running: int
 
 
+class InfoQuery(Struct):
+    fresh: bool = False
+    """Read the GPUs first, unless that was done within the last second."""
+
+
 class Info(Struct, kw_only=True):
     gpus: list[GpuForm]
     allowed_gpu_indices: tuple[int, ...] | None
@@ -79,6 +50,8 @@ class Info(Struct, kw_only=True):
     executor: str
 
     gpu_fault: str | None
+    missing_gpus: list[MissingGpu]
+    driver_version: str | None
     draining: bool
     memory_total_mb: int
     memory_free_mb: int
@@ -115,56 +88,6 @@ class Health(Struct):
     status: Literal["ok", "read_only"]
     pid: int
     detail: str | UnsetType = UNSET
-
-
-def _gpu_forms(engine: Engine) -> list[GpuForm]:
-    queue, now = engine.queue, time.time()
-    on_gpu, allowed = inventory.allocations_by_gpu(queue), queue.controls.allowed_gpus
-    plan = engine.scheduler.explainer(now).plan
-    held = dict.fromkeys(plan.reserved.gpus, plan.reserved.job.id) if plan.reserved else {}
-    held |= {index: job_id for job_id, gpus in plan.claims.items() for index in gpus}
-    reserved = {
-        index: ReservationOnGpu(r.id, r.user, wire.time_of(r.end))
-        for r in plan.capacity.inventory.reservations
-        if r.start <= now
-        for index in r.indices
-    }
-    forms, available = [], availability.availability(queue)
-    for gpu in queue.machine.gpus:
-        allocations = on_gpu.get(gpu.index, [])
-        outside = sorted(process.pid for process in inventory.outside_processes(queue, gpu, bool(allocations)))
-        ignored = sorted(pid for index, pid in queue.ignored if index == gpu.index)
-        reason: str | Literal[UnsetType.UNSET] = UNSET
-        if gpu.fault:
-            reason = "nvml_query_failed"
-        elif outside and not allocations:
-            reason = f"unmanaged(pid={','.join(map(str, outside))})"
-        elif ignored:
-            reason = f"manual_ignore(gpu={gpu.index},pid={','.join(map(str, ignored))})"
-        forms.append(
-            GpuForm(
-                uuid=gpu.uuid,
-                index=gpu.index,
-                available=available[gpu.index],
-                reason=reason,
-                model=gpu.model,
-                memory_total_mb=gpu.memory_mb,
-                memory_used_mb=gpu.used_mb,
-                load_percent=gpu.load,
-                jobs=[
-                    JobOnGpu(t.job.id, t.job.name, t.shape.user, t.shape.shared, t.job.spec.gpu_memory_mb)
-                    for t in allocations
-                ],
-                outside_pids=outside,
-                restricted=allowed is not None and gpu.index not in allowed,
-                fault=gpu.fault,
-                reservation=reserved.get(gpu.index),
-                held_for=held.get(gpu.index),
-                warnings=[f"Job {job_id} uses it, and was not given it." for job_id in inventory.stray_jobs(queue, gpu)]
-                + [f"Job {t.job.id}: {warning}" for t in allocations for warning in sentences.warnings(t.job)],
-            )
-        )
-    return forms
 
 
 def _cluster_form(queue: QueueState, cluster_queue: ClusterQueue) -> ClusterForm:
@@ -204,7 +127,7 @@ async def status(request: web.Request) -> web.Response:
             pid=os.getpid(),
             uptime_secs=int(time.monotonic() - service.started_at),
             executor=service.settings.executor.type,
-            gpu_total=len(gpus),
+            gpu_total=sum(not gpu.is_split for gpu in service.engine.queue.machine.gpus),
             gpu_available=sum(gpus.values()),
             draining=service.engine.queue.controls.draining,
             gpu_fault=service.engine.queue.machine.fault,
@@ -217,16 +140,21 @@ async def status(request: web.Request) -> web.Response:
 
 
 @routes.get("/info")
-@described("The GPUs, and who or what holds each", reply=Info)
+@described("The GPUs, and who or what holds each", query=InfoQuery, reply=Info)
 async def info(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
+    if query(request, InfoQuery).fresh:
+        await service.watcher.freshen()
     await service.backend.check(identity.caller(request).uid)
     queue, now = service.engine.queue, time.time()
-    capacity = service.engine.scheduler.explainer(now).plan.capacity
+    plan = service.engine.scheduler.explainer(now).plan
+    capacity = plan.capacity
     return reply(
         Info(
-            gpus=_gpu_forms(service.engine),
-            allowed_gpu_indices=queue.controls.allowed_gpus,
+            gpus=gpu_forms(queue, plan),
+            missing_gpus=missing_gpus(queue),
+            driver_version=queue.machine.driver_version,
+            allowed_gpu_indices=queue.devices.allowed,
             gpu_allocation_strategy="random" if queue.policy.strategy == "random" else "sequential",
             executor=service.settings.executor.type,
             gpu_fault=queue.machine.fault,

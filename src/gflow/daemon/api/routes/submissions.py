@@ -29,8 +29,10 @@ from gflow.daemon.server import identity
 from gflow.daemon.service import Service
 from gflow.machine import run_as
 from gflow.model.errors import Conflict, Invalid, TooLarge
+from gflow.model.job import Spec
 from gflow.model.limits import MAX_JOBS_PER_BATCH, MAX_SUBMISSION_BYTES, check_job_count
 from gflow.model.states import ENDED, State
+from gflow.model.text.containers import container_warning
 from gflow.scheduler.events import JobBatch, Outcome, Redo, Submit
 
 routes = web.RouteTableDef()
@@ -119,7 +121,14 @@ async def _submit(
     else:
         outcome = await apply(request, Submit(requests, by), blobs)
     outcome.warnings += service.notifier.warnings(each.spec for each in requests) + service.logout_risk.warnings()
+    for text in {_shell_text(batch.spec, blobs) for batch in requests}:
+        if warning := container_warning(text):
+            outcome.warn(warning)
     return outcome
+
+
+def _shell_text(spec: Spec, blobs: Blobs) -> bytes:
+    return blobs.get(spec.script_text or b"") or spec.command or b""
 
 
 def _named(outcome: Outcome) -> list[NewJob]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from gflow.daemon.api.schemas.job_forms import Reason, ended_reason
 from gflow.daemon.engine import Step
-from gflow.model.measures import AlertKind
+from gflow.model.measures import WarningKind
 from gflow.model.states import ENDED, State
 from gflow.scheduler import events
 
@@ -52,7 +52,7 @@ class JobTimedOut(_Tagged, tag="job_timed_out"):
 
 class JobWarning(_Tagged, tag="job_warning"):
     job_id: int
-    kind: AlertKind
+    kind: WarningKind
     text: str
 
 

@@ -1,0 +1,130 @@
+"""Finding a bad GPU that the driver says nothing about.
+
+Jobs fail there at once, so it is always the first to be free, and would take a whole sweep. After three such failures
+in a row, while a like job lives on another GPU, that user's jobs avoid it. That job is the witness: if it fails as
+quickly, the fault is the program's, and the suspicion is dropped. Only a probe or an administrator closes the GPU to
+everybody.
+"""
+
+from collections.abc import Callable, Iterator
+
+from msgspec import structs
+
+from gflow.model.gpus import Probe, Suspicion, is_drivers_uuid
+from gflow.model.job import Job
+from gflow.model.measures import Alert, Measured
+from gflow.model.text.references import format_ids
+from gflow.scheduler.events import ProbeEnded
+from gflow.scheduler.handlers.gpu_health import drain_faulty
+from gflow.scheduler.policy.estimates import family_of, is_in_sweep
+from gflow.scheduler.state import GpuResults, QueueState
+
+_FAILURES_IN_A_ROW = 3
+_QUICK_SECS = 60
+_OUTLIVES_BY, _OUTLIVES_AT_LEAST_SECS = 3, 2
+_AVOIDED_SECS, _AVOIDED_AFTER_PROBE_SECS = 86400, 3600
+"""A small probe can pass where real work fails, so passing it only shortens the time."""
+
+
+def run_ended(queue: QueueState, job: Job, succeeded: bool, ended_at: float, now: float) -> None:
+    """For a run that ended by itself, or at its time limit."""
+    user, secs, family = job.spec.user, ended_at - (job.started_at or ended_at), family_of(job)
+    has_lived = succeeded or secs >= _QUICK_SECS
+    if queue.devices.suspicions:
+        _change_each(
+            queue, lambda each: each if each.witness != job.id else _borne_out(each, now) if has_lived else None
+        )
+    for gpu in queue.machine.among(job.gpu_ids):
+        old = queue.gpu_results.get((user, gpu.uuid))
+        if has_lived:
+            queue.gpu_results[user, gpu.uuid] = GpuResults(family)
+        else:
+            earlier = old.failures if old and old.family == family else ()
+            queue.gpu_results[user, gpu.uuid] = GpuResults(family, (*earlier, (job.id, secs))[-_FAILURES_IN_A_ROW:])
+            _suspect_if_others_live(queue, job, gpu.index, now)
+
+
+def _borne_out(suspicion: Suspicion, now: float) -> Suspicion:
+    announce_at = None if suspicion.announce_at is None else now
+    return structs.replace(suspicion, witness=None, announce_at=announce_at)
+
+
+def _suspect_if_others_live(queue: QueueState, job: Job, index: int, now: float) -> None:
+    user, gpu = job.spec.user, queue.machine.gpus[index]
+    family, failures = queue.gpu_results[user, gpu.uuid]
+    suspicions = queue.controls.gpus[index].suspicions
+    if len(failures) < _FAILURES_IN_A_ROW or any(each.user == user for each in suspicions):
+        return
+    outlives_secs = max(_OUTLIVES_AT_LEAST_SECS, _OUTLIVES_BY * max(secs for _, secs in failures))
+    like = [each for each in queue.allocations.values() if each.job is not job and family_of(each.job) == family]
+    if any(index in each.gpus and now - each.start >= outlives_secs for each in like):
+        return
+    results = {other.index: queue.gpu_results.get((user, other.uuid)) for other in queue.machine.gpus}
+    failing = {other for other, found in results.items() if found and found.family == family and found.failures}
+    witness = min((each for each in like if failing.isdisjoint(each.gpus)), key=lambda each: each.start, default=None)
+    has_lived = GpuResults(family) in results.values()
+    if has_lived or witness is not None:
+        suspicion = Suspicion(
+            user=user,
+            jobs=tuple(job_id for job_id, _ in failures),
+            until=now + _AVOIDED_SECS,
+            witness=None if has_lived or witness is None else witness.job.id,
+            announce_at=now if has_lived or witness is None else witness.start + min(outlives_secs, _QUICK_SECS),
+            probe=Probe.DUE if is_drivers_uuid(gpu.uuid) else Probe.UNCLEAR,
+        )
+        queue.change_gpu(index, suspicions=(*suspicions, suspicion))
+
+
+def review(queue: QueueState, now: float) -> None:
+    """Drops what has run out or lost its witness too early, and announces what the witness has borne out."""
+
+    def is_over(each: Suspicion) -> bool:
+        lost_witness = each.witness is not None and each.witness not in queue.allocations
+        return each.until <= now or (lost_witness and each.announce_at is not None)
+
+    _change_each(queue, lambda each: None if is_over(each) else each)
+    for index, found in queue.devices.suspicions.items():
+        for each in found:
+            if each.announce_at is not None and each.announce_at <= now:
+                _tell_owner(queue, index, each)
+    _change_each(
+        queue, lambda each: structs.replace(each, announce_at=None) if (each.announce_at or 0) <= now else each
+    )
+
+
+def review_times(queue: QueueState) -> Iterator[float]:
+    return (each.announce_at or each.until for found in queue.devices.suspicions.values() for each in found)
+
+
+def _tell_owner(queue: QueueState, index: int, suspicion: Suspicion) -> None:
+    jobs = [job for job_id in suspicion.jobs if (job := queue.job(job_id)) and not job.is_live]
+    text = (
+        f"GPU {index} may be faulty: jobs {format_ids(suspicion.jobs)} failed there at once while a like job ran"
+        " elsewhere, so its owner's jobs now avoid it"
+    )
+    if to_redo := [job for job in jobs if job.replaced_by is None]:
+        is_sweep = all(map(is_in_sweep, to_redo))
+        which = f"--failed sweep:{to_redo[0].sweep}" if is_sweep else format_ids([job.id for job in to_redo])
+        text += f"; gjob redo {which} runs them again"
+    alert = Alert("suspect_gpu", text)
+    for job in jobs:
+        measured = job.measured or Measured()
+        queue.update_measured(job, structs.replace(measured, alerts=(*measured.alerts, alert)))
+    queue.out.alerts += [(job, alert) for job in jobs[-1:]]
+
+
+def probe_ended(queue: QueueState, event: ProbeEnded, now: float) -> None:
+    for gpu in [gpu for gpu in queue.devices.awaiting_probe if gpu.uuid == event.uuid]:
+        left_secs = _AVOIDED_AFTER_PROBE_SECS if event.result is Probe.PASSED else _AVOIDED_SECS
+        found = queue.devices.suspicions[gpu.index]
+        probed = (structs.replace(each, probe=event.result, until=min(each.until, now + left_secs)) for each in found)
+        queue.change_gpu(gpu.index, suspicions=tuple(probed))
+        if event.result is Probe.FAILED:
+            jobs = format_ids([job_id for each in found for job_id in each.jobs])
+            drain_faulty(queue, gpu.index, f"jobs {jobs} failed there, and so did a probe: {event.error}", now)
+
+
+def _change_each(queue: QueueState, change: Callable[[Suspicion], Suspicion | None]) -> None:
+    for index, old in queue.devices.suspicions.items():
+        if (new := tuple(changed for each in old if (changed := change(each)))) != old:
+            queue.change_gpu(index, suspicions=new)

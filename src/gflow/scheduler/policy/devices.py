@@ -1,0 +1,102 @@
+"""Which GPUs are in service, and for whom. This holds until the next reading or change of the controls."""
+
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from msgspec import structs
+
+from gflow.model.gpus import Gpu, GpuDrain, Machine, Probe, Suspicion, matching_gpus
+from gflow.model.reservations import Reservation
+from gflow.model.rules import Controls, Policy
+from gflow.scheduler.policy import health
+from gflow.scheduler.policy.topology import Distances
+
+
+class OutageKind(StrEnum):
+    DRAINED = "drained"
+    UNREADABLE = "unreadable"
+    NOT_READY = "not_ready"
+    SPLIT = "split"
+
+
+class Outage(NamedTuple):
+    """Why no job is given a GPU."""
+
+    kind: OutageKind
+    detail: str
+
+
+class Devices:
+    def __init__(self, machine: Machine, controls: Controls, policy: Policy) -> None:
+        self.machine, self.controls = machine, controls
+        self._drains = {known.uuid: known.drain for known in controls.gpus if known.drain}
+        self.outages = {gpu.index: outage for gpu in machine.gpus if (outage := self._outage_of(gpu))}
+        missing = {index for index, known in enumerate(controls.gpus) if known.missing_from is not None}
+        allowed = controls.allowed_gpus
+        self.allowed = allowed and tuple(index for index in self.with_instances(allowed) if index not in missing)
+        setting = controls.gpu_order
+        order = setting.indices if setting.written == policy.gpu_order else policy.gpu_order
+        self.usable = [gpu for gpu in machine.gpus if gpu.index not in self.outages and self.is_allowed(gpu.index)]
+        """In the order in which they are given out."""
+        if order:
+            self.usable.sort(key=lambda gpu: order.index(gpu.card) if gpu.card in order else len(order))
+        self.suspicions: dict[int, tuple[Suspicion, ...]] = {
+            index: known.suspicions for index, known in enumerate(controls.gpus) if known.suspicions
+        }
+        self._matching: dict[tuple[str | None, bool], frozenset[int]] = {}
+
+    def is_allowed(self, index: int) -> bool:
+        return self.allowed is None or index in self.allowed
+
+    def drain_of(self, gpu: Gpu) -> GpuDrain | None:
+        return self._drains.get(gpu.uuid) or self._drains.get(self.machine.gpus[gpu.card].uuid)
+
+    def matching(self, wanted: str | None, count: int) -> frozenset[int]:
+        key = (wanted, count == 1)
+        if key not in self._matching:
+            self._matching[key] = frozenset(gpu.index for gpu in matching_gpus(self.machine, wanted, count))
+        return self._matching[key]
+
+    def avoided_by(self, user: str, wanted: str | None, count: int) -> set[int]:
+        """The GPUs that are suspect for this user, unless such a job could not run without them."""
+        suspect = {index for index, found in self.suspicions.items() if any(each.user == user for each in found)}
+        others = self.matching(wanted, count).intersection(gpu.index for gpu in self.usable) - suspect
+        return suspect if len(others) >= count else set()
+
+    @cached_property
+    def awaiting_probe(self) -> list[Gpu]:
+        def is_due(suspicion: Suspicion) -> bool:
+            return suspicion.probe is Probe.DUE and suspicion.announce_at is None
+
+        return [gpu for gpu in self.usable if any(map(is_due, self.suspicions.get(gpu.index, ())))]
+
+    @cached_property
+    def reservations(self) -> list[Reservation]:
+        """Those that were not cancelled. One of a card covers its instances."""
+        return [
+            structs.replace(each, indices=self.with_instances(each.indices))
+            for each in self.controls.reservations
+            if each.cancelled_at is None
+        ]
+
+    @cached_property
+    def distances(self) -> Distances:
+        """Between all GPUs by index, or nothing if some are unknown."""
+        gpus = self.machine.gpus
+        cards = sum(gpu.instance_of is None for gpu in gpus)
+        if any(len(gpu.distances) != cards for gpu in self.usable):
+            return ()
+        return tuple(tuple(gpu.distances[other.card] for other in gpus) if gpu.distances else () for gpu in gpus)
+
+    def with_instances(self, indices: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(sorted({*indices, *(gpu.index for gpu in self.machine.gpus if gpu.card in indices)}))
+
+    def _outage_of(self, gpu: Gpu) -> Outage | None:
+        if self._drains and (drain := self.drain_of(gpu)):
+            return Outage(OutageKind.DRAINED, drain.reason)
+        if gpu.fault:
+            return Outage(OutageKind.UNREADABLE, gpu.fault)
+        if hindrance := health.hindrance(gpu.health):
+            return Outage(OutageKind.NOT_READY, hindrance)
+        return Outage(OutageKind.SPLIT, "it is in MIG mode, so jobs get its instances") if gpu.is_split else None

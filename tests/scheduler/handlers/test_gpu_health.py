@@ -1,0 +1,169 @@
+import pytest
+
+from gflow.model.access import Actor
+from gflow.model.errors import Conflict, Forbidden
+from gflow.model.gpus import Health, Probe
+from gflow.scheduler import events
+from gflow.scheduler.handlers.gpu_health import cards_to_release
+from tests.support.core import DAY, HOUR, Core
+
+USER = Actor(1000, "u1", is_admin=False)
+
+
+@pytest.mark.parametrize(
+    ("xid", "drains"), [(79, True), (48, True), (119, True), (13, False), (45, False), (109, False)]
+)
+def test_only_a_serious_xid_drains_its_card_and_that_lasts(xid, drains):
+    core = Core(gpus=2)
+    outcome = core.do(events.XidSeen(0, xid))
+    core.restart()
+    assert core.job(core.submit(gpus=1)).gpu_ids == (int(drains),)
+    assert [f"Xid {xid}" in each.text for each in outcome.gpu_problems] == [True] * drains
+
+
+@pytest.mark.parametrize("health", [Health(recovery_action=1), Health(remapping_failed=True), Health(needs_reset=True)])
+def test_a_damaged_card_stays_drained_until_it_is_well_and_resumed(health):
+    core = Core()
+    core.change_gpu(0, health=health)
+    job = core.submit(gpus=1)
+    with pytest.raises(Conflict, match="still reports"):
+        core.do(events.ResumeGpus([0]))
+    core.change_gpu(0, health=Health())
+    assert "GPU 0 is drained (" in core.wait(job).cause
+    core.do(events.ResumeGpus([0]))
+    assert core.state(job) == "Running"
+
+
+@pytest.mark.parametrize("health", [Health(fabric_is_ready=False), Health(max_processes=0)])
+def test_a_card_that_is_not_ready_is_used_as_soon_as_it_is(health):
+    core = Core()
+    core.change_gpu(0, health=health)
+    assert "GPU 0 is not ready (" in core.wait(job := core.submit(gpus=1)).cause
+    core.change_gpu(0, health=Health())
+    assert core.state(job) == "Running"
+
+
+def test_a_job_that_died_of_its_card_says_so_and_spends_no_retry():
+    core = Core(gpus=4)
+    plain, retried, requeued = (core.submit(gpus=1, **how) for how in ({}, {"max_retries": 1}, {"requeue": True}))
+    core.do(*(events.XidSeen(card, 79) for card in range(3)), events.Drain(True))
+    for job in (plain, retried, requeued):
+        core.exit(job, 1)
+    assert core.state(plain, retried, requeued) == ["Failed", "Failed", "Queued"]
+    assert all("failed while it ran (Xid 79" in core.why(job) for job in (plain, retried, requeued))
+    assert (core.job(plain).replaced_by, core.job(core.job(retried).replaced_by).attempt) == (None, 1)
+
+
+def test_an_administrators_drain_is_no_cause_of_failure_and_the_card_is_released_once_it_is_idle():
+    core = Core(gpus=2)
+    job = core.submit(gpus=1, max_retries=1)
+    assert f"job {job} runs on" in core.do(events.DrainGpus([0], "fan")).warnings[0]
+    assert cards_to_release(core.queue) == set()
+    core.exit(job, 1)
+    assert (core.job(job).error, core.job(job + 1).attempt, cards_to_release(core.queue)) == (None, 2, {0})
+
+
+@pytest.mark.parametrize(("ran_secs", "blames_the_driver"), [(5, True), (HOUR, False)])
+def test_only_a_job_that_was_starting_died_of_a_driver_upgrade(ran_secs, blames_the_driver):
+    core = Core()
+    job = core.submit(gpus=1)
+    core.advance(ran_secs)
+    core.change_gpu(0, fault="the driver was upgraded")
+    assert [each.kind for each in core.see_gpus(*core.machine.gpus, driver_mismatch=True).gpu_problems] == ["driver"]
+    core.exit(job, 1)
+    assert ("upgraded" in core.why(job)) == blames_the_driver
+
+
+def fail_on(core, gpu, times, secs=1):
+    for _ in range(times):
+        core.advance(secs)
+        core.exit(next(job for job, gpus in core.running.items() if gpus == (gpu,)), 1)
+
+
+def with_a_suspect():
+    core = Core(gpus=2)
+    core.submit(20, gpus=1)
+    fail_on(core, 0, 3)
+    return core
+
+
+def probe(core, result):
+    return core.do(events.ProbeEnded("GPU-0", result, "it computed a wrong answer"))
+
+
+@pytest.mark.parametrize("result", [Probe.UNCLEAR, Probe.PASSED])
+def test_only_its_owners_jobs_avoid_a_card_on_which_a_sweep_keeps_failing(result):
+    core = with_a_suspect()
+    probe(core, result)
+    core.restart()
+    assert core.running == {2: (1,)}
+    assert "jobs 1,3-4 failed there at once" in core.why(1)
+    assert "gjob redo --failed sweep:1" in core.why(4)
+    assert "GPU 0 is avoided since jobs 1,3-4 failed there" in core.wait(5).cause
+    other = core.submit(gpus=1, user="other")
+    assert core.running[other] == (0,)
+    core.exit(other)
+    core.advance(HOUR + 1)
+    assert (5 in core.running) == (result is Probe.PASSED)
+    core.advance(DAY)
+    assert 5 in core.running
+
+
+def test_a_failed_probe_closes_the_card_to_everybody():
+    core = with_a_suspect()
+    other = core.submit(gpus=1, user="other")
+    assert "GPU 0 is being tested" in core.wait(other).cause
+    assert [each.kind for each in probe(core, Probe.FAILED).gpu_problems] == ["drained"]
+    assert "and so did a probe: it computed a wrong answer" in core.wait(other).cause
+
+
+def test_a_user_lifts_their_own_suspicion_but_no_drain():
+    core = with_a_suspect()
+    with pytest.raises(Forbidden):
+        core.do(events.ResumeGpus([0], USER, "other"))
+    core.do(events.ResumeGpus([0], USER, "u1"))
+    assert 5 in core.running
+    fail_on(core, 0, 1)
+    assert 6 in core.running, "the count begins again"
+    core.do(events.DrainGpus([0], "fan"))
+    with pytest.raises(Forbidden):
+        core.do(events.ResumeGpus([0], USER, "u1"))
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 8])
+@pytest.mark.parametrize("secs", [0.01, 5])
+def test_a_sweep_that_fails_everywhere_sets_nothing_aside(gpus, secs):
+    core = Core(gpus=gpus)
+    core.submit(40, gpus=1)
+    while core.running:
+        core.advance(secs / gpus)
+        assert core.do(core.exit_event(min(core.running), 1)).alerts == []
+        assert not core.queue.devices.suspicions
+    assert not core.queue.jobs
+
+
+def test_a_sibling_that_was_only_slow_to_fail_clears_the_card_before_anybody_is_told():
+    core = Core(gpus=2)
+    core.submit(20, gpus=1)
+    fail_on(core, 0, 3, secs=0.01)
+    assert core.running == {2: (1,)}
+    fail_on(core, 1, 1, secs=0.1)
+    assert (len(core.running), core.queue.devices.suspicions, "faulty" in core.why(1)) == (2, {}, False)
+
+
+def test_a_sibling_that_finished_elsewhere_is_evidence_too_also_from_a_shell_loop():
+    core = Core(gpus=2)
+    jobs = [core.submit(gpus=1, command=b"train --seed %d" % seed) for seed in range(2)]
+    core.exit(jobs[1])
+    core.do(events.AllowGpus((0,)))
+    jobs += [core.submit(gpus=1, command=b"train --seed %d" % seed) for seed in range(2, 4)]
+    fail_on(core, 0, 3)
+    assert "gjob redo 1,3-4 runs them again" in core.why(1)
+
+
+def test_a_job_that_needs_the_suspect_card_still_gets_it():
+    core = with_a_suspect()
+    probe(core, Probe.UNCLEAR)
+    core.do(events.Cancel(range(5, 21)))
+    core.exit(2)
+    assert core.job(core.submit(gpus=2)).gpu_ids == (0, 1)
