@@ -19,8 +19,8 @@ from gflow.model.states import State
 from gflow.scheduler import events
 from gflow.scheduler.events import Launch, Terminate
 from gflow.scheduler.policy import planner
-from gflow.scheduler.policy.capacity import Capacity
 from gflow.scheduler.policy.demand import Bounds, Shape, Size
+from gflow.scheduler.policy.fit.capacity import Capacity
 from gflow.scheduler.policy.lane import JobLane
 from gflow.scheduler.policy.planner import make_plan
 from tests.support.core import DAY, HOUR, Core, after

@@ -11,18 +11,8 @@ from gflow.model.rules import Policy
 from gflow.scheduler import events, invariants
 from gflow.scheduler.events import Event, Outcome
 from gflow.scheduler.explain.reasons import Explainer
-from gflow.scheduler.handlers import (
-    clusters,
-    controls,
-    dispatch,
-    edits,
-    endings,
-    gpu_health,
-    gpu_identity,
-    gpu_suspects,
-    observations,
-    submissions,
-)
+from gflow.scheduler.handlers import clusters, controls, dispatch, edits, endings, observations, submissions
+from gflow.scheduler.handlers.gpus import gpu_health, gpu_identity, gpu_suspects
 from gflow.scheduler.state import QueueState, SavedState
 
 _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {

@@ -27,10 +27,11 @@ from gflow.model.states import ENDED, State
 from gflow.scheduler.cluster_queue import ClusterQueue
 from gflow.scheduler.dependencies import DependencyStatus, DependencyTracker, WaitGroup
 from gflow.scheduler.events import Launch, Outcome, Terminate, Transition
-from gflow.scheduler.policy import fair_share, topology
+from gflow.scheduler.policy import fair_share
 from gflow.scheduler.policy.demand import Allocation, allocation_of, could_fit
-from gflow.scheduler.policy.devices import Devices
 from gflow.scheduler.policy.estimates import LIKE_JOBS, RunTimes, family_of
+from gflow.scheduler.policy.fit import topology
+from gflow.scheduler.policy.fit.devices import Devices
 from gflow.scheduler.policy.order import Order
 from gflow.scheduler.policy.quotas import QuotaTracker
 from gflow.scheduler.policy.ready import ReadyQueue

@@ -4,7 +4,7 @@ from gflow.model.access import Actor
 from gflow.model.errors import Conflict, Forbidden
 from gflow.model.gpus import Health, Probe
 from gflow.scheduler import events
-from gflow.scheduler.handlers.gpu_health import cards_to_release
+from gflow.scheduler.handlers.gpus.gpu_health import cards_to_release
 from tests.support.core import DAY, HOUR, Core
 
 USER = Actor(1000, "u1", is_admin=False)

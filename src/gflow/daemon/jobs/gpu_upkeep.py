@@ -21,8 +21,8 @@ from gflow.model.gpus import Probe
 from gflow.model.job import Ending, Job
 from gflow.model.text.logs import CUDA_OUT_OF_MEMORY
 from gflow.scheduler.events import Exited, Launch, MachineSeen, ProbeEnded, XidSeen
-from gflow.scheduler.handlers import gpu_health
-from gflow.scheduler.policy import inventory
+from gflow.scheduler.handlers.gpus import gpu_health
+from gflow.scheduler.policy.fit import inventory
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """How much of the machine is free, cheaply enough to ask after every step."""
 
-from gflow.scheduler.policy import inventory
+from gflow.scheduler.policy.fit import inventory
 from gflow.scheduler.state import QueueState
 
 

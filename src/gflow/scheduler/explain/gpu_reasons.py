@@ -3,10 +3,10 @@
 from gflow.model.gpus import Gpu
 from gflow.model.text.references import format_ids
 from gflow.model.text.units import plural
-from gflow.scheduler.policy import inventory
-from gflow.scheduler.policy.capacity import Capacity
 from gflow.scheduler.policy.demand import Shape
-from gflow.scheduler.policy.devices import OutageKind
+from gflow.scheduler.policy.fit import inventory
+from gflow.scheduler.policy.fit.capacity import Capacity
+from gflow.scheduler.policy.fit.devices import OutageKind
 from gflow.scheduler.state import QueueState
 
 IN_USE = ""

@@ -13,10 +13,10 @@ from gflow.model.text.units import format_memory, format_span, plural
 from gflow.scheduler.dependencies import DependencyStatus, WaitGroup
 from gflow.scheduler.explain import gpu_reasons
 from gflow.scheduler.explain.forecast import Forecast
-from gflow.scheduler.policy import inventory
-from gflow.scheduler.policy.capacity import PendingReason
 from gflow.scheduler.policy.demand import BRIEF_SECS, Shape, Size, could_fit, host_memory_mb, suitable_gpus
 from gflow.scheduler.policy.estimates import Estimate
+from gflow.scheduler.policy.fit import inventory
+from gflow.scheduler.policy.fit.capacity import PendingReason
 from gflow.scheduler.policy.plan import Plan
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.state import QueueState

@@ -17,7 +17,7 @@ from gflow.model.text.references import format_ids
 from gflow.model.text.templates import check_values_stay_text
 from gflow.model.text.units import format_duration, format_memory, plural
 from gflow.scheduler.policy.demand import host_memory_mb, suitable_gpus
-from gflow.scheduler.policy.devices import OutageKind
+from gflow.scheduler.policy.fit.devices import OutageKind
 from gflow.scheduler.policy.quotas import Subject, subjects_of
 from gflow.scheduler.state import QueueState
 

@@ -11,7 +11,7 @@ from gflow.model.rules import GpuSetting
 from gflow.model.text.references import format_ids
 from gflow.scheduler import events
 from gflow.scheduler.events import CreateToken, RevokeToken
-from gflow.scheduler.policy import calendar
+from gflow.scheduler.policy.fit import calendar
 from gflow.scheduler.state import QueueState
 
 _CLOCK_SLACK_SECS = 60  # so that "now", said a moment ago, is not in the past

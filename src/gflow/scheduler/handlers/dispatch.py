@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from gflow.model.job import Stop
 from gflow.scheduler.events import Schedule
-from gflow.scheduler.handlers import clusters, gpu_suspects
+from gflow.scheduler.handlers import clusters
+from gflow.scheduler.handlers.gpus import gpu_suspects
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.policy.quotas import JobCounts
 from gflow.scheduler.state import QueueState

@@ -25,7 +25,7 @@ from gflow.scheduler.events import (
 )
 from gflow.scheduler.handlers import admission, rights
 from gflow.scheduler.handlers.submissions import AdmittingEditor, SpecEditor, updated_task
-from gflow.scheduler.policy.capacity import Capacity, PendingReason
+from gflow.scheduler.policy.fit.capacity import Capacity, PendingReason
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.state import QueueState
 

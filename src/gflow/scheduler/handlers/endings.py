@@ -5,7 +5,7 @@ from msgspec import structs
 from gflow.model.job import LOCAL, REMOTE, Ending, Job, Stop
 from gflow.model.states import State
 from gflow.scheduler.events import Exited
-from gflow.scheduler.handlers import gpu_claims, gpu_health, gpu_suspects
+from gflow.scheduler.handlers.gpus import gpu_claims, gpu_health, gpu_suspects
 from gflow.scheduler.handlers.submissions import retry
 from gflow.scheduler.state import QueueState
 

@@ -10,8 +10,8 @@ from gflow.model.measures import Alert, HostUse, Measured, highest, with_host_us
 from gflow.model.text.references import format_ids
 from gflow.model.text.units import format_memory, format_span
 from gflow.scheduler.events import Observed
-from gflow.scheduler.handlers import gpu_claims
-from gflow.scheduler.policy import inventory
+from gflow.scheduler.handlers.gpus import gpu_claims
+from gflow.scheduler.policy.fit import inventory
 from gflow.scheduler.state import Observation, QueueState
 
 IDLE_LOAD_PERCENT = 2

@@ -11,7 +11,8 @@ from gflow.model.job import After, Dependency, Job, Spec, Task
 from gflow.model.limits import check_job_count
 from gflow.model.states import State
 from gflow.scheduler.events import JobBatch, Redo, Submit, Update
-from gflow.scheduler.handlers import admission, gpu_claims, rights
+from gflow.scheduler.handlers import admission, rights
+from gflow.scheduler.handlers.gpus import gpu_claims
 from gflow.scheduler.state import QueueState
 
 

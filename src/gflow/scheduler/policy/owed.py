@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 
 from gflow.model.job import Job, Stop
 from gflow.model.rules import Policy
-from gflow.scheduler.policy.capacity import Capacity, PendingReason
 from gflow.scheduler.policy.demand import Allocation, Shape
+from gflow.scheduler.policy.fit.capacity import Capacity, PendingReason
 from gflow.scheduler.policy.preemption import MUCH_LESS, secs_run
 from gflow.scheduler.state import QueueState
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from gflow.model.job import Job
 from gflow.scheduler.policy import backfill, children, owed, preemption
 from gflow.scheduler.policy.backfill import BackfillReservation
-from gflow.scheduler.policy.capacity import Capacity, PendingReason, Placement
 from gflow.scheduler.policy.demand import Allocation, Bounds, Shape, Size
-from gflow.scheduler.policy.inventory import Inventory
+from gflow.scheduler.policy.fit.capacity import Capacity, PendingReason, Placement
+from gflow.scheduler.policy.fit.inventory import Inventory
 from gflow.scheduler.policy.order import Order, Rank
 from gflow.scheduler.policy.preemption import Preemptible
 from gflow.scheduler.policy.quotas import JobCounts

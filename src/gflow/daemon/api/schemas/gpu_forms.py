@@ -5,9 +5,9 @@ from msgspec import UNSET, Struct, UnsetType
 from gflow.daemon.api.schemas import wire
 from gflow.model.gpus import Gpu
 from gflow.scheduler.explain import availability, gpu_sentences, sentences
-from gflow.scheduler.policy import inventory
 from gflow.scheduler.policy.demand import Allocation
-from gflow.scheduler.policy.devices import OutageKind
+from gflow.scheduler.policy.fit import inventory
+from gflow.scheduler.policy.fit.devices import OutageKind
 from gflow.scheduler.policy.plan import Plan
 from gflow.scheduler.state import QueueState
 

@@ -15,7 +15,7 @@ from gflow.model.job import Job
 from gflow.model.measures import Alert, Measured
 from gflow.model.text.references import format_ids
 from gflow.scheduler.events import ProbeEnded
-from gflow.scheduler.handlers.gpu_health import drain_faulty
+from gflow.scheduler.handlers.gpus.gpu_health import drain_faulty
 from gflow.scheduler.policy.estimates import family_of, is_in_sweep
 from gflow.scheduler.state import GpuResults, QueueState
 

@@ -9,8 +9,8 @@ from msgspec import structs
 from gflow.model.gpus import Gpu, GpuDrain, Machine, Probe, Suspicion, matching_gpus
 from gflow.model.reservations import Reservation
 from gflow.model.rules import Controls, Policy
-from gflow.scheduler.policy import health
-from gflow.scheduler.policy.topology import Distances
+from gflow.scheduler.policy.fit import health
+from gflow.scheduler.policy.fit.topology import Distances
 
 
 class OutageKind(StrEnum):

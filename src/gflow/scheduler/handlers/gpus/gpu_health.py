@@ -4,8 +4,8 @@ from gflow.model.errors import Conflict, Forbidden
 from gflow.model.gpus import GpuDrain, Machine
 from gflow.model.job import Job
 from gflow.scheduler.events import DrainGpus, GpuProblem, MachineSeen, ResumeGpus, XidSeen
-from gflow.scheduler.handlers import gpu_identity
-from gflow.scheduler.policy import health, inventory
+from gflow.scheduler.handlers.gpus import gpu_identity
+from gflow.scheduler.policy.fit import health, inventory
 from gflow.scheduler.state import QueueState
 
 _STARTING_SECS = 300

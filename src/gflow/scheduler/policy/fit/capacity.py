@@ -6,9 +6,9 @@ from fractions import Fraction
 from math import inf
 
 from gflow.model.reservations import Reservation
-from gflow.scheduler.policy import calendar, topology
 from gflow.scheduler.policy.demand import Allocation, Shape, Size
-from gflow.scheduler.policy.inventory import Inventory
+from gflow.scheduler.policy.fit import calendar, topology
+from gflow.scheduler.policy.fit.inventory import Inventory
 
 
 class PendingReason(Enum):

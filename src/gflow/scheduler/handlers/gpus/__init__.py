@@ -1,0 +1,1 @@
+"""What follows from readings of the GPUs, and from how jobs fare on them."""

@@ -1,0 +1,1 @@
+"""Where a job fits: which GPUs are in service, what is free, and what reservations leave."""
