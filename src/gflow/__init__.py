@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Every command and the launcher import this file, so a name's module is loaded only when the name is first used.
 # Type checkers read __init__.pyi instead.
 _HOMES = {
+    "Cause": "library.job",
     "Client": "library.client",
     "Conflict": "model.errors",
     "ConnectionLost": "client.transport",
@@ -25,6 +26,7 @@ _HOMES = {
     "State": "model.states",
     "Unavailable": "model.errors",
     "Usage": "library.job",
+    "log": "library.metrics",
     "stop_requested": "library.stopping",
 }
 __all__ = ["__version__", *_HOMES]  # noqa: PLE0604

@@ -3,7 +3,8 @@ from gflow.library.client import Client
 from gflow.library.errors import GflowWarning, JobFailed
 from gflow.library.executor import Executor
 from gflow.library.future import JobFuture
-from gflow.library.job import Job, Remote, Usage
+from gflow.library.job import Cause, Job, Remote, Usage
+from gflow.library.metrics import log
 from gflow.library.options import JobOptions
 from gflow.library.stopping import stop_requested
 from gflow.model.errors import Conflict, Forbidden, GflowError, Invalid, NotFound, Unavailable
@@ -11,6 +12,7 @@ from gflow.model.states import State
 
 __version__: str
 __all__ = [
+    "Cause",
     "Client",
     "Conflict",
     "ConnectionLost",
@@ -29,5 +31,6 @@ __all__ = [
     "Unavailable",
     "Usage",
     "__version__",
+    "log",
     "stop_requested",
 ]

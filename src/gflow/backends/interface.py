@@ -2,11 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from gflow.model.job import Audience, Ending, Job
 
 OnEnding = Callable[[int, int, Ending], None]
 """Called once for each run, with the job's id and the run's number, when none of its processes is left."""
+
+
+class RunFacts(NamedTuple):
+    """What is known of a run once it has begun."""
+
+    program: str | None = None
+    in_repository: bool = False
+    log_starts: Sequence[int] = ()
+    """Where its output begins in its log, and in its error log."""
+    metrics_path: str | None = None
 
 
 class Backend(ABC):
@@ -38,6 +49,10 @@ class Backend(ABC):
 
     def prepare(self, job: Job) -> None:
         """Comes just before the commit that starts a run, which may still fail. It must start nothing."""
+
+    def run_facts(self, job: Job) -> RunFacts | None:
+        """None until the run has begun. It can be asked until the run is forgotten."""
+        return RunFacts()
 
     def error_log_path(self, job: Job) -> bytes | None:
         """If its standard error goes to a file of its own on this machine."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from gflow.backends.interface import Backend
+from gflow.backends.interface import Backend, RunFacts
 from gflow.model.job import Audience, Job
 
 
@@ -35,6 +35,9 @@ class Router(Backend):
 
     def log_path(self, job: Job) -> bytes | None:
         return self._backends[job.backend].log_path(job)
+
+    def run_facts(self, job: Job) -> RunFacts | None:
+        return self._backends[job.backend].run_facts(job)
 
     def error_log_path(self, job: Job) -> bytes | None:
         return self._backends[job.backend].error_log_path(job)

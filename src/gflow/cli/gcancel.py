@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from argparse import SUPPRESS
+from argparse import SUPPRESS, Namespace
 from collections.abc import Sequence
 
 from gflow.cli import program
 from gflow.cli.parser import Parser, integer
 from gflow.cli.selecting import jobs_named
 from gflow.client.client import ApiClient
-from gflow.model.states import LIVE, WAITING
+from gflow.model.errors import Invalid, NotFound
+from gflow.model.states import LIVE, WAITING, parse_states
 from gflow.model.text.references import format_ids
 
 
@@ -18,6 +19,11 @@ def _parser() -> Parser:
     parser = Parser("gcancel", description="Cancel jobs. A running job gets TERM, and KILL after its grace time.")
     parser.add_common()
     parser.add_argument("ids", nargs="*", metavar="IDS", help="such as 7, 1-3,5, @ or sweep:12")
+    parser.add_argument("-n", "--name", metavar="NAMES", help="your jobs with one of these names")
+    parser.add_argument(
+        "-s", "--state", type=parse_states, metavar="STATES", help="your jobs that are queued, hold or running"
+    )
+    parser.add_argument("--where", action="append", metavar="CONDITION", help="your jobs with lr=5, or 'lr>0.1'")
     parser.add_argument("--dry-run", action="store_true", help="show what would be cancelled, and what depends on it")
     parser.add_argument("--cancel", "--kill", action="store_true", help=SUPPRESS)
     parser.add_argument("--finish", type=integer(), help=SUPPRESS)
@@ -39,6 +45,41 @@ def _dry_run(client: ApiClient, ids: str) -> int:
     return code
 
 
+def _meets(value: str | None, comparison: str, wanted: str) -> bool:
+    """Numbers are compared as numbers, so that 5 is 5.0."""
+    from gflow.model.text.metrics import COMPARISONS, number_in
+
+    if value is None:
+        return False
+    if (left := number_in(value)) is not None and (right := number_in(wanted)) is not None and value != wanted:
+        return COMPARISONS[comparison](left, right)
+    return comparison in (("=", "<=", ">=") if value == wanted else ("!=",))
+
+
+def _matching(client: ApiClient, options: Namespace) -> str:
+    """The caller's own live jobs that pass every filter, among the ids if there are any."""
+    from gflow.model.text.metrics import parse_condition
+
+    conditions = [parse_condition(text, "lr=5") for text in options.where or ()]
+    states = [state for state in options.state or LIVE if state in LIVE]
+    if not states or (options.name is not None and not options.name.strip(", ")):
+        raise Invalid("--name is empty" if states else "Only queued, held or running jobs can be cancelled; name those")
+    filters = {
+        "user": client.user,
+        "state": ",".join(states),
+        "name": options.name,
+        "id": ",".join(options.ids) or None,
+    }
+    jobs = client.jobs(brief=not conditions, **filters)
+    for name, _, _ in conditions:
+        if jobs and not any(name in job["parameters"] for job in jobs):
+            raise Invalid(f"None of your live jobs has a parameter {name!r}; gqueue -f JOBID,PARAMS lists them")
+    ids = [job["id"] for job in jobs if all(_meets(job["parameters"].get(name), *rest) for name, *rest in conditions)]
+    if not ids:
+        raise NotFound("None of your live jobs matches, so nothing was cancelled")
+    return format_ids(ids)
+
+
 def main(words: Sequence[str] | None = None) -> int:
     parser = _parser()
 
@@ -49,6 +90,8 @@ def main(words: Sequence[str] | None = None) -> int:
             if (job_id := getattr(options, verb)) is not None:
                 client.call("POST", f"/jobs/{job_id}/{verb}")
                 return 0
+        if options.name is not None or options.state or options.where:
+            options.ids = [_matching(client, options)]
         if not options.ids:
             parser.error("name the jobs to cancel, such as 7, 1-3 or @")
         if options.dry_run:

@@ -11,7 +11,7 @@ from gflow import resource_limits
 from gflow.client.http import Connection, target
 from gflow.client.transport import Transport, is_outage, reconnecting
 from gflow.config.sources import Config
-from gflow.model.errors import Invalid, NotFound, Unavailable
+from gflow.model.errors import Conflict, Invalid, NotFound, Unavailable
 from gflow.model.options import seconds_of
 from gflow.model.states import State
 from gflow.model.text.encoding import from_bytes, to_wire
@@ -19,6 +19,8 @@ from gflow.model.text.references import parse_reference, parse_references
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from gflow.client import wire
 
     Tasks = Sequence[wire.TaskRequest] | None
@@ -64,6 +66,19 @@ def shown_reason(job: wire.JobForm) -> str | None:
     return None
 
 
+def best_of(sweep: wire.SweepSummary) -> int:
+    """The best task's id."""
+    if sweep["leaders"]:
+        return sweep["leaders"][0]["id"]
+    if sweep["objective"] is None:
+        raise Conflict(
+            f"Sweep {sweep['id']} has no metric to rank its tasks by; submit it with --metric, or give --sort"
+        )
+    known = f"; it has {', '.join(sweep['metric_names'])}" if sweep["objective"] not in sweep["metric_names"] else ""
+    detail = "".join(f". {warning}" for warning in sweep["warnings"]) or known
+    raise Conflict(f"No task of sweep {sweep['id']} has a number for {sweep['objective']} that you may see{detail}")
+
+
 def _umask() -> int:
     """Setting it to learn it would touch the files that other threads are making, so that comes last."""
     try:
@@ -72,6 +87,10 @@ def _umask() -> int:
     except (OSError, StopIteration):
         os.umask(umask := os.umask(0o077))
         return umask
+
+
+def _listed(environment: Mapping[bytes, bytes]) -> list[wire.Text]:
+    return [to_wire(from_bytes(b"=".join(pair))) for pair in environment.items() if pair[0]]
 
 
 def _time_until(deadline: float | None, at_least: float) -> float | None:
@@ -103,7 +122,7 @@ class ApiClient:
             nonlocal trusted
             trusted, sent = self.transport.is_trusted(connection), self._from_here(job)
             if trusted:
-                sent["environment"] = [to_wire(from_bytes(b"=".join(pair))) for pair in environment.items() if pair[0]]
+                sent["environment"] = _listed(environment)
             return {"job": sent, "tasks": tasks}
 
         reply: wire.Submitted = self.transport.call_with("POST", "/submissions", body_for)
@@ -166,10 +185,44 @@ class ApiClient:
         reply: wire.Acted = self.call("POST", f"/jobs/{verb}", {"ids": ids, "user": self.user, **details})
         return reply
 
-    def redo(self, ids: str, changes: wire.Patch, cascade: bool, failed_only: bool = False) -> wire.Redone:
+    def redo(self, ids: str, changes: wire.Patch, **details: object) -> wire.Redone:
+        reply: wire.Redone = self._redo(ids, changes, details)
+        return reply
+
+    def preview_redo(self, ids: str, changes: wire.Patch, **details: object) -> wire.Previewed:
+        reply: wire.Previewed = self._redo(ids, changes, details | {"dry_run": True})
+        return reply
+
+    def _redo(self, ids: str, changes: wire.Patch, details: dict[str, object]) -> Any:
+        """With `current_env`, the new jobs get this process's environment."""
         parse_references(ids)
-        body = {"ids": ids, "user": self.user, "changes": changes, "cascade": cascade, "failed_only": failed_only}
-        reply: wire.Redone = self.call("POST", "/jobs/redo", body)
+        sends_environment = details.pop("current_env", False)
+
+        def body_for(connection: Connection) -> object:
+            if sends_environment and not self.transport.is_trusted(connection):
+                raise Invalid(
+                    "Your environment is not sent to this daemon, which is not trusted; name variables with --env"
+                )
+            environment = _listed(os.environb) if sends_environment else None
+            return {"ids": ids, "user": self.user, "changes": changes, "environment": environment, **details}
+
+        return self.transport.call_with("POST", "/jobs/redo", body_for)
+
+    def sweep(self, reference: str, objective: str | None = None) -> wire.SweepSummary:
+        """Takes any one of its jobs, or `sweep:ID`."""
+        job_id = self.job(reference.strip().removeprefix("sweep:"))["id"]
+        reply: wire.SweepSummary = self.call("GET", f"/sweeps/{job_id}", query={"objective": objective})
+        return reply
+
+    def recent_sweeps(self, **filters: object) -> list[wire.SweepSummary]:
+        reply: list[wire.SweepSummary] = self.call("GET", "/sweeps", query=filters)
+        return reply
+
+    def curves(self, ids: str, name: str | None = None) -> list[wire.JobCurves]:
+        parse_references(ids)
+        reply: list[wire.JobCurves] = self.call(
+            "GET", "/jobs/metrics", query={"ids": ids, "user": self.user, "name": name}
+        )
         return reply
 
     def progress(
@@ -201,6 +254,8 @@ class ApiClient:
         self, job_id: int, first: int | None = None, last: int | None = None, follow: bool = False
     ) -> Iterator[bytes]:
         """The log's bytes. Following goes on through restarts of the daemon."""
+        from gflow.model.text.logs import line_ends
+
         offset = 0
 
         def read() -> Iterator[bytes]:
@@ -210,7 +265,7 @@ class ApiClient:
                 offset, last = int(connection.headers["x-log-offset"]), None
                 for chunk in self._chunks(connection):
                     offset += len(chunk)
-                    first = first and first - chunk.count(b"\n")
+                    first = first and first - len(line_ends(chunk))
                     yield chunk
 
         return filter(None, reconnecting(read, lambda error: follow and is_outage(error)))

@@ -66,6 +66,67 @@ class Ending(ExitStatus):
     stopped: bool
 
 
+Value = float | str
+"""A number, or `nan`, `inf` or `-inf`."""
+
+
+class FigureForm(TypedDict):
+    last: Value
+    best: Value | None
+    step: float
+
+
+class CauseForm(TypedDict):
+    kind: str
+    summary: str
+    evidence: str | None
+    hint: str
+
+
+class CodeForm(TypedDict):
+    commit: str
+    dirty: bool
+
+
+class JobCurves(TypedDict):
+    id: int
+    title: str
+    state: str
+    curves: dict[str, list[tuple[float, Value]]]
+    warnings: list[str]
+
+
+class Leader(TypedDict):
+    id: int
+    state: str
+    value: float
+    parameters: dict[str, str]
+
+
+class Failures(TypedDict):
+    count: int
+    state: str
+    first_id: int
+    cause: CauseForm
+
+
+class SweepSummary(TypedDict):
+    id: int
+    user: str
+    title: str
+    comment: str | None
+    submitted_at: Time
+    finished_at: Time | None
+    states: dict[str, int]
+    stopped_early: int
+    objective: str | None
+    higher_is_better: bool
+    metric_names: list[str]
+    leaders: list[Leader]
+    failures: list[Failures]
+    warnings: list[str]
+
+
 class JobForm(ExitStatus):
     id: int
     script: str | None
@@ -127,6 +188,13 @@ class JobForm(ExitStatus):
     estimated_start: Time | None
     started_at: Time | None
     finished_at: Time | None
+    first_job_id: int
+    stopped_early: bool
+    metrics: dict[str, FigureForm]
+    cause: CauseForm | None
+    code: CodeForm | None
+    program: str | None
+    comment: str | None
     alive: NotRequired[bool]
     notifications: NotRequired[Notifications]
     slurm: NotRequired[Slurm]
@@ -146,6 +214,8 @@ class JobRequest(TaskRequest, total=False):
     run_dir: Text
     submitted_by: str
     environment: list[Text]
+    variables: dict[str, Text]
+    needs_path: Text
     login_environment: bool
     umask: int
     resource_limits: dict[str, int]
@@ -222,6 +292,7 @@ class Acted(TypedDict):
 
 
 class Why(TypedDict):
+    cause: CauseForm | None
     state: str
     text: str
     waiting_for: str | None
@@ -236,7 +307,9 @@ class Progress(TypedDict):
     waiting: int
     running: int
     ended: dict[str, int]
+    stopped_early: int
     first_failure: JobForm | None
+    held_sweep: int | None
 
 
 class LogContent(TypedDict):

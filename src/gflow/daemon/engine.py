@@ -26,6 +26,7 @@ from gflow.scheduler.events import (
     Exited,
     Launch,
     Outcome,
+    Redo,
     Retime,
     Schedule,
     Submit,
@@ -108,7 +109,7 @@ class Engine:
 
     def preview(self, event: Event) -> Outcome:
         """For a dry run, which has nothing to store."""
-        assert isinstance(event, Submit | Update)
+        assert isinstance(event, Submit | Update | Redo)
         assert event.dry_run
         return self.scheduler.handle(event, time.time())
 

@@ -1,5 +1,6 @@
 """The running daemon's parts, put together."""
 
+import asyncio
 import logging
 import time
 import uuid
@@ -21,6 +22,7 @@ from gflow.daemon.jobs.gpu_upkeep import GpuUpkeep
 from gflow.daemon.jobs.monitoring import observe, watch_accounts
 from gflow.daemon.logs.log_file import open_error_log, open_log
 from gflow.daemon.notifications.notifier import Notifier
+from gflow.daemon.results.collector import Collector
 from gflow.daemon.setup.settings import CheckedSettings
 from gflow.daemon.stats.usage import keep_digests
 from gflow.machine import host
@@ -73,7 +75,10 @@ class Service:
         self.engine = Engine(self.store, checked.policy, self.watcher.machine, self.backend)
         self.open_log = partial(open_log, self.backend, state.logs)
         self.notifier = Notifier(self.settings.notifications, self.engine, self.open_log)
-        self._gpus = GpuUpkeep(self.watcher, self.engine, (self.open_log, partial(open_error_log, self.backend)))
+        self._gpus = GpuUpkeep(self.watcher, self.engine)
+        self.results = Collector(self.engine, (self.open_log, partial(open_error_log, self.backend)))
+        self._endings: set[asyncio.Task[None]] = set()
+        """Runs that are over, and whose output and GPUs are being read."""
         self._tasks = BackgroundTasks()
 
     async def start(self, gpus_flag: tuple[int, ...] | None) -> list[str]:
@@ -85,7 +90,9 @@ class Service:
             *self.engine.queue.sent.values(),
         ]
         self.backend.adopt(running, rebooted=earlier_boot not in ("", boot))
+        self.results.start()
         await self._gpus.start()
+        await self._take_in_endings()
         configure = Configure(self._checked.allowed_gpus, gpus_flag)
         configured = self.engine.apply(configure)
         if earlier_boot != boot:
@@ -127,6 +134,7 @@ class Service:
         self._start_no_more()
         self.engine.step()
         await self.backend.wind_down()
+        await self._take_in_endings()
         self.engine.step()
 
     def close(self) -> None:
@@ -134,6 +142,7 @@ class Service:
         self.notifier.close()
         self._tasks.close()
         self._gpus.close()
+        self.results.close()
         self.backend.close()
         self.store.close()
 
@@ -152,4 +161,17 @@ class Service:
     def _run_ended(self, job_id: int, run: int, ending: Ending) -> None:
         result = f"signal {ending.signal}" if ending.signal else f"exit code {ending.exit_code}"
         log.info("Job %d ended: %s", job_id, ending.error or (result if ending.began else "it never began"))
-        self._gpus.run_ended(self.engine.queue.jobs[job_id], Exited(job_id, run, ending))
+        job = self.engine.queue.jobs[job_id]
+
+        async def look_then_post() -> None:
+            explained = await self.results.run_ended(job, ending)
+            await self._gpus.run_ended(job, ending)
+            self.engine.post(Exited(job_id, run, explained))
+
+        task = self._tasks.start(look_then_post(), on_failure=lambda: self.engine.post(Exited(job_id, run, ending)))
+        self._endings.add(task)
+        task.add_done_callback(self._endings.discard)
+
+    async def _take_in_endings(self) -> None:
+        if self._endings:
+            await asyncio.wait(self._endings)

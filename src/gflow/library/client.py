@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar, Unpack, overload
 
-from gflow.client.client import ApiClient
+from gflow.client.client import ApiClient, best_of
 from gflow.client.submitting import submit_in_snapshot, submit_or_start
 from gflow.client.transport import ConnectionLost, retried
 from gflow.config.sources import Config
@@ -32,8 +32,9 @@ from gflow.library.options import (
 from gflow.model.errors import Conflict, Forbidden, GflowError, Invalid, NotFound, TooLarge, Unavailable
 from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
 from gflow.model.states import parse_states
-from gflow.model.text.encoding import readable
+from gflow.model.text.encoding import readable, to_wire
 from gflow.model.text.references import format_ids, parse_references
+from gflow.model.text.sampling import search
 
 if TYPE_CHECKING:
     from gflow.client import wire
@@ -63,6 +64,15 @@ def _selection(named: list[int | str]) -> str:
     for text in texts:
         parse_references(text)
     return ",".join(filter(None, [ids, *texts]))
+
+
+def _patch(command: Command | None, parameters: Mapping[str, object] | None, changes: JobChanges) -> wire.Patch:
+    fields = changes_of(changes)
+    if command is not None:
+        fields["command"] = command_text(command)
+    if parameters:
+        fields |= {"parameters": parameters_of(parameters), "merge_parameters": True}
+    return fields
 
 
 class Client:
@@ -96,6 +106,49 @@ class Client:
         """Queues a job for each mapping, all or none. Its values fill the `{name}` places of the command."""
         request, rows = CheckedOptions(options), for_one_submission(parameters, "split it")
         return self._submit(request, command, [{"parameters": parameters_of(row)} for row in rows])
+
+    def submit_search(
+        self,
+        command: Command,
+        space: Mapping[str, str],
+        samples: int,
+        seed: int | None = None,
+        **options: Unpack[JobOptions],
+    ) -> builtins.list[Job]:
+        """Queues a sweep of random draws. `space` has what `--param` takes, such as {"lr": "loguniform(1e-5,1e-1)"}."""
+        params = [f"{name}={text}" for name, text in space.items()]
+        seed = int.from_bytes(os.urandom(4)) if seed is None else whole(seed)
+        return self.submit_sweep(
+            command, search(params, [{}], whole(samples), seed, MAX_JOBS_PER_SUBMISSION), **options
+        )
+
+    def redo(
+        self,
+        jobs: Jobs,
+        *,
+        command: Command | None = None,
+        parameters: Mapping[str, object] | None = None,
+        env: Mapping[str, str] | None = None,
+        failed_only: bool = False,
+        cascade: bool = False,
+        hold: bool = False,
+        **changes: Unpack[JobChanges],
+    ) -> builtins.list[Job]:
+        """Queues ended jobs again, each in its place in its sweep, and returns the new ones."""
+        fields, variables = _patch(command, parameters, changes), {name: to_wire(v) for name, v in (env or {}).items()}
+        details = {"variables": variables, "failed_only": failed_only, "cascade": cascade, "hold": hold}
+        reply = self._wire.redo(_selection(references(jobs)), fields, **details)
+        warn(reply["warnings"])
+        return [job_from(form) for form in self._read_patiently(format_ids(each["id"] for each in reply["jobs"]))]
+
+    def best(self, sweep: Job | int | str, metric: str | None = None) -> Job:
+        """The best task of the sweep that this job is in: by its first metric, or by one such as "acc:max"."""
+        return self.get(best_of(self._wire.sweep(_selection(references([sweep])), metric)))
+
+    def metrics(self, job: Job | int | str) -> dict[str, builtins.list[tuple[float, float]]]:
+        """Each metric's steps and values, thinned to a few hundred. The last, the lowest and the highest are exact."""
+        (found,) = self._wire.curves(str(self.get(job).id))
+        return {name: [(step, float(value)) for step, value in points] for name, points in found["curves"].items()}
 
     def get(self, job: Job | int | str) -> Job:
         """The job as it is now."""
@@ -147,7 +200,8 @@ class Client:
                 raise TimeoutError(f"Not every job of {_selection(named)[:100]} has ended after {timeout} s")
         ids = [reference for reference in named if isinstance(reference, int)]
         found = [ended[job_id] for job_id in ids] if ids == named else [*{j.id: j for j in ended.values()}.values()]
-        if check and (failed := next((job for job in found if not job.succeeded), None)):
+        failures = (job for job in found if not (job.succeeded or (job.stopped_early and isinstance(jobs, Iterable))))
+        if check and (failed := next(failures, None)):
             raise failure_of(self._wire, failed)
         return found if isinstance(jobs, Iterable) else found[0]
 
@@ -180,12 +234,7 @@ class Client:
         **changes: Unpack[JobChanges],
     ) -> builtins.list[int]:
         """Changes waiting jobs, or the time limit of running ones, and returns their ids. None removes a limit."""
-        fields = changes_of(changes)
-        if command is not None:
-            fields["command"] = command_text(command)
-        if parameters:
-            fields |= {"parameters": parameters_of(parameters), "merge_parameters": True}
-        if not fields:
+        if not (fields := _patch(command, parameters, changes)):
             raise Invalid("No change was given; name one, such as priority=20")
         return self._act("update", jobs, changes=fields)
 

@@ -30,7 +30,12 @@ class GflowWarning(UserWarning):
 
 def failure_of(wire: ApiClient, job: Job, cause: str | None = None) -> JobFailed:
     """The end of the job's log is a note, so that a traceback shows it."""
-    error = JobFailed(printable(f"Job {job.id} ended as {job.state}: {cause or job.detail}"), job)
+    detail = (
+        f"{job.detail}: {job.cause.evidence}"
+        if job.cause and job.cause.kind != "unknown" and job.cause.evidence
+        else job.detail
+    )
+    error = JobFailed(printable(f"Job {job.id} ended as {job.state}: {cause or detail}"), job)
     tail = b""
     try:
         for chunk in wire.log(job.id, last=_LOG_LINES) if job.started_at else ():

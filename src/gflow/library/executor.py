@@ -146,6 +146,7 @@ class Executor(concurrent.futures.Executor):
             raise TypeError(f"{fn!r} is not callable; to run a command, use gflow.Client")
         job: wire.JobRequest = {"run_name": _name_of(fn), **self._request.job(), **self._group}
         payloads = Payloads(self._scratch, fn, chunks)
+        job["needs_path"] = to_wire(payloads.directory)
         try:
             tasks: list[wire.TaskRequest] = [
                 {"task_id": at, "command": command_text(payloads.command(at))} for at in range(len(chunks))

@@ -33,6 +33,18 @@ class Remote:
     reason: str | None
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cause:
+    """Why a job did not succeed."""
+
+    kind: str
+    """Such as `cuda_out_of_memory`, `missing_module` or `time_limit`."""
+    summary: str
+    evidence: str | None
+    """The line of its log that shows it."""
+    hint: str
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class Job:
     """A job as it was when it was read. `Client.get(job)` reads it again."""
@@ -81,6 +93,16 @@ class Job:
     signal: int | None
     usage: Usage | None
 
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The last value of each."""
+    best_metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
+    cause: Cause | None = None
+    stopped_early: bool = False
+    commit: str | None = None
+    dirty: bool = False
+    program: str | None = None
+    comment: str | None = None
+
     @property
     def ended(self) -> bool:
         return self.state in ENDED
@@ -93,7 +115,7 @@ class Job:
         return f"<Job {self.id}{f' {self.name!r}' if self.name else ''}: {self.state}>"
 
 
-_Part = TypeVar("_Part", Usage, Remote)
+_Part = TypeVar("_Part", Usage, Remote, Cause)
 
 
 def _part(kind: type[_Part], form: Mapping[str, Any] | None) -> _Part | None:
@@ -107,6 +129,7 @@ def _instant(value: wire.Time) -> datetime:
 
 
 def job_from(form: wire.JobForm) -> Job:
+    figures, code = form.get("metrics", {}), form.get("code")
     return Job(
         id=form["id"],
         name=form["name"],
@@ -142,4 +165,12 @@ def job_from(form: wire.JobForm) -> Job:
         exit_code=form["exit_code"],
         signal=form["signal"],
         usage=_part(Usage, form["usage"]),
+        metrics={name: float(figure["last"]) for name, figure in figures.items()},
+        best_metrics={name: float(figure["best"]) for name, figure in figures.items() if figure["best"] is not None},
+        cause=_part(Cause, form.get("cause")),
+        stopped_early=form.get("stopped_early", False),
+        commit=code["commit"] if code else None,
+        dirty=code["dirty"] if code else False,
+        program=form.get("program"),
+        comment=form.get("comment"),
     )

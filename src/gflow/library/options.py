@@ -51,6 +51,11 @@ class JobChanges(TypedDict, total=False):
     preemptible: bool | None
     resumable: bool | None
     requeue: bool | None
+    metric: str | Iterable[str] | None
+    stop_if: str | Iterable[str] | None
+    early_stop: str | None
+    fail_fast: int | None
+    comment: str | None
     cluster: str | None
     notify_email: str | Iterable[str] | None
     notify_on: str | Iterable[str] | None

@@ -96,7 +96,8 @@ def _summary(job: wire.JobForm) -> Json:
 
 
 def _with_result(job: wire.JobForm) -> Json:
-    return {**_summary(job), "exit_code": job["exit_code"], "signal": job["signal"], "detail": job["detail"]}
+    results = {key: job.get(key) for key in ("exit_code", "signal", "detail", "cause", "metrics")}
+    return {**_summary(job), **results}
 
 
 @tools.add("List jobs")

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
 
 from gflow.client import wire
 from gflow.client.client import ApiClient
@@ -11,11 +13,12 @@ from gflow.client.submitting import job_request, submit_in_snapshot
 from gflow.client.transport import ConnectionLost, NoDaemon
 from gflow.mcp.bounds import first_that_fit
 from gflow.mcp.job_arguments import AllOptions, ChangeOptions, WorkArguments, option_changes, option_values, path_from
-from gflow.mcp.tool import Arguments, Effect, JobId, Json, OneJob, Reply, Tools
+from gflow.mcp.tool import Arguments, Count, Effect, JobId, Json, OneJob, Reply, Tools
 from gflow.model.errors import Conflict, Forbidden, GflowError, Invalid, NotFound, TooLarge
 from gflow.model.limits import MAX_JOBS_PER_BATCH
 from gflow.model.options import lacks_a_claim
 from gflow.model.text.parameters import grid, parse_axes
+from gflow.model.text.sampling import search
 from gflow.model.text.templates import fill_command
 
 tools = Tools()
@@ -28,6 +31,11 @@ class Submission(WorkArguments, AllOptions):
     depends_on: JobId | None = None
     param: list[str] | None = None
     """A sweep, such as ["lr=0.1,0.01", "seed=1:5"]: one job for each combination."""
+    samples: Annotated[int, Field(ge=1, le=MAX_JOBS_PER_BATCH)] | None = None
+    """Draw this many times from each `param` like "lr=loguniform(1e-5,1e-1)", uniform, randint or choice."""
+    seed: Count | None = None
+    env: dict[str, str] | None = None
+    """Variables for the job."""
 
 
 class Submissions(Arguments):
@@ -73,6 +81,11 @@ class RedoArguments(ChangeOptions, OneJob):
     clear_deps: bool | None = None
     cascade: bool | None = None
     """Also redo the jobs that were cancelled because this one failed."""
+    command: str | None = None
+    parameters: dict[str, str] | None = None
+    """Those that are not named stay."""
+    env: dict[str, str] | None = None
+    hold: bool | None = None
 
 
 class JobCopy(Reply):
@@ -110,7 +123,12 @@ def _plan(client: ApiClient, wanted: Submission) -> _Plan:
     fixed, axes = wanted.parameters or {}, parse_axes(wanted.param or ())
     if twice := sorted(fixed.keys() & axes.keys()):
         raise Invalid(f"{twice[0]} is both in parameters and in param; keep one")
-    tasks: list[wire.TaskRequest] = [{"parameters": {**each}} for each in grid([fixed], axes, MAX_JOBS_PER_BATCH)]
+    if wanted.samples is None:
+        rows = grid([fixed], axes, MAX_JOBS_PER_BATCH)
+    else:  # with a fixed seed by default, so that a preview shows what is then submitted
+        rows = search(wanted.param or (), [fixed], wanted.samples, wanted.seed or 0, MAX_JOBS_PER_BATCH)
+    tasks: list[wire.TaskRequest] = [{"parameters": {**each}} for each in rows]
+    job["variables"] = {**(wanted.env or {})}
     script = wanted.script and path_from(directory, wanted.script)
     return _Plan(job, tasks, snapshot_of=(directory, script) if values.get("snapshot") else None)
 
@@ -203,7 +221,12 @@ def redo_job(client: ApiClient, wanted: RedoArguments) -> RedoReply:
     changes = option_changes(wanted)
     if wanted.clear_deps or wanted.depends_on:
         changes |= {"depends_on_ids": [wanted.depends_on] if wanted.depends_on else [], "dependency_mode": "All"}
-    reply = client.redo(str(wanted.job_id), changes, bool(wanted.cascade))
+    if wanted.command is not None:
+        changes["command"] = wanted.command
+    if wanted.parameters:
+        changes |= {"parameters": {**wanted.parameters}, "merge_parameters": True}
+    details = {"cascade": bool(wanted.cascade), "hold": bool(wanted.hold), "variables": wanted.env or {}}
+    reply = client.redo(str(wanted.job_id), changes, **details)
     named, *cascaded = (
         JobCopy(original_job_id=job["redone_from"] or 0, new_job_id=job["id"], run_name=job["run_name"])
         for job in reply["jobs"]

@@ -3,7 +3,6 @@
 import time
 
 from gflow.client.client import ApiClient, exit_status, run_time, shown_reason
-from gflow.mcp.causes import cause_of
 from gflow.mcp.logs import EndOfLog, read_window, shortened
 from gflow.mcp.tool import Json, Reply, Tools
 from gflow.model.errors import Forbidden
@@ -51,8 +50,8 @@ def triage_job(client: ApiClient, wanted: EndOfLog) -> Triage:
     elif job["state"] == State.FINISHED:
         note, hints = job["detail"] or "", ["It succeeded, so there is nothing to retry."]
     else:
-        cause = cause_of(job, lines)
-        note, hints = job["detail"] or "", cause.hints
+        cause = client.why(wanted.job_id)["cause"]
+        note, hints = job["detail"] or "", [cause["hint"]] if cause else []
     if job["replaced_by"]:
         hints = [f"Job {job['replaced_by']} has already taken its place; look at that one first.", *hints]
     waited_until = job["started_at"] or job["finished_at"]
@@ -66,8 +65,8 @@ def triage_job(client: ApiClient, wanted: EndOfLog) -> Triage:
         wait_secs=max(0.0, (seconds_of(waited_until) if waited_until else now) - seconds_of(job["submitted_at"])),
         exit_status=exit_status(job),
         exit_status_note=note,
-        cause=cause.name if cause else None,
-        evidence=cause.evidence if cause else None,
+        cause=cause["kind"] if cause else None,
+        evidence=(cause["evidence"] or cause["summary"]) if cause else None,
         log_path=window.path if window else None,
         log_excerpt=shortened(lines[-(wanted.last_lines or _DEFAULT_LINES) :], wanted.max_bytes) if window else None,
         retry_hints=hints + notes,

@@ -4,15 +4,26 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from gflow.model.job import Job
+from gflow.model.states import State
 
 
-class History(Protocol):
-    """A read-only view that includes every change up to the last event."""
+class Outcomes(Protocol):
+    """The part that dependencies need."""
 
     def job(self, job_id: int) -> Job | None: ...
 
     def sweep_failures(self, sweep: int) -> Sequence[int]:
-        """Members that ended without success and have not been replaced."""
+        """Members that ended without success and were neither replaced nor stopped early."""
+        ...
+
+
+class History(Outcomes, Protocol):
+    """A read-only view that includes every change up to the last event."""
+
+    def sweep_members_in(self, sweep: int, state: State, limit: int = -1) -> Sequence[int]: ...
+
+    def failed_tasks(self, sweep: int) -> set[int]:
+        """The first job of each task of which an attempt has failed or timed out."""
         ...
 
     def cancelled_by(self, dependency: int) -> Sequence[Job]: ...

@@ -12,8 +12,10 @@ from msgspec import Struct
 
 from gflow.model.measures import Measured
 from gflow.model.options import DEFAULT_PRIORITY
+from gflow.model.results import Cause, Results
 from gflow.model.states import LIVE, State
 from gflow.model.text.encoding import from_bytes, readable, to_bytes
+from gflow.model.text.metrics import parse_metric, parse_stop_condition
 from gflow.model.text.templates import fill_command
 
 LOCAL = "local"
@@ -135,6 +137,15 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     retry_timeout: bool = False
     retry_delay: int = 0
 
+    metrics: tuple[str, ...] = ()
+    """As typed, such as `acc:max`. The first is the objective."""
+    stop_if: tuple[str, ...] = ()
+    early_stop: str | None = None
+    fail_fast: int | None = None
+
+    comment: str | None = None
+    needs_path: bytes | None = None
+    """Without this file or directory it is not worth redoing."""
     imported: bool = False
     """It was submitted to gflow, which never enforced its memory figures."""
     auto_close: bool = False
@@ -149,6 +160,17 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     def is_packed(self) -> bool:
         """It shares GPUs by a claim that the queue works out."""
         return self.gpu_memory_auto or self.per_gpu is not None
+
+    @property
+    def objective(self) -> tuple[str, bool] | None:
+        """Its name, and whether higher is better."""
+        return parse_metric(self.metrics[0]) if self.metrics else None
+
+    @property
+    def printed_metrics(self) -> list[str]:
+        """The names to look for in its output."""
+        named = (*(parse_metric(each)[0] for each in self.metrics), *(parse_stop_condition(c)[0] for c in self.stop_if))
+        return list(dict.fromkeys(named))
 
     def grace_or(self, default: int) -> int:
         return default if self.grace_secs is None else self.grace_secs
@@ -171,6 +193,7 @@ class Stop(StrEnum):
     REQUEUE = "requeue"
     FINISH = "finish"
     FAIL = "fail"
+    EARLY = "early_stop"
 
 
 class Audience(StrEnum):
@@ -224,6 +247,8 @@ class Job(Struct, kw_only=True, gc=False):
     attempt: int = 1
     retried_from: int | None = None
     redone_from: int | None = None
+    first_id: int | None = None
+    """Of a retry or a redo: its task's first job."""
     replaced_by: int | None = None
     """The retry or redo that took this job's place in its sweep."""
 
@@ -244,6 +269,7 @@ class Job(Struct, kw_only=True, gc=False):
     stop: Stop | None = None
     measured: Measured | None = None
     """Of its latest run."""
+    results: Results | None = None
 
     finished_at: float | None = None
     exit_code: int | None = None
@@ -251,10 +277,21 @@ class Job(Struct, kw_only=True, gc=False):
     error: str | None = None
     """Why it ended, where the exit status does not say."""
     failed_dependency: int | None = None
+    stopped_early: bool = False
+    """It was cancelled for its metrics, which is no failure of its sweep."""
 
     @property
     def is_live(self) -> bool:
         return self.state in LIVE
+
+    @property
+    def first_job_id(self) -> int:
+        """The same for a job and all its retries and redos."""
+        return self.first_id or self.id
+
+    @property
+    def fails_its_sweep(self) -> bool:
+        return not (self.is_live or self.state is State.FINISHED or self.stopped_early or self.replaced_by)
 
     @property
     def preemptions(self) -> int:
@@ -335,8 +372,10 @@ class Ending(Struct, frozen=True, kw_only=True):
     """The terminal that it was attached to went away."""
     interrupted: bool = False
     """A shutdown or a power cut ended it, so its exit code says nothing about its work."""
-    lacked_gpu_memory: bool = False
-    """Its log ends with CUDA's out-of-memory error. This is looked for only if the job was packed."""
+    out_of_memory: bool = False
+    """Of the host's."""
+    cause: Cause | None = None
+    """What the end of its log shows."""
     began: bool = True
     retry_after_secs: float = 0
     """For one that never began: how long its job should wait, for the reason in `error`."""

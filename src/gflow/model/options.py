@@ -115,6 +115,23 @@ _CAUSES = _list_of("CAUSES", lambda text: values.parse_choices(text, ("failure",
 _EVENTS = _list_of("EVENTS", lambda text: values.parse_choices(text, JOB_EVENTS, "event"))
 
 
+def _checked(check_name: str) -> Callable[[str], str]:
+    """Text that the daemon reads too, so it is only checked here."""
+
+    def parse(text: str) -> str:
+        from gflow.model.text import metrics
+
+        getattr(metrics, check_name)(values.parse_name(text))
+        return text.strip()
+
+    return parse
+
+
+_METRICS = _list_of("NAME[:max]", lambda text: list(map(_checked("parse_metric"), text.split(","))))
+_CONDITIONS = _list_of("CONDITION", lambda text: [_checked("parse_stop_condition")(text)])
+_EARLY_STOP = Kind("median[:STEP]", _checked("parse_early_stop"))
+
+
 class Option:
     def __init__(
         self,
@@ -216,6 +233,19 @@ GROUPS = {
                "send mail about the job here", field="notifications", update=True),
         Option("notify_on", "--notify-on", _EVENTS, "when to send mail, such as job_started (default: at its end)",
                field="notifications", update=True),
+    ),
+    "results": (
+        Option("metric", "--metric", _METRICS, "read this number from the output; the first decides which run is best",
+               spec="metrics", default=(), label="WatchedMetrics", update=True, clear="metrics"),
+        Option("stop_if", "--stop-if", _CONDITIONS, "stop the job once a metric meets this: loss=nan or 'loss>10'",
+               spec="stop_if", default=(), label="StopIf", update=True, clear="stop-if"),
+        Option("early_stop", "--early-stop", _EARLY_STOP, "stop a task that is worse than its siblings' median",
+               spec="early_stop", label="EarlyStop", update=True, clear="early-stop"),
+        Option("fail_fast", "--fail-fast", Kind("N", bounds=(1, 1000)),
+               "hold the rest of a sweep once N tasks have failed and none has succeeded",
+               spec="fail_fast", label="FailFast", update=True, clear="fail-fast"),
+        Option("comment", "--comment", Kind("TEXT", values.parse_name), "a note on what the job is for",
+               spec="comment", label="Comment", update=True, clear="comment"),
     ),
     "clusters": (
         Option("cluster", "--cluster", NAME, "run it there; auto runs it here if it can start, and local only here",

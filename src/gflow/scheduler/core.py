@@ -11,13 +11,23 @@ from gflow.model.rules import Policy
 from gflow.scheduler import events, invariants
 from gflow.scheduler.events import Event, Outcome
 from gflow.scheduler.explain.reasons import Explainer
-from gflow.scheduler.handlers import clusters, controls, dispatch, edits, endings, observations, submissions
+from gflow.scheduler.handlers import (
+    clusters,
+    controls,
+    dispatch,
+    edits,
+    endings,
+    observations,
+    redoing,
+    results,
+    submissions,
+)
 from gflow.scheduler.handlers.gpus import gpu_health, gpu_identity, gpu_suspects
 from gflow.scheduler.state import QueueState, SavedState
 
 _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
     events.Submit: submissions.submit,
-    events.Redo: submissions.redo,
+    events.Redo: redoing.redo,
     events.Cancel: edits.cancel,
     events.Conclude: edits.conclude,
     events.Requeue: edits.requeue,
@@ -36,6 +46,8 @@ _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
     events.ForgetGpus: gpu_identity.forget,
     events.ProbeEnded: gpu_suspects.probe_ended,
     events.Observed: observations.observed,
+    events.ResultsSeen: results.results_seen,
+    events.StopEarly: results.stop_early,
     events.RemoteSeen: clusters.seen,
     events.ClusterSeen: clusters.cluster_seen,
     events.CreateToken: controls.create_token,
@@ -81,7 +93,7 @@ class Scheduler:
         return self._explainer
 
     def to_redo(self, ids: Sequence[int], cascade: bool, by: Actor) -> list[Job]:
-        named, dependents = submissions.redo_sources(self.queue, ids, cascade, by)
+        named, dependents = redoing.redo_sources(self.queue, ids, cascade, by)
         return named + dependents
 
     def check(self) -> None:

@@ -6,10 +6,10 @@ starts or ends. So an array that depends on a sweep costs one link, whatever the
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from enum import IntEnum
 
-from gflow.model.history import History
+from gflow.model.history import Outcomes
 from gflow.model.job import After, Dependency, Job
 from gflow.model.states import State
 
@@ -62,7 +62,7 @@ class WaitGroup:
 
 
 class DependencyTracker:
-    def __init__(self, past: History) -> None:
+    def __init__(self, past: Outcomes) -> None:
         self._past = past
         self._live_in_sweep: dict[int, int] = {}
         self._watches: dict[Target, _Watch] = {}
@@ -96,13 +96,14 @@ class DependencyTracker:
             self._judge(watch, _STATUSES[True, False])
 
     def ended(self, job: Job) -> None:
-        failed = job.id if job.state is not State.FINISHED and job.replaced_by is None else None
         self._live_in_sweep[job.sweep] -= 1
         if not self._live_in_sweep[job.sweep]:
             del self._live_in_sweep[job.sweep]
-        for target, live in (((job.id, False), False), ((job.sweep, True), job.sweep in self._live_in_sweep)):
-            if watch := self._watches.get(target):
-                self._change(watch, live=live, failed=failed)
+        failed = job.id if job.fails_its_sweep else None
+        if watch := self._watches.get((job.id, False)):
+            self._change(watch, live=False, failed=job.id if job.stopped_early else failed)
+        if watch := self._watches.get((job.sweep, True)):
+            self._change(watch, live=job.sweep in self._live_in_sweep, failed=failed)
 
     def enter(self, job: Job) -> None:
         """Puts a waiting job into its group. If its dependencies are already decided, `take_moved` reports that."""
@@ -151,6 +152,16 @@ class DependencyTracker:
         broken = list(self.unmet(group, _BROKEN))
         dependency = broken[-1] if group.any else broken[0]
         return dependency, next(iter(self._watches[dependency.job, dependency.sweep].failures), dependency.job)
+
+    def broken_among(self, dependencies: Iterable[Dependency], replaced: Container[int]) -> list[Dependency]:
+        """Those that can no longer be met, even with new jobs in the place of these."""
+
+        def is_broken(dependency: Dependency) -> bool:
+            watch = self._look_up(dependency.job, dependency.sweep)
+            is_mended = dependency.after is After.OK and all(failure in replaced for failure in watch.failures)
+            return watch.statuses[dependency.after] is _BROKEN and not is_mended
+
+        return list(filter(is_broken, dependencies))
 
     def downstream(self, *targets: Target) -> set[Target]:
         """These jobs and sweeps, and all that wait for them, however indirectly."""

@@ -52,6 +52,10 @@ class Redo(Event, frozen=True):
     """The digest of each script's present text, by its job's owner and its path."""
     parameters: Mapping[str, bytes] | None = None
     merge_parameters: bool = False
+    environments: Mapping[bytes | None, bytes] = {}
+    """The digest of the environment that takes the place of each old one."""
+    hold: bool = False
+    dry_run: bool = False
 
 
 class Cancel(Event, frozen=True):
@@ -160,6 +164,28 @@ class Observed(Event, frozen=True):
     """A periodic look at the running jobs. What they do on GPUs is in the machine as last seen."""
 
     uses: Mapping[int, HostUse]
+
+
+class ResultsSeen(Event, frozen=True):
+    """News of a run, from its output or its directory."""
+
+    job: int
+    run: int
+    changes: Mapping[str, Any]
+    """Fields of its `Results`."""
+    curves: bytes | None = None
+    is_whole: bool = False
+    """Its output has been read to the end."""
+    is_worth_storing: bool = False
+    """If not, it is stored with the job's next change."""
+
+
+class StopEarly(Event, frozen=True):
+    job: int
+    run: int
+    rule: str
+    evidence: str
+    """With the values, which only those see who may read the log."""
 
 
 class RemoteSeen(Event, frozen=True):
@@ -290,6 +316,7 @@ class Outcome(Struct):
     """Those of `jobs` that had ended."""
     usage: dict[str, FairShareUsage] = field(default_factory=dict)
     controls: Controls | None = None
+    curves: dict[int, tuple[bool, bytes]] = field(default_factory=dict)
 
     done: list[Job] = field(default_factory=list)
     """The jobs that the event made, or those of its ids that it acted on."""
@@ -306,6 +333,8 @@ class Outcome(Struct):
     """Those that are new."""
     gpus: list[KnownGpu] = field(default_factory=list)
     """Those that it drained, resumed or forgot."""
+    held_sweeps: list[int] = field(default_factory=list)
+    """Those that `--fail-fast` has just held."""
     privileged: bool = False
     """It was allowed only because an administrator asked."""
     warnings: list[str] = field(default_factory=list)

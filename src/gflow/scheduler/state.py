@@ -12,7 +12,7 @@ Each live job is in these indexes:
 An ended job is gone from here, and lives in the store.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from random import Random
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from gflow.model.gpus import Machine
 from gflow.model.history import History
 from gflow.model.job import ANYWHERE, LOCAL, REMOTE, After, Ending, Job, PastRun, Remote, Spec, Stop, Task
 from gflow.model.measures import HostUse, Measured, with_host_use
+from gflow.model.results import Results
 from gflow.model.rules import Controls, FairShareUsage, Policy
 from gflow.model.states import ENDED, State
 from gflow.scheduler.cluster_queue import ClusterQueue
@@ -119,10 +120,7 @@ class QueueState:
     def sweep_failures(self, sweep: int) -> Sequence[int]:
         changed = self.out.jobs
         return [job_id for job_id in self.history.sweep_failures(sweep) if job_id not in changed] + [
-            job.id
-            for job in changed.values()
-            if job.sweep == sweep and job.replaced_by is None
-            if not job.is_live and job.state is not State.FINISHED
+            job.id for job in changed.values() if job.sweep == sweep and job.fails_its_sweep
         ]
 
     def cancelled_by(self, dependency: int) -> Sequence[Job]:
@@ -220,11 +218,13 @@ class QueueState:
         job.dependencies_met, job.queued_at = False, None
         self.edit(job, now, spec, task)
 
-    def hold(self, job: Job, now: float) -> None:
+    def hold(self, job: Job, now: float, reason: str | None = None) -> None:
+        job.error = reason
         self._move(job, State.HOLD, now)
 
     def release(self, job: Job, begin_at: float | None, now: float) -> None:
         job.begin_at, job.queued_at = job.begin_at if begin_at is None else begin_at, None
+        job.error = None
         self._move(job, State.QUEUED, now)
 
     def start(self, job: Job, gpus: tuple[int, ...], fills_for: int | None, passes: int, now: float) -> None:
@@ -258,6 +258,11 @@ class QueueState:
             job.measured = measured
             self._save(job)
 
+    def update_results(self, job: Job, changes: Mapping[str, object], is_stored: bool) -> None:
+        job.results = structs.replace(job.results or Results(), **changes)
+        if is_stored:
+            self._save(job)
+
     def stop(self, job: Job, cause: Stop, now: float, reason: str | None = None) -> None:
         """The job stays Running, with its resources, until its back end reports the end."""
         if job.stop is None:
@@ -274,13 +279,13 @@ class QueueState:
         self.dependencies.unstarted(job)
         self._queue_again(job, now)
 
-    def run_again(self, job: Job, ending: Ending, cause: str, now: float) -> None:
+    def run_again(self, job: Job, ending: Ending, cause: str, now: float, alone: bool = False) -> None:
         """After a run that failed through no fault of its own. It keeps its place in the queue."""
         queued_at = job.queued_at
         self._unindex(job)
         self._charge(job, ending.at, now)
         self._note_run(job, max(ending.at, job.started_at or 0), requeued=True, ended_job=False)
-        run = structs.replace(job.preempted_runs[-1], cause=cause, lacked_gpu_memory=ending.lacked_gpu_memory)
+        run = structs.replace(job.preempted_runs[-1], cause=cause, lacked_gpu_memory=alone)
         job.preempted_runs, job.queued_at = (*job.preempted_runs[:-1], run), queued_at
         self.dependencies.unstarted(job)
         self._queue_again(job, now)
@@ -296,7 +301,8 @@ class QueueState:
         """An ended job is queued again under its own id."""
         if job.started_at is not None:
             self._note_run(job, job.finished_at or now, requeued=True, ended_job=True)
-        job.finished_at = job.exit_code = job.signal = job.failed_dependency = job.queued_at = None
+        job.finished_at = job.exit_code = job.signal = job.failed_dependency = job.queued_at = job.results = None
+        job.stopped_early = False
         self.jobs[job.id] = job
         self.out.revived.append(job.id)
         self.dependencies.revived(job)
@@ -319,6 +325,9 @@ class QueueState:
     def end_run(self, job: Job, state: State, ending: Ending, now: float) -> None:
         job.exit_code, job.signal = ending.exit_code, ending.signal
         job.measured = with_host_use(job.measured, HostUse(ending.cpu_secs, ending.peak_memory_mb))
+        job.stopped_early = job.stop is Stop.EARLY
+        if ending.cause is not None:
+            self.update_results(job, {"cause": ending.cause}, is_stored=False)
         self.end(job, state, ending.at, now, job.error or ending.error)
         self._learn_from(job)
 

@@ -9,6 +9,7 @@ from gflow.model.errors import GflowError
 from gflow.model.gpus import Gpu, Machine
 from gflow.model.job import Ending, Job, Spec
 from gflow.model.rules import Policy
+from gflow.model.states import State
 from gflow.model.text.encoding import to_bytes
 from gflow.scheduler.core import Scheduler
 from gflow.scheduler.events import Exited, JobBatch, Launch, Schedule, Submit
@@ -57,6 +58,12 @@ class _NoHistory:
 
     def group_owner(self, group: str) -> None:
         return None
+
+    def sweep_members_in(self, sweep: int, state: State, limit: int = -1) -> Sequence[int]:
+        return ()
+
+    def failed_tasks(self, sweep: int) -> set[int]:
+        return set()
 
     def array_tasks(self, sweep: int) -> dict[int, int]:
         return {}

@@ -167,14 +167,25 @@ class TaskOutcome(NamedTuple):
     run_secs: float | None
     """None until it has run and ended."""
     parameters: dict[str, bytes]
+    results: bytes | None
+    stopped_early: bool
 
 
 def task_outcomes(store: Store, sweep: int) -> Iterator[list[TaskOutcome]]:
     """Pages of a sweep's current jobs. Work moves on through the states in this order, so none is passed over."""
     for state in (State.HOLD, *(state for state in State if state is not State.HOLD)):
         for source, values in _stretches(store, PageFilter(sweep=sweep), state, _ROWS_AT_ONCE):
-            found = store.connection.execute(f"SELECT id, finished_at - started_at, parameters {source}", values)
+            found = store.connection.execute(
+                f"SELECT id, finished_at - started_at, parameters, results, stopped_early {source}", values
+            )
             yield [
-                TaskOutcome(job_id, state, seconds, rows.decode_parameters(parameters) if parameters else {})
-                for job_id, seconds, parameters in found
+                TaskOutcome(
+                    job_id,
+                    state,
+                    seconds,
+                    rows.decode_parameters(parameters) if parameters else {},
+                    results,
+                    bool(early),
+                )
+                for job_id, seconds, parameters, results, early in found
             ]

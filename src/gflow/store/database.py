@@ -158,7 +158,16 @@ class Store:
 
     def sweep_failures(self, sweep: int) -> Sequence[int]:
         query = f"SELECT id FROM jobs WHERE sweep = ? AND state IN ({_UNSUCCESSFUL}) AND replaced_by IS NULL"
-        return sorted(job_id for (job_id,) in self.connection.execute(query, (sweep,)))
+        return sorted(job_id for (job_id,) in self.connection.execute(f"{query} AND NOT stopped_early", (sweep,)))
+
+    def sweep_members_in(self, sweep: int, state: State, limit: int = -1) -> Sequence[int]:
+        query = "SELECT id FROM jobs WHERE sweep = ? AND state = ? LIMIT ?"
+        return [job_id for (job_id,) in self.connection.execute(query, (sweep, str(state), limit))]
+
+    def failed_tasks(self, sweep: int) -> set[int]:
+        has_failed = rows.state_in((State.FAILED, State.TIMEOUT))
+        query = f"SELECT coalesce(first_id, id) FROM jobs WHERE sweep = ? AND {has_failed}"
+        return {first_id for (first_id,) in self.connection.execute(query, (sweep,))}
 
     def cancelled_by(self, dependency: int) -> Sequence[Job]:
         return self._jobs("failed_dependency = ?", dependency)

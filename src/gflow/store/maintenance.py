@@ -133,6 +133,7 @@ def delete_jobs(store: Store, ids: Collection[int]) -> None:
         store.spend_ids(store.next_id - 1)
         block_digests.forget(store, ids)
         connection.execute(f"DELETE FROM jobs WHERE id {AMONG}", (json.dumps(list(ids)),))
+        connection.execute(f"DELETE FROM curves WHERE job {AMONG}", (json.dumps(list(ids)),))
 
 
 def delete_specs(store: Store, ids: Collection[int]) -> None:

@@ -8,13 +8,14 @@ import msgspec
 
 from gflow.model.job import Job, PastRun, Remote, Spec, Stop, Task, name_suffix
 from gflow.model.measures import Measured
+from gflow.model.results import Results
 from gflow.model.states import State
 
-_FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, task_index"
+_FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, task_index, first_id"
 _CHANGING = (
     "spec, parameters, command, state, begin_at, dependencies_met, replaced_by, backend, run, preempted_runs,"
     " fills_for, gpu_ids, started_at, stop, finished_at, exit_code, signal, error,"
-    " failed_dependency, cpu_ids, measured, remote, queued_at, passes, gpus"
+    " failed_dependency, cpu_ids, measured, remote, queued_at, passes, results, stopped_early, gpus"
 )
 _INDEXED = "user, project, group_id, name_suffix"
 
@@ -37,6 +38,7 @@ _STATES = {state.value: state for state in State}
 _PLAIN_TASK = Task()
 decode_runs = msgspec.json.Decoder(tuple[PastRun, ...]).decode
 decode_measured = msgspec.json.Decoder(Measured).decode
+decode_results = msgspec.msgpack.Decoder(Results).decode
 _decode_remote = msgspec.json.Decoder(Remote).decode
 decode_parameters = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 
@@ -71,6 +73,8 @@ def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
         job.remote and msgspec.json.encode(job.remote).decode(),
         job.queued_at,
         job.passes,
+        job.results and msgspec.msgpack.encode(job.results),
+        int(job.stopped_early),
         job.spec.gpus,
     )
 
@@ -78,7 +82,15 @@ def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
 def for_insert(job: Job, spec_id: int) -> tuple[Any, ...]:
     spec, task = job.spec, job.task
     fixed = (job.id, job.sweep, job.submitted_at, job.attempt, job.retried_from, job.redone_from, task.name, task.index)
-    return (*fixed, *_changing(job, spec_id), spec.user, spec.project, spec.group, name_suffix(task.name) or None)
+    return (
+        *fixed,
+        job.first_id,
+        *_changing(job, spec_id),
+        spec.user,
+        spec.project,
+        spec.group,
+        name_suffix(task.name) or None,
+    )
 
 
 def for_update(job: Job, spec_id: int) -> tuple[Any, ...]:
@@ -86,10 +98,10 @@ def for_update(job: Job, spec_id: int) -> tuple[Any, ...]:
 
 
 def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
-    (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, _, parameters, command, state,
-     begin_at, dependencies_met, replaced_by, backend, run, preempted_runs, fills_for, gpu_ids, started_at,
+    (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, first_id, _, parameters, command,
+     state, begin_at, dependencies_met, replaced_by, backend, run, preempted_runs, fills_for, gpu_ids, started_at,
      stop, finished_at, exit_code, signal, error, failed_dependency, cpu_ids, measured, remote,
-     queued_at, passes, _) = row  # fmt: skip
+     queued_at, passes, results, stopped_early, _) = row  # fmt: skip
     plain = name is None and index is None and parameters is None and command is None
     return Job(
         id=job_id,
@@ -104,7 +116,10 @@ def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
         attempt=attempt,
         retried_from=retried_from,
         redone_from=redone_from,
+        first_id=first_id,
         replaced_by=replaced_by,
+        results=results and decode_results(results),
+        stopped_early=bool(stopped_early),
         backend=intern(backend),
         run=run,
         preempted_runs=decode_runs(preempted_runs) if preempted_runs else (),

@@ -77,7 +77,24 @@ ALTER TABLE usage ADD COLUMN cpu_seconds REAL NOT NULL DEFAULT 0;
 DELETE FROM settings WHERE key = 'turns';
 """
 
-MIGRATIONS = (_JOBS, _SERVER, _WAITS)
+_RESULTS = """
+ALTER TABLE jobs ADD COLUMN results BLOB;
+ALTER TABLE jobs ADD COLUMN stopped_early INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE jobs ADD COLUMN first_id INTEGER;
+CREATE TABLE curves (job INTEGER PRIMARY KEY, is_whole INTEGER NOT NULL, body BLOB NOT NULL);
+CREATE INDEX curves_in_progress ON curves (job) WHERE NOT is_whole;
+CREATE TEMP TABLE firsts (id INTEGER PRIMARY KEY, first INTEGER);
+WITH RECURSIVE chain (id, first) AS (
+    SELECT replaced_by, id FROM jobs
+    WHERE replaced_by IS NOT NULL AND id NOT IN (SELECT replaced_by FROM jobs WHERE replaced_by IS NOT NULL)
+    UNION ALL SELECT jobs.replaced_by, first FROM chain JOIN jobs USING (id) WHERE jobs.replaced_by > jobs.id
+)
+INSERT OR IGNORE INTO firsts SELECT * FROM chain;
+UPDATE jobs SET first_id = (SELECT first FROM firsts WHERE firsts.id = jobs.id) WHERE id IN (SELECT id FROM firsts);
+DROP TABLE firsts;
+"""
+
+MIGRATIONS = (_JOBS, _SERVER, _WAITS, _RESULTS)
 
 
 def check_is_ours(connection: sqlite3.Connection, path: str) -> int:

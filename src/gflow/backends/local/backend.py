@@ -14,10 +14,10 @@ from contextlib import ExitStack, suppress
 import msgspec
 
 from gflow import sockets
-from gflow.backends.interface import Backend, OnEnding
+from gflow.backends.interface import Backend, OnEnding, RunFacts
 from gflow.backends.local import gpu_access, orphans, plans, ports
 from gflow.backends.local.launcher_client import LauncherClient
-from gflow.backends.local.protocol import RUN_VARIABLE, Message, RunPlan, encode
+from gflow.backends.local.protocol import METRICS_VARIABLE, RUN_VARIABLE, Message, RunPlan, encode
 from gflow.backends.local.record import read_record
 from gflow.backends.local.tmux import Sessions, TmuxServer
 from gflow.config import permissions
@@ -125,6 +125,13 @@ class LocalBackend(Backend):
         path = plans.log_path(job, self._state.logs)
         return None if path is None else to_bytes(path)
 
+    def run_facts(self, job: Job) -> RunFacts | None:
+        path = os.path.join(self._state.runs, f"{job.id}.{job.run}")
+        if "main" not in (record := read_record(f"{path}.record")):
+            return None
+        program = record.get("program") and printable(record["program"])
+        return RunFacts(program, record.get("in_repository", False), record.get("log_starts", ()), f"{path}.metrics")
+
     def error_log_path(self, job: Job) -> bytes | None:
         path = plans.error_log_path(job)
         return None if path is None else to_bytes(path)
@@ -138,6 +145,7 @@ class LocalBackend(Backend):
         run.port = ports.free_port(job.id, {other.port for other in self._runs.values()})
         variables = plans.job_environment(job, plans.base_environment(job, environment), run.mark, run.port)
         variables |= gpu_access.variables(job, self._machine())
+        variables[METRICS_VARIABLE] = f"{run.path}.metrics"
         limits = plans.limits_for(job, self._machine(), run.mark, self._options)
         plan = plans.plan_for(job, variables, script_text, run.path, self._state.logs, limits, self._options)
         run.tmux_home = run.tmux_home and run.tmux_home._replace(directory=variables.get("TMUX_TMPDIR"))
@@ -182,7 +190,7 @@ class LocalBackend(Backend):
         self._tasks.keep_running(self._release_accounts)
 
     def forget(self, job_id: int, run: int) -> None:
-        for suffix in ("sock", "record", "pending", "script"):
+        for suffix in ("sock", "record", "pending", "script", "metrics"):
             with suppress(OSError):
                 os.unlink(os.path.join(self._state.runs, f"{job_id}.{run}.{suffix}"))
 
@@ -236,6 +244,9 @@ class LocalBackend(Backend):
         unsent = encode(plan)
         try:
             self._mark_pending(run)
+            if plan["owner"] is not None:  # who could not create it here
+                os.close(os.open(f"{run.path}.metrics", os.O_WRONLY | os.O_CREAT, 0o600))
+                os.chown(f"{run.path}.metrics", plan["owner"], -1)
             with sockets.listen_unix(f"{run.path}.sock", backlog=64, mode=0o600) as listener, ExitStack() as on_failure:
                 connection = on_failure.enter_context(sockets.connect_unix(f"{run.path}.sock"))
                 if plan["owner"] is not None and plan["terminal"] == "own":  # only now, so that ours is the first

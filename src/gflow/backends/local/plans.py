@@ -80,6 +80,7 @@ def job_environment(job: Job, base: dict[str, str], mark: str, port: int | None)
         **({_OUR_PORT: chosen} if chosen and not own_port else {}),
         **{_PARAMETER_PREFIX + name.upper(): value for name, value in job.parameters.items()},
         "GFLOW_JOB_ID": str(job.id),
+        "GFLOW_FIRST_JOB_ID": str(job.first_job_id),
         "GFLOW_JOB_NAME": job.name,
         "GFLOW_ATTEMPT": str(job.attempt),
         "GFLOW_RESTARTS": str(job.restarts),

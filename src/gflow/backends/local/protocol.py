@@ -24,6 +24,7 @@ VISIBLE_GPUS_VARIABLES = (
     "CUDA_VISIBLE_DEVICES", "APPTAINERENV_CUDA_VISIBLE_DEVICES", "SINGULARITYENV_CUDA_VISIBLE_DEVICES",
 )  # fmt: skip
 """The others set the first inside a container, even one with a clean environment."""
+METRICS_VARIABLE = "GFLOW_METRICS"
 STEP_NAME = "gflow-srun"
 """The name of a process whose children are tasks."""
 

@@ -14,11 +14,13 @@ from gflow.cli.gbatch import directives
 from gflow.cli.gbatch.tasks import TaskValues, tasks_of
 from gflow.cli.gbatch.work import Work, work_of
 from gflow.cli.job_options import add_job_options, job_of
-from gflow.cli.parser import Parser
+from gflow.cli.parser import Parser, integer
+from gflow.cli.variables import add_variable_options, variables_of
 from gflow.client.client import ApiClient
 from gflow.client.submitting import submit_in_snapshot, submit_or_start, working_directory
 from gflow.client.transport import NoDaemon
-from gflow.model.errors import GflowError, Unavailable
+from gflow.model.errors import GflowError, Invalid, Unavailable
+from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
 from gflow.model.text.encoding import printable, to_wire
 from gflow.model.text.templates import fill_command, fill_text
 
@@ -27,11 +29,13 @@ if TYPE_CHECKING:
     from gflow.client import wire
     from gflow.client.client import Tasks
 
+_MOST_JOBS_LISTED = 20
 _EPILOG = """\
 examples:
   gbatch --gpus 2 --time 4h python train.py
   gbatch 'python prepare.py | tee prepare.txt'
   gbatch --param lr=0.1,0.01 --max-concurrent 2 python train.py --lr '{lr}'
+  gbatch --param 'lr=loguniform(1e-5,1e-1)' --samples 30 --metric loss --early-stop median python train.py --lr '{lr}'
   gbatch --depends-on sweep:@ evaluate.sh results/
   gbatch new train           writes train.sh, with directives to fill in
 """
@@ -52,7 +56,16 @@ def make_parser() -> Parser:
     add("--param-file", metavar="CSV", help="one for each row")
     add("--commands", metavar="FILE", help="one for each line of a file, or of - for standard input")
     add("--name-template", metavar="TEXT", help="a name with {parameters} in it")
+    add(
+        "--samples",
+        type=integer(1, MAX_JOBS_PER_SUBMISSION),
+        metavar="N",
+        help="draw N times: --param 'lr=loguniform(1e-5,1e-1)'",
+    )
+    add("--seed", type=integer(), metavar="N", help="makes the draws repeatable")
+    add_variable_options(parser)
     add = parser.add_argument_group("this command").add_argument
+    add("--chdir", metavar="DIRECTORY", help="run the job there")
     add("--dry-run", action="store_const", const=True, help="show what would be submitted, and check it")
     add("--parsable", action="store_const", const=True, help="print only the id of each job")
     add("--wait", action="store_const", const=True, help="wait for the end, and exit with the job's code")
@@ -63,6 +76,15 @@ def _picks_its_own_gpus(text: str) -> bool:
     return "CUDA_VISIBLE_DEVICES=" in text and bool(re.search(r"(?m)^[^#\n]*CUDA_VISIBLE_DEVICES=[\"']?\d", text))
 
 
+def _directory(options: Namespace) -> str:
+    if options.chdir is None:
+        return working_directory()
+    path = os.path.join(working_directory(), os.path.expanduser(options.chdir))
+    if not os.path.isdir(path) and options.cluster is None:
+        raise Invalid(f"--chdir: there is no directory {options.chdir!r}")
+    return os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
+
+
 def _job(options: Namespace, work: Work, is_many: bool) -> wire.JobRequest:
     if options.conda_env is None and work.text is None:
         active = os.environ.get("CONDA_DEFAULT_ENV", "")
@@ -70,6 +92,9 @@ def _job(options: Namespace, work: Work, is_many: bool) -> wire.JobRequest:
     if not is_many:
         options.max_concurrent = None
     job = job_of(options)
+    job["run_dir"] = to_wire(_directory(options))
+    if options.env or options.env_file:
+        job["variables"] = variables_of(options)
     if work.command:
         job["command"] = to_wire(work.command)
     if work.path is not None:
@@ -108,7 +133,7 @@ def _warn_as_the_daemon_would(client: ApiClient, job: wire.JobRequest, tasks: Ta
 def _submit(client: ApiClient, options: Namespace, work: Work, job: wire.JobRequest, tasks: Tasks) -> wire.Submitted:
     if not options.snapshot:
         return submit_or_start(client, job, tasks, os.environb)
-    reply, directory = submit_in_snapshot(client, job, tasks, os.environb, working_directory(), work.path)
+    reply, directory = submit_in_snapshot(client, job, tasks, os.environb, _directory(options), work.path)
     print(
         f"Snapshot: runs in {printable(directory)}\n"
         "  New files stay there, except in directories that exist now and that git ignores.",
@@ -121,6 +146,10 @@ def _announce(reply: wire.Submitted, parsable: bool) -> None:
     jobs = reply["jobs"]
     if parsable:
         sys.stdout.write("".join(f"{job['id']}\n" for job in jobs))
+        return
+    if len(jobs) > _MOST_JOBS_LISTED and sys.stdout.isatty():
+        first, last = jobs[0]["id"], jobs[-1]["id"]
+        print(f"Submitted {len(jobs):,} batch jobs, {first}-{last}, as sweep:{first}. Follow them: gjob sweep {first}")
         return
     if reply["group_id"]:
         print(f"Submitted {len(jobs)} batch jobs with group_id: {reply['group_id']}")
@@ -144,7 +173,11 @@ def _run(parser: Parser, words: list[str]) -> int:
         parser.error("give a command or a script")
     if sys.stdin is None and "-" in (options.commands, *command[:1]):
         parser.error("- stands for standard input, which is closed")
-    work = Work() if options.commands is not None else work_of(command, working_directory())
+    work = (
+        Work()
+        if options.commands is not None
+        else work_of(command, working_directory(), options.chdir and _directory(options))
+    )
     if work.text is not None:
         directives.apply(parser, options, work.text, command[0] if work.path else "standard input")
     tasks = tasks_of(options, work)

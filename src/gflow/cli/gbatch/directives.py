@@ -62,8 +62,9 @@ def apply(parser: Parser, options: Namespace, text: str, origin: str) -> None:
     for names in _ALTERNATIVES:
         if any(given[name] is not None for name in names):
             found.update(dict.fromkeys(names))
-    if found["notify_email"] and given["notify_email"]:
-        given["notify_email"] = found["notify_email"] + given["notify_email"]
+    for name in ("notify_email", "env", "env_file"):
+        if found[name] and given[name]:
+            given[name] = found[name] + given[name]
     if found["param"] and given["param"]:
         named = {spec.partition("=")[0].strip() for spec in given["param"]}
         given["param"] = [spec for spec in found["param"] if spec.partition("=")[0].strip() not in named] + given[

@@ -8,8 +8,14 @@ from gflow.model.limits import MAX_ID, MAX_JOBS_PER_SUBMISSION
 from gflow.model.text.parameters import excerpt, grid, parse_axes
 
 
-def combinations(params: Sequence[str], param_file: str | None, placeholders: Collection[str]) -> list[dict[str, str]]:
-    """One dict for each job. The file's rows vary slowest and the last `--param` fastest.
+def combinations(
+    params: Sequence[str],
+    param_file: str | None,
+    placeholders: Collection[str],
+    samples: int | None = None,
+    seed: int = 0,
+) -> list[dict[str, str]]:
+    """One dict for each job. Samples vary slowest, then the file's rows, and the last `--param` fastest.
 
     With no parameters at all, that is one empty dict.
     """
@@ -19,7 +25,11 @@ def combinations(params: Sequence[str], param_file: str | None, placeholders: Co
         from gflow.cli.gbatch.param_file import read_param_file
 
         rows = read_param_file(param_file, set(placeholders) - axes.keys())
-    return grid(rows, axes, MAX_JOBS_PER_SUBMISSION)
+    if samples is None:
+        return grid(rows, axes, MAX_JOBS_PER_SUBMISSION)
+    from gflow.model.text.sampling import search
+
+    return search(params, rows, samples, seed, MAX_JOBS_PER_SUBMISSION)
 
 
 _MOST_NAMED = 10 * MAX_JOBS_PER_SUBMISSION

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from argparse import Namespace
 
+from gflow.cli import program
 from gflow.cli.gbatch.work import Work
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_FILE_LINES, MAX_JOBS_PER_SUBMISSION, MAX_NAME_BYTES, MAX_SUBMISSION_BYTES
@@ -42,7 +44,8 @@ class TaskValues:
 
 def tasks_of(options: Namespace, work: Work) -> list[TaskValues] | None:
     """None for a single job. An array's `%N` becomes `options.max_concurrent`."""
-    is_sweep = options.param is not None or options.param_file is not None
+    is_sweep = any(given is not None for given in (options.param, options.param_file, options.samples))
+    _check_sampling(options)
     if is_sweep + (options.array is not None) + (options.commands is not None) > 1:
         raise Invalid("--array, --commands and --param (or --param-file) exclude each other; give one of them")
     if options.array is not None:
@@ -58,8 +61,27 @@ def tasks_of(options: Namespace, work: Work) -> list[TaskValues] | None:
         used = placeholders(
             " ".join([work.command, *work.arguments, options.name_template or "", options.output or ""])
         )
-        return [TaskValues(parameters=values) for values in combinations(options.param or (), options.param_file, used)]
+        seed = int.from_bytes(os.urandom(2)) if options.seed is None else options.seed
+        found = combinations(options.param or (), options.param_file, used, options.samples, seed)
+        if options.samples and options.seed is None:
+            print(f"Drawn with --seed {seed}", file=sys.stderr)
+        return [TaskValues(parameters=values) for values in found]
     return None if options.commands is None else _listed(options.commands)
+
+
+def _check_sampling(options: Namespace) -> None:
+    """Without `--samples`, a value such as `choice(a,b)` may be meant for the program, so it alone is no error."""
+    if options.samples is not None:
+        return
+    if options.seed is not None:
+        raise Invalid("--seed is for --samples; to give your program a seed, put it after the command")
+    for spec in (spec for spec in options.param or () if spec.rstrip().endswith(")")):
+        from gflow.model.text.sampling import DISTRIBUTIONS, call_in
+
+        if (call := call_in(spec.partition("=")[2])) and call[0] in DISTRIBUTIONS:
+            if options.metric or options.stop_if:
+                raise Invalid(f"--param {spec!r} needs --samples N, or a comma at its end if it is one value")
+            program.warn([f"without --samples N, --param {spec!r} is one value and is passed on as it is"])
 
 
 def _fault_in(line: str) -> str | None:

@@ -42,22 +42,22 @@ def _is_binary(data: bytes) -> bool:
     )
 
 
-def _from_file(word: str, directory: str) -> Work | None:
-    with open(word, "rb") as file:
+def _from_file(word: str, path: str) -> Work | None:
+    with open(path, "rb") as file:
         data = file.read(MAX_SCRIPT_BYTES + 1)
-    if not os.path.isfile(word):  # a pipe, such as <(...), which nobody can read again
+    if not os.path.isfile(path):  # a pipe, such as <(...), which nobody can read again
         return Work(text=_script_text(data, word))
     if _is_binary(data):
         return None
     text = _script_text(data, word)
     if word.endswith(".py") and not text.startswith("#!"):
         raise Invalid(f"{word} has no #! line, so bash would run it; use gbatch python {word}, or add that line")
-    path = os.path.join(directory, word)
     # Tidying `..` away would change the meaning after a symbolic link.
     return Work(text=text, path=path if ".." in word.split("/") else os.path.normpath(path))
 
 
-def work_of(words: list[str], directory: str) -> Work:
+def work_of(words: list[str], directory: str, job_directory: str | None = None) -> Work:
+    """A script is looked for here, and then in the directory that the job is to run in."""
     if not words or words[0] == "-":
         work = Work(text=_script_text(sys.stdin.buffer.read(MAX_SCRIPT_BYTES + 1), "Standard input"))
         work.arguments = words[1:]
@@ -66,10 +66,12 @@ def work_of(words: list[str], directory: str) -> Work:
     if not first.strip():
         raise Invalid("The command is empty; give a command or a script")
     # A file named like a program is the script only when it stands alone, as in gflow.
-    if os.path.exists(first) and not os.path.isdir(first) and not (rest and _on_path(first)):
-        if script := _from_file(first, directory):
+    path = os.path.join(directory if os.path.exists(first) else job_directory or directory, first)
+    if os.path.exists(path) and not os.path.isdir(path) and not (rest and _on_path(first)):
+        if script := _from_file(first, path):
             script.arguments = rest
             return script
+        first = path if job_directory and not _on_path(first) else first
         return Work(shlex.join([first if "/" in first or _on_path(first) else f"./{first}", *rest]))
     if first in _MISTAKEN and not _on_path(first):
         raise Invalid(f"gbatch has no {first!r} command and would queue a job of that name; use {_MISTAKEN[first]}")

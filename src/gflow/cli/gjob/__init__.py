@@ -9,6 +9,7 @@ from importlib import import_module
 from gflow.cli import program
 from gflow.cli.job_options import add_change_options
 from gflow.cli.parser import Parser, integer
+from gflow.cli.variables import add_variable_options
 from gflow.model.options import parse_begin
 from gflow.model.states import parse_states
 
@@ -29,7 +30,24 @@ def _add_update_options(parser: Parser) -> None:
 def _add_redo_options(parser: Parser) -> None:
     parser.add_argument("--cascade", action="store_true", help="also redo the jobs that were cancelled because of it")
     parser.add_argument("--failed", action="store_true", help="only those of the jobs that did not succeed")
+    parser.add_argument("-c", "--command", metavar="TEXT", help="run this shell text instead")
+    parser.add_argument(
+        "--current-env", action="store_true", help="use your environment as it is now, not the stored one"
+    )
+    parser.add_argument("--hold", action="store_true", help="wait until it is released")
+    parser.add_argument("--dry-run", action="store_true", help="show what would be submitted, and check it")
     _add_changes(parser)
+    add_variable_options(parser)
+
+
+def _add_show_options(parser: Parser) -> None:
+    parser.add_argument("-o", "--output", type=str.lower, choices=("text", "json"), default="text")
+    parser.add_argument("--env", action="store_true", help="with the variables that you submitted it with")
+
+
+def _add_metrics_options(parser: Parser) -> None:
+    parser.add_argument("-m", "--metric", metavar="NAME", help="only this one")
+    parser.add_argument("-o", "--output", type=str.lower, choices=("chart", "csv", "json"), default="chart")
 
 
 def _add_log_options(parser: Parser) -> None:
@@ -53,16 +71,21 @@ def _add_release_options(parser: Parser) -> None:
 
 def _add_sweep_options(parser: Parser) -> None:
     parser.add_argument("-o", "--output", type=str.lower, choices=("table", "csv", "json"), default="table")
+    parser.add_argument(
+        "--sort", metavar="NAME", help="by a metric, the best first, such as loss or acc:max; or by a parameter"
+    )
+    parser.add_argument("--best", action="store_true", help="print only the id of the best task")
 
 
 # Name, aliases, function, number of jobs, options, summary.
 _COMMANDS: tuple[tuple[str, list[str], str, int | str, Callable[[Parser], None] | None, str], ...] = (
-    ("show", ["s"], "show.show", "+", None, "print the details of jobs"),
+    ("show", ["s"], "show.show", "+", _add_show_options, "print the details of jobs"),
     ("why", [], "show.why", "+", None, "say why a job waits, or why it ended"),
-    ("log", ["l"], "output.log", 1, _add_log_options, "print a job's output"),
+    ("log", ["l"], "output.log", "+", _add_log_options, "print a job's output"),
     ("attach", ["a"], "output.attach", 1, None, "go to a job's terminal, or follow its log"),
     ("wait", [], "output.wait", "+", None, "wait until jobs have ended; exit 0 if all succeeded"),
     ("sweep", [], "sweep.sweep", 1, _add_sweep_options, "list the tasks of a submission with their results"),
+    ("metrics", [], "metrics.metrics", "+", _add_metrics_options, "draw the curves of jobs' metrics"),
     ("hold", ["h"], "change.hold", "+", None, "keep queued jobs from starting"),
     ("release", ["r"], "change.release", "+", _add_release_options, "put held jobs back in the queue"),
     ("update", ["u"], "change.update", "+", _add_update_options, "change waiting jobs, or a running job's limit"),

@@ -8,12 +8,14 @@ from math import ceil
 
 from gflow.cli import program
 from gflow.cli.job_options import check_combination
+from gflow.cli.results import command_line, parameters_text
+from gflow.cli.variables import variables_of
 from gflow.client.client import ApiClient
 from gflow.client.submitting import job_patch
 from gflow.model.errors import Invalid
 from gflow.model.options import seconds_of
 from gflow.model.text.encoding import printable, to_wire
-from gflow.model.text.units import format_duration, format_memory
+from gflow.model.text.units import format_duration, format_memory, plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,6 +73,7 @@ def _show_request(job: wire.JobForm) -> None:
     lines = {
         "Script": job["script"],
         "Command": None if job["script"] else job["command"],
+        "Parameters": parameters_text(job["parameters"]) or None,
         "GPUs": job["gpus"],
         "Priority": job["priority"],
         "CondaEnv": job["conda_env"],
@@ -83,8 +86,23 @@ def _show_request(job: wire.JobForm) -> None:
     print(*(printable(f"  {key}={value}") for key, value in lines.items() if value is not None), "", sep="\n")
 
 
+def _show_dry_run(preview: wire.Previewed) -> int:
+    program.warn(preview["warnings"])
+    print(f"Would resubmit {plural(preview['count'], 'job')}:")
+    for job in preview["jobs"]:
+        print(printable(f"  {job['redone_from']}: {command_line(job)} (GPUs: {job['gpus']})"))
+    return 0
+
+
 def redo(client: ApiClient, options: Namespace) -> int:
-    reply = client.redo(options.ids, _changes(options), options.cascade, options.failed)
+    changes, variables = _changes(options), variables_of(options)
+    if options.command is not None:
+        changes["command"] = to_wire(options.command)
+    details = {"cascade": options.cascade, "failed_only": options.failed, "hold": options.hold}
+    details |= {"current_env": options.current_env, "variables": variables}
+    if options.dry_run:
+        return _show_dry_run(client.preview_redo(options.ids, changes, **details))
+    reply = client.redo(options.ids, changes, **details)
     program.warn(reply["warnings"])
     named = [job for job in reply["jobs"] if not job["cascaded"]]
     cascaded = reply["jobs"][len(named) :]

@@ -6,14 +6,14 @@ import shlex
 import time
 from argparse import Namespace
 
+from gflow.cli.results import command_line
 from gflow.cli.selecting import jobs_named
 from gflow.client.client import ApiClient, run_time
-from gflow.model.errors import TooLarge
 from gflow.model.options import INSTANT, MEMORY, OPTIONS, SECONDS, Kind, seconds_of
 from gflow.model.states import SHORT
 from gflow.model.text.encoding import printable
+from gflow.model.text.metrics import format_value
 from gflow.model.text.references import format_ids
-from gflow.model.text.templates import fill_command
 from gflow.model.text.units import format_duration
 
 TYPE_CHECKING = False
@@ -23,14 +23,16 @@ if TYPE_CHECKING:
 
 # In gflow's order. The line of an option that is not named here goes at the end of Execution.
 _LAYOUT = {
-    "Job Details": "ID State Reason ExitCode Signal Name Priority SubmittedBy Owner Project MaxRetries RetryOn Attempt"
-    " RetriedFrom RedoneFrom ReplacedBy Sweep GroupID MaxConcurrent Script Arguments Command Command(template)"
-    " Command(actual)",
+    "Job Details": "ID State Reason Cause LastOutput ExitCode Signal Name Comment Priority SubmittedBy Owner Project"
+    " MaxRetries RetryOn Attempt RetriedFrom RedoneFrom ReplacedBy Sweep GroupID MaxConcurrent Script Arguments"
+    " Command Command(template) Command(actual)",
     "Parameters": "",
+    "Metrics": "",
     "Resources": "GPUs GPUModel GPUSharing GPUMemoryLimit GPUMemoryAuto PerGPU GPUIDs CPUs CPUIDs MemoryLimit"
     " CondaEnv Preemptible Resumable"
     " Preemptions",
-    "Execution": "WorkingDir TmuxSession Output Error Snapshot Commit NotifyEmail NotifyOn",
+    "Execution": "WorkingDir TmuxSession Output Error Program Snapshot Commit NotifyEmail NotifyOn",
+    "Stopping": "StopIf EarlyStop FailFast",
     "Cluster": "Cluster Nodes SlurmID SlurmReason",
     "Dependencies": "DependsOn Mode AutoCancel TaskID",
     "Timing": "TimeLimit Grace WarningSignal BeginTime EstimatedStart Submitted Started Finished",
@@ -40,14 +42,7 @@ _ALWAYS_SHOWN = ("gpus", "priority")
 
 
 def _shown(kind: Kind, value: object) -> str | None:
-    return None if value is None else kind.show(value)
-
-
-def _filled(command: str, parameters: dict[str, str]) -> str | None:
-    try:
-        return fill_command(command, parameters)
-    except TooLarge:  # which is why it failed, or will
-        return None
+    return None if value in (None, []) else kind.show(value)
 
 
 def _options(job: wire.JobForm) -> dict[str, object]:
@@ -82,7 +77,7 @@ def _facts(job: wire.JobForm) -> dict[str, object]:
         "Script": job["script"],
         "Arguments": shlex.join(job["arguments"]) or None,
         "Command(template)" if is_template else "Command": command,
-        "Command(actual)": _filled(command or "", job["parameters"]) if is_template else None,
+        "Command(actual)": command_line(job) if is_template else None,
         "GPUIDs": None if job["gpu_ids"] is None else ",".join(map(str, job["gpu_ids"])),
         "CPUIDs": format_ids(job["cpu_ids"] or ()) or None,
         "Preemptions": job["preemptions"] or None,
@@ -95,9 +90,13 @@ def _facts(job: wire.JobForm) -> dict[str, object]:
         "TaskID": job["task_id"],
         "Warning": " ".join(job["warnings"]) or None,
     }
-    if snapshot := job["snapshot"]:
-        lines["Snapshot"], commit = snapshot["path"], snapshot["commit"]
-        lines["Commit"] = commit and commit + (" (with uncommitted changes)" if snapshot["dirty"] else "")
+    lines["Program"], lines["Snapshot"] = job.get("program"), job["snapshot"] and job["snapshot"]["path"]
+    if (code := job.get("code") or job["snapshot"]) and code["commit"]:
+        lines["Commit"] = code["commit"] + (" (with uncommitted changes)" if code["dirty"] else "")
+    if cause := job.get("cause"):
+        lines["LastOutput" if cause["summary"] == job["detail"] and not job["stopped_early"] else "Cause"] = cause[
+            "evidence"
+        ]
     if remote := job["remote"]:
         lines["Cluster"], lines["SlurmID"] = remote["cluster"], remote["id"]
         lines["SlurmReason"] = remote["reason"] if job["state"] == "Queued" else None
@@ -124,11 +123,18 @@ def _times(job: wire.JobForm, now: float) -> dict[str, object]:
     return {"EstimatedStart": estimate, "Submitted": submitted, "Started": started, "Finished": finished}
 
 
-def _describe(job: wire.JobForm, now: float) -> str:
+def _figure(figure: wire.FigureForm) -> str:
+    best = "" if figure["best"] in (None, figure["last"]) else f", best {format_value(figure['best'] or 0)}"
+    return f"{format_value(figure['last'])} (step {figure['step']:.10g}{best})"
+
+
+def _describe(job: wire.JobForm, now: float, environment: dict[str, str]) -> str:
     lines = _options(job) | _facts(job) | _times(job, now)
     sections = {title: {label: lines.pop(label, None) for label in labels.split()} for title, labels in _LAYOUT.items()}
     sections["Parameters"] |= sorted(job["parameters"].items())
+    sections["Metrics"] |= {name: _figure(figure) for name, figure in job.get("metrics", {}).items()}
     sections["Execution"] |= lines
+    sections["Environment"] = {**environment}
     blocks = []
     for heading, section in sections.items():
         if shown := [printable(f"  {key}={value}") for key, value in section.items() if value is not None]:
@@ -136,10 +142,25 @@ def _describe(job: wire.JobForm, now: float) -> str:
     return "\n\n".join(blocks)
 
 
+def _environment(client: ApiClient, job: wire.JobForm) -> dict[str, str]:
+    variables: dict[str, str] = client.call("GET", f"/jobs/{job['id']}/environment")
+    return variables
+
+
 def show(client: ApiClient, options: Namespace) -> int:
     jobs, code = jobs_named(client, options.ids)
-    if jobs:
-        print(f"\n\n{'=' * 80}\n\n".join(_describe(job, time.time()) for job in jobs))
+    environments = [_environment(client, job) if options.env else {} for job in jobs]
+    if options.output == "json":
+        import json
+
+        documents = [
+            {**job, "environment": env} if options.env else job for job, env in zip(jobs, environments, strict=True)
+        ]
+        is_one = len(jobs) == 1 and not any(mark in options.ids for mark in ",-:")
+        print(json.dumps(documents[0] if is_one else documents, indent=2))
+    elif jobs:
+        texts = (_describe(job, time.time(), env) for job, env in zip(jobs, environments, strict=True))
+        print(f"\n\n{'=' * 80}\n\n".join(texts))
     return code
 
 

@@ -60,6 +60,7 @@ def _parser() -> Parser:
     add("-r", "--sort", type=str.lower, default="id", metavar="KEY", help=", ".join(selection.SORT_KEYS))
     add("-n", "--limit", type=integer(-_MOST_JOBS, _MOST_JOBS), default=0, metavar="N", help="first N; last if < 0")
     add("-f", "--format", type=_list, default=columns.DEFAULT, metavar="FIELDS", help="the table's columns")
+    add("--summary", action="store_true", help="one line for each submission of the last week, or --since")
     add("-g", "--group", action="store_true", help="one table for each state")
     add("-t", "--tree", action="store_true", help="jobs under those that they depend on or repeat")
     add("-o", "--output", type=_output, default="table", metavar="FORMAT", help=", ".join(_OUTPUTS))
@@ -97,6 +98,12 @@ def main(words: Sequence[str] | None = None) -> int:
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)
         client = program.client_for(options)
+        if options.summary:
+            from gflow.cli.gqueue import summary
+
+            sys.stdout.write(summary.render(client, options))
+            return 0
+        options.for_people = options.output == "table" and options.format is columns.DEFAULT and sys.stdout.isatty()
         _warn_of_unknown_names(options)
         if options.tmux and client.status()["executor"] != "tmux":
             program.warn(['--tmux lists jobs with tmux sessions, and jobs get one only with executor.type = "tmux"'])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from gflow.cli import results
 from gflow.client.client import exit_status, run_time, shown_reason
 from gflow.model.options import seconds_of
 from gflow.model.states import SHORT, WAITING, State
@@ -41,7 +42,10 @@ def _place(job: wire.JobForm) -> str:
 
 
 def _start(job: wire.JobForm) -> str:
-    moment = job.get("estimated_start") if job["state"] in WAITING else job["started_at"]
+    return _moment(job.get("estimated_start") if job["state"] in WAITING else job["started_at"])
+
+
+def _moment(moment: wire.Time | None) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(seconds_of(moment))) if moment else "-"
 
 
@@ -76,6 +80,12 @@ CELLS: dict[str, Callable[[wire.JobForm], str]] = {
     "CLUSTER": lambda job: _remote(job, "cluster") or job.get("cluster") or "-",
     "SLURMID": lambda job: _remote(job, "id") or "-",
     "WARNINGS": lambda job: "; ".join(job.get("warnings") or ()) or "-",
+    "END": lambda job: _moment(job["finished_at"]),
+    "COMMAND": results.command_line,
+    "PARAMS": lambda job: results.parameters_text(job["parameters"]) or "-",
+    "METRICS": lambda job: results.metrics_text(job) or "-",
+    "CAUSE": lambda job: cause["summary"] if (cause := job.get("cause")) else "-",
+    "COMMENT": lambda job: job.get("comment") or "-",
 }
 DEFAULT = ("JOBID", "NAME", "ST", "TIME", "NODES", "NODELIST(REASON)")
 BRIEF = frozenset({*DEFAULT, "USER", "PRIORITY"})

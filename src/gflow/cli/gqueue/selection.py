@@ -63,6 +63,7 @@ def _filters(client: ApiClient, options: Namespace) -> dict[str, object]:
         "name": options.names and ",".join(options.names),
         "project": options.project or None,
         "created_after": since,
+        "titles": options.for_people or None,
         "brief": (options.output == "table" and not options.tree and BRIEF.issuperset(options.format)) or None,
     }
 

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from gflow.cli import table
 from gflow.cli.gqueue.columns import CELLS, DEFAULT
 from gflow.cli.gqueue.selection import Listing
+from gflow.cli.results import counts_text
 from gflow.client.client import ApiClient
+from gflow.model.errors import NotFound
 from gflow.model.states import ENDED, WAITING, State
 from gflow.model.text.encoding import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from gflow.client import wire
 
 _MARK = "○"
@@ -21,8 +26,10 @@ _MARK_STYLE = "32"
 _STATE_STYLES = {"R": "1;32", "PD": "3", "H": "1", "CD": "2", "F": "1;31", "CA": "9", "TO": "4"}
 _WARNING_STYLE = "33"
 _GAP = 3
+_MOST_ROWS_OF_A_SWEEP = 20
 # These give way on a narrow screen, down to this width. Numbers and times are never cut.
 _FLOORS = dict.fromkeys(("NAME", "NODELIST(REASON)", "USER", "PROJECT", "CLUSTER", "WHY", "WARNINGS"), 8)
+_FLOORS |= dict.fromkeys(("COMMAND", "PARAMS", "METRICS", "CAUSE", "COMMENT"), 12)
 
 
 def _marked(client: ApiClient, options: Namespace, jobs: list[wire.JobForm]) -> set[int]:
@@ -35,7 +42,7 @@ def _marked(client: ApiClient, options: Namespace, jobs: list[wire.JobForm]) -> 
     from gflow.cli.tmux import session_names
 
     sessions = session_names()
-    return {job["id"] for job in started if job["run_name"] in sessions}
+    return {job["id"] for job in started if job.get("session", job["run_name"]) in sessions}
 
 
 class _Layout:
@@ -120,11 +127,46 @@ def _warnings(jobs: Iterable[wire.JobForm]) -> str:
     return "".join(["\n", *lines]) if lines else ""
 
 
+def _what_ended_lately(client: ApiClient, options: Namespace) -> str:
+    filters = (options.user, options.states, options.jobs, options.names, options.project, options.since, options.tmux)
+    if not options.for_people or any(filters) or options.watch:
+        return ""
+    from gflow.cli.gqueue.summary import lately
+
+    try:
+        return lately(client)
+    except NotFound:  # an older daemon
+        return ""
+
+
+def _for_people(jobs: list[wire.JobForm], folds: bool) -> list[wire.JobForm]:
+    """A job without a name shows what it runs. Of a large sweep, those that do not run become one row."""
+    folded: dict[object, list[wire.JobForm]] = {}
+    for job in jobs:
+        if folds and job["state"] != State.RUNNING:
+            folded.setdefault(job.get("sweep", job["id"]), []).append(job)
+    rows: list[Any] = []
+    for job in jobs:
+        members = folded.get(job.get("sweep"), []) if job["state"] != State.RUNNING else []
+        title = str(job.get("title") or job["run_name"])
+        if len(members) <= _MOST_ROWS_OF_A_SWEEP:
+            rows.append({**job, "run_name": title, "session": job["run_name"]})
+        elif job is members[0]:
+            states = Counter(member["state"] for member in members)
+            name = title.partition(" ")[0] if job.get("title") else title.split("-", 2)[-1]
+            typical = next(member for member in members if member["state"] == states.most_common(1)[0][0])
+            row = {"id": f"sweep:{job['sweep']}", "run_name": f"{name} ({counts_text(states)})", "started_at": None}
+            rows.append({**typical, **row})
+    return rows
+
+
 def render(client: ApiClient, options: Namespace, listing: Listing, width: int | None = None) -> str:
     """With a `width`, long cells are cut so that every column is seen."""
     jobs = listing.jobs
     if not jobs:
-        return "No jobs found.\n"
+        return "No jobs found.\n" + _what_ended_lately(client, options)
+    if options.for_people:
+        jobs = _for_people(jobs, folds=not (options.jobs or options.group or options.tree or options.limit))
     layout = _Layout(options.format, _marked(client, options, jobs) if "NAME" in options.format else (), width)
     if options.group:
         text = layout.by_state(jobs)

@@ -21,7 +21,9 @@ from gflow.daemon.api.routes import (
     logs,
     maintenance,
     quotas,
+    redoing,
     reservations,
+    results,
     statistics,
     status,
     submissions,
@@ -85,6 +87,8 @@ def make_app(service: Service) -> web.Application:
     statistics.set_up(app)
     for module in (
         submissions,
+        redoing,
+        results,
         actions,
         listing,
         logs,

@@ -8,6 +8,8 @@ from aiohttp import web
 from gflow.daemon.api.exchange import SERVICE, encode, stream
 from gflow.daemon.api.schemas.job_forms import job_form
 from gflow.daemon.jobs.pacing import paced
+from gflow.daemon.server import identity
+from gflow.model.access import Actor
 from gflow.model.job import Job
 from gflow.scheduler.explain.reasons import Explainer
 from gflow.store import search
@@ -22,17 +24,17 @@ async def send_jobs(
     offset: int = 0,
     limit: int | None = None,
     around: tuple[bytes, bytes] = (b"", b""),
-    form: Callable[[Job, Explainer], object] = job_form,
+    form: Callable[[Job, Explainer, Actor], object] = job_form,
 ) -> web.StreamResponse:
     """A JSON array between the two parts of `around`. Each job is as it was when its page was read."""
-    service = request.app[SERVICE]
+    service, by = request.app[SERVICE], identity.caller(request)
     engine, response = service.engine, None
     pending, comma = bytearray(around[0] + b"["), b""
     async for page in paced(search.pages(service.store, wanted, _PAGE)):
         ids, offset = page[offset:][:limit], max(0, offset - len(page))
         if ids:
             explainer = engine.scheduler.explainer(time.time())
-            pending += comma + encode([form(job, explainer) for job in engine.jobs(ids)])[1:-1]
+            pending += comma + encode([form(job, explainer, by) for job in engine.jobs(ids)])[1:-1]
             comma = b","
         if limit is not None and not (limit := limit - len(ids)):
             break

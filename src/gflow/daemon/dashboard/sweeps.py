@@ -4,10 +4,11 @@ from collections import Counter
 
 from msgspec import Struct
 
+from gflow.daemon.api.schemas.result_forms import Value, value_form
 from gflow.daemon.jobs.pacing import paced
 from gflow.model.states import State
 from gflow.model.text.encoding import readable
-from gflow.store import dashboard_queries
+from gflow.store import dashboard_queries, rows
 from gflow.store.database import Store
 
 MOST_VALUES = 50
@@ -30,6 +31,9 @@ class SweepTask(Struct):
     id: int
     state: State
     parameters: dict[str, str]
+    stopped_early: bool
+    value: Value | None
+    """The last of the objective."""
 
 
 class Sweep(Struct):
@@ -55,7 +59,12 @@ class _Tally:
         return Outcomes(dict(self._states), self._seconds / self._timed if self._timed else None)
 
 
-async def sweep(store: Store, sweep_id: int) -> Sweep:
+def _value(task: dashboard_queries.TaskOutcome, objective: str | None) -> Value | None:
+    figure = rows.decode_results(task.results).figure(objective) if task.results and objective else None
+    return None if figure is None else value_form(figure.last)
+
+
+async def sweep(store: Store, sweep_id: int, objective: str | None) -> Sweep:
     whole, crowded = _Tally(), set()
     by_value: dict[str, dict[bytes, _Tally]] = {}
     tasks: dict[int, dashboard_queries.TaskOutcome] = {}
@@ -77,7 +86,13 @@ async def sweep(store: Store, sweep_id: int) -> Sweep:
         for name, values in by_value.items()
     ]
     drawn = [
-        SweepTask(job_id, task.state, {name: readable(value) for name, value in task.parameters.items()})
+        SweepTask(
+            job_id,
+            task.state,
+            {name: readable(value) for name, value in task.parameters.items()},
+            task.stopped_early,
+            _value(task, objective),
+        )
         for job_id, task in sorted(tasks.items())
     ]
     return Sweep(sweep_id, whole.outcomes(), parameters, drawn if len(drawn) <= MOST_TASKS else None)

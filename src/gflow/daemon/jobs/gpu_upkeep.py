@@ -3,24 +3,17 @@
 import asyncio
 import logging
 import os
-import re
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 
 import msgspec
-from msgspec import structs
 
 from gflow.daemon.engine import Engine, Step
-from gflow.daemon.logs.log_file import LogFile
 from gflow.interpreter import module_command
 from gflow.machine.background import BackgroundTasks
 from gflow.machine.gpus import probe
 from gflow.machine.gpus.watcher import Watcher
-from gflow.model.errors import GflowError
 from gflow.model.gpus import Probe
 from gflow.model.job import Ending, Job
-from gflow.model.text.logs import CUDA_OUT_OF_MEMORY
-from gflow.scheduler.events import Exited, Launch, MachineSeen, ProbeEnded, XidSeen
+from gflow.scheduler.events import Launch, MachineSeen, ProbeEnded, XidSeen
 from gflow.scheduler.handlers.gpus import gpu_health
 from gflow.scheduler.policy.fit import inventory
 
@@ -30,12 +23,10 @@ _PROBE_SECS = 60
 _READING_LEAD_SECS = 0.2
 """Before the next shared job may start, so that the reading is there by then."""
 
-OpenLog = Callable[[Job], Awaitable[LogFile | None]]
-
 
 class GpuUpkeep:
-    def __init__(self, watcher: Watcher, engine: Engine, log_openers: Sequence[OpenLog]) -> None:
-        self._watcher, self._engine, self._log_openers = watcher, engine, log_openers
+    def __init__(self, watcher: Watcher, engine: Engine) -> None:
+        self._watcher, self._engine = watcher, engine
         self._is_watching = False
         self._probing: set[str] = set()
         self._tasks = BackgroundTasks()
@@ -43,13 +34,13 @@ class GpuUpkeep:
     async def start(self) -> None:
         """Posts the first reading."""
         watcher, engine = self._watcher, self._engine
-        self._is_watching = True
         watcher.supervisors = engine.backend.supervisors
         await watcher.first_reading()
         engine.post(MachineSeen(watcher.machine))
         watcher.on_change = lambda machine: engine.post(MachineSeen(machine))
         watcher.on_xid = self._xid_seen
         engine.observers.add(self._after_step)
+        self._is_watching = True
         self._tasks.keep_running(watcher.run)
         self._tasks.keep_running(watcher.watch_driver)
 
@@ -57,32 +48,12 @@ class GpuUpkeep:
         self._tasks.close()
         self._watcher.close()
 
-    def run_ended(self, job: Job, exited: Exited) -> None:
+    async def run_ended(self, job: Job, ending: Ending) -> None:
         """Its GPUs are read first, so that the next job gets them in the same commit, and a failure has its cause."""
-        has_failed = exited.ending.exit_code != 0 and not (exited.ending.stopped or exited.ending.error)
-        is_watched = self._is_watching and self._watcher.has_nvml
-        if job.gpu_ids and (is_watched or (has_failed and job.spec.is_packed)):
-            self._tasks.start(self._look_then_post(job, exited, has_failed), lambda: self._engine.post(exited))
-        else:
-            self._engine.post(exited)
-
-    async def _look_then_post(self, job: Job, exited: Exited, has_failed: bool) -> None:
-        ending: Ending = exited.ending
-        if has_failed:
-            await self._watcher.check_driver()
-            if job.spec.is_packed and await self._lacked_gpu_memory(job):
-                ending = structs.replace(ending, lacked_gpu_memory=True)
-        await self._watcher.recheck(job.gpu_ids or ())
-        self._engine.post(structs.replace(exited, ending=ending))
-
-    async def _lacked_gpu_memory(self, job: Job) -> bool:
-        for open_log in self._log_openers:
-            with suppress(OSError, GflowError):
-                if file := await open_log(job):
-                    with file:
-                        if re.search(CUDA_OUT_OF_MEMORY.encode(), await file.do(file.end)):
-                            return True
-        return False
+        if job.gpu_ids and self._is_watching and self._watcher.has_nvml:
+            if ending.exit_code != 0 and not (ending.stopped or ending.error):
+                await self._watcher.check_driver()
+            await self._watcher.recheck(job.gpu_ids)
 
     def _xid_seen(self, card: int, xid: int) -> None:
         log.warning("GPU %d reported Xid %d", card, xid)

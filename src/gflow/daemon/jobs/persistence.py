@@ -4,7 +4,7 @@ from gflow.model.rules import Controls
 from gflow.scheduler.events import Outcome
 from gflow.scheduler.policy.estimates import LEARNT_FROM, RunTimes
 from gflow.scheduler.state import SavedState
-from gflow.store import digests
+from gflow.store import curves, digests
 from gflow.store.database import Store
 
 _RUNS_RELEARNT = 200
@@ -23,6 +23,7 @@ def save(store: Store, outcome: Outcome) -> None:
     store.save_jobs(outcome.jobs.values(), outcome.respecified)
     if outcome.revived:
         digests.forget(store, outcome.revived)
+    curves.save(store, outcome.curves)
     store.save_usage(outcome.usage)
     if outcome.controls is not None:
         store.save_setting("controls", outcome.controls)

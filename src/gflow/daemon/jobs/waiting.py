@@ -10,18 +10,23 @@ from gflow.model.errors import NotFound
 from gflow.model.job import Job
 from gflow.model.states import ENDED, State
 from gflow.scheduler.handlers.admission import last_attempt
+from gflow.scheduler.handlers.results import is_held_for_failures
 
 
 class JobWaiter:
     """Follows some jobs, each through its retries, until all have ended."""
 
-    def __init__(self, engine: Engine, ids: Iterable[int], follow_retries: bool = True) -> None:
+    def __init__(
+        self, engine: Engine, ids: Iterable[int], follow_retries: bool = True, excuses_early_stops: bool = False
+    ) -> None:
+        self._excuses_early_stops, self.stopped_early = excuses_early_stops, 0
+        self.held_sweep: int | None = None
         self._engine, self._follow_retries = engine, follow_retries
         self.live: set[int] = set()
         self.ended: Counter[State] = Counter()
         self.first_failure: Job | None = None
         self.over = asyncio.Event()
-        self._counted: set[int] = set()
+        self.counted: set[int] = set()
         for job_id in ids:
             job = engine.job(job_id)
             if job is None:
@@ -48,16 +53,21 @@ class JobWaiter:
                 if move.after in ENDED and move.job.id in self.live:
                     self.live.remove(move.job.id)
                     self._take(move.job)
+                elif move.job.id in self.live and State.HOLD in (move.before, move.after):
+                    self.held_sweep = move.job.sweep if is_held_for_failures(move.job) else None
         self._see_if_over()
 
     def _take(self, job: Job) -> None:
         job = last_attempt(self._engine.queue, job) if self._follow_retries else job
         if job.is_live:
             self.live.add(job.id)
-        elif job.id not in self._counted:
-            self._counted.add(job.id)
+            self.held_sweep = job.sweep if is_held_for_failures(job) else self.held_sweep
+        elif job.id not in self.counted:
+            self.counted.add(job.id)
             self.ended[job.state] += 1
-            if job.state is not State.FINISHED and (self.first_failure is None or job.id < self.first_failure.id):
+            self.stopped_early += job.stopped_early
+            is_failure = job.state is not State.FINISHED and not (job.stopped_early and self._excuses_early_stops)
+            if is_failure and (self.first_failure is None or job.id < self.first_failure.id):
                 self.first_failure = job
 
     def _see_if_over(self) -> None:

@@ -16,6 +16,7 @@ from gflow.machine.background import in_own_thread
 from gflow.machine.run_as import open_as
 from gflow.model.errors import Unavailable
 from gflow.model.job import Job
+from gflow.model.text.logs import line_ends
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ class LogFile:
         self.path, self._file, self._owner = path, FileIO(descriptor), owner
 
     @property
-    def _descriptor(self) -> int:
+    def descriptor(self) -> int:
         return self._file.fileno()
 
     @classmethod
@@ -74,39 +75,44 @@ class LogFile:
 
     def hand_to(self, owner: int) -> None:
         """For a log from before its owner could open it. One with a second name is still gflow's too."""
-        status = os.fstat(self._descriptor)
+        status = os.fstat(self.descriptor)
         if status.st_uid != owner and status.st_nlink == 1 and not os.path.islink(self.path):
-            os.fchown(self._descriptor, owner, -1)
+            os.fchown(self.descriptor, owner, -1)
 
     def size(self) -> int:
-        return os.fstat(self._descriptor).st_size
+        return os.fstat(self.descriptor).st_size
 
     def read(self, offset: int, max_lines: int | None = None) -> bytes:
-        data = os.pread(self._descriptor, _CHUNK, offset)
-        if max_lines is not None and data.count(b"\n") >= max_lines:
-            return data[: len(data) - len(data.split(b"\n", max_lines)[-1])]
-        return data
+        data = os.pread(self.descriptor, _CHUNK, offset)
+        ends = [] if max_lines is None else line_ends(data)
+        return data[: ends[max_lines - 1]] if max_lines and len(ends) >= max_lines else data
 
-    def end(self) -> bytes:
-        return self.read(max(0, self.size() - _END_BYTES))
+    def size_and_part(self, offset: int, most: int) -> tuple[int, bytes]:
+        size = self.size()
+        return size, os.pread(self.descriptor, min(most, size - offset), offset) if size > offset else b""
+
+    def end(self, not_before: int = 0) -> bytes:
+        size = self.size()
+        return self.read(max(not_before if not_before <= size else 0, size - _END_BYTES))
 
     def start_of_last(self, lines: int) -> int:
         size = self.size()
         end = size - 1  # a final line end closes the last line and begins none
         while end > 0 and lines:
             start = max(0, end - _CHUNK)
-            data = os.pread(self._descriptor, end - start, start)
-            if data.count(b"\n") >= lines:
-                return start + len(data.rsplit(b"\n", lines)[0]) + 1
-            lines -= data.count(b"\n")
-            end = start
+            before = min(start, 1)  # whether a carriage return ends a line depends on both its neighbours
+            data = os.pread(self.descriptor, end - start + before + 1, start - before)
+            ends = [at for offset in line_ends(data) if start < (at := start - before + offset) <= end]
+            if len(ends) >= lines:
+                return ends[-lines]
+            lines, end = lines - len(ends), start
         return 0 if lines else size
 
     def excerpt(self, lines: int, max_bytes: int) -> tuple[int, bool, bytes]:
         """The file's size, whether anything was cut, and its end, cut as gflow does."""
         size = self.size()
         start = max(0, size - max_bytes)
-        data = os.pread(self._descriptor, size - start, start)
+        data = os.pread(self.descriptor, size - start, start)
         if start and b"\n" in data:
             data = data.partition(b"\n")[2]
         all_lines = data.removesuffix(b"\n").split(b"\n")

@@ -5,16 +5,17 @@ import uuid
 from collections.abc import Sequence
 from itertools import islice
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gflow.model.job import Job
 from gflow.model.reservations import Reservation
 from gflow.model.states import LIVE, State
 from gflow.model.text.encoding import readable
+from gflow.model.text.metrics import format_value
 from gflow.model.text.references import format_ids
 from gflow.model.text.times import format_utc
 from gflow.model.text.units import format_duration
-from gflow.scheduler.explain import sentences
+from gflow.scheduler.explain import causes, sentences
 
 _LONGEST_TEXT, _LONGEST_VALUE, _MOST_PARAMETERS, _LONGEST_IDS = 500, 100, 20, 4000
 
@@ -52,6 +53,9 @@ class JobPart(_Part, frozen=True, kw_only=True):
     detail: str | None = None
     attempt: int = 1
     replaced_by: int | None = None
+    cause: str | None = None
+    metrics: str | None = None
+    """These two come from the log, so only the job's own addresses get them."""
 
 
 class JobsPart(_Part, frozen=True, kw_only=True):
@@ -70,6 +74,7 @@ class SweepPart(_Part, frozen=True, kw_only=True):
     submitted_at: str
     finished_at: str
     failures: list[JobPart]
+    best: JobPart | None = None
 
 
 class ReservationPart(_Part, frozen=True, kw_only=True):
@@ -174,6 +179,12 @@ def job_part(job: Job, state: State, now: float, is_gated: bool = False, of_past
         attempt=job.attempt,
         replaced_by=job.replaced_by if has_ended else None,
     )
+
+
+def with_results(part: JobPart, job: Job) -> JobPart:
+    cause, figures = causes.cause_of(job, may_read_log=True), job.results.figures if job.results else ()
+    metrics = " ".join(f"{figure.name}={format_value(figure.last)}" for figure in figures)
+    return structs.replace(part, cause=cause.evidence if cause else None, metrics=clipped(metrics) or None)
 
 
 def jobs_part(jobs: Sequence[Job]) -> JobsPart:

@@ -176,6 +176,8 @@ class Notifier:
                 yield from routing.of_queue("gpu_problem", now, gpu=gpu, warning=warning)
             for news in job_events(applied, position):
                 yield from routing.of_jobs(news, now, ended_sweeps)
+            for sweep in outcome.held_sweeps:
+                yield from routing.of_sweep(sweep, now, "sweep_held")
         for sweep in sorted(ended_sweeps):
             yield from routing.of_sweep(sweep, now)
         if self._available is not None:

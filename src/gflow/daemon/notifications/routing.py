@@ -8,7 +8,9 @@ from gflow.daemon.engine import Engine
 from gflow.daemon.notifications import notices
 from gflow.daemon.notifications.endpoint import Endpoint, event_set
 from gflow.daemon.notifications.job_events import ENDING_EVENTS, JobEvent
-from gflow.daemon.notifications.notices import Notice, Origin, OutboxMessage, SweepPart
+from gflow.daemon.notifications.notices import JobPart, Notice, Origin, OutboxMessage, SweepPart
+from gflow.daemon.results.sweeps import SweepResults
+from gflow.model.access import ROOT
 from gflow.model.job import Job, Spec
 from gflow.model.limits import MAX_JOBS_PER_BATCH
 from gflow.model.notifications import ENDINGS, MAX_ADDRESSES, is_address
@@ -22,7 +24,7 @@ _K = TypeVar("_K", bound=Hashable)
 
 _MOST_SINGLY_TO_PROGRAMS, _MOST_SINGLY_TO_PEOPLE = MAX_JOBS_PER_BATCH, 10
 _MOST_SUMMARIES_AT_ONCE = 100
-_FAILURES_LISTED = 20
+_FAILURES_LISTED, _MOST_RANKED = 20, 2000
 
 Addressed = tuple[Endpoint, OutboxMessage]
 
@@ -97,10 +99,10 @@ class Routing:
                 singly = len(jobs) <= _MOST_SINGLY_TO_PROGRAMS
             for group in ([job] for job in jobs) if singly else _grouped(jobs, lambda job: job.spec.user).values():
                 failure = group[0].id if news.state in (State.FAILED, State.TIMEOUT) else None
-                drafts.append((party, self._job_notice(news, group, now), failure))
+                drafts.append((party, self._job_notice(news, group, now, party.is_owner), failure))
         return _once_each(drafts)
 
-    def of_sweep(self, sweep: int, now: float) -> Iterator[Addressed]:
+    def of_sweep(self, sweep: int, now: float, event: str = "sweep_ended") -> Iterator[Addressed]:
         """A summary for each recipient, of the jobs that pass its filters, if it subscribed to any of their endings."""
         by_spec = _grouped(sweep_results.tallies(self._store, sweep), lambda tally: tally.spec)
         covered: dict[_Party, list[SweepCounts]] = defaultdict(list)
@@ -109,7 +111,7 @@ class Routing:
                 if party.endpoint.is_read_by_people:
                     covered[party] += by_spec[spec_id]
         return _once_each(
-            (party, *self._summary(sweep, tallies, now))
+            (party, *self._summary(event, sweep, tallies, now, party.is_owner))
             for party, tallies in covered.items()
             if not party.events.isdisjoint(event for tally in tallies for event in _events_of(tally))
         )
@@ -156,21 +158,31 @@ class Routing:
         is_retry = news.event == "job_submitted" and news.jobs[0].attempt > 1
         return sweeps if is_retry or news.event in ("job_preempted", "job_requeued") else set()
 
-    def _job_notice(self, news: JobEvent, jobs: list[Job], now: float) -> Notice:
+    def _job_notice(self, news: JobEvent, jobs: list[Job], now: float, is_for_owner: bool) -> Notice:
         job = jobs[0]
         part = notices.job_part(
             job, news.state, now, self._engine.queue.dependencies.of(job.id) is not None, news.of_past_run
         )
+        part = notices.with_results(part, job) if is_for_owner else part
         crowd = notices.jobs_part(jobs) if len(jobs) > 1 else None
         return self.notice(news.event, now, job=part, jobs=crowd, warning=news.warning)
 
-    def _summary(self, sweep: int, tallies: list[SweepCounts], now: float) -> tuple[Notice, int | None]:
+    def _summary(
+        self, event: str, sweep: int, tallies: list[SweepCounts], now: float, is_for_owner: bool
+    ) -> tuple[Notice, int | None]:
         counts: Counter[State] = Counter()
         for tally in tallies:
             counts[tally.state] += tally.jobs
         failed = sweep_results.first_failures(self._store, sweep, {tally.spec for tally in tallies}, _FAILURES_LISTED)
         jobs = map(self._store.job, [min(tally.first_id for tally in tallies), *failed])
-        first, *failures = (notices.job_part(job, job.state, now) for job in jobs if job)
+
+        def part_of(job: Job) -> JobPart:
+            part = notices.job_part(job, job.state, now)
+            return notices.with_results(part, job) if is_for_owner else part
+
+        found = [job for job in jobs if job]
+        first, *failures = map(part_of, found)
+        best = self._best_of(found[0]) if is_for_owner else None
         part = SweepPart(
             id=sweep,
             counts=dict(counts),
@@ -178,8 +190,22 @@ class Routing:
             submitted_at=format_utc(min(tally.submitted_at for tally in tallies)),
             finished_at=format_utc(max(tally.finished_at for tally in tallies)),
             failures=failures,
+            best=None if best is None else part_of(best),
         )
-        return self.notice("sweep_ended", now, job=first, sweep=part), failed[0] if failed else None
+        return self.notice(event, now, job=first, sweep=part), failed[0] if failed else None
+
+    def _best_of(self, member: Job) -> Job | None:
+        """Not for a large sweep, since a step cannot pause."""
+        if member.spec.objective is None:
+            return None
+        ids, found = (
+            self._store.sweep_members_in(member.sweep, State.FINISHED, _MOST_RANKED + 1),
+            SweepResults(ROOT, None),
+        )
+        for job in self._store.jobs(ids).values() if len(ids) <= _MOST_RANKED else ():
+            if job.replaced_by is None:
+                found.count(job)
+        return next(iter(found.leaders), None)
 
 
 def _events_of(tally: SweepCounts) -> list[str]:

@@ -57,6 +57,8 @@ def _of_job(job: JobPart) -> _Lines:
         "Project": job.project,
         "State": job.state,
         "Result": job.detail,
+        "Cause": job.cause,
+        "Metrics": job.metrics,
         "Exit code": job.exit_code,
         "Signal": job.signal,
         "Reason": job.reason,
@@ -81,8 +83,11 @@ def _of_sweep(sweep: SweepPart, first: JobPart) -> _Lines:
         "Submitted": sweep.submitted_at,
         "Finished": sweep.finished_at,
     }.items()
+    if best := sweep.best:
+        yield "Best", f"job {best.id}, with {best.metrics}" + (f" ({values})" if (values := _parameters(best)) else "")
     for job in sweep.failures:
-        yield f"Job {job.id}", f"{job.detail}" + (f" ({parameters})" if (parameters := _parameters(job)) else "")
+        result = f"{job.detail}: {job.cause}" if job.cause else f"{job.detail}"
+        yield f"Job {job.id}", result + (f" ({parameters})" if (parameters := _parameters(job)) else "")
     failed = sweep.counts.get(State.FAILED, 0) + sweep.counts.get(State.TIMEOUT, 0)
     yield "More that failed", failed - len(sweep.failures) or None
     yield "To run the failures again", f"gjob redo --failed sweep:{sweep.id}" if failed else None
@@ -91,6 +96,8 @@ def _of_sweep(sweep: SweepPart, first: JobPart) -> _Lines:
 def _lines(notice: Notice) -> _Lines:
     if notice.warning:
         yield "Warning", notice.warning.text
+    if notice.event == "sweep_held" and notice.sweep:
+        yield "Held", f"the rest, as none has succeeded (--fail-fast); gjob release sweep:{notice.sweep.id} goes on"
     if notice.jobs:
         ids = notice.jobs.ids or f"from {notice.jobs.first_id} to {notice.jobs.last_id}"
         yield "Jobs", f"{notice.jobs.count:,} ({ids}), of which this is the first"

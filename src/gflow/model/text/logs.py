@@ -10,17 +10,23 @@ _ESCAPES = re.compile(
     r"|\x1b[ -/]*[0-~]"
     r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 )
-CUDA_OUT_OF_MEMORY = (
-    r"(?:CUDA|HIP)(?: error:)? out of memory|torch\.(?:cuda\.)?OutOfMemoryError|CUDA_ERROR_OUT_OF_MEMORY"
-    r"|cudaErrorMemoryAllocation|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED|OOM when allocating tensor"
-    r"|RESOURCE_EXHAUSTED: Out of memory|cupy\.cuda\.memory\.OutOfMemoryError"
-)
-"""A pattern for what the common frameworks print."""
+
+
+_LINE_END = re.compile(rb"\n|(?<=[^\r\n])\r(?![\r\n])")
+
+
+def line_ends(data: bytes) -> list[int]:
+    """The position after each. A carriage return within a line counts, so each state of a progress bar is a line."""
+    return [match.end() for match in _LINE_END.finditer(data)]
+
+
+def without_escapes(data: bytes) -> str:
+    return _ESCAPES.sub("", readable(data))
 
 
 def plain_lines(data: bytes) -> list[str]:
     """Without escapes, and with only the last state of each progress bar."""
-    lines = _ESCAPES.sub("", readable(data)).removesuffix("\n").split("\n") if data else []
+    lines = without_escapes(data).removesuffix("\n").split("\n") if data else []
     return [line.rstrip().rpartition("\r")[2] for line in lines]
 
 

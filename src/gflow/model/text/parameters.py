@@ -39,13 +39,13 @@ def parse_param(spec: str) -> tuple[str, list[str]]:
         numbers = [re.fullmatch(_NUMBER, part.strip()) for part in text.split(":")]
         if all(numbers):
             return name, _expand_range([_exact(number, where) for number in numbers if number], where)
-    values = [value for item in _split_values(text) if (value := item.strip())]
+    values = [value for item in split_values(text) if (value := item.strip())]
     if not values:
         raise Invalid(f"{where} has no values; write {name}=a,b,c or {name}=start:stop[:step]")
     return name, values
 
 
-def _split_values(text: str) -> list[str]:
+def split_values(text: str) -> list[str]:
     """At the commas that are outside any pair of brackets, as in Hydra. A bracket with no partner is plain text."""
     commas: list[int] = []
     open_brackets: list[tuple[str, int]] = []

@@ -72,6 +72,9 @@ class Explainer:
 
     def wait(self, job: Job) -> WaitExplanation:
         """For a job that is Queued or held."""
+        if job.state is State.HOLD and job.error is not None and job.spec.fail_fast:
+            remedy = f"gjob sweep {job.sweep} says why they failed, and gjob release sweep:{job.sweep} goes on"
+            return WaitExplanation("held", f"it was put on hold when {job.error}", remedy)
         if job.state is State.HOLD:
             return WaitExplanation("held", "it is on hold", f"gjob release {job.id} puts it back in the queue")
         if job.begin_at is not None and job.begin_at > self.now:

@@ -15,6 +15,7 @@ _STOPS = {
     Stop.REQUEUE: "it was requeued by request",
     Stop.FINISH: "it was marked as finished",
     Stop.FAIL: "it was marked as failed",
+    Stop.EARLY: "it was stopped early",
 }
 
 
@@ -60,7 +61,8 @@ def _failed_runs(job: Job) -> list[str]:
     ]
 
 
-def why(job: Job, explainer: Explainer, waiting: int) -> str:
+def why(job: Job, explainer: Explainer, waiting: int, cause: str = "") -> str:
+    """`cause` is what the log adds about a job that has ended."""
     if job.state is State.RUNNING:
         return _running(job, explainer)
     if not job.is_live:
@@ -68,7 +70,7 @@ def why(job: Job, explainer: Explainer, waiting: int) -> str:
         ran_secs = job.earlier_secs + (job.finished_at or 0) - (job.started_at or 0)
         after = "" if job.started_at is None else f" after {format_span(ran_secs)}{' in all' * bool(job.earlier_secs)}"
         successor = f" Job {job.replaced_by} took its place." if job.replaced_by else ""
-        return " ".join([f"Job {job.id} {verb}{after}: {ending(job)}.{successor}", *_failed_runs(job)])
+        return " ".join([f"Job {job.id} {verb}{after}: {ending(job)}.{cause}{successor}", *_failed_runs(job)])
     wait = explainer.wait(job)
     position, start = explainer.position(job), explainer.estimated_start(job)
     again = f" again, having given way {plural(job.preemptions, 'time')}," if job.preemptions else ""

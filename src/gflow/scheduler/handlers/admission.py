@@ -13,6 +13,7 @@ from gflow.model.job import ANYWHERE, After, Dependency, Job, Spec, Task
 from gflow.model.limits import MAX_PROJECT_BYTES, check_dependency_count
 from gflow.model.quotas import Scope
 from gflow.model.text.encoding import from_bytes
+from gflow.model.text.metrics import MAX_METRICS, parse_early_stop, parse_metric
 from gflow.model.text.references import format_ids
 from gflow.model.text.templates import check_values_stay_text
 from gflow.model.text.units import format_duration, format_memory, plural
@@ -57,6 +58,10 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         else:
             _check_cluster(queue, spec)
         _warn_if_it_cannot_start(queue, spec)
+    if (spec.metrics or spec.stop_if or spec.early_stop) and not {"metrics", "stop_if", "early_stop"}.isdisjoint(
+        changed
+    ):
+        _check_metrics(spec)
     if "time_limit" in changed:
         check_times(queue, spec)
     return spec
@@ -104,6 +109,17 @@ def _check_project(queue: QueueState, spec: Spec) -> None:
         raise Invalid(f"Project name too long (max {MAX_PROJECT_BYTES} characters): '{spec.project}'")
     elif known and spec.project not in known:
         raise Invalid(f"Unknown project '{spec.project}'. Known projects: {', '.join(known)}")
+
+
+def _check_metrics(spec: Spec) -> None:
+    if len(spec.printed_metrics) > MAX_METRICS or len(spec.stop_if) > MAX_METRICS:
+        raise Invalid(f"A job can have at most {MAX_METRICS} metrics and as many conditions")
+    if len({parse_metric(each)[0] for each in spec.metrics}) < len(set(map(parse_metric, spec.metrics))):
+        raise Invalid("A metric is given both with and without :max; keep one")
+    if spec.early_stop is not None:
+        parse_early_stop(spec.early_stop)
+        if not spec.metrics:
+            raise Invalid("--early-stop needs a metric to judge the tasks by; add one, such as --metric loss")
 
 
 def _check_cluster(queue: QueueState, spec: Spec) -> None:

@@ -23,7 +23,7 @@ from gflow.scheduler.events import (
     SetGroupLimit,
     Update,
 )
-from gflow.scheduler.handlers import admission, rights
+from gflow.scheduler.handlers import admission, results, rights
 from gflow.scheduler.handlers.submissions import AdmittingEditor, SpecEditor, updated_task
 from gflow.scheduler.policy.fit.capacity import Capacity, PendingReason
 from gflow.scheduler.policy.planner import make_plan
@@ -124,10 +124,13 @@ def hold(queue: QueueState, event: Hold, now: float) -> None:
 
 
 def release(queue: QueueState, event: Release, now: float) -> None:
+    after_failures = []
     for job in _each(queue, event.ids, event.by, (State.HOLD,), "released. Only held jobs can be released."):
         with _refusable(queue, job):
             rights.check_may_run_imported(queue, job, event.by)
+            after_failures += [job] * results.is_held_for_failures(job)
             queue.release(job, event.at, now)
+    results.go_on_despite_failures(queue, after_failures, now)
 
 
 def update(queue: QueueState, event: Update, now: float) -> None:

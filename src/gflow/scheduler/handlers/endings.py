@@ -3,13 +3,21 @@
 from msgspec import structs
 
 from gflow.model.job import LOCAL, REMOTE, Ending, Job, Stop
+from gflow.model.results import Cause
 from gflow.model.states import State
 from gflow.scheduler.events import Exited
+from gflow.scheduler.handlers import results
 from gflow.scheduler.handlers.gpus import gpu_claims, gpu_health, gpu_suspects
 from gflow.scheduler.handlers.submissions import retry
 from gflow.scheduler.state import QueueState
 
-_ASKED_FOR = {Stop.CANCEL: State.CANCELLED, Stop.FINISH: State.FINISHED, Stop.FAIL: State.FAILED}
+_ASKED_FOR = {
+    Stop.CANCEL: State.CANCELLED,
+    Stop.FINISH: State.FINISHED,
+    Stop.FAIL: State.FAILED,
+    Stop.EARLY: State.CANCELLED,
+}
+_MAY_BE_THE_GPUS = ("unknown", "exception", "no_gpu")
 
 
 def exited(queue: QueueState, event: Exited, now: float) -> None:
@@ -29,6 +37,8 @@ def exited(queue: QueueState, event: Exited, now: float) -> None:
         if _is_retried(job, state, queue.policy.daemon_uid):
             retry(queue, job, now)
         queue.end_run(job, state, ending, now)
+        if job.spec.fail_fast and state in (State.FAILED, State.TIMEOUT):
+            results.hold_if_failing(queue, job, now)
 
 
 def _was_the_gpus_fault(queue: QueueState, job: Job, ending: Ending, now: float) -> bool:
@@ -38,14 +48,15 @@ def _was_the_gpus_fault(queue: QueueState, job: Job, ending: Ending, now: float)
         return False
     if cause := gpu_health.cause_of_failure(queue, job, ending.at):
         if spec.requeue or spec.can_be_preempted:
-            queue.run_again(job, structs.replace(ending, lacked_gpu_memory=False), cause, now)
+            queue.run_again(job, ending, cause, now)
             return True
         if spec.max_retries and _is_vouched_for(job, queue.policy.daemon_uid):
             retry(queue, job, now, counts=False)
-        queue.end_run(job, State.FAILED, structs.replace(ending, error=cause), now)
+        queue.end_run(job, State.FAILED, structs.replace(ending, error=cause, cause=Cause("gpu_fault", cause)), now)
         return True
-    if ending.lacked_gpu_memory and spec.is_packed and job.shares_gpus and spec.terminal is None:
-        queue.run_again(job, ending, "it ran out of GPU memory while it shared its GPU", now)
+    lacked_memory = ending.cause is not None and ending.cause.kind == "cuda_out_of_memory"
+    if lacked_memory and spec.is_packed and job.shares_gpus and spec.terminal is None:
+        queue.run_again(job, ending, "it ran out of GPU memory while it shared its GPU", now, alone=True)
         return True
     return False
 
@@ -53,7 +64,8 @@ def _was_the_gpus_fault(queue: QueueState, job: Job, ending: Ending, now: float)
 def _learn_about_gpus(queue: QueueState, job: Job, state: State, ending: Ending, now: float) -> None:
     if job.spec.gpu_memory_auto and state is State.FINISHED:
         gpu_claims.learn_from(queue, job, now)
-    if state is not State.CANCELLED and not (ending.error or ending.interrupted or ending.lacked_gpu_memory):
+    is_programs_fault = ending.cause is not None and ending.cause.kind not in _MAY_BE_THE_GPUS
+    if state is not State.CANCELLED and not (ending.error or ending.interrupted or is_programs_fault):
         gpu_suspects.run_ended(queue, job, state is not State.FAILED, ending.at, now)
 
 

@@ -11,7 +11,7 @@ from gflow.model.options import DEFAULT_PRIORITY
 from gflow.scheduler.events import JobBatch
 from gflow.scheduler.state import QueueState
 
-_WHAT_IT_RUNS = frozenset({"command", "script", "conda_env", "output", "parameters", "cluster"})
+_WHAT_IT_RUNS = frozenset({"command", "script", "conda_env", "output", "parameters", "cluster", "environment"})
 
 
 def check_manages(job: Job, by: Actor, what: str = "change it") -> bool:
@@ -19,6 +19,10 @@ def check_manages(job: Job, by: Actor, what: str = "change it") -> bool:
     if job.spec.uid != by.uid and not by.is_admin:
         raise Forbidden(f"Job {job.id} belongs to {job.spec.user}; only its owner or an administrator can {what}")
     return job.spec.uid != by.uid
+
+
+def may_read_log(job: Job, by: Actor) -> bool:
+    return job.spec.uid == by.uid or by.is_admin
 
 
 def check_may_change(job: Job, by: Actor, fields: Collection[str]) -> None:

@@ -33,6 +33,11 @@ def enter_directory(plan: RunPlan) -> None:
         raise CannotStart(f"cannot enter its directory {plan['directory']}: {error.strerror}") from None
 
 
+def is_in_a_repository(directory: str) -> bool:
+    parts = os.path.realpath(directory).split("/")
+    return any(os.path.exists("/".join([*parts[:depth], ".git"])) for depth in range(len(parts), 0, -1))
+
+
 def is_executable(path: str) -> bool:
     return os.access(path, os.X_OK, effective_ids=True) and not os.path.isdir(path)
 
@@ -55,6 +60,8 @@ class Program:
     def __init__(self, plan: RunPlan, environment: dict[str, str], enter: Enter | None) -> None:
         self._plan, self._environment, self._enter = plan, environment, enter
         self._copy: str | None = None
+        self.path = ""
+        """Of the file that was executed."""
 
     def spawn(self, streams: Streams) -> int:
         """Starts it as the leader of a new session."""
@@ -83,6 +90,7 @@ class Program:
                 pass
 
     def _exec(self, path: str, words: list[str], streams: Streams) -> int:
+        self.path = os.path.normpath(os.path.join(self._plan["directory"], path))
         return spawn(path, words, self._environment, streams, self._enter)
 
     def _words(self) -> list[str]:

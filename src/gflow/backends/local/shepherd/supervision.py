@@ -22,7 +22,7 @@ from gflow.backends.local.record import RunRecord
 from gflow.backends.local.shepherd import conda, descendants, session_variables, shutdown, streams
 from gflow.backends.local.shepherd.capture import Capture
 from gflow.backends.local.shepherd.confinement import Confinement
-from gflow.backends.local.shepherd.program import CannotStart, Program, enter_directory
+from gflow.backends.local.shepherd.program import CannotStart, Program, enter_directory, is_in_a_repository
 from gflow.backends.local.shepherd.spawning import Streams
 from gflow.machine.accounts import ACCOUNT_EXPIRED, Account
 from gflow.machine.isolation import cgroups
@@ -131,11 +131,13 @@ class Shepherd:
             lent, standard_streams = self._open_streams(log)
             environment = self._environment(account)
             self._program = Program(plan, environment, confinement.enter if confinement.needs_entering else None)
+            facts: Message = {"log_starts": [os.fstat(each).st_size for each in self._logs]}
             self._main = self._program.spawn(standard_streams)
+            facts |= {"program": self._program.path, "in_repository": is_in_a_repository(plan["directory"])}
         for descriptor in lent:
             os.close(descriptor)
         os.chdir("/")
-        self._record.note({"main": self._main, "main_at": time.time(), "main_uptime": _uptime()})
+        self._record.note({"main": self._main, "main_at": time.time(), "main_uptime": _uptime(), **facts})
 
     def _open_streams(self, log: int | None) -> tuple[list[int], Streams]:
         """Returns the descriptors that were lent, and how the job comes by its streams. Enters its directory."""
@@ -227,7 +229,7 @@ class Shepherd:
                 self._stop(timed_out=True)
         if complaint := self._confinement.out_of_memory(now):
             if not self._is_stopping:  # even if the main process has gone: the kernel may have chosen it
-                self._ending["error"] = complaint
+                self._ending |= {"error": complaint, "out_of_memory": True}
             self._stop()
             self._kill_at = now  # with a grace it could grow until it harms others
         if self._kill_at == inf and now >= self._term_at:
@@ -337,7 +339,7 @@ class Shepherd:
         for log in self._logs:
             streams.sync(log)
         if not self._is_stopping and (complaint := self._confinement.out_of_memory(inf, at_the_end=True)):
-            self._ending["error"] = complaint
+            self._ending |= {"error": complaint, "out_of_memory": True}
         self._confinement.release()
         message = {"ending": {**self._ending, **self._usage(), "at": time.time()}}
         written = self._record.end(message)

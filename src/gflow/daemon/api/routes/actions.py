@@ -121,9 +121,11 @@ async def update_one(request: web.Request) -> web.Response:
     if error := outcome.refused.get(job_id):
         return error_reply(error, 400 if isinstance(error, NotFound | Conflict) else None)
     if dry_run:
-        form = job_form(outcome.previews[0], None)
+        form = job_form(outcome.previews[0], None, identity.caller(request))
     else:
-        form = job_form(engine.job(job_id) or outcome.done[0], engine.scheduler.explainer(time.time()))
+        form = job_form(
+            engine.job(job_id) or outcome.done[0], engine.scheduler.explainer(time.time()), identity.caller(request)
+        )
     return reply(Updated(form, list(given_fields(patch)), outcome.warnings))
 
 

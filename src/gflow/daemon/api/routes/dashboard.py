@@ -1,4 +1,4 @@
-"""The dashboard's files, and routes that give it what the others do not. They hold no log text and no environment."""
+"""The dashboard's files, and routes that give it what the others do not. They hold no environment."""
 
 import socket
 import time
@@ -16,8 +16,10 @@ from gflow.daemon.api.exchange import SERVICE, path_job, query, reply
 from gflow.daemon.api.schemas import wire
 from gflow.daemon.api.schemas.job_forms import JobForm, job_form
 from gflow.daemon.dashboard import gpu_history, job_pages, sweeps, timeline
+from gflow.daemon.server import identity
 from gflow.model.errors import Invalid, NotFound
 from gflow.model.states import LIVE, State, parse_states
+from gflow.scheduler.handlers import rights
 from gflow.store import dashboard_queries
 
 routes = web.RouteTableDef()
@@ -41,6 +43,10 @@ class _PageQuery(Struct):
 class _TimelineQuery(Struct):
     back: _Period = 6 * 3600
     ahead: _Period = 6 * 3600
+
+
+class _SweepQuery(Struct):
+    metric: wire.Name | None = None
 
 
 class Summary(Struct):
@@ -120,14 +126,16 @@ async def job_page(request: web.Request) -> web.Response:
     else:
         raise Invalid("The order of the queue is only for jobs that have not ended, and cannot be reversed")
     explainer = engine.scheduler.explainer(time.time())
-    jobs = [job_form(job, explainer) for job in engine.jobs(head.ids[wanted.offset :])]
+    jobs = [job_form(job, explainer, identity.caller(request)) for job in engine.jobs(head.ids[wanted.offset :])]
     return reply(JobPage(head.total, head.total_is_exact, jobs))
 
 
 @routes.get("/dashboard/sweeps/{id}")
-@described("The outcomes of the sweep that a job belongs to, by parameter", reply=sweeps.Sweep)
+@described("The outcomes of the sweep that a job belongs to, by parameter", query=_SweepQuery, reply=sweeps.Sweep)
 async def sweep_outcomes(request: web.Request) -> web.Response:
-    return reply(await sweeps.sweep(request.app[SERVICE].store, path_job(request).sweep))
+    job, metric = path_job(request), query(request, _SweepQuery).metric
+    metric = metric if rights.may_read_log(job, identity.caller(request)) else None
+    return reply(await sweeps.sweep(request.app[SERVICE].store, job.sweep, metric))
 
 
 _ROOT = Path(gflow.__file__).with_name("web")

@@ -10,6 +10,7 @@ from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, encode, path_id, reply
 from gflow.daemon.api.job_lists import send_jobs
 from gflow.daemon.api.schemas.job_forms import JobForm, job_form
+from gflow.daemon.server import identity
 from gflow.daemon.stats import usage
 from gflow.model.states import State
 from gflow.scheduler.explain import availability
@@ -76,7 +77,7 @@ async def job_with_times(request: web.Request) -> web.Response:
         return web.Response(status=404)
     runtime = None if job.started_at is None else max(0.0, (job.finished_at or now) - job.started_at)
     remaining = None if runtime is None or job.run_limit is None else max(0.0, job.run_limit - runtime)
-    fields = structs.asdict(job_form(job, engine.scheduler.explainer(now)))
+    fields = structs.asdict(job_form(job, engine.scheduler.explainer(now), identity.caller(request)))
     return reply(DebugJob(**fields, runtime_seconds=runtime, time_remaining_seconds=remaining))
 
 

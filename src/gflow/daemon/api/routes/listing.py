@@ -5,21 +5,25 @@ from collections.abc import Callable
 from uuid import UUID
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, encode, path_id, path_job, query, reply, stream
 from gflow.daemon.api.job_lists import send_jobs
 from gflow.daemon.api.schemas import wire
-from gflow.daemon.api.schemas.job_forms import BriefForm, JobForm, brief_form, job_form
+from gflow.daemon.api.schemas.job_forms import BriefForm, JobForm, brief_form, job_form, titled_form
+from gflow.daemon.api.schemas.result_forms import CauseForm, cause_form
 from gflow.daemon.jobs import selection
 from gflow.daemon.jobs.waiting import JobWaiter
 from gflow.daemon.server import identity
+from gflow.model.access import Actor
 from gflow.model.errors import Invalid
 from gflow.model.job import Job
+from gflow.model.results import Results
 from gflow.model.states import WAITING, State, parse_states
-from gflow.scheduler.explain import sentences
+from gflow.scheduler.explain import causes, sentences
 from gflow.scheduler.explain.reasons import Explainer
+from gflow.scheduler.handlers import rights
 from gflow.store import search
 
 routes = web.RouteTableDef()
@@ -41,6 +45,12 @@ class _ListQuery(Struct):
     project: str | None = None
     name: str | None = None
     group: UUID | None = None
+    replaced: bool = False
+    """With `sweep:ID`, also the attempts that a retry or a redo has replaced."""
+
+
+class _BriefQuery(_ListQuery):
+    titles: bool = False
 
 
 class _ShorthandQuery(Struct):
@@ -60,6 +70,7 @@ class Why(Struct):
     remedy: str | None
     position: int | None
     estimated_start: wire.Time | None
+    cause: CauseForm | None
 
 
 def _words(text: str | None) -> list[str]:
@@ -90,12 +101,12 @@ async def list_jobs(request: web.Request) -> web.StreamResponse:
 
 
 @routes.get("/jobs/brief")
-@described("List jobs, with a few fields of each", query=_ListQuery, reply=list[BriefForm])
+@described("List jobs, with a few fields of each", query=_BriefQuery, reply=list[BriefForm])
 async def list_briefly(request: web.Request) -> web.StreamResponse:
-    return await _list(request, brief_form)
+    return await _list(request, titled_form if query(request, _BriefQuery).titles else brief_form)
 
 
-async def _list(request: web.Request, form: Callable[[Job, Explainer], object]) -> web.StreamResponse:
+async def _list(request: web.Request, form: Callable[[Job, Explainer, Actor], object]) -> web.StreamResponse:
     service, wanted = request.app[SERVICE], query(request, _ListQuery)
     wanted.caller = identity.counted_name(request, wanted.caller)
     filters = search.Query(
@@ -104,7 +115,9 @@ async def _list(request: web.Request, form: Callable[[Job, Explainer], object]) 
         project=wanted.project,
         group=str(wanted.group) if wanted.group else None,
         names=_words(wanted.name),
-        ids=None if wanted.id is None else selection.select(service.store, wanted.id, wanted.caller, replaced_too=True),
+        ids=None
+        if wanted.id is None
+        else selection.select(service.store, wanted.id, wanted.caller, replaced_too=wanted.replaced),
         created_after=wanted.created_after,
         ended_after=wanted.ended_after,
         descending=wanted.order.lower() == "desc",
@@ -130,13 +143,19 @@ async def resolve_shorthand(request: web.Request) -> web.Response:
 async def get_job(request: web.Request) -> web.Response:
     engine = request.app[SERVICE].engine
     job = engine.job(path_id(request))
-    return reply(job_form(job, engine.scheduler.explainer(time.time()))) if job else web.Response(status=404)
+    if job is None:
+        return web.Response(status=404)
+    return reply(job_form(job, engine.scheduler.explainer(time.time()), identity.caller(request)))
 
 
 @routes.get("/jobs/{id}/why")
 @described("Why a job waits, or how it ended", reply=Why)
 async def why(request: web.Request) -> web.Response:
     engine, job = request.app[SERVICE].engine, path_job(request)
+    may_read_log = rights.may_read_log(job, identity.caller(request))
+    if may_read_log and job.state is State.FAILED and job.error is None and job.results is None:
+        job = structs.replace(job, results=Results(cause=await request.app[SERVICE].results.cause_from_log(job)))
+    cause = causes.in_words(job, causes.cause_of(job, may_read_log))
     explainer = engine.scheduler.explainer(time.time())
     wait = explainer.wait(job) if job.state in WAITING else None
     start = explainer.estimated_start(job)
@@ -144,11 +163,12 @@ async def why(request: web.Request) -> web.Response:
         Why(
             job_id=job.id,
             state=job.state,
-            text=sentences.why(job, explainer, len(engine.queue.ready)),
+            text=sentences.why(job, explainer, len(engine.queue.ready), cause),
             waiting_for=wait.rule if wait else None,
             remedy=wait.remedy if wait else None,
             position=explainer.position(job),
             estimated_start=None if start is None else wire.time_of(start),
+            cause=cause_form(job, may_read_log),
         )
     )
 
@@ -167,7 +187,11 @@ class Progress(Struct):
     waiting: int
     running: int
     ended: dict[State, int]
+    stopped_early: int
+    """Of the cancelled ones. Among several jobs, these are no failure."""
     first_failure: JobForm | None
+    held_sweep: int | None
+    """A sweep among them that `--fail-fast` has put on hold."""
 
 
 @routes.get("/jobs/wait")
@@ -176,14 +200,25 @@ async def wait(request: web.Request) -> web.StreamResponse:
     service, wanted = request.app[SERVICE], query(request, _WaitQuery)
     engine, wanted.user = service.engine, identity.counted_name(request, wanted.user)
     ids = selection.pinned(service.store, wanted.ids, wanted.user)
-    waiter = JobWaiter(engine, selection.select(service.store, ids, wanted.user))
+    selected = selection.select(service.store, ids, wanted.user)
+    waiter = JobWaiter(engine, selected, excuses_early_stops=len(selected) > 1 or "sweep:" in ids)
     with waiter.watching():
         response = await stream(request, "application/x-ndjson")
         while True:
+            if done := not waiter.live:
+                await service.results.caught_up(waiter.counted)
             running = sum(job_id in waiter.live for job_id in engine.queue.allocations)
-            done, failure = not waiter.live, waiter.first_failure
-            failed = None if failure is None else job_form(failure, engine.scheduler.explainer(time.time()))
-            progress = Progress(ids, done, len(waiter.live) - running, running, waiter.ended, failed)
+            explainer, failure = engine.scheduler.explainer(time.time()), waiter.first_failure
+            progress = Progress(
+                ids=ids,
+                done=done,
+                waiting=len(waiter.live) - running,
+                running=running,
+                ended=waiter.ended,
+                stopped_early=waiter.stopped_early,
+                first_failure=None if failure is None else job_form(failure, explainer, identity.caller(request)),
+                held_sweep=waiter.held_sweep,
+            )
             await response.write(encode(progress) + b"\n")
             if done:
                 return response

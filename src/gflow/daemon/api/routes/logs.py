@@ -15,6 +15,7 @@ from gflow.machine import run_as
 from gflow.model.errors import NotFound
 from gflow.model.job import Job
 from gflow.model.text.encoding import readable
+from gflow.model.text.logs import line_ends
 from gflow.scheduler.handlers import rights
 
 routes = web.RouteTableDef()
@@ -111,7 +112,7 @@ async def log_bytes(request: web.Request) -> web.StreamResponse:
             if data:
                 await response.write(data)
                 at += len(data)
-                lines_left = lines_left and lines_left - data.count(b"\n")
+                lines_left = lines_left and lines_left - len(line_ends(data))
             elif was_live:
                 await until_ended(engine, [job.id], _GROWTH_EVERY_SECS)
                 await service.backend.refresh_log(path_job(request))

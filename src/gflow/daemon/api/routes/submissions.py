@@ -7,44 +7,28 @@ from typing import Any
 from aiohttp import web
 from msgspec import UNSET, Struct, UnsetType, structs
 
-from gflow.daemon.api.applying import DryRunQuery, apply, earlier_outcome, is_dry_run, refuse_dry_run
+from gflow.daemon.api.applying import DryRunQuery, apply, is_dry_run
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, encode, reply
-from gflow.daemon.api.schemas import wire
 from gflow.daemon.api.schemas.job_forms import JobForm, job_form
 from gflow.daemon.api.schemas.request_forms import (
     Blobs,
     JobRequest,
-    Patch,
     SubmissionRequest,
     TaskRequest,
-    changes_of,
-    parameters_in,
     request_of,
     tasks_of,
 )
 from gflow.daemon.api.scripts import read_script
-from gflow.daemon.jobs import selection
 from gflow.daemon.server import identity
-from gflow.daemon.service import Service
 from gflow.machine import run_as
-from gflow.model.errors import Conflict, Invalid, TooLarge
+from gflow.model.errors import Invalid, TooLarge
 from gflow.model.job import Spec
 from gflow.model.limits import MAX_JOBS_PER_BATCH, MAX_SUBMISSION_BYTES, check_job_count
-from gflow.model.states import ENDED, State
 from gflow.model.text.containers import container_warning
-from gflow.scheduler.events import JobBatch, Outcome, Redo, Submit
+from gflow.scheduler.events import JobBatch, Outcome, Submit
 
 routes = web.RouteTableDef()
-
-
-class RedoRequest(Struct):
-    ids: str
-    user: wire.Name = "unknown"
-    failed_only: bool = False
-    cascade: bool = False
-    changes: Patch = Patch()
-    dry_run: bool = False
 
 
 class NewJob(Struct, gc=False):
@@ -72,16 +56,6 @@ class Previewed(Struct):
 
 _PREVIEW_BYTES = 1 << 20
 _SUBMITS: dict[str, Any] = {"query": DryRunQuery, "status": 201, "dry_run_reply": Previewed, "checks_rights": True}
-
-
-class RedoneJob(NewJob):
-    redone_from: int | None
-    cascaded: bool
-
-
-class Redone(Struct):
-    jobs: list[RedoneJob]
-    warnings: list[str]
 
 
 async def _with_script_texts(requests: list[JobBatch], owner: int, blobs: Blobs) -> list[JobBatch]:
@@ -135,11 +109,11 @@ def _named(outcome: Outcome) -> list[NewJob]:
     return [NewJob(job.id, job.name) for job in outcome.done]
 
 
-def _preview_reply(outcome: Outcome) -> web.Response | None:
+def preview_reply(request: web.Request, outcome: Outcome) -> web.Response | None:
     """None unless it was a dry run."""
     forms, size = [], 0
     for job in outcome.previews[:MAX_JOBS_PER_BATCH]:
-        forms.append(form := job_form(job, None))
+        forms.append(form := job_form(job, None, identity.caller(request)))
         if (size := size + len(encode(form))) > _PREVIEW_BYTES:
             break
     return reply(Previewed(len(outcome.previews), forms, outcome.warnings)) if forms else None
@@ -149,7 +123,7 @@ def _preview_reply(outcome: Outcome) -> web.Response | None:
 @described("Submit one job", body=JobRequest, reply=NewJobWithWarnings, **_SUBMITS)
 async def submit_one(request: web.Request) -> web.Response:
     outcome = await _submit(request, [(await body(request, JobRequest), None)])
-    if (preview := _preview_reply(outcome)) is not None:
+    if (preview := preview_reply(request, outcome)) is not None:
         return preview
     return reply(NewJobWithWarnings(outcome.done[0].id, outcome.done[0].name, outcome.warnings or UNSET), 201)
 
@@ -161,7 +135,7 @@ async def submit_batch(request: web.Request) -> web.Response:
     if len(jobs) > MAX_JOBS_PER_BATCH:
         raise TooLarge(f"Batch size exceeds maximum of {MAX_JOBS_PER_BATCH} jobs")
     outcome = await _submit(request, [(job, None) for job in jobs])
-    return reply(_named(outcome), 201) if (preview := _preview_reply(outcome)) is None else preview
+    return reply(_named(outcome), 201) if (preview := preview_reply(request, outcome)) is None else preview
 
 
 @routes.post("/submissions")
@@ -169,51 +143,7 @@ async def submit_batch(request: web.Request) -> web.Response:
 async def submit_tasks(request: web.Request) -> web.Response:
     submission = await body(request, SubmissionRequest, MAX_SUBMISSION_BYTES)
     outcome = await _submit(request, [(submission.job, submission.tasks)], submission.dry_run)
-    if (preview := _preview_reply(outcome)) is not None:
+    if (preview := preview_reply(request, outcome)) is not None:
         return preview
     group = outcome.done[0].spec.group if outcome.done else None
     return reply(Submitted(_named(outcome), None if group is None else uuid.UUID(group), outcome.warnings), 201)
-
-
-def _to_redo(service: Service, redo: RedoRequest) -> list[int]:
-    states = [state for state in ENDED if state is not State.FINISHED] if redo.failed_only else tuple(State)
-    ids = selection.select(service.store, redo.ids, redo.user, states)
-    if redo.failed_only:
-        ids = [i for i in ids if (job := service.engine.job(i)) is None or job.state in states]
-        if not ids:
-            raise Conflict(f"No job of {redo.ids} has failed, so there is nothing to redo")
-    return ids
-
-
-@routes.post("/jobs/redo")
-@described("Submit jobs again", body=RedoRequest, reply=Redone, status=201, checks_rights=True)
-async def redo_jobs(request: web.Request) -> web.Response:
-    redo = await body(request, RedoRequest)
-    refuse_dry_run(request, redo.dry_run, redo.changes.dry_run)
-    outcome = earlier_outcome(request) or await _redo(request, redo)
-    named = len(outcome.done) - outcome.cascaded
-    jobs = [RedoneJob(job.id, job.name, job.redone_from, at >= named) for at, job in enumerate(outcome.done)]
-    return reply(Redone(jobs, outcome.warnings), 201)
-
-
-async def _redo(request: web.Request, redo: RedoRequest) -> Outcome:
-    service, by = request.app[SERVICE], identity.caller(request)
-    redo.user = identity.counted_name(request, redo.user)
-    redo.ids = selection.pinned(service.store, redo.ids, redo.user)
-    changes = changes_of(redo.changes, service.resolver(redo.user))
-    blobs, scripts = Blobs(), {}
-    sources = service.engine.scheduler.to_redo(_to_redo(service, redo), redo.cascade, by)
-    for owner, path in {(job.spec.uid, job.spec.script) for job in sources if job.spec.script is not None}:
-        if (text := await read_script(path, owner)) is not None:
-            scripts[owner, path] = blobs.keep(text)
-    await service.watcher.freshen()
-    details = (
-        by,
-        redo.user,
-        changes,
-        redo.cascade,
-        scripts,
-        parameters_in(redo.changes),
-        redo.changes.merge_parameters,
-    )
-    return await apply(request, lambda: Redo(_to_redo(service, redo), *details), blobs)

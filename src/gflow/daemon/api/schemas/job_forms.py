@@ -2,14 +2,17 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
-from gflow.daemon.api.schemas import plain_options, wire
+from gflow.daemon.api.schemas import plain_options, result_forms, wire
+from gflow.daemon.api.schemas.result_forms import CauseForm, CodeForm, FigureForm
 from gflow.machine import accounts
+from gflow.model.access import Actor
 from gflow.model.job import Job, Snapshot, Stop
 from gflow.model.measures import Measured
 from gflow.model.states import WAITING, State
 from gflow.model.text.encoding import readable
 from gflow.scheduler.explain import sentences
 from gflow.scheduler.explain.reasons import Explainer
+from gflow.scheduler.handlers import rights
 
 # Stock clients fail on a reason that they do not know, so each rule takes the nearest of theirs.
 _REASONS = {
@@ -108,6 +111,12 @@ class JobForm(Struct, kw_only=True, gc=False):
     error_output: str | None
     cluster: str | None
     remote: RemoteForm | None
+    first_job_id: int
+    stopped_early: bool
+    metrics: dict[str, FigureForm]
+    cause: CauseForm | None
+    code: CodeForm | None
+    program: str | None
     slurm: wire.Slurm | UnsetType = UNSET
 
 
@@ -127,6 +136,9 @@ class BriefForm(Struct, gc=False):
     alive: bool | UnsetType = UNSET
     warnings: list[str] | UnsetType = UNSET
     remote: RemoteForm | UnsetType = UNSET
+    sweep: int | UnsetType = UNSET
+    title: str | UnsetType = UNSET
+    """Of a job without a name."""
 
 
 def _text(data: bytes | None) -> str | None:
@@ -164,7 +176,14 @@ def _remote(job: Job) -> RemoteForm | None:
     return None if job.remote is None else RemoteForm(job.remote.cluster, job.remote.id, job.remote.reason)
 
 
-def brief_form(job: Job, explainer: Explainer) -> BriefForm:
+def titled_form(job: Job, explainer: Explainer, by: Actor) -> BriefForm:
+    """For people to read."""
+    form = brief_form(job, explainer, by)
+    form.sweep, form.title = job.sweep, UNSET if job.task.name else result_forms.title_of(job)
+    return form
+
+
+def brief_form(job: Job, explainer: Explainer, by: Actor) -> BriefForm:
     spec = job.spec
     form = BriefForm(job.id, job.name, job.state, spec.gpus, spec.priority, spec.user, job.gpu_ids, None, None, None)
     if job.state in WAITING:
@@ -192,12 +211,13 @@ def _standing(job: Job, explainer: Explainer | None) -> tuple[Reason, str | None
     return ended_reason(job), None, sentences.ending(job)
 
 
-def job_form(job: Job, explainer: Explainer | None) -> JobForm:
+def job_form(job: Job, explainer: Explainer | None, by: Actor) -> JobForm:
     """A job from a dry run is not in the queue, so it has no explainer."""
     spec, task = job.spec, job.task
     reason, waiting_for, detail = _standing(job, explainer)
     ids = list(dict.fromkeys(dependency.job for dependency in spec.dependencies if not dependency.sweep))
-    warning = spec.warning
+    warning, may_read_log = spec.warning, rights.may_read_log(job, by)
+    has_metrics = may_read_log and bool(spec.metrics or spec.stop_if or job.results)
     return JobForm(
         **plain_options.from_spec(spec),
         id=job.id,
@@ -250,12 +270,18 @@ def job_form(job: Job, explainer: Explainer | None) -> JobForm:
         owner=accounts.name_of(spec.uid),
         cpu_ids=job.cpu_ids,
         usage=None if job.measured is None else _usage(job.measured),
-        warnings=sentences.warnings(job),
+        warnings=sentences.warnings(job) + (result_forms.metric_warnings(job) if has_metrics else []),
         restarts=job.restarts,
         queued_at=_time(job.queued_at),
         earlier_runs_secs=job.earlier_secs,
         error_output=_text(spec.error_output),
         cluster=spec.cluster,
         remote=_remote(job),
+        first_job_id=job.first_job_id,
+        stopped_early=job.stopped_early,
+        metrics=result_forms.figure_forms(job) if has_metrics else {},
+        cause=result_forms.cause_form(job, may_read_log),
+        code=result_forms.code_form(job),
+        program=job.results.program if job.results else None,
         slurm=UNSET if spec.slurm is None else wire.Slurm(spec.slurm.requeue, dict(spec.slurm.labels)),
     )

@@ -17,6 +17,8 @@ _SPEC_NAMES = {option.field: option.spec or "" for option in PLAIN}
 
 def _type_of(option: Option) -> Any:
     kind: Any = bool if option.kind.is_switch else wire.Name
+    if option.kind.is_list:
+        return Annotated[tuple[wire.Name, ...], Meta(max_length=1000)]
     if bounds := option.kind.bounds:
         kind = Annotated[int, Meta(ge=bounds[0], le=bounds[1])]
     return kind | None if option.default is None else kind

@@ -65,6 +65,9 @@ class JobRequest(TaskRequest, gc=True):
     script_text: Text | None = None
     arguments: list[Text] = []
     environment: dict[str, Text] | list[Text] | None = None
+    variables: dict[str, Text] = {}
+    """Laid over `environment`, or without that over the owner's login environment."""
+    needs_path: Text | None = None
     umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
     resource_limits: dict[str, _SoftLimit] = {}
     output: Text | None = None
@@ -127,7 +130,17 @@ class Blobs(dict[bytes, bytes]):
         return digest
 
 
-def _environment(variables: dict[str, Text] | list[Text]) -> bytes:
+def with_variables(environment: bytes, variables: dict[str, Text]) -> bytes:
+    if any(not name or "=" in name for name in variables):
+        raise Invalid("A variable's name cannot be empty or hold a =")
+    names = {name.encode() for name in variables}
+    kept = [entry for entry in environment.split(b"\0") if entry and entry.partition(b"=")[0] not in names]
+    return environment_of(
+        [*map(wire.Raw, kept), *(wire.Raw(n.encode() + b"=" + bytes_of(v)) for n, v in variables.items())]
+    )
+
+
+def environment_of(variables: dict[str, Text] | list[Text]) -> bytes:
     if isinstance(variables, dict):
         entries = [name.encode() + b"=" + bytes_of(value) for name, value in variables.items()]
     else:
@@ -213,7 +226,9 @@ def _check_it_can_be_filled(spec: Spec, task: Task) -> None:
 
 
 def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, blobs: Blobs) -> JobBatch:
-    environment = None if job.environment is None else _environment(job.environment)
+    environment = None if job.environment is None else environment_of(job.environment)
+    if job.variables:
+        environment = with_variables(environment or b"", job.variables)
     script_text = None if job.script_text is None else bytes_of(job.script_text)
     if script_text is not None and len(script_text) > MAX_SCRIPT_BYTES:
         raise TooLarge(f"A script can have at most {MAX_SCRIPT_BYTES >> 20} MiB; run it from a shorter one")
@@ -241,10 +256,11 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         terminal=_optional(job.terminal, "terminal's address"),
         error_output=_optional(job.error_output, "error output's path"),
         append=job.append_output,
-        on_login_environment=job.login_environment,
+        on_login_environment=job.login_environment or (job.environment is None and bool(job.variables)),
+        needs_path=_optional(job.needs_path, "path"),
         slurm=SlurmOrigin(job.slurm.requeue, tuple(job.slurm.labels.items())) if job.slurm else None,
         cluster=_cluster(job.cluster),
-        exports=tuple(job.export),
+        exports=(*job.export, *job.variables),
         shared=job.gpu_sharing_mode == "Shared",
         time_limit=None if job.time_limit is None else seconds_of(job.time_limit),
         warning=WarningSignal(warning.signal, warning.lead_secs, warning.main_only) if warning else None,

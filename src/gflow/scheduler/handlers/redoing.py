@@ -1,0 +1,162 @@
+"""Submitting ended jobs again. A redo takes the place of its task's last attempt, inside its sweep."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import structs
+
+from gflow.model.access import Actor
+from gflow.model.errors import Conflict, NotFound
+from gflow.model.job import After, Job, Spec
+from gflow.model.limits import check_job_count
+from gflow.model.states import State
+from gflow.scheduler.events import Redo
+from gflow.scheduler.handlers import admission, rights
+from gflow.scheduler.handlers.gpus import gpu_claims
+from gflow.scheduler.handlers.submissions import AdmittingEditor, moved, updated_task
+from gflow.scheduler.state import QueueState
+
+
+def _latest(queue: QueueState, job: Job) -> Job:
+    while job.replaced_by and (successor := queue.job(job.replaced_by)):
+        job = successor
+    return job
+
+
+class _RedoEditor(AdmittingEditor):
+    """A redo stays its owner's: as anyone else's, it would run the owner's code with that person's rights."""
+
+    def __init__(self, queue: QueueState, redo: Redo, **changes: Any) -> None:
+        super().__init__(queue, parent=None, **changes)
+        self._redo = redo
+
+    def finish(self, spec: Spec) -> Spec:
+        out, by, highest = self._queue.out, self._redo.by, self._queue.policy.max_priority
+        if spec.uid == by.uid:
+            spec = structs.replace(spec, user=self._redo.user)
+            if environment := self._redo.environments.get(spec.environment):
+                is_whole = "on_login_environment" in self._redo.changes
+                on_login = spec.on_login_environment or (spec.environment is None and not is_whole)
+                spec = structs.replace(spec, environment=environment, on_login_environment=on_login)
+        else:
+            out.privileged = True
+            out.warn(f"the new job is still {spec.user}'s, and gets a login environment instead of the stored one")
+            spec = structs.replace(spec, environment=None)
+        if spec.priority > highest and not by.is_admin:
+            out.warn(f"the priority is {highest}, since a higher one is for administrators")
+            spec = structs.replace(spec, priority=highest)
+        return super().finish(spec)
+
+
+def redo_sources(queue: QueueState, ids: Sequence[int], cascade: bool, by: Actor) -> tuple[list[Job], list[Job]]:
+    """The jobs named, of each task only the last one, and with `cascade` those that were cancelled because of them."""
+    named: dict[int, Job] = {}
+    for job_id in ids:
+        job = queue.job(job_id)
+        if job is None:
+            raise NotFound(f"Job {job_id} not found")
+        rights.check_manages(job, by, "redo it")
+        rights.check_may_run_imported(queue, job, by)
+        if job.is_live:
+            raise Conflict(f"Job {job_id} is in state '{job.state}' and cannot be redone; wait for it or cancel it")
+        if job.spec.terminal is not None:
+            raise Conflict(f"Job {job_id} ran on the terminal of a grun; run grun again instead")
+        named[_latest(queue, job).id] = job
+    found = {job.id: job for job in named.values()}
+    frontier = [*found, *(_latest(queue, job).id for job in named.values())] if cascade else []
+    dependents = []
+    while frontier:
+        for job in queue.cancelled_by(frontier.pop()):
+            spec = job.spec
+            is_theirs = spec.uid == by.uid or (by.is_admin and not spec.imported)
+            if job.id not in found and job.replaced_by is None and spec.terminal is None and is_theirs:
+                found[job.id] = job
+                dependents.append(job)
+                frontier.append(job.id)
+    return list(named.values()), sorted(dependents, key=lambda job: job.id)
+
+
+def _successor(queue: QueueState, job_id: int, new_ids: dict[int, int]) -> int:
+    """What a redone job waits for instead, if its dependency is redone with it, or failed and was redone before."""
+    while job_id not in new_ids and (job := queue.job(job_id)) and job.replaced_by and job.state is not State.FINISHED:
+        job_id = job.replaced_by
+    return new_ids.get(job_id, job_id)
+
+
+def redo(queue: QueueState, event: Redo, now: float) -> None:
+    named, dependents = redo_sources(queue, event.ids, event.cascade, event.by)
+    sources = named + dependents
+    check_job_count(len(sources))
+    changed = {
+        *event.changes,
+        *["parameters"] * (event.parameters is not None),
+        *["environment"] * bool(event.environments),
+    }
+    for job in named:
+        rights.check_may_change(job, event.by, changed)
+    if "priority" in event.changes:
+        rights.check_priority(queue, event.changes["priority"], event.by)
+    replaced = [_to_replace(queue, source) for source in sources]
+    new_ids = {old.id: queue.next_id + at for olds in (replaced, sources) for at, old in enumerate(olds) if old}
+    editors = _RedoEditor(queue, event, **event.changes), _RedoEditor(queue, structs.replace(event, environments={}))
+    specs: dict[int, Spec] = {}
+    jobs = []
+    for position, (source, old) in enumerate(zip(sources, replaced, strict=True)):
+        is_named = position < len(named)
+        admitted = editors[not is_named].edited(source.spec)
+        if id(admitted) not in specs:
+            specs[id(admitted)] = _brought_up_to_date(queue, admitted, event, new_ids, is_named)
+            if is_named and not event.hold:
+                _check_it_could_start(queue, source, specs[id(admitted)], new_ids)
+        spec, task = specs[id(admitted)], updated_task(source.task, event) if is_named else source.task
+        jobs.append(
+            Job(
+                id=new_ids[source.id],
+                spec=spec,
+                task=admission.check_parameters(spec, task),
+                sweep=source.sweep,
+                submitted_at=now,
+                state=State.HOLD if event.hold and is_named else State.QUEUED,
+                redone_from=source.id,
+                first_id=old.first_job_id if old else None,
+            )
+        )
+    admission.check_no_cycle_through_sweeps(queue, jobs)
+    admission.check_queue_quotas(queue, ((job.spec, 1) for job in jobs))
+    jobs, queue.out.cascaded = gpu_claims.with_family_claims(queue, jobs), len(dependents)
+    if event.dry_run:
+        queue.out.previews = jobs
+    else:
+        queue.add(jobs, now, replacing=replaced)
+        queue.out.done = jobs
+
+
+def _to_replace(queue: QueueState, source: Job) -> Job | None:
+    last = _latest(queue, source)
+    if last.is_live:
+        queue.out.warn(f"job {last.id} already continues job {source.id}, so the new job is one more task of the sweep")
+    return None if last.is_live else last
+
+
+def _brought_up_to_date(queue: QueueState, spec: Spec, event: Redo, new_ids: dict[int, int], is_named: bool) -> Spec:
+    """With the jobs that now stand for its dependencies, and its script as it is now."""
+    dependencies = spec.dependencies
+    if not (is_named and "dependencies" in event.changes):
+        dependencies = moved(
+            dependencies, {d.job: _successor(queue, d.job, new_ids) for d in dependencies if not d.sweep}
+        )
+    text = event.scripts.get((spec.uid, spec.script or b""), spec.script_text)
+    return structs.replace(spec, dependencies=dependencies, script_text=text)
+
+
+def _check_it_could_start(queue: QueueState, source: Job, spec: Spec, new_ids: dict[int, int]) -> None:
+    existing = [dependency for dependency in spec.dependencies if dependency.job < queue.next_id]
+    broken = queue.dependencies.broken_among(existing, new_ids) if spec.auto_cancel else []
+    if broken and (not spec.any_dependency or len(broken) == len(spec.dependencies)):
+        first = broken[0]
+        which = f"--failed sweep:{first.job}" if first.sweep else str(first.job)
+        mend = f"redo that with gjob redo --cascade {which}, or " if first.after is After.OK else ""
+        raise Conflict(
+            f"A redo of job {source.id} would be cancelled at once, since its dependency {first} cannot be met;"
+            f" {mend}give --clear-deps"
+        )

@@ -1,0 +1,55 @@
+"""What jobs' results lead to: stopping one that is doing badly, and holding a sweep that only fails."""
+
+from collections.abc import Iterable
+
+from gflow.model.job import Job, Stop
+from gflow.model.results import Cause
+from gflow.model.states import State
+from gflow.model.text.units import plural
+from gflow.scheduler.events import ResultsSeen, StopEarly
+from gflow.scheduler.handlers.submissions import SpecEditor
+from gflow.scheduler.state import QueueState
+
+
+def results_seen(queue: QueueState, event: ResultsSeen, now: float) -> None:
+    if (job := queue.job(event.job)) and job.run == event.run:
+        queue.update_results(job, event.changes, is_stored=event.is_worth_storing or not job.is_live)
+        if event.curves is not None:
+            queue.out.curves[job.id] = event.is_whole, event.curves
+
+
+def stop_early(queue: QueueState, event: StopEarly, now: float) -> None:
+    job = queue.jobs.get(event.job)
+    if job and job.run == event.run and job.state is State.RUNNING and job.stop in (None, Stop.PREEMPT):
+        reason = f"it was stopped early {event.rule}"
+        queue.update_results(job, {"cause": Cause("stopped_early", reason, event.evidence)}, is_stored=True)
+        queue.stop(job, Stop.EARLY, now, reason)
+
+
+def hold_if_failing(queue: QueueState, failed: Job, now: float) -> None:
+    """`--fail-fast`, after a job has failed."""
+    history, sweep, most = queue.history, failed.sweep, failed.spec.fail_fast or 0
+    if history.sweep_members_in(sweep, State.FINISHED, 1):
+        return
+    if (count := len({*history.failed_tasks(sweep), failed.first_job_id})) < most:
+        return
+    was_held = any(is_held_for_failures(queue.jobs[i]) for i in history.sweep_members_in(sweep, State.HOLD, 1))
+    ids = [*history.sweep_members_in(sweep, State.QUEUED), *filter(None, [failed.replaced_by])]
+    waiting = [job for i in ids if (job := queue.jobs.get(i)) and job.spec.fail_fast and job.remote is None]
+    for job in waiting:
+        queue.hold(job, now, f"{plural(count, 'task')} of its sweep failed and none succeeded (--fail-fast)")
+    if waiting and not was_held:
+        queue.out.held_sweeps.append(sweep)
+
+
+def is_held_for_failures(job: Job) -> bool:
+    return job.state is State.HOLD and job.error is not None and job.spec.fail_fast is not None
+
+
+def go_on_despite_failures(queue: QueueState, released: Iterable[Job], now: float) -> None:
+    """Neither they nor the tasks that still run hold the sweep again."""
+    jobs, editor = list(released), SpecEditor(fail_fast=None)
+    sweeps = {job.sweep for job in jobs}
+    running = (*(allocation.job for allocation in queue.allocations.values()), *queue.sent.values())
+    for job in (*jobs, *(job for job in running if job.sweep in sweeps)):
+        queue.edit(job, now, spec=editor.edited(job.spec))
