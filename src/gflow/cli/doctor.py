@@ -154,9 +154,12 @@ def _check_daemon(config_file: str | None) -> tuple[list[_Finding], wire.Info | 
 
 def _judge_gpus(info: wire.Info) -> _Finding:
     gpus = info["gpus"]
-    faults = [f"GPU {gpu['index']}: {gpu['fault']}" for gpu in gpus if gpu["fault"]]
+    faults = [f"GPU {gpu['index']}: {gpu['fault']}" for gpu in gpus if gpu["fault"] and not gpu.get("drained")]
     if fault := info["gpu_fault"] or ", ".join(faults):
-        return "driver", "problem", f"{fault}; GPU jobs wait until nvidia-smi works, which may take a reboot"
+        effect = "jobs run on the other GPUs" if len(faults) < len(gpus) else "GPU jobs wait"
+        return "driver", "problem", f"{fault}; {effect} until nvidia-smi works, which may take a reboot"
+    if not gpus and info.get("missing_gpus"):
+        return "driver", "problem", "no GPU is found any more"
     if not gpus:
         return "driver", "warning", "no GPU is found; install the NVIDIA driver, or declare some with resources.gpus"
     models = ", ".join(dict.fromkeys(gpu["model"] or "unnamed" for gpu in gpus))

@@ -105,6 +105,7 @@ class _Run:
     def _submit(self, trial: _Trial) -> None:
         state, why = gpu_standing(trial.gpu, self._info)
         if state != "idle":
+            why = (trial.gpu["fault"] if state == "down" else None) or why
             trial.notes.append(f"not checked, since it is {state}: {why}")
             return
         options = {"name": "doctor", "gpus": (1, trial.gpu["uuid"]), "time": 120, "project": project_for(self._info)}

@@ -136,7 +136,7 @@ def _report(info: wire.Info) -> None:
     notes = "".join(f"{printable(note)}\n" for note in _notes(info))
     if not info["gpus"] and not info["gpu_fault"]:
         advice = "No GPUs were found. To declare some, set resources.gpus = N in gflow.toml and run gflowd restart."
-        sys.stderr.write(f"{advice}\n")
+        sys.stderr.write("" if info.get("missing_gpus") else f"{advice}\n")
         (sys.stdout if info.get("clusters") else sys.stderr).write(notes)
         return
     tables = [_summary(info), _details(info)] if info["gpus"] else []

@@ -77,6 +77,8 @@ class Machine(Struct, frozen=True):
     driver_mismatch: bool = False
     """The driver's library is not of the loaded module's version, so no new process can use a GPU."""
     driver_version: str | None = None
+    lacks_whole_card: bool = False
+    """One is missing, and has not been forgotten."""
 
     def among(self, indices: tuple[int, ...] | None) -> list[Gpu]:
         """Those that are there."""
@@ -115,6 +117,7 @@ class KnownGpu(Struct, frozen=True, omit_defaults=True):
     uuid: str
     model: str | None = None
     is_instance: bool = False
+    is_split: bool = False
     missing_from: int | None = None
     """If it is gone: the index that it last had."""
     drain: GpuDrain | None = None
@@ -142,13 +145,13 @@ def asks_for_an_instance(wanted: str | None) -> bool:
 def matching_gpus(machine: Machine, wanted: str | None, count: int = 1) -> list[Gpu]:
     """Those that a job may get if it asks for this many of a model, of a MIG profile, or for one by its UUID.
 
-    Without a profile it gets whole cards, if there are any. It never gets two instances: CUDA would use only one.
+    Without a profile it gets whole cards, if there should be any. It never gets two instances: CUDA would use only one.
     """
     text, usable = (wanted or "").lower(), [gpu for gpu in machine.gpus if not gpu.is_split]
     if named := [gpu for gpu in usable if gpu.uuid.lower() == text]:
         return named
     cards = [gpu for gpu in usable if gpu.instance_of is None]
-    if cards and not asks_for_an_instance(wanted):
+    if (cards or machine.lacks_whole_card) and not asks_for_an_instance(wanted):
         return [gpu for gpu in cards if is_model(wanted, gpu.model)]
     profile = profile_in(text)
     model = text.replace(profile or _ANY_INSTANCE, "").strip("_- ") or None

@@ -286,3 +286,29 @@ def test_doctor_says_that_declared_gpus_have_no_cuda(queue):
 def test_bad_requests_change_nothing(queue, words, refusal):
     assert refusal in queue.refused("gctl", "gpu", *words)
     assert [gpu["available"] for gpu in gpus(queue)] == [True, True]
+
+
+def test_a_card_that_hangs_is_drained_for_its_xid_and_keeps_no_other_from_work_after_a_restart(lab, nvml):
+    start(lab, nvml, "gpu_watch.nvml_deadline_secs = 2")
+    nvml.gpu(0, compute="hang")
+    until(lambda: gpus(lab)[0]["fault"], "the hang to be noticed")
+    until(lambda: nvml.xid(0, 119) or gpus(lab)[0]["drained"], "the Xid to get through")
+    lab.run("gflowd", "restart")
+    assert lab.output(lab.submit("-g1", SHOW_UUIDS)) == f"{uuid_of('B')}\n"
+    assert [(gpu["uuid"], bool(gpu["drained"])) for gpu in gpus(lab)] == [(uuid_of("A"), True), (uuid_of("B"), False)]
+
+
+def test_a_job_that_died_of_its_card_while_the_daemon_was_down_runs_again(lab, nvml, tmp_path):
+    start(lab, nvml)
+    script = f'echo $$ > {tmp_path}/pid; echo begun; [ "$GFLOW_GPU_UUIDS" = {uuid_of("B")} ] || exec sleep 600'
+    job = lab.submit("-g1", "--requeue", script)
+    lab.until_logged(job, "begun")
+    lab.run("gflowd", "stop")
+    program = psutil.Process(int((tmp_path / "pid").read_text()))
+    shepherd = program.parent()
+    program.kill()
+    until(lambda: not shepherd.is_running() or shepherd.status() == psutil.STATUS_ZOMBIE, "its end to be recorded")
+    nvml.gpu(0, recovery=1)
+    lab.run("gflowd", "start")
+    lab.run("gjob", "wait", job)
+    assert lab.job(job)["gpu_ids"] == [1]

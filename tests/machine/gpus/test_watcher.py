@@ -10,7 +10,7 @@ from gflow.machine.gpus.watcher import Watcher, WatchSettings
 
 @pytest.fixture(autouse=True)
 def no_nvml(monkeypatch):
-    async def read(self, question):
+    async def read(self, question, on_xid):
         return Reading(absent=True)
 
     monkeypatch.setattr(Sampler, "read", read)

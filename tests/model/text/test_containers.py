@@ -15,6 +15,8 @@ from gflow.model.text.containers import container_warning
         ("docker run --runtime nvidia -e NVIDIA_VISIBLE_DEVICES=all image", True),
         ('docker run --gpus "\\"device=$GFLOW_GPU_UUIDS\\"" image', False),
         ("# docker run --gpus all image\npython train.py", False),
+        ("docker run --rm -v a:b --gpus=1 image", True),
+        ("docker run --rm image python train.py --gpus 2", False),
         ("python train.py --gpus all", False),
     ],
 )

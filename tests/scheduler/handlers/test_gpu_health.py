@@ -167,3 +167,35 @@ def test_a_job_that_needs_the_suspect_card_still_gets_it():
     core.do(events.Cancel(range(5, 21)))
     core.exit(2)
     assert core.job(core.submit(gpus=2)).gpu_ids == (0, 1)
+
+
+@pytest.mark.parametrize("result", [Probe.PASSED, Probe.FAILED])
+def test_failures_on_a_second_card_blame_the_parameters_unless_the_first_fails_its_probe(result):
+    core = Core(gpus=3)
+    core.submit(40, gpus=1)
+    fail_on(core, 0, 3)
+    fail_on(core, 2, 3)
+    probe(core, result)
+    fail_on(core, 2, 1)
+    in_use = sorted(gpu for (gpu,) in core.running.values())
+    assert in_use == ([0, 1, 2] if result is Probe.PASSED else [1])
+
+
+@pytest.mark.parametrize("how", [{"max_retries": 5}, {"requeue": True}])
+def test_a_job_that_brings_down_each_card_it_gets_takes_only_two(how):
+    core = Core(gpus=4)
+    core.submit(gpus=1, **how)
+    while core.running:
+        ((job, (gpu,)),) = core.running.items()
+        core.do(events.XidSeen(gpu, 119))
+        core.exit(job, 1)
+    assert [each.drain is not None for each in core.queue.controls.gpus] == [True, True, False, False]
+    assert "may be the cause" in core.why(job)
+
+
+def test_a_card_that_is_still_lost_is_not_resumed():
+    core = Core()
+    core.do(events.XidSeen(0, 79))
+    core.change_gpu(0, health=Health(is_lost=True), fault="lost")
+    with pytest.raises(Conflict, match="fallen off the bus"):
+        core.do(events.ResumeGpus([0]))

@@ -95,3 +95,16 @@ def test_an_instance_counts_as_a_gpu_in_a_quota_but_cannot_stand_in_for_a_reserv
     ]
     with pytest.raises(Invalid, match="only 1 GPUs"):
         core.reserve("other", DAY, DAY, count=2)
+
+
+def test_a_job_for_a_whole_card_takes_no_instance_until_the_loss_of_the_last_card_is_accepted():
+    core = machine(SPLIT, WHOLE)
+    core.do(events.Drain(True))
+    job = core.submit(gpus=1)
+    core.see_gpus(SPLIT, *PARTS)
+    core.do(events.Drain(False))
+    assert core.state(job) == "Queued"
+    with pytest.raises(Invalid, match="a card is missing"):
+        core.submit(gpus=1)
+    core.do(events.ForgetGpus([]))
+    assert core.state(job) == "Running"

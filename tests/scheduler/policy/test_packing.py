@@ -5,6 +5,7 @@ import pytest
 from gflow.model.errors import Invalid
 from gflow.model.gpus import Health, ProcessOnGpu
 from gflow.model.quotas import QuotaLimits, Quotas
+from gflow.model.results import Cause
 from gflow.scheduler import events
 from tests.support.core import HOUR, Core
 
@@ -146,18 +147,18 @@ def test_a_packed_task_that_ran_out_of_memory_runs_again_alone_and_only_once():
     first, second, third = core.submit(3, gpus=1, per_gpu=2)
     core.advance(10)
     core.see(0)
-    core.exit(second, 1, lacked_gpu_memory=True)
+    core.exit(second, 1, cause=Cause("cuda_out_of_memory", "out of memory"))
     assert "queued again, to run alone, because it ran out of GPU memory" in core.why(second)
     assert core.state(third) == "Queued", "the card is held for it"
     core.exit(first)
     core.advance(10)
     assert list(core.running) == [second]
-    core.exit(second, 1, lacked_gpu_memory=True)
+    core.exit(second, 1, cause=Cause("cuda_out_of_memory", "out of memory"))
     assert core.state(second, third) == ["Failed", "Running"]
 
 
 @pytest.mark.parametrize("how", [SMALL, AUTO])
 def test_no_second_run_for_a_claim_that_was_typed_or_for_a_job_that_was_alone(how):
     core = Core()
-    core.exit(job := core.submit(**how), 1, lacked_gpu_memory=True)
+    core.exit(job := core.submit(**how), 1, cause=Cause("cuda_out_of_memory", "out of memory"))
     assert core.state(job) == "Failed"

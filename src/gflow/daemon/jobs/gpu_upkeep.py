@@ -27,7 +27,7 @@ _READING_LEAD_SECS = 0.2
 class GpuUpkeep:
     def __init__(self, watcher: Watcher, engine: Engine) -> None:
         self._watcher, self._engine = watcher, engine
-        self._is_watching = False
+        self._is_watching = asyncio.Event()
         self._probing: set[str] = set()
         self._tasks = BackgroundTasks()
 
@@ -40,7 +40,7 @@ class GpuUpkeep:
         watcher.on_change = lambda machine: engine.post(MachineSeen(machine))
         watcher.on_xid = self._xid_seen
         engine.observers.add(self._after_step)
-        self._is_watching = True
+        self._is_watching.set()
         self._tasks.keep_running(watcher.run)
         self._tasks.keep_running(watcher.watch_driver)
 
@@ -50,7 +50,9 @@ class GpuUpkeep:
 
     async def run_ended(self, job: Job, ending: Ending) -> None:
         """Its GPUs are read first, so that the next job gets them in the same commit, and a failure has its cause."""
-        if job.gpu_ids and self._is_watching and self._watcher.has_nvml:
+        if job.gpu_ids and not self._is_watching.is_set():  # it ended while the daemon was down
+            await self._is_watching.wait()
+        elif job.gpu_ids and self._watcher.has_nvml:
             if ending.exit_code != 0 and not (ending.stopped or ending.error):
                 await self._watcher.check_driver()
             await self._watcher.recheck(job.gpu_ids)

@@ -51,7 +51,7 @@ def read_card(index: int, handle: Any, count: int, question: Question) -> tuple[
 
 
 def unreadable(index: int, error: Exception) -> Card:
-    return Card(Gpu(index, f"unknown-gpu-{index}", fault=f"NVML: {error}", health=_health_by(error)))
+    return Card.unread(index, f"NVML: {error}", _health_by(error))
 
 
 def _health_by(error: Exception) -> Health:

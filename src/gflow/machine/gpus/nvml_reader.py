@@ -1,6 +1,7 @@
 """The child process that talks to NVML, so that a call which never returns costs only this process.
 
-It answers each line of input, a JSON `Question`, with one JSON `Reading`.
+It answers each line of input, a JSON `Question`, with one JSON `Reading`. While that takes long, Xids are sent ahead
+in interim readings, since a card that hangs is likely to have one, and a reader that hangs is killed.
 """
 
 import os
@@ -9,6 +10,7 @@ import select
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_void_p, cast
 from pathlib import Path
@@ -21,6 +23,7 @@ from gflow.machine.gpus.nvml_queries import ERRORS, optional, read_card, unreada
 from gflow.machine.gpus.reading import Card, Question, Reading
 
 _MOST_XIDS_AT_ONCE = 1000
+_INTERIM_EVERY_SECS = 0.25
 _MISMATCH = "the driver was upgraded but its old module is still loaded (NVML: version mismatch), which takes a reboot"
 
 
@@ -39,20 +42,19 @@ class _Session:
             optional(pynvml.nvmlEventSetFree, self._events)
         optional(pynvml.nvmlShutdown)
 
-    def read(self, question: Question, earlier_xids: list[tuple[int, int]]) -> Reading:
+    def read(self, question: Question) -> Reading:
         count = pynvml.nvmlDeviceGetCount()
         wanted = [index for index in range(count) if question.cards is None or index in question.cards]
         found = [self._card(index, count, question) for index in wanted if index not in question.released]
         return Reading(
             cards=tuple(card for card, _ in found),
             count=count,
-            xids=(*earlier_xids, *self.take_xids()),
             driver_version=self._driver_version,
             unified=bool(found) and all(unified for _, unified in found),
         )
 
     def take_xids(self) -> list[tuple[int, int]]:
-        xids, index_of = [], {address: index for index, address in self._opened.items()}
+        xids, index_of = [], {address: index for index, address in self._opened.copy().items()}
         for _ in range(_MOST_XIDS_AT_ONCE if self._events is not None else 0):
             if (event := optional(pynvml.nvmlEventSetWait_v2, self._events, 0)) is None:
                 break
@@ -94,8 +96,31 @@ class _Reader:
         self._session: _Session | None = None
         self._released: frozenset[int] = frozenset()
         self._minors: dict[int, int | None] = {}
+        self._xids: list[tuple[int, int]] = []
+        """Those of sessions that have been closed."""
+        self._taking_xids = threading.Lock()
 
-    def answer(self, question: Question) -> Reading:
+    def answer(self, question: Question, send: Callable[[Reading], None]) -> None:
+        is_read = threading.Event()
+
+        def send_xids_meanwhile() -> None:
+            while not is_read.wait(_INTERIM_EVERY_SECS):
+                if xids := self._take_xids():
+                    send(Reading(xids=xids, is_interim=True))
+
+        sender = threading.Thread(target=send_xids_meanwhile, daemon=True)
+        sender.start()
+        reading = self._reading(question)
+        is_read.set()
+        sender.join()
+        send(msgspec.structs.replace(reading, xids=self._take_xids()))
+
+    def _take_xids(self) -> tuple[tuple[int, int], ...]:
+        with self._taking_xids:
+            earlier, self._xids = self._xids, []
+            return (*earlier, *(self._session.take_xids() if self._session else ()))
+
+    def _reading(self, question: Question) -> Reading:
         try:
             return self._read(question)
         except pynvml.NVMLError_LibraryNotFound:
@@ -106,12 +131,10 @@ class _Reader:
             return Reading(fault=f"NVML: {error}", no_driver=isinstance(error, pynvml.NVMLError_DriverNotLoaded))
 
     def _read(self, question: Question) -> Reading:
-        xids = []
-        if self._session is not None and question.released - self._released:  # NVML cannot close one card alone
-            xids = self._session.take_xids()
+        if question.released - self._released:  # NVML cannot close one card alone
             self._close()
         self._session, self._released = self._session or _Session(), question.released
-        reading = self._session.read(question, xids)
+        reading = self._session.read(question)
         self._minors |= {card.gpu.index: card.gpu.minor for card in reading.cards}
         # A driver may open every card as NVML starts. Then only staying shut between readings lets go of one.
         if question.released and _open_card_nodes() - {
@@ -121,9 +144,11 @@ class _Reader:
         return reading
 
     def _close(self) -> None:
-        if self._session is not None:
-            self._session.close()
-        self._session = None
+        with self._taking_xids:
+            session, self._session = self._session, None
+            self._xids += session.take_xids() if session else ()
+        if session is not None:
+            session.close()
 
 
 def _die_with_parent() -> None:
@@ -140,10 +165,14 @@ def main() -> None:
     # A driver's library may print, so the answers go where it cannot.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+
+    def send(reading: Reading) -> None:
+        answers.write(msgspec.json.encode(reading) + b"\n")
+        answers.flush()
+
     reader = _Reader()
     for line in sys.stdin.buffer:
-        answers.write(msgspec.json.encode(reader.answer(msgspec.json.decode(line, type=Question))) + b"\n")
-        answers.flush()
+        reader.answer(msgspec.json.decode(line, type=Question), send)
 
 
 if __name__ == "__main__":

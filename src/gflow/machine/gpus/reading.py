@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from gflow.model.gpus import Gpu
+from gflow.model.gpus import Gpu, Health
 
 
 class Question(Struct, frozen=True, omit_defaults=True):
@@ -18,6 +18,10 @@ class Card(Struct, frozen=True, omit_defaults=True):
     instances: tuple[Gpu, ...] = ()
     """They have their card's index until the watcher numbers them."""
 
+    @staticmethod
+    def unread(index: int, fault: str, health: Health | None = None) -> "Card":
+        return Card(Gpu(index, f"unknown-gpu-{index}", fault=fault, health=health or Health()))
+
 
 class Reading(Struct, frozen=True, omit_defaults=True):
     cards: tuple[Card, ...] = ()
@@ -25,6 +29,8 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     """Of all cards, read or not."""
     xids: tuple[tuple[int, int], ...] = ()
     """The errors since the last reading, each after its card's index."""
+    is_interim: bool = False
+    """It has only Xids, and the answer is still to come."""
     driver_version: str | None = None
     unified: bool = False
     absent: bool = False

@@ -1,6 +1,7 @@
 """Asks the NVML reader, with a deadline, and replaces it when it hangs or fails."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -17,11 +18,11 @@ class Sampler:
         self._reader: asyncio.subprocess.Process | None = None
         self._is_spent = False
 
-    async def read(self, question: Question) -> Reading:
+    async def read(self, question: Question, on_xid: Callable[[int, int], None]) -> Reading:
         """One call at a time. A failure is a reading with a fault."""
         try:
             async with asyncio.timeout(self._patience):
-                reading = await self._ask(question)
+                reading = await self._ask(question, on_xid)
         except TimeoutError:
             reading = Reading(fault=f"NVML did not answer within {self._patience:g} s", unanswered=True)
             # A driver that is only slow to start must get through in the end.
@@ -40,7 +41,7 @@ class Sampler:
             with suppress(ProcessLookupError):
                 self._reader.kill()
 
-    async def _ask(self, question: Question) -> Reading:
+    async def _ask(self, question: Question, on_xid: Callable[[int, int], None]) -> Reading:
         if self._reader is not None and (self._is_spent or self._reader.returncode is not None):
             await self._reader.wait()  # one that is stuck in the kernel is not joined by another
             self._reader = None
@@ -56,7 +57,10 @@ class Sampler:
         if self._reader.stdin.is_closing():  # uvloop would raise a RuntimeError
             raise OSError("it exited")
         self._reader.stdin.write(msgspec.json.encode(question) + b"\n")
-        line = await self._reader.stdout.readline()
-        if not line:
-            raise OSError("it exited")
-        return msgspec.json.decode(line, type=Reading)
+        async for line in self._reader.stdout:
+            reading = msgspec.json.decode(line, type=Reading)
+            if not reading.is_interim:
+                return reading
+            for card, xid in reading.xids:
+                on_xid(card, xid)
+        raise OSError("it exited")

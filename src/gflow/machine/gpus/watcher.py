@@ -45,7 +45,8 @@ class Watcher:
         self.on_xid: Callable[[int, int], None] = lambda card, xid: None
         self.supervisors: Callable[[], Mapping[int, int]] = dict
         """Job ids, by the pids whose descendants they are."""
-        self._settings, self._sampler = settings, Sampler(settings.deadline_secs)
+        self._settings = settings
+        self._sampler = Sampler(settings.deadline_secs)
         self.has_nvml = True
         self._has_answered = False
         self._answering = True
@@ -150,6 +151,8 @@ class Watcher:
     async def _read(self, cards: frozenset[int] | None, released: frozenset[int]) -> None:
         if self._needs_new_reader:
             self._needs_new_reader = False
+            for card, xid in (await self._ask(frozenset(), released)).xids:
+                self.on_xid(card, xid)
             self._sampler.close()
         reading = await self._ask(cards, released)
         if not (reading.fault or reading.absent) and len(reading.cards) < reading.count and self._has_moved(reading):
@@ -168,13 +171,15 @@ class Watcher:
         late = Reading(fault=f"NVML did not answer within {deadline_secs:g} s", unanswered=True)
         overdue = asyncio.get_running_loop().call_later(deadline_secs, self._take, late)
         try:
-            return await self._sampler.read(Question(cards, released, self._settings.needs_process_list))
+            return await self._sampler.read(Question(cards, released, self._settings.needs_process_list), self.on_xid)
         finally:
             overdue.cancel()
 
     def _has_moved(self, reading: Reading) -> bool:
+        if reading.count != len(self._cards):
+            return bool(self._cards)
         gpus = (card.gpu for card in reading.cards if is_drivers_uuid(card.gpu.uuid))
-        return reading.count != len(self._cards) or any(gpu.uuid != self._cards[gpu.index].gpu.uuid for gpu in gpus)
+        return any(gpu.uuid != self._cards[gpu.index].gpu.uuid for gpu in gpus)
 
     def _take(self, reading: Reading, released: frozenset[int] = frozenset()) -> None:
         nothing_there = reading.no_driver or not (reading.count or reading.fault)
@@ -199,7 +204,7 @@ class Watcher:
             index: _unknown(card, _RELEASED) if index in released else card for index, card in enumerate(self._cards)
         }
         cards = old | {card.gpu.index: self._attributed(card) for card in reading.cards}
-        self._cards = [cards[index] for index in range(reading.count)]
+        self._cards = [cards.get(index) or Card.unread(index, _RELEASED) for index in range(reading.count)]
         unified = reading.unified if len(reading.cards) == reading.count else self.machine.unified_memory
         self._publish_cards(
             fault=None, driver_mismatch=False, unified_memory=unified, driver_version=reading.driver_version

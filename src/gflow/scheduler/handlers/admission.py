@@ -180,6 +180,8 @@ def _check_gpus(queue: QueueState, spec: Spec) -> None:
         remedy = "ask for fewer" if gpus else "drop --gpus, or declare some with resources.gpus in gflow.toml"
         if len(cards) < len(machine.gpus):
             remedy = "its other cards are in MIG mode" if cards else "its cards are in MIG mode, and have no instances"
+        if any(each.is_missing_card for each in queue.controls.gpus):
+            remedy = "a card is missing, as ginfo shows"
         raise Invalid(f"{asks}, but this machine has {len(alike) or 'none'}; {remedy}")
     if spec.gpus > len(large := suitable_gpus(spec, machine)):
         largest = max(gpu.memory_mb or 0 for gpu in alike)

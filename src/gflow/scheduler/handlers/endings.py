@@ -47,10 +47,12 @@ def _was_the_gpus_fault(queue: QueueState, job: Job, ending: Ending, now: float)
     if not job.gpu_ids or _natural_state(ending) is not State.FAILED or ending.error or ending.interrupted:
         return False
     if cause := gpu_health.cause_of_failure(queue, job, ending.at):
-        if spec.requeue or spec.can_be_preempted:
+        if _last_run_died_of_its_gpu(queue, job):
+            cause += "; its last run ended so too, so it may be the cause, and is not run again"
+        elif spec.requeue or spec.can_be_preempted:
             queue.run_again(job, ending, cause, now)
             return True
-        if spec.max_retries and _is_vouched_for(job, queue.policy.daemon_uid):
+        elif spec.max_retries and _is_vouched_for(job, queue.policy.daemon_uid):
             retry(queue, job, now, counts=False)
         queue.end_run(job, State.FAILED, structs.replace(ending, error=cause, cause=Cause("gpu_fault", cause)), now)
         return True
@@ -59,6 +61,13 @@ def _was_the_gpus_fault(queue: QueueState, job: Job, ending: Ending, now: float)
         queue.run_again(job, ending, "it ran out of GPU memory while it shared its GPU", now, alone=True)
         return True
     return False
+
+
+def _last_run_died_of_its_gpu(queue: QueueState, job: Job) -> bool:
+    if job.preempted_runs:
+        return job.preempted_runs[-1].cause is not None and not job.preempted_runs[-1].lacked_gpu_memory
+    earlier = queue.job(job.retried_from) if job.retried_from else None
+    return bool(earlier and earlier.results and earlier.results.cause and earlier.results.cause.kind == "gpu_fault")
 
 
 def _learn_about_gpus(queue: QueueState, job: Job, state: State, ending: Ending, now: float) -> None:

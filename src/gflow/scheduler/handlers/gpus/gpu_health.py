@@ -70,6 +70,8 @@ def resume(queue: QueueState, event: ResumeGpus, now: float) -> None:
             raise Forbidden("Only an administrator can resume a GPU, unless it is just your own jobs that avoid it")
         if gpu is not None and (reason := health.damage(gpu.health)):
             raise Conflict(f"GPU {index} stays drained, since the driver still reports this: {reason}")
+        if gpu is not None and gpu.health.is_lost and known.drain:
+            raise Conflict(f"GPU {index} stays drained, since it has fallen off the bus; that takes a reboot")
         if gpu is not None and gpu.card != index and queue.controls.gpus[gpu.card].drain:
             raise Conflict(f"GPU {index} is part of GPU {gpu.card}, which is drained; resume that")
     for index in indices:
@@ -87,6 +89,9 @@ def resume(queue: QueueState, event: ResumeGpus, now: float) -> None:
 def cards_to_release(queue: QueueState) -> frozenset[int]:
     """The drained cards with no job left on them."""
     devices = queue.devices
+    if queue.machine.fault is not None:  # no card has been read yet, perhaps because a drained one hangs
+        known = enumerate(queue.controls.gpus)
+        return frozenset(i for i, each in known if each.drain and not each.is_instance and each.missing_from is None)
     drained = {gpu.index for gpu in queue.machine.gpus if gpu.index in devices.outages and gpu.instance_of is None}
     drained = {index for index in drained if devices.drain_of(queue.machine.gpus[index])}
     busy = queue.machine.among(tuple(inventory.allocations_by_gpu(queue))) if drained else ()

@@ -27,7 +27,11 @@ def identify(queue: QueueState, machine: Machine, now: float) -> Machine:
     machine = structs.replace(machine, gpus=_named(machine.gpus, known))
     if present != [gpu.uuid for gpu in machine.gpus]:
         _follow(queue, machine.gpus, now)
-    return machine
+    return _with_losses(machine, queue.controls.gpus)
+
+
+def _with_losses(machine: Machine, known: Sequence[KnownGpu]) -> Machine:
+    return structs.replace(machine, lacks_whole_card=any(each.is_missing_card and not each.is_split for each in known))
 
 
 def _named(gpus: tuple[Gpu, ...], known: Sequence[KnownGpu]) -> tuple[Gpu, ...]:
@@ -45,7 +49,7 @@ def _named(gpus: tuple[Gpu, ...], known: Sequence[KnownGpu]) -> tuple[Gpu, ...]:
 
 def _follow(queue: QueueState, gpus: tuple[Gpu, ...], now: float) -> None:
     known, index_of = queue.controls.gpus, {gpu.uuid: gpu.index for gpu in gpus}
-    table = [KnownGpu(gpu.uuid, gpu.model, gpu.instance_of is not None) for gpu in gpus]
+    table = [KnownGpu(gpu.uuid, gpu.model, gpu.instance_of is not None, gpu.is_split) for gpu in gpus]
     cards = [each for each in known if not each.is_instance and each.missing_from is None]
     # As when a virtual machine is started on another host, or the state is moved to a new server.
     all_are_new = len(cards) == sum(not each.is_instance for each in table) and index_of.keys().isdisjoint(
@@ -87,6 +91,8 @@ def _renumber(queue: QueueState, table: Sequence[KnownGpu], moves: Mapping[int, 
     controls, reservations = queue.controls, []
     for old in controls.reservations:
         is_void = bool(old.indices) and not moved(old.indices)
+        if is_void and old.cancelled_at is None and old.end > now:
+            queue.out.warn(f"reservation {old.id} of {old.user} has no GPU left, and is cancelled")
         cancelled_at = old.cancelled_at or (now if is_void else None)
         reservations.append(structs.replace(old, indices=tuple(sorted(moved(old.indices))), cancelled_at=cancelled_at))
     queue.set_controls(
@@ -136,6 +142,7 @@ def forget(queue: QueueState, event: ForgetGpus, now: float) -> None:
     kept = [index for index in range(len(known)) if index not in lost]
     moves = dict.fromkeys(lost) | {old: new for new, old in enumerate(kept)}
     _renumber(queue, [known[index] for index in kept], moves, now)
+    queue.machine = _with_losses(queue.machine, queue.controls.gpus)
     queue.out.gpus = [known[index] for index in sorted(lost) if event.gpus or not known[index].is_instance]
     if queue.controls.allowed_gpus == ():
         queue.out.warn("no GPU is left in the allowed set; choose some with gctl set-gpus")

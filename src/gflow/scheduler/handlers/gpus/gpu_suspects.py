@@ -2,11 +2,12 @@
 
 Jobs fail there at once, so it is always the first to be free, and would take a whole sweep. After three such failures
 in a row, while a like job lives on another GPU, that user's jobs avoid it. That job is the witness: if it fails as
-quickly, the fault is the program's, and the suspicion is dropped. Only a probe or an administrator closes the GPU to
-everybody.
+quickly, or if other jobs fail in the same way on a second GPU, the fault is the program's, and the suspicion is
+dropped. Only a probe or an administrator closes the GPU to everybody.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import combinations
 
 from msgspec import structs
 
@@ -55,6 +56,8 @@ def _suspect_if_others_live(queue: QueueState, job: Job, index: int, now: float)
     suspicions = queue.controls.gpus[index].suspicions
     if len(failures) < _FAILURES_IN_A_ROW or any(each.user == user for each in suspicions):
         return
+    if _fail_on_two_gpus(queue, user):
+        return
     outlives_secs = max(_OUTLIVES_AT_LEAST_SECS, _OUTLIVES_BY * max(secs for _, secs in failures))
     like = [each for each in queue.allocations.values() if each.job is not job and family_of(each.job) == family]
     if any(index in each.gpus and now - each.start >= outlives_secs for each in like):
@@ -75,12 +78,20 @@ def _suspect_if_others_live(queue: QueueState, job: Job, index: int, now: float)
         queue.change_gpu(index, suspicions=(*suspicions, suspicion))
 
 
+def _fail_on_two_gpus(queue: QueueState, user: str) -> bool:
+    """Bad parameters are likelier than two bad cards. Once a probe has drained the first, the second is suspected."""
+    results = (queue.gpu_results.get((user, each.uuid)) for each in queue.controls.gpus if each.drain is None)
+    failing = [each for each in results if each and len(each.failures) >= _FAILURES_IN_A_ROW]
+    return any(a.family == b.family and set(a.failures).isdisjoint(b.failures) for a, b in combinations(failing, 2))
+
+
 def review(queue: QueueState, now: float) -> None:
     """Drops what has run out or lost its witness too early, and announces what the witness has borne out."""
 
     def is_over(each: Suspicion) -> bool:
         lost_witness = each.witness is not None and each.witness not in queue.allocations
-        return each.until <= now or (lost_witness and each.announce_at is not None)
+        is_programs_fault = each.probe is not Probe.DUE and _fail_on_two_gpus(queue, each.user)
+        return each.until <= now or is_programs_fault or (lost_witness and each.announce_at is not None)
 
     _change_each(queue, lambda each: None if is_over(each) else each)
     for index, found in queue.devices.suspicions.items():
