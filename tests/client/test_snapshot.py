@@ -58,7 +58,7 @@ def test_a_clean_tree_is_frozen_in_private(tree, store):
     (tree / "train.py").write_text("new")
     assert snapshot[1:] == (str(tree), git(tree, "rev-parse", "HEAD"), False)
     assert (root.parent, root.stat().st_mode & 0o777) == (store, 0o700)
-    assert sorted(os.listdir(root)) == [".gitignore", "data", "lib", "train.py"]
+    assert sorted(os.listdir(root)) == [".gflow-python", ".gitignore", "data", "lib", "train.py"]
     assert os.listdir(root / "lib") == ["net.py"]
     assert (root / "train.py").read_text() == "old"
 

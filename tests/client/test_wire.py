@@ -27,7 +27,7 @@ def form_named(name):
         waiting += form.__subclasses__()
         if (
             form.__module__.startswith("gflow.daemon")
-            and ".dashboard." not in form.__module__
+            and not form.__module__.startswith(("gflow.daemon.dashboard", "gflow.daemon.results"))
             and form.__name__ == name
         ):
             found[form.__module__] = form  # the subclass that has the plain options comes later

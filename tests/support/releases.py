@@ -1,5 +1,6 @@
 """Wheels of this checkout and of the last release, for tests of an upgrade."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -29,3 +30,9 @@ def build_wheel(project, directory):
     """By way of the source distribution, so that is tested too."""
     subprocess.run([uv(), "--quiet", "build", "--out-dir", directory, project], check=True, umask=0o022)
     return next(Path(directory).glob("*.whl"))
+
+
+def index_variables():
+    """What a job needs in order to find packages where the tests find them."""
+    names = [name for name in os.environ if name.startswith(("UV_", "SSL_")) or name.upper().endswith("_PROXY")]
+    return {name: os.environ[name] for name in names}

@@ -9,6 +9,8 @@ import tempfile
 from contextlib import suppress
 from typing import NamedTuple
 
+from gflow.client import snapshot_python
+from gflow.config.paths import SNAPSHOT_PYTHON
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.text.encoding import printable
 
@@ -16,7 +18,7 @@ MAX_SNAPSHOT_BYTES = 2 << 30
 _MANIFEST = ".manifest"
 
 # Linked byte code would be shared with the live sources, and could be run in place of the frozen ones.
-_LEFT_OUT = (".git", "__pycache__")
+_LEFT_OUT = (".git", "__pycache__", SNAPSHOT_PYTHON)
 # Git sets these for its hooks; they would point every command at one repository.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
@@ -148,8 +150,11 @@ def _build(plan: _Plan, snapshot: TreeCopy) -> None:
                 raise
     for path in plan.symlinks:
         os.symlink(_link_target(path, snapshot.source), frozen(path))
+    snapshot_python.add_import_hook(snapshot.root, snapshot.source)
     for path in plan.linked:
-        os.symlink(path, frozen(path))
+        is_environment = snapshot_python.is_project_environment(path)
+        target = snapshot_python.thin_environment(path, snapshot.root, snapshot.source) if is_environment else path
+        os.symlink(target, frozen(path))
 
 
 def _manifest(directory: str) -> dict[str, object]:

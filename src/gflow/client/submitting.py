@@ -71,6 +71,7 @@ def submit_in_snapshot(
     script: str | None = None,
 ) -> tuple[wire.Submitted, str]:
     """Runs the job in a frozen copy of the git working tree around `directory`. Also returns where that is."""
+    from gflow.client import snapshot_python
     from gflow.client.snapshot import discard, take_snapshot
 
     state = StateDir()
@@ -83,6 +84,7 @@ def submit_in_snapshot(
     if entries := environment.get(b"PYTHONPATH"):  # or imports would reach the live code
         moved = ":".join(map(copy.locate, os.fsdecode(entries).split(":")))
         environment = {**environment, b"PYTHONPATH": os.fsencode(moved)}
+    environment = {**environment, **snapshot_python.variables(environment, copy.root, copy.source)}
     try:
         return submit_or_start(client, job, tasks, environment), copy.locate(directory)
     except GflowError as error:

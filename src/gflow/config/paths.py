@@ -11,6 +11,9 @@ SYSTEM_RUNTIME_DIR = "/run/gflow"
 SYSTEM_UNIT_DIR = "/etc/systemd/system"
 UNIT_NAME = "gflowd.service"
 SYSTEM_STATE_DIR = "/var/lib/gflow"
+SNAPSHOT_PYTHON = ".gflow-python"
+SNAPSHOT_ENVIRONMENTS = f"{SNAPSHOT_PYTHON}/environments"
+"""Inside a snapshot: the hook for its imports, and its thin virtual environments."""
 _DATABASE = "gflow.db"
 
 

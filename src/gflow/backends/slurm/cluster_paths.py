@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from gflow.backends.slurm.settings import Cluster
+from gflow.config.paths import SNAPSHOT_ENVIRONMENTS
 from gflow.model.job import Snapshot
 from gflow.model.text.encoding import from_bytes
 
@@ -28,7 +29,11 @@ class ClusterPaths:
 
     def mapping(self, snapshot: Snapshot | None) -> list[tuple[str, str]]:
         """Our paths and theirs, the longest first."""
-        frozen = {from_bytes(snapshot.path).rstrip("/"): self.copy_of(snapshot)} if snapshot else {}
+        frozen = {}
+        if snapshot is not None:
+            root = from_bytes(snapshot.path).rstrip("/")
+            frozen[root] = self.copy_of(snapshot)
+            frozen[f"{root}/{SNAPSHOT_ENVIRONMENTS}"] = self.there(from_bytes(snapshot.source))  # the cluster's own
         return sorted((self._mapping | frozen).items(), key=lambda pair: -len(pair[0]))
 
     def there(self, path: str, snapshot: Snapshot | None = None) -> str:

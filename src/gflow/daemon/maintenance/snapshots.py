@@ -1,4 +1,4 @@
-"""Emptying a snapshot of what gbatch put there, and of nothing else.
+"""Emptying a snapshot of what gbatch put there and of Python's byte code, and of nothing else.
 
 Beside each snapshot NAME lies NAME.manifest, a JSON object of its entries: an object for a directory, the target for a
 link, and size, mtime and ctime for a file. Everything is reached through directory descriptors, never through a link.
@@ -10,7 +10,7 @@ import stat
 from contextlib import suppress
 from typing import Any
 
-_SUFFIX = ".manifest"
+_SUFFIX, _BYTE_CODE = ".manifest", "__pycache__"
 
 
 def listed(store: str) -> dict[str, float]:
@@ -63,7 +63,9 @@ class _Removal:
             status = os.lstat(name, dir_fd=parent)
             if stat.S_ISDIR(status.st_mode) and isinstance(made, dict):
                 self._remove_directory(parent, name, made, path)
-            elif made is not None and made == _description(parent, name, status):
+            elif stat.S_ISDIR(status.st_mode) and name == _BYTE_CODE:
+                self._remove_directory(parent, name, {}, path)
+            elif _is_byte_code(path) or (made is not None and made == _description(parent, name, status)):
                 if not self._dry_run:
                     os.unlink(name, dir_fd=parent)
                 self.freed_bytes += status.st_size
@@ -84,6 +86,10 @@ class _Removal:
             os.close(directory)
         if len(self.left) == left_before and not self._dry_run:
             os.rmdir(name, dir_fd=parent)
+
+
+def _is_byte_code(path: str) -> bool:
+    return path.endswith(".pyc") and os.path.basename(os.path.dirname(path)) == _BYTE_CODE
 
 
 def _description(parent: int, name: str, status: os.stat_result) -> object:
