@@ -59,6 +59,14 @@ export const percent = (value) => (value == null ? null : `${Math.round(value)}%
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1);
 
+/** Briefly, as the commands give it. A value that JSON has no number for is already text. */
+export function metricValue(value, digits = 4) {
+  if (typeof value !== "number") return value;
+  const size = Math.abs(value);
+  if (size >= 1e7 || (size > 0 && size < 1e-4)) return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
+  return size >= 10 ** digits ? value.toFixed(0) : String(Number(value.toPrecision(digits)));
+}
+
 export function bytes(count) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(1, count)) / 10));
   return `${number(count / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;

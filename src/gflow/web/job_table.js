@@ -4,9 +4,10 @@ import { jobActions } from "./actions.js";
 import { here, params } from "./address.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { fullTime, moment, now, number, runTime, seconds, sentence, span } from "./format.js";
+import { fullTime, metricValue, moment, now, number, runTime, seconds, sentence, span } from "./format.js";
 import {
   badge,
+  causeText,
   choices,
   empty,
   jobLink,
@@ -47,8 +48,17 @@ function start(job) {
 function status(job) {
   const placed = job.gpu_ids?.length > 0 && job.state === "Running" && `on GPU ${job.gpu_ids.join(", ")}`;
   const detail = job.state === "Finished" && job.exit_code === 0 ? null : job.detail;
-  const text = [remoteOf(job), detail ?? placed].filter(Boolean).map(sentence).join(". ");
-  return [text && h("div.clamp", { title: text }, text), job.state === "Running" && warningList(job.warnings)];
+  const parts = [sentence(remoteOf(job)), job.cause ? causeText(job.cause) : sentence(detail ?? placed)];
+  const text = parts.filter(Boolean).join(". ");
+  const title = [...new Set([text, job.cause?.evidence])].filter(Boolean).join("\n");
+  return [text && h("div.clamp", { title }, text), job.state === "Running" && warningList(job.warnings)];
+}
+
+/** Of a job that has finished, the last value of its first metric. */
+function result(job) {
+  const [name, figure] = Object.entries(job.metrics)[0] ?? [];
+  const text = figure && job.state === "Finished" && `${name}=${metricValue(figure.last)}`;
+  return [text && h("div.clamp", { title: text }, text), status(job)];
 }
 
 export const COLUMNS = {
@@ -69,6 +79,7 @@ export const COLUMNS = {
   start: { title: "Start", class: "number", sort: "started", cell: start },
   end: { title: "End", class: "number optional", sort: "ended", cell: (job) => time(job.finished_at) },
   status: { title: "Reason", class: "status", cell: status },
+  result: { title: "Result", class: "status", cell: result },
   actions: { heading: { "aria-label": "Actions" }, class: "actions", cell: jobActions },
 };
 

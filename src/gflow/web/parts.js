@@ -7,7 +7,17 @@ import { number, sentence } from "./format.js";
 export const LIVE = ["Running", "Queued", "Hold"];
 export const ENDED = ["Finished", "Failed", "Timeout", "Cancelled"];
 export const isLive = (job) => LIVE.includes(job.state);
-export const stateName = (state) => (state === "Hold" ? "Held" : state);
+
+// To the daemon, a job that was stopped early is Cancelled. Here it has an outcome of its own, Early.
+export const OUTCOMES = ["Finished", "Early", "Failed", "Timeout", "Cancelled", ...LIVE];
+export const outcomeOf = (job) => (job.stopped_early && job.state === "Cancelled" ? "Early" : job.state);
+export const outcomeCounts = ({ states, stopped_early: early }) => ({
+  ...states,
+  Cancelled: (states.Cancelled ?? 0) - early,
+  Early: early,
+});
+
+export const stateName = (state) => ({ Hold: "Held", Early: "Stopped early" })[state] ?? state;
 export const stateClass = (state) => `is-${state.toLowerCase()}`;
 
 const HUES = [250, 175, 305, 70, 135, 345, 215, 45, 105, 278];
@@ -27,7 +37,7 @@ export function tint(user) {
 export const userTag = (user) => h("span.user", { style: tint(user), title: user }, user);
 
 export const badge = (job) =>
-  h("span.badge", { class: stateClass(job.state) }, job.stopping ? "Stopping" : stateName(job.state));
+  h("span.badge", { class: stateClass(outcomeOf(job)) }, job.stopping ? "Stopping" : stateName(outcomeOf(job)));
 
 export const jobLink = (id, text = id) => h("a", { href: `/ui/jobs/${id}` }, text);
 
@@ -40,6 +50,21 @@ export const parametersOf = (parameters) =>
   Object.entries(parameters)
     .map((pair) => pair.join("="))
     .join(" ");
+
+export const figureOf = (job, name) => (Object.hasOwn(job.metrics, name) ? job.metrics[name] : null);
+
+/** A line of the log stays as it was written. */
+export const causeText = ({ summary, evidence }) =>
+  evidence?.startsWith(summary.replace(/…$/, "")) ? summary : sentence(summary);
+
+/** Whether there is more to say than how the job ended. */
+export const isTelling = (cause) =>
+  Boolean(cause && (cause.evidence || !["unknown", "cancelled"].includes(cause.kind)));
+
+export const causeDetails = ({ summary, evidence, hint }) => [
+  evidence && evidence !== summary && h("code.block.evidence", evidence),
+  h("p.faint", hint),
+];
 
 export function remoteOf({ remote, cluster }) {
   if (!remote) return cluster && `for ${cluster}`;
@@ -61,7 +86,7 @@ export function meter(share, tone) {
 
 /** One bar, divided by how many jobs are in each state. */
 export function stateBar(counts) {
-  const states = [...ENDED, ...LIVE].filter((state) => counts[state]);
+  const states = OUTCOMES.filter((state) => counts[state]);
   const title = states.map((state) => `${number(counts[state])} ${stateName(state).toLowerCase()}`).join(", ");
   const parts = states.map((state) => h("span", { class: stateClass(state), style: { flex: counts[state] } }));
   return h("span.stack", { title, role: "img", "aria-label": title }, parts);
@@ -72,6 +97,12 @@ export function choices(title, name, options, current) {
   const link = ([value, label]) =>
     h("a", { href: here({ [name]: value }), "aria-current": value === current && "true" }, label);
   return h("nav.choices", { "aria-label": title }, options.map(link));
+}
+
+/** A menu that sets one parameter of the address. */
+export function picker(param, names, current) {
+  const options = names.map((name) => h("option", { value: name, selected: name === current }, name));
+  return h("label", `${param} `, h("select", { "data-param": param }, options));
 }
 
 /** Rows of a label and a value. Those without a value are left out. */

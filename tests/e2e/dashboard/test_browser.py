@@ -9,7 +9,6 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
 from tests.support.lab import Lab
 from tests.support.nvml import GPU_IS_LOST, Nvml
 from tests.support.posting import post
@@ -21,14 +20,6 @@ gpu_watch.idle_after_secs = 1
 access.users = ["nobody"]
 """
 RUNNING, WAITING, SWEEP, HOSTILE, MANY = 1, 2, 3, 7, 8
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -55,26 +46,6 @@ def busy(tmp_path_factory, browser):
         yield lab
     finally:
         lab.close()
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a view. No script may fail, break the content security policy, or reach for another host."""
-    context, faults = browser.new_context(locale="en-GB"), []
-    page = context.new_page()
-    page.on("pageerror", faults.append)
-    page.on("dialog", faults.append)
-    page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-    page.on("request", lambda request: request.url.startswith("http://localhost:") or faults.append(request.url))
-
-    def visit(lab, path=""):
-        page.goto(f"http://localhost:{lab.port}/ui{path}")
-        return page
-
-    visit.page = page
-    yield visit
-    context.close()
-    assert not faults
 
 
 def region(page, name):

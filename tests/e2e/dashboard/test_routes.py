@@ -76,7 +76,7 @@ def test_a_sweep_counts_each_task_once_and_is_bounded(queue):
     assert (sweep["id"], sweep["outcomes"]["states"]) == (1, {"Finished": 2, "Failed": 2})
     assert [task["id"] for task in sweep["tasks"]] == [1, 2, 5, 6]
     by_code = dict(sweep["parameters"][0]["values"])
-    assert by_code["3"] == {"states": {"Failed": 2}, "mean_run_secs": None}
+    assert by_code["3"] == {"states": {"Failed": 2}, "stopped_early": 0, "mean_run_secs": None}
     assert by_code["0"]["mean_run_secs"] > 0
     large = post(queue, "echo {n}", [{"parameters": {"n": str(n)}} for n in range(1001)], hold=True)
     sweep = queue.get(f"/dashboard/sweeps/{large}")

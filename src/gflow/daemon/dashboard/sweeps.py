@@ -17,6 +17,8 @@ MOST_TASKS = 1000
 
 class Outcomes(Struct):
     states: dict[State, int]
+    stopped_early: int
+    """Of those that are Cancelled."""
     mean_run_secs: float | None
     """Of the jobs that finished."""
 
@@ -47,16 +49,17 @@ class Sweep(Struct):
 class _Tally:
     def __init__(self) -> None:
         self._states: Counter[State] = Counter()
-        self._timed, self._seconds = 0, 0.0
+        self._stopped_early, self._timed, self._seconds = 0, 0, 0.0
 
     def count(self, task: dashboard_queries.TaskOutcome) -> None:
         self._states[task.state] += 1
+        self._stopped_early += task.stopped_early
         if task.state is State.FINISHED and task.run_secs is not None:
             self._timed += 1
             self._seconds += task.run_secs
 
     def outcomes(self) -> Outcomes:
-        return Outcomes(dict(self._states), self._seconds / self._timed if self._timed else None)
+        return Outcomes(dict(self._states), self._stopped_early, self._seconds / self._timed if self._timed else None)
 
 
 def _value(task: dashboard_queries.TaskOutcome, objective: str | None) -> Value | None:

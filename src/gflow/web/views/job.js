@@ -1,17 +1,51 @@
-// One job: what it asked for, how it went, what it is tied to, and its log.
+// One job: what it asked for, how it went, its curves, what it is tied to, and its log.
 
 import { jobActions } from "../actions.js";
 import { get, nullIfMissing, Refusal, withQuery } from "../api.js";
+import { curveChart, curveSource, scaleChoices } from "../curves.js";
 import { h } from "../dom.js";
-import { fullTime, memory, now, number, percent, plural, runTime, seconds, span } from "../format.js";
+import {
+  fullTime,
+  memory,
+  metricValue,
+  now,
+  number,
+  percent,
+  plural,
+  runTime,
+  seconds,
+  sentence,
+  span,
+} from "../format.js";
 import { LogPane } from "../log_pane.js";
-import { badge, commandOf, facts, jobLink, labelOf, panel, remoteOf, userTag, warningList } from "../parts.js";
+import {
+  badge,
+  causeDetails,
+  causeText,
+  commandOf,
+  facts,
+  figureOf,
+  isTelling,
+  jobLink,
+  labelOf,
+  outcomeOf,
+  panel,
+  remoteOf,
+  stateClass,
+  userTag,
+  warningList,
+} from "../parts.js";
 
 const MOST_DEPENDENCIES = 30;
 const MOST_ATTEMPTS = 10;
 const CONDITIONS = { afterok: "must succeed", afterany: "must end", afternotok: "must fail" };
 
 const code = (text) => text && h("code", text);
+
+const commit = ({ commit: hash, dirty }) => [
+  h("code", { title: hash }, hash.slice(0, 12)),
+  dirty && " with uncommitted changes",
+];
 
 function dependenciesOf(job) {
   return job.dependencies.slice(0, MOST_DEPENDENCIES).map((text) => {
@@ -34,16 +68,15 @@ async function chain(job, link, signal) {
 function request(job) {
   const parameters = Object.entries(job.parameters).map((pair) => h("code.chip", pair.join(" = ")));
   const sharing = job.gpu_sharing_mode === "Shared" && `shared, ${memory(job.gpu_memory_limit_mb)} each`;
-  const { snapshot } = job;
   return facts([
     [job.script ? "Script" : "Command", h("code.block", commandOf(job))],
+    ["Comment", job.comment],
     ["Parameters", parameters],
     ["Task", job.task_id],
     ["Directory", code(job.run_dir)],
-    [
-      "Snapshot",
-      snapshot && code(`${snapshot.commit?.slice(0, 12) ?? snapshot.source}${snapshot.dirty ? " with changes" : ""}`),
-    ],
+    ["Program", code(job.program)],
+    ["Commit", job.code && commit(job.code)],
+    ["Snapshot", job.snapshot && ["Of ", code(job.snapshot.source)]],
     ["Conda", job.conda_env],
     [
       "User",
@@ -60,6 +93,9 @@ function request(job) {
     ["Time limit", span(seconds(job.time_limit)) ?? "None"],
     ["Priority", `${job.priority}${job.resumable ? ", resumable" : job.preemptible ? ", preemptible" : ""}`],
     ["At once", job.max_concurrent != null && `${plural(job.max_concurrent, "job")} of its group`],
+    ["Metrics", job.metric.join(", ")],
+    ["Stop if", job.stop_if.join(" or ")],
+    ["Early stop", job.early_stop],
     ["Retries", job.max_retries > 0 && `Up to ${job.max_retries}, on ${job.retry_on.join(" or ")}`],
   ]);
 }
@@ -95,6 +131,39 @@ function usage(job) {
   ]);
 }
 
+function causeOf(job, cause) {
+  return h(
+    "section.panel.cause",
+    { "aria-label": "Cause", "data-key": "Cause", class: stateClass(outcomeOf(job)) },
+    h("p", h("b", causeText(cause)), job.detail !== cause.summary && h("span.faint", ` · ${sentence(job.detail)}`)),
+    causeDetails(cause),
+  );
+}
+
+function metrics(job, curves) {
+  const goals = new Map(job.metric.map((text) => text.split(":").map((part) => part.trim())));
+  function tile([name, points]) {
+    const [step, last] = points.at(-1);
+    const best = figureOf(job, name)?.best;
+    // Of a metric that nobody named, it is not known which way is better.
+    const extreme = goals.has(name) ? "best" : "lowest";
+    const title = `${name} by step, last ${metricValue(last)} at step ${step}`;
+    return h(
+      "div.metric",
+      { role: "group", "aria-label": name, "data-key": name },
+      h(
+        "header",
+        h("b.clip", { title: name }, name),
+        h("span", { title: `At step ${step}` }, h("span.faint", "latest "), metricValue(last)),
+        best != null && h("span", h("span.faint", ` ${extreme} `), metricValue(best)),
+      ),
+      curveChart(title, [{ points, title, look: "alone", wasStopped: job.stopped_early }]),
+    );
+  }
+  const tiles = Object.entries(curves).map(tile);
+  return tiles.length > 0 && panel("Metrics", scaleChoices(), h("div.metrics", tiles));
+}
+
 const tie = (link, job, note) => h("li", link, job && badge(job), h("span.faint", note));
 
 function dependencies(job, known) {
@@ -121,6 +190,7 @@ function attempts(job, all) {
 
 export function job(id) {
   let log;
+  const loadCurves = curveSource();
   return {
     title: `Job ${id}`,
     async load(signal) {
@@ -135,12 +205,14 @@ export function job(id) {
         ids.length ? get("/jobs", { id: ids.join() }, { signal }) : [],
         chain(found, (each) => each.retried_from ?? each.redone_from, signal),
         chain(found, (each) => each.replaced_by, signal),
+        Object.keys(found.metrics).length ? loadCurves([found], signal) : [],
       ]);
     },
-    draw([found, why, known, earlier, later]) {
+    draw([found, why, known, earlier, later, [measured]]) {
       const all = [...earlier.toReversed(), found, ...later];
       const inSweep = found.task_id != null || Object.keys(found.parameters).length > 0 || all[0].sweep !== all[0].id;
       const used = usage(found);
+      const hasCause = found.cause && isTelling(why.cause);
       return [
         h(
           "div.heading",
@@ -149,9 +221,12 @@ export function job(id) {
           inSweep && h("a", { href: `/ui/sweeps/${found.sweep}` }, `Part of sweep ${found.sweep}`),
           jobActions(found),
         ),
-        h("div.why", h("p", why.text), warningList(found.warnings)),
+        hasCause && causeOf(found, why.cause),
+        (!hasCause || found.warnings.length > 0) &&
+          h("div.why", { "data-key": "why" }, !hasCause && h("p", why.text), warningList(found.warnings)),
         h(
           "div.job-page",
+          { "data-key": "page" },
           h(
             "div.column",
             panel("Request", null, request(found)),
@@ -160,7 +235,11 @@ export function job(id) {
             found.dependencies.length > 0 && dependencies(found, known),
             all.length > 1 && attempts(found, all),
           ),
-          panel("Log", null, h("div.log", { "data-own": true, "data-key": id })),
+          h(
+            "div.column",
+            measured && metrics(found, measured.curves),
+            panel("Log", null, h("div.log", { "data-own": true, "data-key": id })),
+          ),
         ),
       ];
     },

@@ -21,6 +21,6 @@ export function queue() {
 }
 
 export function history() {
-  const columns = "id name user project state gpus time start end status actions";
+  const columns = "id name user project state gpus time start end result actions";
   return listView("History", jobList(ENDED, { sort: "id", order: "desc" }), columns, "No job has ended yet.");
 }

@@ -1,15 +1,21 @@
-// A sweep: its parameters against its outcomes.
+// A sweep: which task won, what killed the rest, and its parameters against its outcomes.
 
 import { actionButton } from "../actions.js";
-import { params } from "../address.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { number, percent, plural, span } from "../format.js";
-import { columnsOf, jobList } from "../job_table.js";
+import { metricValue, number, percent, plural, span } from "../format.js";
+import { COLUMNS, columnsOf, jobList } from "../job_table.js";
 import {
+  causeDetails,
   commandOf,
   ENDED,
+  figureOf,
+  isTelling,
+  jobLink,
   LIVE,
+  outcomeCounts,
+  outcomeOf,
+  OUTCOMES,
   panel,
   parametersOf,
   stateBar,
@@ -17,19 +23,19 @@ import {
   stateName,
   table,
   userTag,
+  warningList,
 } from "../parts.js";
+import { sweepCurves } from "../sweep_curves.js";
+import { grid, rankedValues, sortedValues } from "../sweep_grid.js";
 
 const STATES = [...LIVE, ...ENDED];
 const MOST_COLUMNS = 8;
-const IN_WORDS = new Intl.Collator("en", { numeric: true });
+const MOST_METRIC_COLUMNS = 4;
+const MOST_CAUSES = 5;
+const MOST_LONE_VALUES = 12;
+const FAILURE_WORDS = { Failed: "failed", Timeout: "timed out", Cancelled: "cancelled" };
 
 const count = (states, among) => among.reduce((sum, state) => sum + (states[state] ?? 0), 0);
-
-/** Numbers by size, so that 1e-4 comes before 0.01. */
-function sortedValues({ values }) {
-  const areNumbers = values.every(([value]) => value.trim() && !Number.isNaN(Number(value)));
-  return values.toSorted(([a], [b]) => (areNumbers ? a - b : IN_WORDS.compare(a, b)));
-}
 
 function actions(id, states, sample) {
   const [ids, live] = [`sweep:${id}`, count(states, LIVE)];
@@ -52,61 +58,63 @@ function actions(id, states, sample) {
   );
 }
 
-function square({ id, state, parameters }) {
-  const title = `Job ${id}, ${stateName(state).toLowerCase()} ${parametersOf(parameters)}`.trim();
-  return h("a.square", { href: `/ui/jobs/${id}`, class: stateClass(state), title, "aria-label": title, tabindex: -1 });
-}
-
-/** A square for each job, in the cell of its values of two parameters. */
-function grid({ tasks, parameters }) {
-  const varied = parameters.filter((each) => each.values.length > 1 && !each.has_more_values);
-  const chosen = (param, others) => others.find((each) => each.name === params()[param]) ?? others[0];
-  const rows = chosen("rows", varied);
-  const others = varied.filter((each) => each !== rows);
-  const columns = chosen("columns", others);
-  if (!columns) return panel("Jobs by outcome", null, h("div.squares.padded", tasks.map(square)));
-  const picker = (param, options, current) =>
-    h(
-      "label",
-      `${param} `,
-      h(
-        "select",
-        { "data-param": param },
-        options.map(({ name }) => h("option", { value: name, selected: name === current.name }, name)),
-      ),
-    );
-  const column = (value) => ({
-    title: `${columns.name} = ${value}`,
-    cell(row) {
-      const own = tasks.filter((task) => task.parameters[rows.name] === row && task.parameters[columns.name] === value);
-      return h("div.squares", own.map(square));
-    },
-  });
-  const valuesOf = (parameter) => sortedValues(parameter).map(([value]) => value);
-  return panel(
-    "Jobs by outcome",
-    h("div.filters", picker("rows", varied, rows), picker("columns", others, columns)),
-    table(
-      [{ title: rows.name, class: "value", cell: (row) => row }, ...valuesOf(columns).map(column)],
-      valuesOf(rows),
-      (row) => row,
-      "grid",
-    ),
+function best({ leaders: [leader], objective }, tasks) {
+  if (!leader) return null;
+  const outcome = outcomeOf(tasks?.find((task) => task.id === leader.id) ?? leader);
+  const notes = [parametersOf(leader.parameters), outcome !== "Finished" && stateName(outcome).toLowerCase()];
+  const note = notes.filter(Boolean).join(", ");
+  return h(
+    "p.winner",
+    "Best: ",
+    jobLink(leader.id, `job ${leader.id}`),
+    " with ",
+    h("b", `${objective}=${metricValue(leader.value)}`),
+    note && h("span.faint", ` (${note})`),
   );
 }
 
-function breakdown(parameter) {
+function failures(groups) {
+  const group = ({ count: alike, state, first_id: first, cause }) =>
+    h(
+      "li.cause",
+      { class: stateClass(state), "data-key": first },
+      h(
+        "p",
+        h("b", `${number(alike)} ${FAILURE_WORDS[state]}: ${cause.summary}`),
+        h("span.faint", alike > 1 ? " · such as " : " · "),
+        jobLink(first, `job ${first}`),
+      ),
+      isTelling(cause) && causeDetails(cause),
+    );
+  const rest = groups.slice(MOST_CAUSES).reduce((sum, each) => sum + each.count, 0);
+  const more = rest > 0 && h("li.faint", `And ${number(rest)} with other causes`);
+  return groups.length > 0 && panel("Failures", null, h("ul.causes", groups.slice(0, MOST_CAUSES).map(group), more));
+}
+
+/** Many values of about one job each, as a random search has, would only repeat the table of jobs. */
+function groupsJobs({ values }) {
+  const jobs = values.reduce((sum, [, outcomes]) => sum + count(outcomes.states, STATES), 0);
+  return values.length > 1 && (values.length <= MOST_LONE_VALUES || jobs >= 2 * values.length);
+}
+
+function breakdown(parameter, tasks, results) {
+  const bestWith = (value) => {
+    const own = tasks.filter((task) => task.parameters[parameter.name] === value);
+    return metricValue(rankedValues(own, results)[0]);
+  };
   const succeeded = ({ states }) => {
     const ran = count(states, ["Finished", "Failed", "Timeout"]);
     return ran > 0 && percent((100 * count(states, ["Finished"])) / ran);
   };
   const columns = [
     { title: "Value", class: "value", cell: ([value]) => h("div.clip", { title: value }, value) },
-    { title: "Outcomes", class: "wide", cell: ([, outcomes]) => stateBar(outcomes.states) },
+    { title: "Outcomes", class: "wide", cell: ([, outcomes]) => stateBar(outcomeCounts(outcomes)) },
     { title: "Jobs", class: "number", cell: ([, outcomes]) => number(count(outcomes.states, STATES)) },
     { title: "Success", class: "number", cell: ([, outcomes]) => succeeded(outcomes) },
     { title: "Mean time", class: "number", cell: ([, outcomes]) => span(outcomes.mean_run_secs) },
   ];
+  if (tasks && results.leaders.length)
+    columns.splice(1, 0, { title: `Best ${results.objective}`, class: "number", cell: ([value]) => bestWith(value) });
   const aside = parameter.has_more_values && h("span.faint", `${parameter.values.length} of its values`);
   return panel(
     `By ${parameter.name}`,
@@ -124,28 +132,43 @@ function parameterColumn({ name }) {
   };
 }
 
+function metricColumn(name) {
+  const cell = (job) =>
+    figureOf(job, name) && h("div.clip", { "data-name": name }, metricValue(figureOf(job, name).last));
+  return { title: h("div.clip", { title: name }, name), class: "value number", cell };
+}
+
+function idColumn(bestId) {
+  const star = h("span.star", { role: "img", "aria-label": "the best", title: "The best" });
+  return { ...COLUMNS.id, cell: (job) => [jobLink(job.id), job.id === bestId && star] };
+}
+
 export function sweep(id) {
-  const list = jobList(STATES, { sort: "id" });
+  const [list, curves] = [jobList(STATES, { sort: "id" }), sweepCurves()];
   return {
     title: `Sweep ${id}`,
     async load(signal) {
-      const found = await get(`/dashboard/sweeps/${id}`, {}, { signal, patience: 60_000 });
-      return Promise.all([
-        found,
-        list.load(signal, { sweep: found.id }),
+      const settings = { signal, patience: 60_000 };
+      const results = await get(`/sweeps/${id}`, {}, settings);
+      const [found, page, named] = await Promise.all([
+        get(`/dashboard/sweeps/${id}`, { metric: results.objective }, settings),
+        list.load(signal, { sweep: results.id }),
         get(`/jobs/${id}`, {}, { signal }).catch(() => null),
       ]);
+      return [results, found, page, named, await curves.load(results, found.tasks, page.jobs, signal)];
     },
-    draw([found, page, named]) {
-      const { states } = found.outcomes;
+    draw([results, found, page, named, measured]) {
+      const states = outcomeCounts(found.outcomes);
       const sample = named ?? page.jobs[0];
       const tally = (state) =>
         states[state] > 0 &&
         h("span.badge", { class: stateClass(state) }, `${number(states[state])} ${stateName(state).toLowerCase()}`);
       const parameters = found.parameters.slice(0, MOST_COLUMNS);
+      const metrics = results.metric_names.filter((name) => page.jobs.some((job) => figureOf(job, name)));
       const columns = [
-        ...columnsOf(parameters.length ? "id" : "id name"),
-        ...parameters.map(parameterColumn),
+        idColumn(results.leaders[0]?.id),
+        ...(parameters.length ? parameters.map(parameterColumn) : [COLUMNS.name]),
+        ...metrics.slice(0, MOST_METRIC_COLUMNS).map(metricColumn),
         ...columnsOf("state attempt time start status actions"),
       ];
       return [
@@ -156,11 +179,20 @@ export function sweep(id) {
         ),
         h(
           "section.panel.summary",
+          best(results, found.tasks),
+          results.comment && h("p", results.comment),
           sample && h("code.block", commandOf(sample)),
           stateBar(states),
-          h("div.buttons", [...ENDED, ...LIVE].map(tally)),
+          h("div.buttons", OUTCOMES.map(tally)),
+          warningList(results.warnings),
         ),
-        h("div.tiles", found.tasks && grid(found), parameters.filter((each) => each.values.length > 1).map(breakdown)),
+        failures(results.failures),
+        curves.draw(results, measured, count(states, OUTCOMES)),
+        h(
+          "div.tiles",
+          found.tasks && grid(found, results),
+          parameters.filter(groupsJobs).map((each) => breakdown(each, found.tasks, results)),
+        ),
         panel("Jobs", list.stateChoices(), list.draw(columns, page, "It has no jobs.")),
       ];
     },

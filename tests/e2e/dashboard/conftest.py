@@ -1,0 +1,32 @@
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a view. No script may fail, break the content security policy, or reach for another host."""
+    context, faults = browser.new_context(locale="en-GB"), []
+    page = context.new_page()
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+    page.on("request", lambda request: request.url.startswith("http://localhost:") or faults.append(request.url))
+
+    def visit(lab, path=""):
+        page.goto(f"http://localhost:{lab.port}/ui{path}")
+        return page
+
+    visit.page = page
+    yield visit
+    context.close()
+    assert not faults
