@@ -50,7 +50,8 @@ def best_text(sweep: wire.SweepSummary) -> str | None:
         return None
     best = sweep["leaders"][0]
     value = f"{sweep['objective']}={format_value(best['value'])}"
-    notes = [parameters_text(best["parameters"]), "" if best["state"] == State.FINISHED else state_word(best["state"])]
+    state = "stopped early" if best["stopped_early"] else state_word(best["state"])
+    notes = [parameters_text(best["parameters"]), "" if best["state"] == State.FINISHED else state]
     return f"job {best['id']} with {value}" + (f" ({', '.join(filter(None, notes))})" if any(notes) else "")
 
 

@@ -99,6 +99,7 @@ class JobCurves(TypedDict):
 class Leader(TypedDict):
     id: int
     state: str
+    stopped_early: bool
     value: float
     parameters: dict[str, str]
 

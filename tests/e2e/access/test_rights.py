@@ -17,8 +17,9 @@ READS = """
     /jobs /jobs/brief /jobs/{id} /jobs/{id}/why /jobs/wait?ids={id} /jobs/resolve-dependency?username=owner&shorthand=@
     /reservations /reservations/{id} /debug/state /debug/metrics /debug/jobs/{id}
     /ui /ui/{path} /dashboard/summary /dashboard/gpus /dashboard/timeline /dashboard/jobs /dashboard/sweeps/{id}
+    /sweeps /sweeps/{id}
 """
-LOGS = "/jobs/{id}/log /jobs/{id}/log/content /jobs/{id}/log/raw"
+LOGS = "/jobs/{id}/log /jobs/{id}/log/content /jobs/{id}/log/raw /jobs/metrics?ids={id}"
 JOB = {"command": "true", "hold": True}
 SELECTED = {"ids": "{id}"}
 PROCESS = {"gpu_index": 0, "pid": 1}
@@ -27,6 +28,7 @@ PROCESS = {"gpu_index": 0, "pid": 1}
 TABLE = {
     **{("GET", path): (EVERYONE, "Finished", None) for path in READS.split()},
     **{("GET", path): (OWNER_OR_ADMIN, "Finished", None) for path in LOGS.split()},
+    ("GET", "/jobs/{id}/environment"): ({"owner"}, "Finished", None),
     ("POST", "/jobs"): (EVERYONE, None, JOB),
     ("POST", "/jobs/batch"): (EVERYONE, None, [JOB]),
     ("POST", "/submissions"): (EVERYONE, None, {"job": JOB}),
@@ -121,7 +123,7 @@ def test_each_route_serves_exactly_those_who_may(shared):
             if isinstance(body, dict) and "ids" in body:
                 sent = body | {"ids": str(job_id)}
             passed, text = attempt(shared, user, method, path, sent)
-            assert SECRET not in text
+            assert (SECRET in text) == (user == "owner" and pattern.endswith("/environment"))
             if passed != (user in allowed):
                 wrong.append((method, pattern, user, text))
             if before and not passed:
@@ -134,7 +136,11 @@ def test_each_route_serves_exactly_those_who_may(shared):
     logged = {
         (user, re.sub(r"/[0-9a-f-]{36}/", "/{uuid}/", re.sub(r"/\d+(?=/|$)", "/{id}", what))) for user, what in logged
     }
-    special = {f"{method} {path.partition('?')[0]}" for (method, path), row in TABLE.items() if row[0] is not EVERYONE}
+    special = {
+        f"{method} {path.partition('?')[0]}"
+        for (method, path), row in TABLE.items()
+        if "admin" in row[0] and "other" not in row[0]
+    }
     assert {what for user, what in logged if user == "admin"} == special | {"POST /tokens"}
     assert SECRET not in log
 
@@ -163,3 +169,19 @@ def test_only_administrators_choose_a_name_or_a_high_priority(shared):
     assert [shared.http("PATCH", f"/jobs/{own}", {"priority": 99}, user=u)[0] for u in ("owner", "admin")] == [403, 200]
     assert shared.http("PATCH", f"/jobs/{own}", {"priority": 50}, user="owner")[0] == 200
     assert submit("other", redone_from=own) == 403
+
+
+def test_what_comes_from_a_log_has_the_rights_of_the_log(shared):
+    output = shared.write("owner", "output", "loss=0.123456\nModuleNotFoundError: No module named 'secret'\n")
+    command = f"cat {output}; exit 1"
+    job = shared.submit("--metric", "loss", command, user="owner")
+    shared.ended(job)
+    views = [("gjob", "show", job), ("gjob", "show", "-o", "json", job), ("gjob", "sweep", job)]
+    views += [("gqueue", "-a", "-u", "all", "-f", "METRICS,CAUSE"), ("gqueue", "--summary", "-u", "all")]
+    for user, may in {"owner": True, "admin": True, "other": False}.items():
+        for view in views:
+            shown = shared.out(*view, user=user)
+            assert ("0.1235" in shown or "0.123456" in shown, "secret" in shown) == (may, may), (user, view)
+        for view in ("why", "wait"):
+            result = shared.run("gjob", view, job, user=user, code=None)
+            assert ("secret" in result.stdout + result.stderr) == may

@@ -15,6 +15,7 @@ from tests.support.lab import BIN, Lab
 READERS = {
     "get_health", "get_info", "get_stats", "list_jobs", "get_job", "get_job_log", "triage_job", "get_queue_pressure",
     "list_reservations", "preview_submit_jobs", "preview_update_job", "wait_for_job", "explain_job",
+    "get_sweep_results", "get_job_metrics", "list_sweeps",
 }  # fmt: skip
 WRITERS = {"submit_jobs", "update_job", "cancel_job", "hold_job", "release_job", "redo_job"}
 HOG = 'import time; held = b"x" * (200 << 20); time.sleep(60)'
@@ -315,3 +316,17 @@ def test_every_option_is_an_argument_and_the_preview_is_the_daemons(site, agent)
     errors = [shown["error"] for shown in agent("preview_submit_jobs", jobs=unfit)["jobs"]]
     assert all(words in error for words, error in zip(("has 2", "h100", "Unknown cluster"), errors, strict=True))
     assert site.output(agent.submit("umask")) == site.out("sh", "-c", "umask")
+
+
+def test_a_search_is_ranked_and_its_failure_redone_with_a_change(agent):
+    command = "test {n} != 3 || python3 -c 'import flash_attn'; echo step 1 loss=9; echo step 2 loss={n}"
+    request = {"command": f"set -e; {command}", "param": ["n=1:3", "x=uniform(0,1)"], "samples": 1, "metric": ["loss"]}
+    first, _, third = (result["job_id"] for result in agent("submit_jobs", jobs=[request])["results"])
+    agent("wait_for_job", job_id=first, sweep=True)
+    results = agent("get_sweep_results", job_id=third)
+    assert [(leader["id"], leader["value"]) for leader in results["leaders"]] == [(first, 1), (first + 1, 2)]
+    assert [(each["count"], each["cause"]["kind"]) for each in results["failures"]] == [(1, "missing_module")]
+    assert agent("get_job_metrics", job_id=first)["curves"] == {"loss": [[1, 9], [2, 1]]}
+    again = agent("redo_job", job_id=third, parameters={"n": "0"})["new_job_id"]
+    agent("wait_for_job", job_id=again)
+    assert agent("list_sweeps")["sweeps"][0]["leaders"][0]["id"] == again

@@ -60,6 +60,7 @@ class _RecentQuery(Struct):
 class Leader(Struct):
     id: int
     state: State
+    stopped_early: bool
     value: float
     parameters: dict[str, str]
 
@@ -143,12 +144,14 @@ async def recent_results(request: web.Request) -> web.Response:
     return reply(sorted(summaries, key=lambda summary: summary.id))
 
 
+def _parameters_of(job: Job) -> dict[str, str]:
+    return {name: readable(value[:1000]) for name, value in (job.task.parameters or {}).items()}
+
+
 def _summary(found: sweeps.SweepResults, first: Job, most: int | None = None) -> SweepSummary:
     name, is_higher_better = found.objective or (None, False)
     leaders = [
-        Leader(
-            job.id, job.state, figure.last, {key: readable(v[:1000]) for key, v in (job.task.parameters or {}).items()}
-        )
+        Leader(job.id, job.state, job.stopped_early, figure.last, _parameters_of(job))
         for job in found.leaders[:most]
         if job.results and (figure := job.results.figure(name or ""))
     ]
