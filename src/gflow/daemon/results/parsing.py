@@ -18,17 +18,29 @@ _Unit = Literal["step", "epoch", "bar", "count"]
 _Places = dict[_Unit, float]
 """How far a line says that the job has come, in each unit that it gives. The best comes first."""
 
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
-_NOT_WHOLE = r"(?![-+]?\d+(?![\d.e]))"  # so that "loss 3 times" has no value
-_WRAPPER = r"""(?:(?:tensor|array|np\.float\d+)\(\[?|["'\[])?"""
-_VALUE = rf"""(?:["']?\]?\s*[=:]\s*{_WRAPPER}|[ \t]+{_NOT_WHOLE})({_NUMBER})(?:/(\d+))?(?!\w|\.\d)"""
+# Repeats are possessive, so that a long run of digits or spaces is read once.
+_NUMBER = r"[-+]?(?:(?:\d++(?:\.\d*+)?|\.\d++)(?:e[-+]?\d++)?|nan|inf(?:inity)?)"
+_NOT_WHOLE = r"(?![-+]?\d++(?![.e]))"  # so that "loss 3 times" has no value
+_NOT_A_BAR = r"(?!%\|)"  # as in "Epoch:  30%|███"
+_WRAPPER = r"""(?:(?:tensor|array|np\.float\d++)\(\[?|["'\[])?"""
+_SEPARATOR = rf"""(?:["']?\]?\s*+[=:│]\s*+{_WRAPPER}|[ \t]++{_NOT_WHOLE})"""
+_VALUE = rf"{_SEPARATOR}({_NUMBER})(?:/(\d++))?(?!\w|\.\d){_NOT_A_BAR}"
 _START = r"(?<![\w/.@-])"
-_OTHER_MEASURE = "".join(rf"(?<!\b{word} )" for word in ("val", "valid", "validation", "test", "eval", "dev", "best"))
-_COUNT = r"""["']?\s*[=:#]?\s*["'\[]?\s*(\d{1,15}(?:,\d{3})*(?:\.\d{1,15})?)"""
-_STEP = re.compile(rf"{_START}(?:global[_ ]step|step|iter|iteration){_COUNT}")
-_EPOCH = re.compile(rf"{_START}epoch{_COUNT}")
-_BAR = re.compile(r"(?:^\s*|\|\s*|[━╸╺]\s+)(\d{1,15})/(\d{1,15})(?!\S)|\[\s*(\d{1,15})/(\d{1,15}) \(")
-_ANY_NAME = re.compile(rf"""{_START}([a-z][\w/.@-]{{0,40}})["']?\s*[=:]\s*{_WRAPPER}{_NUMBER}(?!\w)""", re.IGNORECASE)
+_OTHER_MEASURE = "".join(
+    rf"(?<!\b{word} )" for word in ("val", "valid", "validation", "test", "eval", "dev", "best", "training's")
+)
+_BETWEEN_WORDS = "(?:[_/ .-]|'s )"  # LightGBM prints "valid_1's auc"
+_COUNT = rf"""["']?\s*+[=:#]?\s*+["'\[]?\s*+(\d{{1,15}}+(?:,\d{{3}}){{0,4}}(?:\.\d{{1,15}})?){_NOT_A_BAR}"""
+_STEP = re.compile(rf"{_START}(?<!per )(?:global[_ ]step|step|iter|iteration){_COUNT}")
+_EPOCH = re.compile(rf"{_START}(?<!per )epoch{_COUNT}")
+_BOOSTING_ROUND = re.compile(r"\[(\d{1,15})\]\t")
+_BAR = re.compile(
+    r"(?:^|[|━╸╺])\s*+(\d{1,15})/(?:(\d{1,15})|\?)(?!\S)"  # tqdm's, Keras's and rich's
+    r"|\[\s*+(\d{1,15})/(\d{1,15}) \("  # PyTorch's examples
+    r"|(?<!\S)(\d{1,15})[a-z]{1,10} \[\d\d:"  # tqdm's without a total
+)
+_TQDM_TIMES = re.compile(r" \[\d++:\d\d")
+_ANY_NAME = re.compile(rf"""{_START}([a-z][\w/.@-]{{0,40}})["']?\s*[=:│]\s*{_WRAPPER}{_NUMBER}(?!\w)""", re.I)
 _LINE_CHARS = 20_000
 
 
@@ -64,16 +76,24 @@ class Progress(Struct, omit_defaults=True):
         for series in self.series.values():
             series.may_rewind = series.base == 0
 
-    def add(self, name: str, value: float, places: _Places, is_from_file: bool) -> None:
+    def add(self, name: str, value: float, places: _Places, is_from_file: bool, is_postfix: bool = False) -> None:
         series = self.series.get(name)
         if series is None or (is_from_file and not series.is_from_file):  # a job may both print and log a metric
             if series is None and len(self.series) >= MAX_METRICS:
                 return
             series = self.series[name] = Series(Curve((0, value)), next(iter(places), "count"), is_from_file)
-        if is_from_file == series.is_from_file:
-            step = _step(series, places.get(series.unit))
-            if "bar" not in places or (step, value) != series.curve.last or not series.curve.count:  # a bar is redrawn
-                series.curve.add(step, value)
+        if is_from_file != series.is_from_file:
+            return
+        curve, step_before = series.curve, series.base + series.place
+        is_shown_again = curve.count > 0 and not series.may_rewind and repr(value) == repr(curve.last[1])  # nan too
+        step = _step(series, places.get(series.unit))
+        if is_shown_again and is_postfix:
+            # tqdm shows a value until the next is set, so it is known to belong to a step only once that step is over.
+            is_within_epoch = series.unit == "epoch" and step_before % 1 > 0
+            if curve.last[0] < step_before < step and not is_within_epoch:
+                curve.add(step_before, value)
+        elif not (is_shown_again and "bar" in places and step == curve.last[0]):
+            curve.add(step, value)
 
 
 def _step(series: Series, place: float | None) -> float:
@@ -98,7 +118,7 @@ def _patterns(names: tuple[str, ...]) -> tuple[re.Pattern[str], list[tuple[str, 
     found = []
     for name in names:
         words = re.split(r"[_/ .-]+", name.lower().strip("_/ .-")) or [name]
-        spelt = "[_/ .-]".join(map(re.escape, words))
+        spelt = _BETWEEN_WORDS.join(map(re.escape, words))
         found.append((name, words[-1], re.compile(f"{_START}{_OTHER_MEASURE}{spelt}{_VALUE}")))
     return re.compile("|".join(map(re.escape, {"epoch", *(word for _, word, _ in found)}))), found
 
@@ -112,12 +132,14 @@ def read_text(progress: Progress, data: bytes, names: Sequence[str]) -> None:
         if "epoch" in line and (epoch := _EPOCH.search(line)):
             progress.epoch = float(epoch[1].replace(",", ""))
             progress.counts_epochs_from_zero |= epoch[1] == "0"
-        places = None
+        places, is_postfix = None, False
         for name, word, pattern in patterns:
             if word in line and (match := pattern.search(line)):
-                places = _places(progress, line) if places is None else places
+                if places is None:
+                    places = _places(progress, line)
+                    is_postfix = "bar" in places and _TQDM_TIMES.search(line) is not None
                 value = float(match[1]) / (float(match[2] or 1) or 1)  # as in "Accuracy: 9871/10000"
-                progress.add(name, value, places, is_from_file=False)
+                progress.add(name, value, places, is_from_file=False, is_postfix=is_postfix)
 
 
 def _places(progress: Progress, line: str) -> _Places:
@@ -125,8 +147,10 @@ def _places(progress: Progress, line: str) -> _Places:
     if ("step" in line or "iter" in line) and (step := _STEP.search(line)):
         places["step"] = float(step[1].replace(",", ""))
     bar = _BAR.search(line) if "/" in line else None
-    done, total = map(int, filter(None, bar.groups())) if bar else (0, 0)
-    if (epoch := progress.epoch) is not None:
+    done, total, *_ = (*map(int, filter(None, bar.groups() if bar else ())), 0, 0)
+    if boosting_round := _BOOSTING_ROUND.match(line):
+        places["epoch"] = int(boosting_round[1])
+    elif (epoch := progress.epoch) is not None and (total or not bar):  # an epoch of unknown length may be the only one
         is_within = total and epoch.is_integer() and "'epoch'" not in line
         places["epoch"] = (
             round(epoch - (not progress.counts_epochs_from_zero) + done / total, 6) if is_within else epoch

@@ -3,6 +3,7 @@
 import re
 import signal
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from gflow.model.job import Ending, Job
@@ -25,6 +26,11 @@ class _Sign(NamedTuple):
 
 _LESS_HOST_MEMORY = "Use less memory (fewer loader workers, smaller batches), or redo with a higher memory limit."
 _FIND_THE_PROGRAM = "Check the command's spelling, and that its conda environment or PATH provides it."
+_KILLED = (
+    "It was killed from outside the queue, most often by the kernel when the machine's memory runs out. "
+    + _LESS_HOST_MEMORY
+)
+_CRASHED = "Native code crashed. PYTHONFAULTHANDLER=1 shows where, for a Python program."
 _SIGNS = (
     _Sign(
         "cuda_out_of_memory",
@@ -76,14 +82,20 @@ _SIGNS = (
         "The program does not take these arguments. Redo it with the right command or parameters.",
     ),
     _Sign("permission_denied", r"Permission denied", "Check the file's owner and mode, then redo the job."),
+    # From torchrun, of the first worker to end. An abort is left out, since its reason is printed above.
+    _Sign("killed", r"failed \(exitcode: -9\) local_rank", _KILLED, "a worker was killed"),
+    _Sign("crash", r"failed \(exitcode: -(?:4|7|8|11)\) local_rank", _CRASHED, "a worker crashed"),
 )
-_EXCEPTION = r"^(?:\[rank\d+\]: )?[\w.]*(?:Error|Exception)(?::|$)"
+_EXCEPTION = r"^[\w.]*(?:Error|Exception)(?::|$)"
+_ANY_CLASS, _FRAME = re.compile(r"[\w.]+(?::|$)"), '  File "'
+_SAYS_MORE_BELOW = r":$|Exception encountered when calling"
 # These only report that another process failed, and come after its traceback.
-_ECHO = r"ChildFailedError|CalledProcessError|ProcessExitedException|DistBackendError|DistNetworkError"
+_ECHO = r"ChildFailedError|CalledProcessError|ProcessExitedException|DistBackendError|DistNetworkError|gloo/transport"
+_TORCHRUN = r"^[WE]\d{4} .* torch/distributed/elastic/multiprocessing/"
 _HARMLESS = r"(?i)warn|^W\d{4} |^[-\d :.]+ [WI] "
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
-_RANK = r"^\[rank\d+\]: *"
-_ANY_SIGN = re.compile("|".join([_EXCEPTION, *(sign.pattern for sign in _SIGNS)]))
+_RANK = re.compile(r"^(?:\[default\d+\]:)?(?:\[rank\d+\]: ?)?")
+_ANY_SIGN = re.compile("|".join(sign.pattern for sign in _SIGNS))
 _HINTS = {sign.cause: sign.hint for sign in _SIGNS} | {
     "exception": "The program raised an exception. Mend it, then redo the job.",
     "cancelled": "It was cancelled, so find out why before you redo it.",
@@ -92,22 +104,23 @@ _HINTS = {sign.cause: sign.hint for sign in _SIGNS} | {
     "dependency_failed": "See why job {0} failed; a redo of it with cascade also brings this job back.",
     "system_error": "The queue could not run it to its end. Redo it once that is mended.",
     "gpu_fault": "The job was not at fault, so it can be redone as it is.",
-    "killed": "It was killed from outside the queue, most often by the kernel when the machine's memory runs out. "
-    + _LESS_HOST_MEMORY,
-    "crash": "Native code crashed. PYTHONFAULTHANDLER=1 shows where, for a Python program.",
     "unknown": "No common cause was recognised, so read its log.",
 }
 
 
 def in_log(lines: Sequence[str]) -> Cause | None:
     """The last error counts, since a program may have survived earlier ones."""
-    for whole in reversed(lines[-_LINES_SEARCHED:]):
-        if not _ANY_SIGN.search(line := whole[:_LINE_CHARS]):
+    lines = [_RANK.sub("", line[:_LINE_CHARS]) for line in lines[-_LINES_SEARCHED:]]
+    for at, line in reversed(list(enumerate(lines))):
+        is_exception = re.search(_EXCEPTION, line) or _ends_a_traceback(lines, at)
+        if not (is_exception or _ANY_SIGN.search(line)):
             continue
-        is_exception = re.search(_EXCEPTION, line)
         if re.search(_ECHO, line) or (not is_exception and re.search(_HARMLESS, line)):
             continue
-        evidence = re.sub(_RANK, "", line).strip()
+        evidence = line.strip()
+        if is_exception and re.search(_SAYS_MORE_BELOW, evidence):
+            below = next(filter(None, map(str.strip, lines[at + 1 :])), "")
+            evidence = f"{evidence} {below}".strip()[:_LINE_CHARS]
         summary = evidence if len(evidence) <= _SUMMARY_CHARS else evidence[: _SUMMARY_CHARS - 1] + "…"
         for sign in _SIGNS:
             if match := re.search(sign.pattern, line):
@@ -118,16 +131,29 @@ def in_log(lines: Sequence[str]) -> Cause | None:
     return None
 
 
+def _ends_a_traceback(lines: Sequence[str], at: int) -> bool:
+    """For a class with any name, such as StopIteration. A frame has a line of source below it, and one of carets."""
+    frame = lines[max(0, at - 3) : at]
+    has_frame = any(line.startswith(_FRAME) for line in frame) and frame[-1].startswith(" ")
+    return has_frame and _ANY_CLASS.match(lines[at]) is not None
+
+
+def _last_words(lines: Sequence[str]) -> str | None:
+    """The program's own, which come before torchrun's report."""
+    own = list(takewhile(lambda line: not re.search(_TORCHRUN, line[:_LINE_CHARS]), lines[-_LINES_SEARCHED:]))
+    return next((line.strip()[:_LINE_CHARS] for line in reversed(own) if line.strip()), None)
+
+
 def is_for_the_log_to_explain(ending: Ending) -> bool:
     return ending.began and ending.exit_code != 0 and not (ending.error or ending.stopped or ending.timed_out)
 
 
 def of_ending(ending: Ending, logs: Sequence[Sequence[str]]) -> Cause | None:
-    """Takes the last lines of each log, the likeliest first. With no sign in any, it keeps the very last line."""
+    """Takes the last lines of each log, the likeliest first. With no sign in any, it keeps the last line."""
     if ending.out_of_memory:
         return Cause("host_out_of_memory", "out of host memory")
-    last = next((line.strip() for lines in logs for line in reversed(lines) if line.strip()), None)
-    return next(filter(None, map(in_log, logs)), Cause("unknown", "", last[:_LINE_CHARS]) if last else None)
+    last = next(filter(None, map(_last_words, logs)), None)
+    return next(filter(None, map(in_log, logs)), Cause("unknown", "", last) if last else None)
 
 
 def cause_of(job: Job, may_read_log: bool) -> Cause | None:
