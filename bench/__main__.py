@@ -23,6 +23,7 @@ SECTIONS = {
     "notifications": "bench.notifications",
     "decisions": "bench.decisions",
     "lab": "bench.lab_replay",
+    "early-stop": "bench.early_stop",
 }
 
 
