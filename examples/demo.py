@@ -1,6 +1,5 @@
 """Runs a small training sweep through a queue of its own, in a scratch directory that it removes afterwards."""
 
-import json
 import os
 import shlex
 import shutil
@@ -11,7 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-SWEEP = "--param lr=0.001,0.03,1 --param hidden=4,12 python train.py --lr {lr} --hidden {hidden}"
+# The hopeless rate comes last, so that it has siblings to be compared with, and the pace leaves time to stop it.
+SWEEP = (
+    "--param lr=0.01,0.02,0.05,0.0001 --max-concurrent 2 --metric loss --metric accuracy:max --early-stop median"
+    " python train.py --lr {lr} --epochs 40 --pace 0.1"
+)
 
 
 class Queue:
@@ -44,6 +47,7 @@ def has_a_free_gpu(queue: Queue) -> bool:
 
 
 def demonstrate(queue: Queue) -> None:
+    print("This queue is the demo's own. Its daemon is stopped and its files are removed at the end.")
     queue.show("gflowd start")
     if not has_a_free_gpu(queue):
         print("\nNo free GPU was found, so the demo declares two. The training needs only the CPU.")
@@ -56,13 +60,9 @@ def demonstrate(queue: Queue) -> None:
     queue.show(f"gbatch --gpus {gpus} {SWEEP}")
     queue.show("gqueue")
     queue.show("gjob wait sweep:1")
+    queue.show("gjob metrics sweep:1 --metric loss")
+    queue.show("gjob why 4")
     queue.show("gjob sweep 1")
-    tasks = json.loads(queue.ask("gjob sweep 1 --output json"))["tasks"]
-    results = {task["id"]: queue.ask(f"gjob log {task['id']} --last 1").strip() for task in tasks}
-    best = min(tasks, key=lambda task: float(results[task["id"]].split()[0].removeprefix("loss=")))
-    queue.show(f"gjob log {best['id']}")
-    settings = " ".join(f"{name}={value}" for name, value in best["parameters"].items())
-    print(f"\nBest: job {best['id']} with {settings}: {results[best['id']]}")
 
 
 def main() -> None:
@@ -80,7 +80,6 @@ def main() -> None:
             # Jobs outlive their daemon, so they are ended first. `start` waits for a daemon that is only half up.
             for command in ("gflowd start", "gcancel sweep:1", "gjob wait sweep:1", "gflowd stop"):
                 queue.ask(command, check=False)
-    print("The daemon is stopped and the scratch directory is removed.")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import random
+import time
 from pathlib import Path
 
 Point = tuple[float, float, int]
@@ -48,6 +49,9 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=0.03, help="learning rate")
     parser.add_argument("--hidden", type=int, default=12, help="hidden units")
     parser.add_argument("--epochs", type=int, default=100)
+    parser.add_argument(
+        "--pace", type=float, default=0, help="the least seconds an epoch takes, as a larger model's would"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--data", type=Path, help="points as JSON; generated if not given")
     parser.add_argument("--save", type=Path, help="write the model here")
@@ -59,16 +63,16 @@ def main() -> None:
     draw = random.Random(options.seed)
     model = [[draw.gauss(0, 1) for _ in range(4)] for _ in range(options.hidden)]
     for epoch in range(1, options.epochs + 1):
+        due = time.monotonic() + options.pace
         draw.shuffle(training)
         for point in training:
             step(model, point, options.lr)
-        if epoch % 20 == 0:
-            print(f"epoch {epoch}: training loss {measure(model, training)[0]:.4f}", flush=True)
-    loss, accuracy = measure(model, held_out)
+        loss, accuracy = measure(model, held_out)
+        print(f"epoch {epoch}: loss={loss:.4f} accuracy={accuracy:.3f}", flush=True)
+        time.sleep(max(0, due - time.monotonic()))
     if options.save:
         options.save.parent.mkdir(parents=True, exist_ok=True)
-        options.save.write_text(json.dumps({"lr": options.lr, "loss": loss, "model": model}))
-    print(f"loss={loss:.4f} accuracy={accuracy:.3f}")
+        options.save.write_text(json.dumps({"lr": options.lr, "loss": measure(model, held_out)[0], "model": model}))
 
 
 if __name__ == "__main__":

@@ -25,14 +25,14 @@ def demo(lab):
     assert not lab.state.exists()
 
 
-def test_the_demo_trains_and_finds_the_best_run(demo):
+def test_the_demo_ends_with_the_best_run_and_one_stopped_early(demo):
     printed, complaints = demo.communicate()
     assert (demo.returncode, complaints) == (0, "")
     assert "declares two" in printed
     assert re.search(r"\$ gqueue\n JOBID", printed)
-    assert "sweep:1: 6 finished" in printed
-    assert re.search(r"^lr=0.03 hidden=\d+ gpu=[01]$", printed, re.MULTILINE)
-    assert float(re.search(r"Best: job \d with lr=0.03 hidden=\d+: loss=(\S+)", printed)[1]) < 0.1
+    *_, counts, best = printed.partition("$ gjob sweep 1\n")[2].splitlines()
+    assert counts == "sweep:1: 3 finished, 1 stopped early"
+    assert re.fullmatch(r"Best: job 3 with loss=0\.10\d* \(lr=0\.05\)", best)
 
 
 def test_the_demo_cleans_up_when_interrupted(demo):
@@ -57,3 +57,11 @@ def test_the_page_on_pipelines_runs_as_it_shows(queue):
     assert unfinished == [("prepare", "Failed"), ("alert", "Cancelled"), (None, "Failed"), (None, "Cancelled")]
     out = queue.work / "examples" / "pipeline" / "out"
     assert sorted(path.name for path in out.iterdir()) == ["frozen.json", "hello.sh", "logs", "models"]
+
+
+def test_the_page_on_results_runs_as_it_shows(queue):
+    shutil.copytree(ROOT / "examples", queue.work / "examples", ignore=shutil.ignore_patterns("out"))
+    commands = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "results.md").read_text(), re.DOTALL)
+    printed = queue.out("bash", "-eu", "-c", "".join(commands))
+    best = min(queue.states(), key=lambda job: float(queue.job(job)["metrics"]["loss"]["last"]))
+    assert f"Best: job {best} with loss=" in printed
