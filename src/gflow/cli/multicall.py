@@ -1,5 +1,6 @@
 """gflow: any of the programs, by name."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -9,6 +10,7 @@ from gflow import __version__
 _PROGRAMS = {
     "gbatch": "submit jobs",
     "grun": "run a command through the queue, on this terminal",
+    "galloc": "keep a GPU for a while, and open a shell there",
     "gqueue": "list jobs",
     "gjob": "inspect and change jobs",
     "gcancel": "cancel jobs",
@@ -44,6 +46,20 @@ def _completion(words: list[str]) -> int:
 
 def main(words: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if words is None else words)
+    if words[:1] == ["__remote"]:
+        return int(import_module("gflow.cli.remote_helper").main(words[1:]))
+    if words and words[0].startswith("--host="):
+        words[:1] = words[0].split("=", 1)
+    if words[:1] == ["--host"]:
+        if len(words) < 3 or words[1].startswith("-"):
+            print(
+                "Error: --host takes an SSH destination and a program, as in gflow --host gpu1 gqueue", file=sys.stderr
+            )
+            return 2
+        if words[1] and words[2] == "slurm":
+            print("Error: Slurm's look-alikes work only on the server; log in and run this there", file=sys.stderr)
+            return 1
+        os.environ["GFLOW_CLIENT__SSH"], words = words[1], words[2:]
     name, *rest = (words[1:] if words[:1] == ["__multicall"] else words) or ["--help"]
     if name in _PROGRAMS:
         return int(import_module(_ELSEWHERE.get(name, f"gflow.cli.{name}")).main(rest))
@@ -55,7 +71,8 @@ def main(words: Sequence[str] | None = None) -> int:
     if name in ("-h", "--help", "help"):
         listing = "".join(f"  {program:<9}{summary}\n" for program, summary in _PROGRAMS.items())
         print(
-            f"usage: gflow PROGRAM [ARGUMENTS]\n\nA job queue for a shared GPU server.\n\nprograms:\n{listing}"
+            f"usage: gflow [--host HOST] PROGRAM [ARGUMENTS]\n\nA job queue for a shared GPU server.\n\nprograms:\n{listing}"
+            "\n--host HOST uses that server's queue, through ssh."
             "\ngflow completion bash|zsh|fish prints shell completion for all of them.\n",
             end="",
         )

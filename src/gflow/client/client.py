@@ -6,6 +6,7 @@ import json
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 from gflow import resource_limits
 from gflow.client.http import Connection, target
@@ -99,8 +100,12 @@ def _time_until(deadline: float | None, at_least: float) -> float | None:
 
 class ApiClient:
     def __init__(self, config: Config) -> None:
-        self.config, self.transport, self.user = config, Transport(config), current_user()
+        self.config, self.transport = config, Transport(config)
         self.call = self.transport.call
+
+    @cached_property
+    def user(self) -> str:
+        return current_user() if self.transport.ssh is None else self.transport.ssh.greeting()["user"]
 
     def status(self) -> wire.Status:
         reply: wire.Status = self.call("GET", "/status")
@@ -116,6 +121,11 @@ class ApiClient:
 
     def submit(self, job: wire.JobRequest, tasks: Tasks, environment: Mapping[bytes, bytes]) -> wire.Submitted:
         """The environment holds secrets, so it goes only to a daemon that this account trusts."""
+        if self.transport.ssh is not None:
+            sent_there: wire.Submitted = self.call(
+                "POST", "/submissions", {"job": self._from_here(job), "tasks": tasks}
+            )
+            return sent_there
         trusted = False
 
         def body_for(connection: Connection) -> object:
@@ -137,6 +147,10 @@ class ApiClient:
 
     def _from_here(self, job: wire.JobRequest) -> wire.JobRequest:
         """With what a job takes over from the process that submits it."""
+        if self.transport.ssh is not None:
+            from gflow.client.remote_jobs import for_server
+
+            return for_server(self.transport.ssh, job)
         sent: wire.JobRequest = {"submitted_by": self.user, "umask": _umask(), **job}
         if self.transport.is_local:  # those of a laptop would say nothing about the server
             sent["resource_limits"] = resource_limits.soft_limits()
@@ -197,6 +211,8 @@ class ApiClient:
         """With `current_env`, the new jobs get this process's environment."""
         parse_references(ids)
         sends_environment = details.pop("current_env", False)
+        if sends_environment and self.transport.ssh is not None:
+            raise Invalid("--current-env: this machine's variables would be wrong on the server; name some with --env")
 
         def body_for(connection: Connection) -> object:
             if sends_environment and not self.transport.is_trusted(connection):

@@ -19,8 +19,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, TypeVar
 
+    from gflow.client.ssh import Ssh
+
     _T = TypeVar("_T")
 
+GREETING = "gflow-remote-1 "
+"""How the first line of `gflow __remote` begins."""
 _PATIENCE_SECS = 120
 _RECONNECT_EVERY_SECS = 0.1
 _ATTEMPTS = 8
@@ -32,6 +36,13 @@ _ERRORS: dict[int, type[errors.GflowError]] = {
 
 class NoDaemon(errors.Unavailable):
     """Nothing listens, so the request was certainly not sent."""
+
+
+class Unreachable(NoDaemon):
+    """ssh did not get as far as the server's gflow."""
+
+    is_final = False
+    """Whether trying again cannot help, as when the login is refused."""
 
 
 class ConnectionLost(errors.Unavailable):
@@ -61,7 +72,7 @@ def retried(call: Callable[[], _T], tries_again: Callable[[errors.Unavailable], 
 
 
 def is_outage(error: Exception) -> bool:
-    return isinstance(error, NoDaemon | ConnectionLost)
+    return isinstance(error, NoDaemon | ConnectionLost) and not (isinstance(error, Unreachable) and error.is_final)
 
 
 def _parse_url(url: str) -> tuple[bool, str, int]:
@@ -81,6 +92,13 @@ class Transport:
         self.config, self.host, self.port = config, config.host, config.port
         self.token, self.wait_secs = config.token, config.wait_secs
         self._uses_tls = False
+        self.ssh: Ssh | None = None
+        if destination := config.text("client", "ssh"):
+            from gflow.client import ssh
+
+            self.ssh = ssh.Ssh(destination, config.names("client", "ssh_options"))
+            self.is_local, self.token, self.address = False, None, destination
+            return
         if url := config.text("client", "url"):
             self._uses_tls, self.host, self.port = _parse_url(url)
         self.is_local = url is None and sockets.is_this_machine(self.host)
@@ -89,6 +107,10 @@ class Transport:
         self.address = f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def connect(self) -> Connection:
+        if self.ssh is not None:
+            connection = self.ssh.connect()
+            connection.socket.settimeout(_PATIENCE_SECS)
+            return connection
         connected = self._connect_unix() or self._connect_tcp()
         connected.settimeout(_PATIENCE_SECS)
         # Any account can listen on a local port that is free, and the kernel names local callers without a token.
@@ -213,6 +235,8 @@ class Transport:
 
     def is_trusted(self, connection: Connection) -> bool:
         """Whether the daemon is run by this account, by root, or by one that the configuration names."""
+        if self.ssh is not None:  # this machine's variables would be wrong there
+            return False
         if self._uses_tls:  # it has shown a certificate for the name that the user chose
             return True
         if connection.socket.family != _socket.AF_UNIX:
