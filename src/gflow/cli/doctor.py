@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gflow import __version__
-from gflow.cli import program
+from gflow.cli import program, remote
 from gflow.cli.doctor_gpus import check_gpus, project_for
 from gflow.cli.parser import Parser
 from gflow.client.client import ApiClient
@@ -209,6 +209,8 @@ def main(words: Sequence[str] | None = None) -> int:
 
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)
+        if client := remote.client_through_ssh(options):
+            return remote.run_there(client, ["doctor", *remote.without_config(words)])
         if options.gpus:
             return check_gpus(program.client_for(options))
         config_file = getattr(options, "config", None)

@@ -153,9 +153,14 @@ def main(words: Sequence[str] | None = None) -> int:
     parser = Parser("ginfo", description="Show the GPUs, and who or what holds each.")
     parser.add_common(verbosity=True)
     parser.add_argument("-o", "--output", type=_output, default="table", metavar="FORMAT", help="table or json")
+    parser.add_argument("--all-hosts", action="store_true", help="each server of client.hosts, under its name")
 
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)
+        if options.all_hosts:
+            from gflow.cli import all_hosts
+
+            return all_hosts.show(options, lambda client: client.info(), _report)
         client = program.client_for(options)
         info = client.info()
         if options.output == "json":

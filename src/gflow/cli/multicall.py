@@ -52,9 +52,7 @@ def main(words: Sequence[str] | None = None) -> int:
         words[:1] = words[0].split("=", 1)
     if words[:1] == ["--host"]:
         if len(words) < 3 or words[1].startswith("-"):
-            print(
-                "Error: --host takes an SSH destination and a program, as in gflow --host gpu1 gqueue", file=sys.stderr
-            )
+            print("Error: --host takes an SSH destination and a program: gflow --host gpu1 gqueue", file=sys.stderr)
             return 2
         if words[1] and words[2] == "slurm":
             print("Error: Slurm's look-alikes work only on the server; log in and run this there", file=sys.stderr)
@@ -71,7 +69,8 @@ def main(words: Sequence[str] | None = None) -> int:
     if name in ("-h", "--help", "help"):
         listing = "".join(f"  {program:<9}{summary}\n" for program, summary in _PROGRAMS.items())
         print(
-            f"usage: gflow [--host HOST] PROGRAM [ARGUMENTS]\n\nA job queue for a shared GPU server.\n\nprograms:\n{listing}"
+            "usage: gflow [--host HOST] PROGRAM [ARGUMENTS]\n\n"
+            f"A job queue for a shared GPU server.\n\nprograms:\n{listing}"
             "\n--host HOST uses that server's queue, through ssh."
             "\ngflow completion bash|zsh|fish prints shell completion for all of them.\n",
             end="",

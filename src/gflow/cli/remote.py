@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
-import socket
 import subprocess
 import threading
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from gflow.client.client import ApiClient
-from gflow.model.errors import Conflict
+from gflow.config.sources import Config
+from gflow.model.errors import Conflict, Invalid
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
 
 
 def run_there(client: ApiClient, words: list[str]) -> int:
@@ -23,6 +28,18 @@ def run_there(client: ApiClient, words: list[str]) -> int:
     return code if code >= 0 else 128 - code
 
 
+def client_through_ssh(options: Namespace) -> ApiClient | None:
+    """None if no server is named. It is for commands that must go on here when the configuration is broken."""
+    file = getattr(options, "config", None)
+    try:
+        config = Config(file if file and os.path.exists(file) else None)
+    except Invalid:
+        if os.environ.get("GFLOW_CLIENT__SSH"):
+            raise
+        return None
+    return ApiClient(config) if config.text("client", "ssh") else None
+
+
 def without_config(words: list[str], flags: tuple[str, ...] = ("--config",)) -> list[str]:
     """For `run_there`, since the file is one of this machine. `words` must not hold a command of the user's."""
     pairs = zip(["", *words], words, strict=False)
@@ -30,6 +47,8 @@ def without_config(words: list[str], flags: tuple[str, ...] = ("--config",)) -> 
 
 
 def _listen(port: int, local_port: int | None) -> socket.socket:
+    import socket
+
     try:
         return socket.create_server(("127.0.0.1", local_port or port))
     except OSError as error:
@@ -45,6 +64,8 @@ def tunnel(client: ApiClient, port: int, local_port: int | None = None, host: st
     Each connection gets an `ssh -W` on the shared login. Unlike `ssh -L` there, that ends with this process, and
     works again after a dropped link.
     """
+    import socket
+
     ssh = client.transport.ssh
     assert ssh is not None
     command = ssh.command("-W", f"[{host}]:{port}")
@@ -56,7 +77,7 @@ def tunnel(client: ApiClient, port: int, local_port: int | None = None, host: st
             with suppress(ConnectionError), listener.accept()[0] as accepted:
                 if not is_closing.is_set():
                     carriers[:] = [carrier for carrier in carriers if carrier.poll() is None]
-                    carriers.append(subprocess.Popen(command, stdin=accepted, stdout=accepted))
+                    carriers.append(subprocess.Popen(command, stdin=accepted.fileno(), stdout=accepted.fileno()))
 
     with _listen(port, local_port) as listener:
         thread = threading.Thread(target=serve, args=[listener], daemon=True)

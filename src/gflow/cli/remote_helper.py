@@ -102,6 +102,8 @@ def _serve(client: ApiClient, verb: str) -> None:
         _answer(client, verb, exchange)
     except GflowError as error:
         exchange.send(error=str(error))
+        while exchange.incoming.read(_CHUNK):  # the other end reads only once it has sent everything
+            pass
 
 
 def main(words: list[str]) -> int:

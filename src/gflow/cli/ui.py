@@ -5,12 +5,19 @@ from __future__ import annotations
 import os
 import pwd
 import shlex
+import signal
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 
-from gflow.cli import program
+from gflow.cli import program, remote
 from gflow.cli.parser import Parser, integer
 from gflow.model.errors import Invalid
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client.client import ApiClient
+    from gflow.client.ssh import Ssh
 
 
 def _account() -> str:
@@ -28,6 +35,16 @@ def _ssh_destination() -> list[str]:
     return [*(() if port == "22" else ("-p", port)), f"{_account()}{host}"]
 
 
+def _keep_tunnel(client: ApiClient, ssh: Ssh, local_port: int | None) -> int:
+    client.status()
+    daemon = ssh.greeting()
+    with suppress(KeyboardInterrupt), remote.tunnel(client, daemon["port"], local_port, daemon["host"]) as port:
+        print(f"http://localhost:{port}/ui\n\nThe tunnel to {ssh.destination} stays until Ctrl-C.", flush=True)
+        while True:
+            signal.pause()
+    return 0
+
+
 def main(words: Sequence[str] | None = None) -> int:
     parser = Parser("gflow ui", description="Print the dashboard's address, and the SSH tunnel that reaches it.")
     parser.add_common()
@@ -38,6 +55,8 @@ def main(words: Sequence[str] | None = None) -> int:
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)
         client = program.client_for(options)
+        if client.transport.ssh is not None:
+            return _keep_tunnel(client, client.transport.ssh, options.local_port)
         if client.transport.token and not client.transport.is_local:
             raise Invalid("A browser cannot send your token; run gflow ui on the server, which prints an SSH tunnel")
         client.status()

@@ -22,9 +22,9 @@ def for_server(ssh: Ssh, job: wire.JobRequest) -> wire.JobRequest:
     if "slurm" in job or "terminal" in job:
         raise Invalid(f"This works only on the server itself; log in to {ssh.destination} and run it there")
     sent: wire.JobRequest = {**job, "login_environment": True}
-    if "snapshot" not in job:
+    if not job.get("snapshot"):
         sent["run_dir"] = to_wire(_directory(ssh, text_of(job["run_dir"]), must_exist=not job.get("cluster")))
-    for key in ("output", "error_output") if "snapshot" in job else ("output", "error_output", "script"):
+    for key in ("output", "error_output") if job.get("snapshot") else ("output", "error_output", "script"):
         if key in job:
             sent[key] = to_wire(ssh.path_there(text_of(job[key])))
     return {"submitted_by": ssh.greeting()["user"], **sent}

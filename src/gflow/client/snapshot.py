@@ -1,12 +1,15 @@
 """A frozen copy of a git working tree: its files are copied, and what git ignores is linked."""
 
+from __future__ import annotations
+
 import json
 import os
 import shutil
 import stat
 import subprocess
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from gflow.client import snapshot_python
@@ -42,13 +45,32 @@ class TreeCopy(NamedTuple):
                 return os.path.normpath(os.path.join(self.root, os.path.relpath(place, self.source)))
         return path
 
+    def with_frozen_imports(self, environment: Mapping[bytes, bytes]) -> Mapping[bytes, bytes]:
+        """Moves PYTHONPATH to the snapshot, or imports would reach the live code."""
+        if not (entries := environment.get(b"PYTHONPATH")):
+            return environment
+        return {**environment, b"PYTHONPATH": os.fsencode(":".join(map(self.locate, os.fsdecode(entries).split(":"))))}
+
+
+class Survey(NamedTuple):
+    source: str
+    commit: str | None
+    dirty: bool
+    plan: Plan
+
 
 def take_snapshot(directory: str, store: str) -> TreeCopy:
     """Freezes the working tree that holds `directory` into a new private directory under `store`."""
+    with explaining_failures(store):
+        return freeze(survey(os.path.realpath(directory, strict=True), os.path.realpath(store)))
+
+
+@contextmanager
+def explaining_failures(likely_place: str) -> Iterator[None]:
     try:
-        return _take(os.path.realpath(directory, strict=True), os.path.realpath(store))
+        yield
     except OSError as error:
-        place = printable(os.fsdecode(error.filename2 or error.filename or store))
+        place = printable(os.fsdecode(error.filename2 or error.filename or likely_place))
         raise Invalid(
             f"cannot take a snapshot: {place}: {error.strerror or error}; "
             "check the path, its permissions and the free space, or submit without --snapshot"
@@ -62,19 +84,25 @@ def discard(snapshot: TreeCopy) -> None:
         os.unlink(snapshot.root + _MANIFEST)
 
 
-def _take(directory: str, store: str) -> TreeCopy:
+def survey(directory: str, store: str) -> Survey:
+    """What a snapshot of the working tree around `directory` would hold. Takes real paths."""
     source = _working_tree(directory)
     commit = _git(source, "rev-parse", "--quiet", "--verify", "HEAD^{commit}", may_fail=True).strip()
     dirty, ignored = _status(source)
-    plan = _Plan(directory, store, ignored)
+    plan = Plan(directory, store, ignored)
     plan.add_contents(source)
     _refuse_oversize(plan.sizes, source)
+    return Survey(source, commit or None, dirty, plan)
+
+
+def freeze(tree: Survey) -> TreeCopy:
+    source, plan, store = tree.source, tree.plan, tree.plan.store
     os.makedirs(store, 0o700, exist_ok=True)
     root = tempfile.mkdtemp(prefix=os.path.basename(source)[:40] + "-", dir=store)
-    snapshot = TreeCopy(root, source, commit or None, dirty)
+    snapshot = TreeCopy(root, source, tree.commit, tree.dirty)
     try:
         _build(plan, snapshot)
-        os.makedirs(snapshot.locate(directory), exist_ok=True)
+        os.makedirs(snapshot.locate(plan.job_directory), exist_ok=True)
         with open(root + _MANIFEST, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(json.dumps(_manifest(root)))
     except BaseException:
@@ -83,11 +111,11 @@ def _take(directory: str, store: str) -> TreeCopy:
     return snapshot
 
 
-class _Plan:
+class Plan:
     """What a snapshot will hold, by absolute path in the working tree."""
 
     def __init__(self, job_directory: str, store: str, ignored: set[str]) -> None:
-        self._job_directory, self._store, self._ignored = job_directory, store, ignored
+        self.job_directory, self.store, self._ignored = job_directory, store, ignored
         self.directories: list[str] = []
         self.sizes: dict[str, int] = {}
         self.symlinks: list[str] = []
@@ -97,7 +125,7 @@ class _Plan:
         with os.scandir(directory) as listing:
             entries = [entry for entry in listing if entry.name not in _LEFT_OUT]
         for entry in entries:
-            if entry.path == self._store:
+            if entry.path == self.store:
                 continue
             if entry.path in self._ignored:
                 self.linked.append(entry.path)
@@ -116,7 +144,7 @@ class _Plan:
         self.directories.append(path)
         self.add_contents(path)
         all_ignored = len(self.linked) > linked and len(self.sizes) + len(self.symlinks) == copied
-        if all_ignored and not _is_within(self._job_directory, path):
+        if all_ignored and not _is_within(self.job_directory, path):
             # One link serves a data set that is ignored file by file, and new files reach the real place.
             del self.directories[directories:]
             self.linked[linked:] = [path]
@@ -134,7 +162,7 @@ def _refuse_oversize(sizes: dict[str, int], source: str) -> None:
         )
 
 
-def _build(plan: _Plan, snapshot: TreeCopy) -> None:
+def _build(plan: Plan, snapshot: TreeCopy) -> None:
     def frozen(path: str) -> str:
         return os.path.join(snapshot.root, path[len(snapshot.source) :].lstrip("/"))
 

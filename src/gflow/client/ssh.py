@@ -77,10 +77,11 @@ class Session:
 
     def __init__(self, command: list[str]) -> None:
         self.socket, theirs = socket.socketpair()
-        self._complaints = tempfile.TemporaryFile()
+        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115  (`close` closes it)
         with theirs:
             try:
-                self._process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=self._complaints)
+                end = theirs.fileno()
+                self._process = subprocess.Popen(command, stdin=end, stdout=end, stderr=self._complaints)
             except FileNotFoundError:
                 raise Invalid("client.ssh needs ssh, which is not on PATH; install OpenSSH's client") from None
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from gflow.client.client import ApiClient
-from gflow.client.transport import ConnectionLost, NoDaemon
+from gflow.client.transport import ConnectionLost, NoDaemon, Unreachable
 from gflow.config.paths import StateDir
 from gflow.model.errors import GflowError, Invalid
 from gflow.model.options import cleared_fields, request_fields
@@ -48,10 +49,13 @@ def job_patch(values: Mapping[str, object], cleared: list[str]) -> wire.Patch:
 def with_a_daemon(client: ApiClient, call: Callable[[], _T]) -> _T:
     try:
         return call()
+    except Unreachable:
+        raise
     except NoDaemon:
         from gflow.client.daemon_control import start_if_nobody_set_one_up
 
-        if not start_if_nobody_set_one_up(client):
+        ssh = client.transport.ssh
+        if not (start_if_nobody_set_one_up(client) if ssh is None else ssh.start_daemon()):
             raise
         return call()
 
@@ -69,25 +73,41 @@ def submit_in_snapshot(
     environment: Mapping[bytes, bytes],
     directory: str,
     script: str | None = None,
+    tell: Callable[[str], None] = lambda text: None,
 ) -> tuple[wire.Submitted, str]:
-    """Runs the job in a frozen copy of the git working tree around `directory`. Also returns where that is."""
+    """Runs the job in a frozen copy of the git working tree around `directory`. Also returns where that is.
+
+    Through SSH, `tell` hears what was uploaded.
+    """
     from gflow.client import snapshot_python
     from gflow.client.snapshot import discard, take_snapshot
 
-    state = StateDir()
-    state.create()
-    copy = take_snapshot(directory, state.snapshots)
-    where = {"path": to_wire(copy.root), "source": to_wire(copy.source), "commit": copy.commit, "dirty": copy.dirty}
+    if (ssh := client.transport.ssh) is None:
+        state = StateDir()
+        state.create()
+        copy = take_snapshot(directory, state.snapshots)
+        source, environment = copy.source, copy.with_frozen_imports(environment)
+        environment = {**environment, **snapshot_python.variables(environment, copy.root, copy.source)}
+    else:
+        from gflow.client.remote_jobs import text_of
+        from gflow.client.upload import upload
+
+        named = {name: text_of(value) for name, value in job.get("variables", {}).items()}
+        copy, source, added, summary = upload(ssh, directory, named)
+        job = {**job, "variables": {name: to_wire(value) for name, value in (named | added).items()}}
+        tell(summary)
+    where = {"path": to_wire(copy.root), "source": to_wire(source), "commit": copy.commit, "dirty": copy.dirty}
     job = {**job, "run_dir": to_wire(copy.locate(directory)), "snapshot": where}
     if script is not None:
         job["script"] = to_wire(copy.locate(script))
-    if entries := environment.get(b"PYTHONPATH"):  # or imports would reach the live code
-        moved = ":".join(map(copy.locate, os.fsdecode(entries).split(":")))
-        environment = {**environment, b"PYTHONPATH": os.fsencode(moved)}
-    environment = {**environment, **snapshot_python.variables(environment, copy.root, copy.source)}
     try:
         return submit_or_start(client, job, tasks, environment), copy.locate(directory)
-    except GflowError as error:
-        if not isinstance(error, ConnectionLost):  # after which the job may exist
+    except ConnectionLost:  # after which the job may exist
+        raise
+    except GflowError:
+        if ssh is None:
             discard(copy)
+        else:
+            with suppress(GflowError):
+                ssh.ask("discard", root=copy.root)
         raise

@@ -88,6 +88,7 @@ class StateDir:
         self.lingering = os.path.join(self.root, "lingering")
         self.steps = os.path.join(self.root, "steps")
         self.snapshots = os.path.join(self.root, "snapshots")
+        self.mirrors = os.path.join(self.root, "mirrors")
 
     def socket(self, port: int) -> str:
         return socket_in(self.root, port)

@@ -241,7 +241,7 @@ class Client:
     def _submit(
         self, request: CheckedOptions, command: Command | None, tasks: builtins.list[wire.TaskRequest] | None
     ) -> builtins.list[Job]:
-        job = request.job()
+        job = request.job() if self._wire.transport.ssh is None else request.job_through_ssh()
         if command is not None or tasks is None:
             job["command"] = command_text(command)
         if tasks == []:

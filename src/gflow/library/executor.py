@@ -57,6 +57,11 @@ class Executor(concurrent.futures.Executor):
         self._group: wire.JobRequest = {} if options.get("max_concurrent") is None else {"group_id": str(uuid.uuid4())}
         self._scratch = os.path.abspath(cache_dir() if scratch is None else scratch)
         self._wire = wire_client(config)
+        if self._wire.transport.ssh is not None:
+            raise Invalid(
+                "An Executor's jobs need the caller's interpreter and files, which a server behind client.ssh lacks;"
+                " use gflow.Client, or run this on the server"
+            )
         self._collector = Collector(self._wire)
         self._pid = os.getpid()
         self._submitting = threading.RLock()

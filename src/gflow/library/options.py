@@ -40,6 +40,8 @@ class JobChanges(TypedDict, total=False):
     gpu_memory_auto: bool | None
     per_gpu: int | None
     memory: int | str | None
+    idle_timeout: str | timedelta | None
+    stop_with_dependents: bool | None
     time: str | timedelta | None
     priority: int | None
     conda_env: str | None
@@ -65,6 +67,7 @@ class JobOptions(JobChanges, total=False):
     """What a job asks for. None is the same as leaving an option out."""
 
     shared: bool | None
+    serve: bool | None
     grace: float | str | timedelta | None
     signal: int | str | None
     name: str | None
@@ -172,6 +175,7 @@ _OWN: dict[str, Callable[[object], object]] = {"cwd": _text, "env": _variables}
 # The kinds for which Python has types of its own.
 _READERS: dict[Kind, Callable[[object], object]] = {
     table.TIME_LIMIT: _time_limit,
+    table.TIME_SPAN: _time_limit,
     table.SECONDS: _seconds,
     table.INSTANT: _instant,
     table.DEPENDENCIES: _dependencies,
@@ -262,6 +266,16 @@ class CheckedOptions:
 
     def job(self) -> wire.JobRequest:
         return job_request(self.values, self.directory())
+
+    def job_through_ssh(self) -> wire.JobRequest:
+        """Of the environment it takes only what `env` names. Without a snapshot, `cwd` is a path on the server."""
+        named = self.values.get("env", {})
+        if removed := [name for name, value in named.items() if value is None]:
+            raise Invalid(f"env: {os.fsdecode(removed[0])} cannot be removed from the server's login environment")
+        is_here = self.values.get("snapshot") or not self.values.get("cwd")
+        job = job_request(self.values, self.directory() if is_here else self.values["cwd"])
+        job["variables"] = {os.fsdecode(name): to_wire(os.fsdecode(value)) for name, value in named.items()}
+        return job
 
     def environment(self) -> dict[bytes, bytes]:
         merged = {**os.environb, **self.values.get("env", {})}

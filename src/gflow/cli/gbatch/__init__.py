@@ -18,7 +18,7 @@ from gflow.cli.parser import Parser, integer
 from gflow.cli.variables import add_variable_options, variables_of
 from gflow.client.client import ApiClient
 from gflow.client.submitting import submit_in_snapshot, submit_or_start, working_directory
-from gflow.client.transport import NoDaemon
+from gflow.client.transport import NoDaemon, Unreachable
 from gflow.model.errors import GflowError, Invalid, Unavailable
 from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
 from gflow.model.text.encoding import printable, to_wire
@@ -85,14 +85,25 @@ def _directory(options: Namespace) -> str:
     return os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
 
 
-def _job(options: Namespace, work: Work, is_many: bool) -> wire.JobRequest:
-    if options.conda_env is None and work.text is None:
+def _warn_of_slurm_habits(flags: list[str], options: Namespace) -> None:
+    def is_a_number_after(flag: str, value: str | None) -> bool:
+        return bool(value and value.isdigit() and any(word.startswith(flag) for word in flags))
+
+    if is_a_number_after("-c", conda_env := options.conda_env):
+        program.warn([f"here -c {conda_env} names a conda environment; for cores, give --cpus {conda_env}"])
+    if is_a_number_after("-n", options.name):
+        program.warn([f"here -n {options.name} is the job's name, not a number of tasks; for many jobs, give --array"])
+
+
+def _job(options: Namespace, work: Work, is_many: bool, through_ssh: bool) -> wire.JobRequest:
+    if options.conda_env is None and work.text is None and not through_ssh:
         active = os.environ.get("CONDA_DEFAULT_ENV", "")
         options.conda_env = active if active.isprintable() else None
     if not is_many:
         options.max_concurrent = None
     job = job_of(options)
-    job["run_dir"] = to_wire(_directory(options))
+    is_servers_path = through_ssh and options.chdir and not options.snapshot
+    job["run_dir"] = to_wire(options.chdir if is_servers_path else _directory(options))
     if options.env or options.env_file:
         job["variables"] = variables_of(options)
     if work.command:
@@ -124,21 +135,27 @@ def _warn_as_the_daemon_would(client: ApiClient, job: wire.JobRequest, tasks: Ta
     client.transport.wait_secs = 0
     try:
         program.warn(client.preview(job, tasks)["warnings"])
+    except Unreachable as error:
+        program.warn([f"this is not checked: {error}"])
     except NoDaemon:
         pass
     except GflowError as error:
         program.warn([f"{'this is not checked' if isinstance(error, Unavailable) else 'it would be refused'}: {error}"])
 
 
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
 def _submit(client: ApiClient, options: Namespace, work: Work, job: wire.JobRequest, tasks: Tasks) -> wire.Submitted:
     if not options.snapshot:
         return submit_or_start(client, job, tasks, os.environb)
-    reply, directory = submit_in_snapshot(client, job, tasks, os.environb, _directory(options), work.path)
-    print(
-        f"Snapshot: runs in {printable(directory)}\n"
-        "  New files stay there, except in directories that exist now and that git ignores.",
-        file=sys.stderr,
-    )
+    reply, directory = submit_in_snapshot(client, job, tasks, os.environb, _directory(options), work.path, _tell)
+    _tell(f"Snapshot: runs in {printable(directory)}")
+    if client.transport.ssh is None:
+        _tell("  New files stay there, except in directories that exist now and that git ignores.")
+    else:
+        _tell(f"  New files stay there; gjob fetch {reply['jobs'][0]['id']} brings them back.")
     return reply
 
 
@@ -173,19 +190,20 @@ def _run(parser: Parser, words: list[str]) -> int:
         parser.error("give a command or a script")
     if sys.stdin is None and "-" in (options.commands, *command[:1]):
         parser.error("- stands for standard input, which is closed")
-    work = (
-        Work()
-        if options.commands is not None
-        else work_of(command, working_directory(), options.chdir and _directory(options))
-    )
+    _warn_of_slurm_habits(flags, options)
+    client = program.client_for(options)
+    through_ssh = client.transport.ssh is not None
+    job_directory = _directory(options) if options.chdir and (options.snapshot or not through_ssh) else None
+    work = Work() if options.commands is not None else work_of(command, working_directory(), job_directory)
     if work.text is not None:
         directives.apply(parser, options, work.text, command[0] if work.path else "standard input")
     tasks = tasks_of(options, work)
-    job = _job(options, work, is_many=tasks is not None)
-    client = program.client_for(options)
+    job = _job(options, work, is_many=tasks is not None, through_ssh=through_ssh)
     wire_tasks = None if tasks is None else [task.request(options.name_template) for task in tasks]
     if options.dry_run:
         _show_dry_run(options, work, tasks)
+        if through_ssh and options.snapshot:  # the upload would make its directory
+            job["run_dir"] = "/"
         _warn_as_the_daemon_would(client, job, wire_tasks)
         return 0
     reply = _submit(client, options, work, job, wire_tasks)

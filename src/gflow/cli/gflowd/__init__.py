@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from argparse import SUPPRESS, Namespace
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
-from gflow.cli import program
+from gflow.cli import program, remote
 from gflow.cli.gflowd import life_cycle, saved_state
 from gflow.cli.gflowd.overrides import CONFIG_FLAGS, add_overrides
 from gflow.cli.parser import Parser, integer
+from gflow.config.paths import UNIT_NAME
+from gflow.config.units import units_of
+from gflow.model.errors import Invalid
+
+_RUN_ON_A_SERVER = (life_cycle.start, life_cycle.stop, life_cycle.restart, life_cycle.reload, life_cycle.status)
 
 
 def _later(module: str, function: str) -> Callable[[Namespace], int]:
@@ -79,6 +85,14 @@ def main(words: Sequence[str] | None = None) -> int:
 
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)
-        return int(options.action(options))
+        client = remote.client_through_ssh(options)
+        if client is None or UNIT_NAME in units_of(os.getpid()):  # a unit means the machine that has it
+            return int(options.action(options))
+        if options.action not in _RUN_ON_A_SERVER:
+            raise Invalid(
+                f"client.ssh names {client.transport.address}, and this acts on the machine that it runs on;"
+                " log in and run it there, or for this machine use gflow --host '' gflowd"
+            )
+        return remote.run_there(client, ["gflowd", *remote.without_config(words, CONFIG_FLAGS)])
 
     return program.run(parser, words, body)

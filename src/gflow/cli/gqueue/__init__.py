@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -66,6 +67,7 @@ def _parser() -> Parser:
     add("-o", "--output", type=_output, default="table", metavar="FORMAT", help=", ".join(_OUTPUTS))
     add("-w", "--watch", action="store_true", help="redraw under a strip of GPUs, until Ctrl-C")
     add("--interval", type=_interval, default=2, metavar="SECONDS", help="between redraws (default: 2)")
+    add("--all-hosts", action="store_true", help="each server of client.hosts, under its name")
     return parser
 
 
@@ -92,18 +94,40 @@ def _render(client: ApiClient, options: Namespace, listing: selection.Listing, s
     return documents.render(listing.jobs, options.output)
 
 
+def _show_all_hosts(options: Namespace) -> int:
+    from gflow.cli import all_hosts
+    from gflow.cli.gqueue import summary
+
+    if options.watch or options.tmux or options.output not in ("table", "json"):
+        raise Invalid("--all-hosts prints a table or JSON once; it takes neither --watch, --tmux nor another --output")
+    _warn_of_unknown_names(options)
+
+    def ask(client: ApiClient) -> object:
+        if options.summary:
+            text = summary.render(client, options)
+        else:
+            text = _render(client, options, selection.fetch(client, options, for_screen=False), None)
+        return json.loads(text) if options.output == "json" else text
+
+    return all_hosts.show(options, ask, lambda text: print(text, end=""))
+
+
 def main(words: Sequence[str] | None = None) -> int:
     parser = _parser()
 
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)
+        options.for_people = options.output == "table" and options.format is columns.DEFAULT and sys.stdout.isatty()
+        if options.all_hosts:
+            return _show_all_hosts(options)
         client = program.client_for(options)
+        if options.tmux and client.transport.ssh is not None:
+            raise Invalid("--tmux looks at this machine's sessions; log in to the server and run it there")
         if options.summary:
             from gflow.cli.gqueue import summary
 
             sys.stdout.write(summary.render(client, options))
             return 0
-        options.for_people = options.output == "table" and options.format is columns.DEFAULT and sys.stdout.isatty()
         _warn_of_unknown_names(options)
         if options.tmux and client.status()["executor"] != "tmux":
             program.warn(['--tmux lists jobs with tmux sessions, and jobs get one only with executor.type = "tmux"'])

@@ -37,7 +37,7 @@ def _marked(client: ApiClient, options: Namespace, jobs: list[wire.JobForm]) -> 
     started = [job for job in jobs if job["started_at"]]
     if options.tmux:
         return {job["id"] for job in jobs}
-    if not started or client.status()["executor"] != "tmux":
+    if not started or client.transport.ssh is not None or client.status()["executor"] != "tmux":
         return {job["id"] for job in started if job.get("alive")}
     from gflow.cli.tmux import session_names
 

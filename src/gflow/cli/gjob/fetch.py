@@ -1,0 +1,94 @@
+"""gjob fetch: bring back what a job wrote."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+import shutil
+import sys
+import tarfile
+from argparse import Namespace
+from contextlib import suppress
+from typing import IO, TYPE_CHECKING
+
+from gflow.cli import program
+from gflow.client.client import ApiClient
+from gflow.client.job_files import Wanted, files_here, files_there
+from gflow.model.errors import Conflict, Invalid, Unavailable
+from gflow.model.options import seconds_of
+from gflow.model.text.encoding import printable
+from gflow.model.text.units import plural
+
+if TYPE_CHECKING:
+    from gflow.client import wire
+
+
+def _wanted(job: wire.JobForm, path: str | None) -> Wanted:
+    directory = job["run_dir"]
+    if path is not None:
+        path = os.path.relpath(os.path.join(directory, path), directory)
+        if path.split("/")[0] == "..":
+            raise Invalid(f"Give a path under the job's directory, {directory}")
+    began = job["submitted_at"] if job["restarts"] else job["started_at"]  # its earlier runs wrote files too
+    if began is None:
+        raise Conflict(f"Job {job['id']} has not started, so it has written nothing")
+    return Wanted(directory, path, seconds_of(began), seconds_of(end) if (end := job["finished_at"]) else None)
+
+
+def _save(member: tarfile.TarInfo, content: IO[bytes], target: str, force: bool) -> bool:
+    """False if the same is there already."""
+    path = os.path.normpath(os.path.join(target, member.name))
+    parent = os.path.dirname(path)
+    if os.path.commonpath([target, os.path.realpath(parent)]) != target:
+        raise Conflict(f"{member.name} would be written outside {target}; give --into another directory")
+    if os.path.isdir(path) and not os.path.islink(path):
+        raise Conflict(f"{member.name} is a directory here; move it, or give --into another directory")
+    os.makedirs(parent, exist_ok=True)
+    draft = os.path.join(parent, f".gflow-fetch-{os.urandom(6).hex()}")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, member.mode & 0o777 | 0o600)) as file:
+            shutil.copyfileobj(content, file)
+        if os.path.isfile(path) and filecmp.cmp(draft, path, shallow=False):
+            return False
+        if os.path.lexists(path) and not force:
+            raise Conflict(f"{member.name} is different here, and is kept; --force replaces it")
+        os.utime(draft, (member.mtime, member.mtime))
+        os.replace(draft, path)
+        return True
+    except (tarfile.TarError, ConnectionError):
+        raise Unavailable(f"The link broke in the middle of {member.name}; try again") from None
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def fetch(client: ApiClient, options: Namespace) -> int:
+    ssh = client.transport.ssh
+    if ssh is None and not client.transport.is_local:
+        raise Invalid(
+            "The daemon does not serve files; reach the server through ssh, with gflow --host HOST gjob fetch"
+        )
+    job = client.job(options.ids)
+    wanted, target = _wanted(job, options.path), os.path.realpath(options.into or ".")
+    if ssh is None and os.path.realpath(wanted.directory) == target:
+        print(f"Job {job['id']} ran in this directory, so its files are here already.", file=sys.stderr)
+        return 0
+    fetched = same = refused = 0
+    for member, content in files_here(wanted) if ssh is None else files_there(ssh, wanted):
+        try:
+            if _save(member, content, target, options.force):
+                fetched += 1
+                print(printable(member.name), flush=True)
+            else:
+                same += 1
+        except Conflict as error:
+            refused += 1
+            program.complain(str(error))
+    if fetched or same or refused:
+        summary = f"Fetched {plural(fetched, 'file')} into {target}{f'; {same:,} already here' if same else ''}."
+    elif options.path is None:
+        summary = f"No file in {wanted.directory} changed while job {job['id']} ran; to fetch others, name a path."
+    else:
+        summary = f"{options.path} holds no regular files."
+    print(printable(summary), file=sys.stderr)
+    return 1 if refused else 0

@@ -1,0 +1,94 @@
+"""The files that a job wrote, read from this machine or through SSH."""
+
+from __future__ import annotations
+
+import os
+import stat
+import tarfile
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any, NamedTuple
+
+from gflow.client.mirror import END
+from gflow.client.ssh import Exchange, Ssh
+from gflow.config.paths import SNAPSHOT_PYTHON
+from gflow.model.errors import Invalid, NotFound
+
+_LEFT_OUT = (".git", "__pycache__", SNAPSHOT_PYTHON)
+_TICK_SECS = 0.01  # files' times come from a clock that lags by up to this
+
+JobFile = tuple[tarfile.TarInfo, IO[bytes]]
+
+
+class Wanted(NamedTuple):
+    """All under `path` in `directory`, or with no path, what changed there between two times."""
+
+    directory: str
+    path: str | None
+    since: float
+    until: float | None
+
+    def includes(self, status: os.stat_result) -> bool:
+        if self.path is not None:
+            return True
+        # A file that the job moved in or unpacked keeps an old time of modification.
+        was_touched = status.st_ctime >= self.since or min(status.st_mtime, status.st_ctime) >= self.since - _TICK_SECS
+        return was_touched and (self.until is None or min(status.st_mtime, status.st_ctime) <= self.until)
+
+
+def _regular_files(directory: str) -> Iterator[str]:
+    with os.scandir(directory) as listing:
+        entries = sorted((entry for entry in listing if entry.name not in _LEFT_OUT), key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            with suppress(FileNotFoundError):
+                yield from _regular_files(entry.path)
+        elif entry.is_file(follow_symlinks=False):
+            yield entry.path
+
+
+def files_here(wanted: Wanted) -> Iterator[JobFile]:
+    """Links are followed only in `wanted.path` itself."""
+    top = os.path.normpath(os.path.join(wanted.directory, wanted.path or ""))
+    if not os.path.isdir(top) and not os.path.isfile(top):
+        raise NotFound(f"There is no file or directory {top!r}")
+    try:
+        for path in list(_regular_files(top)) if os.path.isdir(top) else [top]:
+            with suppress(FileNotFoundError):  # a running job may have removed it
+                if wanted.includes(os.stat(path)):
+                    with open(path, "rb") as file:
+                        member, status = (
+                            tarfile.TarInfo(os.path.relpath(path, wanted.directory)),
+                            os.stat(file.fileno()),
+                        )
+                        member.size, member.mtime = status.st_size, status.st_mtime
+                        member.mode = stat.S_IMODE(status.st_mode)
+                        yield member, file
+    except PermissionError as error:
+        raise Invalid(f"Cannot read {error.filename}: {error.strerror}; name a path that you may read") from None
+
+
+def files_there(ssh: Ssh, wanted: Wanted) -> Iterator[JobFile]:
+    with ssh.exchange("fetch") as exchange:
+        exchange.send(**wanted._asdict())
+        with suppress(tarfile.TarError), tarfile.open(fileobj=exchange.incoming, mode="r|") as archive:
+            for member in archive:
+                if member.name == END:
+                    if error := member.pax_headers.get("comment"):
+                        raise Invalid(f"On {ssh.destination}: {error}")
+                    return
+                if member.isreg() and (content := archive.extractfile(member)):
+                    yield member, content
+        raise ConnectionError("the download was cut short")
+
+
+def serve_fetch(exchange: Exchange, request: dict[str, Any]) -> None:
+    end = tarfile.TarInfo(END)
+    with tarfile.open(fileobj=exchange.outgoing, mode="w|") as archive:
+        try:
+            for member, content in files_here(Wanted(**request)):
+                archive.addfile(member, content)
+        except (Invalid, NotFound) as error:
+            end.pax_headers = {"comment": str(error)}
+        archive.addfile(end)
+    exchange.outgoing.flush()
