@@ -49,7 +49,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt | $(UV)
 	test -x $(BIN)/python || $(UV) venv --quiet --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
 	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt --editable '.[apprise,mcp]' \
-		--group dev --group slurm-tools
+		--group dev --group slurm-tools --group services
 	@touch $@
 
 # Debian's python3 may come with pip or with venv, so either will do.
@@ -65,7 +65,7 @@ $(UV):
 
 pins: | $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --upgrade --no-header --no-annotate \
-		pyproject.toml --all-extras --group dev --group slurm-tools --group tools --output-file constraints.txt
+		pyproject.toml --all-extras --group dev --group slurm-tools --group services --group tools --output-file constraints.txt
 
 clean:
 	rm -rf .venv .tools dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis

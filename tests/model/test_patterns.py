@@ -19,6 +19,7 @@ def test_no_pattern_in_the_source_has_them():
         (path.name, node.value)
         for path in Path(gflow.__file__).parent.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_bytes()))
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and uses_them(node.value)
+        if isinstance(node, ast.Constant)
+        and uses_them(node.value.decode("latin-1") if isinstance(node.value, bytes) else str(node.value))
     ]
     assert found == []

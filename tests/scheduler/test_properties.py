@@ -52,6 +52,9 @@ def random_event(core, random):
 
     def dependencies():
         kinds = ("", "", "sweep:", "afterany:", "afternotok:", "afterany:sweep:", "after:")
+        services = [job.id for job in core.queue.jobs.values() if job.spec.serves]
+        if services and random.random() < 0.2:
+            return after(f"ready:{random.choice(services)}", *[f"after:{some_id()}"] * random.randrange(2))
         return after(*(f"{random.choice(kinds)}{some_id()}" for _ in range(random.choice((0, 0, 1, 1, 2)))))
 
     def submission():
@@ -62,6 +65,8 @@ def random_event(core, random):
             "max_retries": random.choice((0, 0, 2)),
             "retry_delay": random.choice((0, 100)),
             "parent": random.choice((None, None, None, some_id())),
+            "serves": (serves := random.random() < 0.1),
+            "stop_with_dependents": serves and random.random() < 0.5,
             "preemptible": random.random() < 0.25,
             "resumable": random.random() < 0.25,
             "cpus": random.choice((0, 0, 2, 5)),
@@ -88,6 +93,10 @@ def random_event(core, random):
             job.id, job.run, Ending(at=core.now, exit_code=random.randrange(2), began=bool(job.started_at))
         )
 
+    def listening():
+        services = [core.job(job_id) for job_id in core.running if core.job(job_id).spec.serves]
+        return events.Listening(services[0].id, services[0].run, 8000) if services else events.Listening(0, 0, 0)
+
     def changes():
         return random.choice(
             ({"dependencies": dependencies()}, {"priority": 15}, {"gpus": 2}, {"time_limit": HOUR}, {})
@@ -100,6 +109,7 @@ def random_event(core, random):
     makers = {
         submission: 8,
         ending: 10,
+        listening: 2,
         news_of_the_cluster: 3,
         lambda: events.Requeue([some_id()]): 1,
         lambda: events.Cancel([some_id()]): 2,
@@ -149,6 +159,7 @@ def check_effects(core, launched):
                     assert not set(r.indices) & set(effect.gpus)
             plain = [d for d in job.spec.dependencies if not d.sweep and d.after == "afterok"]
             if not job.spec.any_dependency:
+                assert all(core.job(d.job).port for d in job.spec.dependencies if d.after == "ready")
                 assert all(core.state(d.job) == "Finished" or core.job(d.job).restarts for d in plain)
 
 

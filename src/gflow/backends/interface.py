@@ -54,6 +54,16 @@ class Backend(ABC):
         """None until the run has begun. It can be asked until the run is forgotten."""
         return RunFacts()
 
+    def service_port(self, job: Job) -> int | None:
+        """The one that a running service was given."""
+        return None
+
+    def exec_socket(self, job: Job) -> str | None:
+        """Where its owner can ask for a command to be run inside it."""
+        return None
+
+    def tell_terminals(self, job: Job, text: str) -> None: ...
+
     def error_log_path(self, job: Job) -> bytes | None:
         """If its standard error goes to a file of its own on this machine."""
         return None

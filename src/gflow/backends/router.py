@@ -39,6 +39,15 @@ class Router(Backend):
     def run_facts(self, job: Job) -> RunFacts | None:
         return self._backends[job.backend].run_facts(job)
 
+    def service_port(self, job: Job) -> int | None:
+        return self._backends[job.backend].service_port(job)
+
+    def exec_socket(self, job: Job) -> str | None:
+        return self._backends[job.backend].exec_socket(job)
+
+    def tell_terminals(self, job: Job, text: str) -> None:
+        self._backends[job.backend].tell_terminals(job, text)
+
     def error_log_path(self, job: Job) -> bytes | None:
         return self._backends[job.backend].error_log_path(job)
 

@@ -60,6 +60,13 @@ class Parser(argparse.ArgumentParser):
             self.add_argument("-v", "--verbose", action="count", default=absent, help=absent)
             self.add_argument("-q", "--quiet", action="count", default=absent, help=absent)
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A subcommand reports its own unknown words, so that the error points to its help."""
+        options, unknown = super().parse_known_args(args, namespace)
+        if unknown and " " in self.prog:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return options, unknown
+
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: -"):
             option = message.split()[2].partition("=")[0]

@@ -64,6 +64,24 @@ class Ending(ExitStatus):
     error: str | None
     timed_out: bool
     stopped: bool
+    reason: str | None
+
+
+class ProcessForm(TypedDict):
+    pid: int
+    state: str
+    memory_mb: int
+    command: str
+
+
+class ExecSocket(TypedDict):
+    path: str
+
+
+class Address(TypedDict):
+    port: int
+    path: str | None
+    scheme: str
 
 
 Value = float | str
@@ -140,6 +158,10 @@ class JobForm(ExitStatus):
     error_output: str | None
     snapshot: SnapshotForm | None
     interactive: bool
+    allocation: bool
+    serve: bool
+    idle_timeout_secs: int | None
+    port: int | None
     name: str | None
     run_name: str
     submitted_by: str
@@ -225,6 +247,7 @@ class JobRequest(TaskRequest, total=False):
     append_output: bool | None
     snapshot: Mapping[str, object]
     terminal: Text
+    allocation: bool
     group_id: str
     max_concurrent: int | None
     dependencies: list[str]

@@ -30,6 +30,7 @@ from gflow.scheduler.events import (
     Retime,
     Schedule,
     Submit,
+    TellTerminals,
     Terminate,
     Update,
 )
@@ -257,6 +258,8 @@ class Engine:
                     self.backend.retime(job)
                 case DeliverSignal():
                     self.backend.signal(job, effect.signal, effect.audience)
+                case TellTerminals():
+                    self.backend.tell_terminals(job, effect.text)
 
     def _launch(self, job: Job) -> None:
         if job.remote is not None:

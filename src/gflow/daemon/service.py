@@ -19,7 +19,7 @@ from gflow.config.paths import StateDir
 from gflow.daemon.engine import Applied, Engine, Step
 from gflow.daemon.jobs import selection
 from gflow.daemon.jobs.gpu_upkeep import GpuUpkeep
-from gflow.daemon.jobs.monitoring import observe, watch_accounts
+from gflow.daemon.jobs.monitoring import observe, watch_accounts, watch_services
 from gflow.daemon.logs.log_file import open_error_log, open_log
 from gflow.daemon.notifications.notifier import Notifier
 from gflow.daemon.results.collector import Collector
@@ -100,6 +100,7 @@ class Service:
         self.engine.step()
         every_secs = self.settings.daemon.gpu_poll_interval_secs
         self._tasks.keep_running(partial(observe, self.engine, every_secs))
+        self._tasks.keep_running(partial(watch_services, self.engine))
         self._tasks.keep_running(partial(watch_accounts, self.engine, every_secs))
         self._tasks.keep_running(partial(keep_digests, self.store))
         if self.engine.store_fault is None:

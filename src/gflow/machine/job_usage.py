@@ -1,7 +1,7 @@
 """The CPU time and memory of running jobs."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from gflow.machine import procfs
 from gflow.model.measures import HostUse
@@ -17,8 +17,10 @@ class UsageSampler:
         self._credit_secs = 0.0
         self._counted_at: dict[int, float] = {}
 
-    def take(self, supervisors: Mapping[int, int], peaks_mb: Mapping[int, int]) -> dict[int, HostUse]:
-        """Takes jobs by their supervisors' pids, and the peaks known so far. Blocks."""
+    def take(
+        self, supervisors: Mapping[int, int], peaks_mb: Mapping[int, int], with_terminals: Container[int] = ()
+    ) -> dict[int, HostUse]:
+        """Takes jobs by their supervisors' pids, the peaks known so far, and those whose terminals matter. Blocks."""
         self._counted_at = {pid: self._counted_at.get(pid, 0) for pid in supervisors}
         self._credit_secs = min(0, self._credit_secs) + self._budget_secs
         trees, uses = procfs.Trees(), {}
@@ -26,7 +28,9 @@ class UsageSampler:
             job, pids = supervisors[supervisor], trees.beneath(supervisor)
             if pids:
                 memory_mb = self._memory_mb(supervisor, pids, peaks_mb.get(job, 0))
-                uses[job] = HostUse(procfs.cpu_secs(pids), memory_mb)
+                uses[job] = HostUse(
+                    procfs.cpu_secs(pids), memory_mb, procfs.terminal_used_at(pids) if job in with_terminals else None
+                )
         return uses
 
     def _memory_mb(self, supervisor: int, pids: list[int], peak_mb: int) -> int | None:

@@ -3,6 +3,7 @@
 import os
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_PTY_MAJOR = 136
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 
@@ -88,3 +89,20 @@ def proportional_mb(pids: list[int]) -> int:
         return parts or status(pid, b"Pss", source="smaps_rollup") or status(pid, b"RssAnon", b"RssShmem")
 
     return sum(int(kib) for pid in pids for kib in kib_of(pid)) >> 10
+
+
+def ignores(pid: int, number: int) -> bool:
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in status(pid, b"SigIgn"))
+
+
+def terminal_used_at(pids: list[int]) -> float | None:
+    """When the terminal of any of these last had input or output. The kernel notes that only every 8 seconds."""
+    times = []
+    for device in {int(number) for pid in pids for number in stat(pid)[4:5]}:
+        if os.major(device) == _PTY_MAJOR:
+            try:
+                found = os.stat(f"/dev/pts/{os.minor(device)}")
+            except OSError:
+                continue
+            times += [found.st_atime, found.st_mtime]
+    return max(times, default=None)

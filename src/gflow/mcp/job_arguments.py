@@ -10,7 +10,17 @@ from gflow.client import wire
 from gflow.client.submitting import job_patch
 from gflow.mcp.tool import Arguments, JobId
 from gflow.model.errors import Invalid
-from gflow.model.options import DEPENDENCIES, GPU_MEMORY, MEMORY, OPTIONS, SECONDS, TIME_LIMIT, UPDATABLE, Option
+from gflow.model.options import (
+    DEPENDENCIES,
+    GPU_MEMORY,
+    MEMORY,
+    OPTIONS,
+    SECONDS,
+    TIME_LIMIT,
+    TIME_SPAN,
+    UPDATABLE,
+    Option,
+)
 from gflow.model.text.encoding import to_wire
 
 # An argument is named as the option's field on the wire, but for these.
@@ -21,7 +31,13 @@ _NAMES = {
     "notify_email": "notify_email",
     "notify_on": "notify_on",
 }
-_UNITS = {MEMORY: " (in MiB)", GPU_MEMORY: " (in MiB)", SECONDS: " (in seconds)", TIME_LIMIT: " (here in seconds)"}
+_UNITS = {
+    MEMORY: " (in MiB)",
+    GPU_MEMORY: " (in MiB)",
+    SECONDS: " (in seconds)",
+    TIME_LIMIT: " (here in seconds)",
+    TIME_SPAN: " (in seconds)",
+}
 _HELP = {"gpus": "GPUs", "memory": "host memory", "gpu_memory": "memory on each GPU", "time": "time limit"}
 
 

@@ -30,6 +30,8 @@ class After(StrEnum):
     ANY = "afterany"
     NOT_OK = "afternotok"
     STARTED = "after"
+    READY = "ready"
+    """The other job is a service, and listens on its port."""
     SAME_TASK = "aftercorr"
     """Only in a request: each task is given `afterok` on the other array's task of its index."""
 
@@ -99,6 +101,11 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     snapshot: Snapshot | None = None
     terminal: bytes | None = None
     """The socket of the `grun` that lends the job its standard streams."""
+    allocation: bool = False
+    """It is from `galloc`, and only holds its resources for `gjob exec`."""
+    serves: bool = False
+    stop_with_dependents: bool = False
+    idle_timeout: int | None = None
 
     gpus: int = 0
     gpu_model: str | None = None
@@ -203,6 +210,8 @@ class Audience(StrEnum):
     TASKS = "tasks"
     """The ranks that `srun` started."""
     ALL = "all"
+    HANDLERS = "handlers"
+    """Those that handle it, or all if none does."""
 
 
 class PastRun(Struct, frozen=True, omit_defaults=True):
@@ -288,6 +297,11 @@ class Job(Struct, kw_only=True, gc=False):
     def first_job_id(self) -> int:
         """The same for a job and all its retries and redos."""
         return self.first_id or self.id
+
+    @property
+    def port(self) -> int | None:
+        """Of a service, for as long as it is ready."""
+        return self.measured.port if self.measured and self.state is State.RUNNING else None
 
     @property
     def fails_its_sweep(self) -> bool:

@@ -8,7 +8,7 @@ _Figure = TypeVar("_Figure", int, float)
 
 AlertKind = Literal["idle", "wrong_gpu", "over_memory"]
 """Of a running job, which may be cancelled for it."""
-WarningKind = Literal[AlertKind, "suspect_gpu"]
+WarningKind = Literal[AlertKind, "suspect_gpu", "idle_timeout"]
 
 
 class Alert(Struct, frozen=True):
@@ -19,6 +19,8 @@ class Alert(Struct, frozen=True):
 class HostUse(Struct, frozen=True):
     cpu_secs: float | None = None
     memory_mb: int | None = None
+    terminal_used_at: float | None = None
+    """When one of its terminals last had input or output."""
 
 
 class Measured(Struct, frozen=True, omit_defaults=True):
@@ -30,6 +32,8 @@ class Measured(Struct, frozen=True, omit_defaults=True):
     busy_gpu_secs: float = 0
     """The watched time, weighted by load."""
     alerts: tuple[Alert, ...] = ()
+    port: int | None = None
+    """On which a service was seen to listen."""
 
     @property
     def gpu_load_percent(self) -> float | None:

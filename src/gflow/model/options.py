@@ -99,6 +99,7 @@ TIME_LIMIT = Kind(
     send=wire_duration,
     show=lambda value: units.format_duration(seconds_of(value)),
 )
+TIME_SPAN = Kind("T", units.parse_duration, bounds=(0, MAX_DURATION_SECS), show=units.format_duration)
 INSTANT = Kind("TIME", parse_begin, send=wire_time, show=format_time)
 SIGNAL = Kind(
     "SIG@SECS",
@@ -162,7 +163,7 @@ class Option:
         """If it can be removed from a job: the name after `--clear-`."""
 
 
-# The first two groups are also grun's.
+# The first two groups are also grun's and galloc's.
 # fmt: off
 GROUPS = {
     "resources": (
@@ -191,6 +192,8 @@ GROUPS = {
                field="grace_secs", spec="grace_secs", label="Grace"),
         Option("signal", "--signal", SIGNAL, "warn the job before its time limit: USR1@60",
                field="warning_signal", label="WarningSignal"),
+        Option("idle_timeout", "--idle-timeout", TIME_SPAN, "end it once its GPUs and terminals have been idle so long",
+               field="idle_timeout_secs", spec="idle_timeout", label="IdleTimeout", update=True),
     ),
     "identity and order": (
         Option("name", "-n -J --name --job-name", TEXT, "the job is called gjob-ID-NAME", field="run_name"),
@@ -202,7 +205,7 @@ GROUPS = {
         Option("begin", "--begin", INSTANT, "not before now+2h, 18:00 or 2030-01-31",
                field="scheduled_at", label="BeginTime"),
         Option("depends_on", "-d --depends-on --dependency --depends-on-all", DEPENDENCIES,
-               "after all of these have succeeded: 7, @, sweep:7, afterany:7",
+               "after all of these have succeeded: 7, @, sweep:7, afterany:7, ready:7",
                field="dependencies", default=[], label="DependsOn", update=True, clear="deps"),
         Option("depends_on_any", "--depends-on-any", DEPENDENCIES, "after one of these has succeeded",
                field="dependencies", update=True),
@@ -233,6 +236,13 @@ GROUPS = {
                "send mail about the job here", field="notifications", update=True),
         Option("notify_on", "--notify-on", _EVENTS, "when to send mail, such as job_started (default: at its end)",
                field="notifications", update=True),
+    ),
+    "services": (
+        Option("serve", "--serve", SWITCH, "give it a free port, as {port} and $GFLOW_PORT; see gjob open",
+               spec="serves", default=False, label="Serves"),
+        Option("stop_with_dependents", "--stop-with-dependents", SWITCH,
+               "end it once all jobs that depend on ready:ID have ended",
+               spec="stop_with_dependents", default=False, label="StopWithDependents", update=True),
     ),
     "results": (
         Option("metric", "--metric", _METRICS, "read this number from the output; the first decides which run is best",

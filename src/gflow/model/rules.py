@@ -40,6 +40,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     default_time: int | None = None
     max_time: int | None = None
     default_memory_mb: int | None = None
+    interactive_idle_timeout: int | None = None
     known_projects: tuple[str, ...] = ()
     require_project: bool = False
     quotas: Quotas = Quotas()

@@ -31,8 +31,10 @@ _STATUSES = {
     (False, False): {After.OK: _MET, After.ANY: _MET, After.NOT_OK: _BROKEN, After.STARTED: _MET},
     (False, True): {After.OK: _BROKEN, After.ANY: _MET, After.NOT_OK: _MET, After.STARTED: _MET},
 }
+_STATUSES = {key: each | {After.READY: _PENDING if key[0] else _BROKEN} for key, each in _STATUSES.items()}
 _BEGUN = _STATUSES[True, False] | {After.STARTED: _MET}
 """For a live job that has started at least once."""
+_SERVING = _BEGUN | {After.READY: _MET}
 
 
 class _Watch:
@@ -81,8 +83,9 @@ class DependencyTracker:
             self._change(watch, live=True, replaced=replaces)
 
     def started(self, job: Job) -> None:
+        """Also when a service becomes ready, or ceases to be."""
         if watch := self._watches.get((job.id, False)):
-            self._judge(watch, _BEGUN)
+            self._judge(watch, _BEGUN if job.port is None else _SERVING)
 
     def revived(self, job: Job) -> None:
         self.added(job, replaces=job.id)
@@ -189,7 +192,7 @@ class DependencyTracker:
         if job is not None and (job.is_live or job.state is State.FINISHED):
             watch = _Watch(job.is_live, ())
             if job.is_live and (job.started_at is not None or job.preempted_runs):
-                watch.statuses = _BEGUN
+                watch.statuses = _BEGUN if job.port is None else _SERVING
             return watch
         return _Watch(False, (job_id,))
 
@@ -226,3 +229,26 @@ class DependencyTracker:
             assert group.counts == [statuses[status] for status in DependencyStatus]
             watched |= {(d.job, d.sweep) for d in group.dependencies}
         assert watched == self._watches.keys()
+
+
+class Clients:
+    """For each service, the live jobs that depend on its being ready."""
+
+    def __init__(self) -> None:
+        self.of: dict[int, dict[int, Job]] = {}
+        self._last: tuple[tuple[Dependency, ...], set[int]] = (), set()
+
+    def servers_of(self, job: Job) -> set[int]:
+        if (dependencies := job.spec.dependencies) is not self._last[0]:  # a sweep's tasks come one after another
+            self._last = dependencies, {d.job for d in dependencies if d.after is After.READY}
+        return self._last[1]
+
+    def add(self, job: Job) -> None:
+        for server in self.servers_of(job):
+            self.of.setdefault(server, {})[job.id] = job
+
+    def remove(self, job: Job) -> None:
+        for server in self.servers_of(job):
+            del self.of[server][job.id]
+            if not self.of[server]:
+                del self.of[server]

@@ -166,6 +166,14 @@ class Observed(Event, frozen=True):
     uses: Mapping[int, HostUse]
 
 
+class Listening(Event, frozen=True):
+    """A service listens on its port."""
+
+    job: int
+    run: int
+    port: int
+
+
 class ResultsSeen(Event, frozen=True):
     """News of a run, from its output or its directory."""
 
@@ -286,7 +294,12 @@ class DeliverSignal(Struct, frozen=True):
     audience: Audience
 
 
-Effect = Launch | Terminate | Retime | DeliverSignal
+class TellTerminals(Struct, frozen=True):
+    job: int
+    text: str
+
+
+Effect = Launch | Terminate | Retime | DeliverSignal | TellTerminals
 
 
 class Transition(Struct, frozen=True, gc=False):

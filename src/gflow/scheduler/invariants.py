@@ -11,6 +11,8 @@ def check(queue: QueueState) -> None:
     queue.ready.check()
     queue.dependencies.check(queue.jobs)
     queue.quota_tracker.check(queue.jobs)
+    clients = {(server, job.id) for job in queue.jobs.values() for server in queue.clients.servers_of(job)}
+    assert clients == {(server, job_id) for server, jobs in queue.clients.of.items() for job_id in jobs}
     places = 0
     for job in queue.jobs.values():
         assert job.is_live

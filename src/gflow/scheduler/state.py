@@ -26,7 +26,7 @@ from gflow.model.results import Results
 from gflow.model.rules import Controls, FairShareUsage, Policy
 from gflow.model.states import ENDED, State
 from gflow.scheduler.cluster_queue import ClusterQueue
-from gflow.scheduler.dependencies import DependencyStatus, DependencyTracker, WaitGroup
+from gflow.scheduler.dependencies import Clients, DependencyStatus, DependencyTracker, WaitGroup
 from gflow.scheduler.events import Launch, Outcome, Terminate, Transition
 from gflow.scheduler.policy import fair_share
 from gflow.scheduler.policy.demand import Allocation, allocation_of, could_fit
@@ -68,6 +68,9 @@ class Observation(Struct, frozen=True):
     steady_mb: int = 0
     steady_looks: int = 0
     """For how many looks its peak of GPU memory has stayed about that."""
+    used_at: float | None = None
+    """When it was last seen in use, for its idle timeout."""
+    cpu_secs: float | None = None
 
 
 class GpuResults(NamedTuple):
@@ -103,6 +106,8 @@ class QueueState:
         self.cluster_queues = {each.name: ClusterQueue(each, policy, self.run_times) for each in policy.clusters}
         self.timers = Timers()
         self.dependencies = DependencyTracker(self)
+        self.clients = Clients()
+        self._lost_a_client: set[int] = set()
         self.quota_tracker = QuotaTracker(policy.quotas, self.controls.quotas)
 
         for job in saved.jobs:
@@ -258,6 +263,14 @@ class QueueState:
             job.measured = measured
             self._save(job)
 
+    def set_port(self, job: Job, port: int | None, now: float) -> None:
+        """A service is ready, or with None no longer is, so that its clients which have not started wait again."""
+        self.update_measured(job, structs.replace(job.measured or Measured(), port=port))
+        self.dependencies.started(job)
+        for client in list(self.clients.of.get(job.id, {}).values()) if port is None else ():
+            client.dependencies_met = False
+            self.edit(client, now)
+
     def update_results(self, job: Job, changes: Mapping[str, object], is_stored: bool) -> None:
         job.results = structs.replace(job.results or Results(), **changes)
         if is_stored:
@@ -347,12 +360,27 @@ class QueueState:
         job.finished_at, job.stop, job.error = max(at, job.started_at or at), None, reason
         self._save(job)
         self.dependencies.ended(job)
+        if job.spec.dependencies:
+            self._lost_a_client |= self.clients.servers_of(job)
 
     def settle(self, now: float) -> None:
         """Releases the jobs whose dependencies are now met, and cancels those whose dependencies have failed.
 
+        It also ends the services with `--stop-with-dependents` whose last client has gone.
         A cancellation may fail further dependencies. They join the same work list, so there is no recursion.
         """
+        self._settle_dependencies(now)
+        while self._lost_a_client:
+            server = self.jobs.get(self._lost_a_client.pop())
+            if server and server.spec.stop_with_dependents and server.id not in self.clients.of and not server.stop:
+                reason = "the jobs that depended on it have ended"
+                if server.is_placed:
+                    self.stop(server, Stop.FINISH, now, reason)
+                else:
+                    self.end(server, State.CANCELLED, now, now, reason)
+                self._settle_dependencies(now)
+
+    def _settle_dependencies(self, now: float) -> None:
         while group := self.dependencies.take_moved():
             status = group.status
             if status is DependencyStatus.MET:
@@ -389,7 +417,7 @@ class QueueState:
 
     def _cancel_at(self, group: WaitGroup, now: float) -> None:
         dependency, cause_of_break = self.dependencies.cause_of_break(group)
-        result = "succeeded" if dependency.after is After.NOT_OK else "did not succeed"
+        result = {After.NOT_OK: "succeeded", After.READY: "has ended"}.get(dependency.after, "did not succeed")
         subject = (
             f"sweep {cause_of_break}"
             if dependency.sweep and dependency.after is After.NOT_OK
@@ -407,6 +435,8 @@ class QueueState:
 
     def _index(self, job: Job, now: float) -> None:
         self.quota_tracker.count(job, 1)
+        if job.spec.dependencies:
+            self.clients.add(job)
         if job.spec.gpu_memory_auto:
             self.auto_memory_jobs.setdefault(family_of(job), {})[job.id] = job
         if job.remote is not None:
@@ -447,6 +477,8 @@ class QueueState:
 
     def _unindex(self, job: Job) -> None:
         self.quota_tracker.count(job, -1)
+        if job.spec.dependencies:
+            self.clients.remove(job)
         if job.spec.gpu_memory_auto:
             del self.auto_memory_jobs[family := family_of(job)][job.id]
             if not self.auto_memory_jobs[family]:

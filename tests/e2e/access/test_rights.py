@@ -17,7 +17,7 @@ READS = """
     /jobs /jobs/brief /jobs/{id} /jobs/{id}/why /jobs/wait?ids={id} /jobs/resolve-dependency?username=owner&shorthand=@
     /reservations /reservations/{id} /debug/state /debug/metrics /debug/jobs/{id}
     /ui /ui/{path} /dashboard/summary /dashboard/gpus /dashboard/timeline /dashboard/jobs /dashboard/sweeps/{id}
-    /sweeps /sweeps/{id}
+    /sweeps /sweeps/{id} /jobs/{id}/address
 """
 LOGS = "/jobs/{id}/log /jobs/{id}/log/content /jobs/{id}/log/raw /jobs/metrics?ids={id}"
 JOB = {"command": "true", "hold": True}
@@ -29,6 +29,8 @@ TABLE = {
     **{("GET", path): (EVERYONE, "Finished", None) for path in READS.split()},
     **{("GET", path): (OWNER_OR_ADMIN, "Finished", None) for path in LOGS.split()},
     ("GET", "/jobs/{id}/environment"): ({"owner"}, "Finished", None),
+    ("GET", "/jobs/{id}/exec"): ({"owner"}, "Running", None),
+    ("GET", "/jobs/{id}/processes"): (OWNER_OR_ADMIN, "Running", None),
     ("POST", "/jobs"): (EVERYONE, None, JOB),
     ("POST", "/jobs/batch"): (EVERYONE, None, [JOB]),
     ("POST", "/submissions"): (EVERYONE, None, {"job": JOB}),
@@ -185,3 +187,16 @@ def test_what_comes_from_a_log_has_the_rights_of_the_log(shared):
         for view in ("why", "wait"):
             result = shared.run("gjob", view, job, user=user, code=None)
             assert ("secret" in result.stdout + result.stderr) == may
+
+
+def test_exec_runs_as_the_owner_in_the_jobs_cgroups_and_only_the_owner_gets_a_services_token(shared):
+    listen = "import os, socket, time; s = socket.create_server(('localhost', {port})); time.sleep(600)"
+    command = f'cat /proc/self/cgroup; echo http://localhost:{{port}}/lab?token=t0ken; /usr/bin/python3 -c "{listen}"'
+    job = shared.submit("--serve", "-m", "200M", command, user="owner")
+    assert "token=t0ken" in shared.out("gjob", "open", job, user="owner")
+    name, cgroups = shared.out("gjob", "exec", job, "id -un; cat /proc/self/cgroup", user="owner").split("\n", 1)
+    assert (name, "gflow-" in cgroups, shared.log(job).startswith(cgroups)) == ("owner", True, True)
+    for user in ("other", "admin", "root"):
+        assert "only its owner" in shared.refused("gjob", "exec", job, "true", user=user)
+        assert "t0ken" not in shared.out("gjob", "open", job, user=user)
+    shared.run("gcancel", job, user="owner")

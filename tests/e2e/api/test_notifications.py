@@ -191,7 +191,7 @@ def test_only_the_owner_gets_the_end_of_a_failures_log(site, everything, mail):
     assert "\nExit code: 7\n" in own.text
     assert own.text.endswith("\n5000\n99%\n.\nk3y \ufffd\n")
     assert "\n4900\n" not in own.text
-    assert own.text.startswith(public.text)
+    assert re.sub(r"Cause: .*\n", "", own.text).startswith(public.text)
     settle(site)
     assert "k3y" not in public.text + str(everything.posts)
     assert len(mail.sent_to(OWNER)) == 1, "each mail endpoint sent it"
@@ -235,7 +235,7 @@ def test_sweep_sends_one_summary_and_a_webhook_hears_of_each_job(site, everythin
     summary = mail.wait(OWNER)
     settle(site)
     assert summary.subject == f"[lab] Sweep ended: sweep #{first} ({command}): 38 finished, 2 failed"
-    assert re.findall(r"Job \d+: it exited with code 1 \(n=(\d)\)", summary.text) in (["7", "9"], ["9", "7"])
+    assert re.findall(r"Job \d+: it exited with code 1: out of \d \(n=(\d)\)", summary.text) in (["7", "9"], ["9", "7"])
     assert re.search(r"\n\nout of [79]\n$", summary.text)
     assert len(mail.sent_to(OWNER)) == 1
     assert [("out of 7" in each.text or "out of 9" in each.text) for each in mail.sent_to(SITE)] == [False]

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.lab import until
 
-PROGRAMS = ("gbatch", "gcancel", "gctl", "gflowd", "ginfo", "gjob", "gqueue", "grun", "gstats")
+PROGRAMS = ("galloc", "gbatch", "gcancel", "gctl", "gflowd", "ginfo", "gjob", "gqueue", "grun", "gstats")
 CASES = {
     **{f"{program} --conf": "--config" for program in PROGRAMS},
     "gbatch --snaps": "--snapshot",

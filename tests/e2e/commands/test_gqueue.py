@@ -357,7 +357,7 @@ def test_watch_fits_the_terminal_and_outlasts_the_daemon(queue):
         "",
         " JOBID  NAME              ST  TIME  NODES  NODELIST(REASON)",
         " 1      gjob-1-xxxxxxxx…  H   -     0      (JobHeldUser)",
-        " 2      gjob-2            H   -     0      (JobHeldUser)",
+        " 2      sleep [0]         H   -     0      (JobHeldUser)",
     ]
     tmux(queue, "resize-window", "-t", "w", "-x", "70", "-y", "14")
     screen_with(f"gjob-1-{'x' * 18}…  H")
@@ -376,7 +376,7 @@ def test_watch_fits_the_terminal_and_outlasts_the_daemon(queue):
 
 def test_watch_never_blanks_the_screen(busy):
     screen = Screen(busy, "gqueue", "-w", "--interval", "0.1")
-    until(lambda: screen.read().count("gjob-12") >= 3, "three frames")
+    until(lambda: screen.read().count(" 12 ") >= 3, "three frames")
     screen.type("\x03")
     assert screen.finish() == 130
     assert "\x1b[2J" not in screen.text

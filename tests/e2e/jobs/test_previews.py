@@ -41,7 +41,7 @@ def test_dry_run_changes_nothing_on_any_route(queue, where):
     assert ask("PATCH", f"/jobs/{job}", {"priority": 3})[1]["job"]["priority"] == 3
     assert ask("PATCH", f"/jobs/{running}", {"time_limit": [60, 0]})[1]["job"]["time_limit"]["secs"] == 60
     assert ask("POST", "/jobs/update", {"ids": "1-2", "changes": {"cpus": 1}})[1]["done"] == [job]
-    assert [ask("POST", f"/jobs/{verb}", {"ids": "1"})[0] for verb in ("cancel", "redo")] == [400, 400]
+    assert ask("POST", "/jobs/cancel", {"ids": "1"})[0] == 400
     assert queue.get("/jobs") == before
 
 

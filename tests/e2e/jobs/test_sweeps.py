@@ -78,7 +78,7 @@ def test_a_submission_is_one_thing(queue):
     assert (queue.ended(after)["state"], queue.ended(always)["state"]) == ("Cancelled", "Finished")
 
     rows = [["1", "good", "Finished", "0", "1"], ["6", "flaky", "Finished", "0", "2"], ["7", "bad", "Failed", "4", "2"]]
-    header, *table, _, summary = (line.split() for line in queue.out("gjob", "sweep", "1").splitlines())
+    header, *table, _, summary, _ = (line.split() for line in queue.out("gjob", "sweep", "1").splitlines())
     assert header == ["ID", "x", "STATE", "EXIT_CODE", "TIME", "ATTEMPTS"]
     assert [row[:4] + row[5:] for row in table] == rows
     assert " ".join(summary) == "sweep:1: 2 finished, 1 failed"

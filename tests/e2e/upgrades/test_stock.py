@@ -78,7 +78,10 @@ gqueue -s CA
 """
 # What we print beside gflow's keys.
 OUR_KEYS = {"exit_code", "signal", "estimated_start", "detail"}
-OUR_LINES = r"(?m)^  (Reason|ExitCode|Name|Owner|Project|Sweep|EstimatedStart|BeginTime)=.*\n|\nUsage:\n(  .*\n)+"
+OUR_LINES = (
+    r"(?m)^  (Reason|ExitCode|Name|Owner|Project|Program|Sweep|EstimatedStart|BeginTime)=.*\n"
+    r"|\n(Usage|Processes):\n(  .*\n)+"
+)
 VARYING = (
     (r"\x1b\[[0-9;]*m", ""),
     (r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "UUID"),

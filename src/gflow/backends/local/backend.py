@@ -17,7 +17,15 @@ from gflow import sockets
 from gflow.backends.interface import Backend, OnEnding, RunFacts
 from gflow.backends.local import gpu_access, orphans, plans, ports
 from gflow.backends.local.launcher_client import LauncherClient
-from gflow.backends.local.protocol import METRICS_VARIABLE, RUN_VARIABLE, Message, RunPlan, encode
+from gflow.backends.local.protocol import (
+    METRICS_VARIABLE,
+    PORT_VARIABLE,
+    RUN_VARIABLE,
+    SERVER_PORT_VARIABLE,
+    Message,
+    RunPlan,
+    encode,
+)
 from gflow.backends.local.record import read_record
 from gflow.backends.local.tmux import Sessions, TmuxServer
 from gflow.config import permissions
@@ -27,7 +35,7 @@ from gflow.machine.background import BackgroundTasks, in_own_thread
 from gflow.machine.logins import Lingering
 from gflow.machine.run_as import is_another
 from gflow.model.gpus import Machine
-from gflow.model.job import Audience, Ending, Job, Stop
+from gflow.model.job import After, Audience, Ending, Job, Stop
 from gflow.model.text.encoding import printable, to_bytes
 
 log = logging.getLogger(__name__)
@@ -41,6 +49,7 @@ _REBOOTED = "the machine was restarted while it ran"
 _SHUT_DOWN = "it was interrupted by a shutdown of the machine"
 _STOPPED_BY_SYSTEMD = "it was interrupted by systemd, as at a logout or a systemctl stop"
 _RECORD_LOST = "its record in runs/ is missing, so it is not known whether it ran or how it ended"
+_WHY_STOPPED: dict[Stop | None, str] = {Stop.PREEMPT: "it gave way to another job", Stop.REQUEUE: "it was requeued"}
 _SHEPHERD_KILLED = "the process that supervised it was killed"
 
 
@@ -64,6 +73,7 @@ class _Run:
         self.tmux_home = TmuxServer(job.spec.uid, None) if is_another(job.spec.uid) else None
         self.shepherd: int | None = None
         self.port: int | None = None
+        self.service_port: int | None = None
         self.writer: asyncio.StreamWriter | None = None
         self.orders: dict[str, Message] = {}
         """What the shepherd must know. Each is harmless to repeat, and is sent again on every connection."""
@@ -132,6 +142,16 @@ class LocalBackend(Backend):
         program = record.get("program") and printable(record["program"])
         return RunFacts(program, record.get("in_repository", False), record.get("log_starts", ()), f"{path}.metrics")
 
+    def service_port(self, job: Job) -> int | None:
+        return run.service_port if (run := self._runs.get(job.id)) else None
+
+    def exec_socket(self, job: Job) -> str | None:
+        return f"{run.path}.sock" if (run := self._runs.get(job.id)) else None
+
+    def tell_terminals(self, job: Job, text: str) -> None:
+        if run := self._runs.get(job.id):
+            run.tell_once({"op": "notice", "text": text})
+
     def error_log_path(self, job: Job) -> bytes | None:
         path = plans.error_log_path(job)
         return None if path is None else to_bytes(path)
@@ -142,10 +162,18 @@ class LocalBackend(Backend):
 
     def launch(self, job: Job, environment: bytes | None, script_text: bytes | None) -> None:
         run = self._new_run(job)
-        run.port = ports.free_port(job.id, {other.port for other in self._runs.values()})
+        taken = {port for other in self._runs.values() for port in (other.port, other.service_port)}
+        run.port = ports.free_port(job.id, taken)
+        if job.spec.serves:
+            run.service_port = ports.free_port(job.id, {*taken, run.port})
+            job = plans.with_port(job, run.service_port)
         variables = plans.job_environment(job, plans.base_environment(job, environment), run.mark, run.port)
         variables |= gpu_access.variables(job, self._machine())
         variables[METRICS_VARIABLE] = f"{run.path}.metrics"
+        servers = (self._runs.get(each.job) for each in job.spec.dependencies if each.after is After.READY)
+        server_port = next((server.service_port for server in servers if server), None)
+        given = {PORT_VARIABLE: run.service_port, SERVER_PORT_VARIABLE: server_port}
+        variables |= {name: str(port) for name, port in given.items() if port}
         limits = plans.limits_for(job, self._machine(), run.mark, self._options)
         plan = plans.plan_for(job, variables, script_text, run.path, self._state.logs, limits, self._options)
         run.tmux_home = run.tmux_home and run.tmux_home._replace(directory=variables.get("TMUX_TMPDIR"))
@@ -155,7 +183,8 @@ class LocalBackend(Backend):
 
     def terminate(self, job: Job) -> None:
         if run := self._runs.get(job.id):
-            run.order({"op": "stop", "after": _REQUEUE_NOTICE_SECS if job.stop is Stop.REQUEUE else 0})
+            after_secs = _REQUEUE_NOTICE_SECS if job.stop is Stop.REQUEUE else 0
+            run.order({"op": "stop", "after": after_secs, "reason": job.error or _WHY_STOPPED.get(job.stop)})
             asyncio.get_running_loop().call_later(run.grace + _STUCK_SECS, _end_if_stuck, run)
 
     def signal(self, job: Job, number: int, audience: Audience) -> None:
@@ -176,6 +205,7 @@ class LocalBackend(Backend):
             run = self._runs[job.id] = self._new_run(job)
             record = read_record(f"{run.path}.record")
             run.shepherd, run.port = record.get("shepherd"), int(record.get("port") or 0)
+            run.service_port = int(record.get("service_port") or 0) or None
             if "ending" in record:
                 self._report(run, self._ending_of(run, record, rebooted))
             elif rebooted:  # a claim may not have reached the disk, so nothing proves that it never began
@@ -249,7 +279,7 @@ class LocalBackend(Backend):
                 os.chown(f"{run.path}.metrics", plan["owner"], -1)
             with sockets.listen_unix(f"{run.path}.sock", backlog=64, mode=0o600) as listener, ExitStack() as on_failure:
                 connection = on_failure.enter_context(sockets.connect_unix(f"{run.path}.sock"))
-                if plan["owner"] is not None and plan["terminal"] == "own":  # only now, so that ours is the first
+                if plan["owner"] is not None:  # only now, so that ours is the first
                     os.chown(f"{run.path}.sock", plan["owner"], -1)
                 unsent = unsent[connection.send(unsent, socket.MSG_DONTWAIT) :]  # so that the shepherd need not wait
                 await self._launcher.hand_over(listener)

@@ -4,12 +4,15 @@ import os
 import re
 from typing import NamedTuple
 
+from msgspec import structs
+
 from gflow.backends.local import gpu_access
-from gflow.backends.local.protocol import RUN_VARIABLE, RunLimits, RunPlan, Script
+from gflow.backends.local.protocol import PORT_VARIABLE, RUN_VARIABLE, SERVER_PORT_VARIABLE, RunLimits, RunPlan, Script
 from gflow.machine import host
 from gflow.machine.isolation import oom
 from gflow.machine.run_as import is_another
 from gflow.model import slurm_names
+from gflow.model.errors import Unavailable
 from gflow.model.gpus import Machine
 from gflow.model.job import Job
 from gflow.model.text.encoding import from_bytes
@@ -48,6 +51,8 @@ def base_environment(job: Job, stored: bytes | None) -> dict[str, str]:
         environment = {name: value for name, _, value in pairs}
     if RUN_VARIABLE in environment:
         ours = {**dict.fromkeys(_PORT_VARIABLES, environment.pop(_OUR_PORT, None))}
+        environment.pop(PORT_VARIABLE, None)
+        environment.pop(SERVER_PORT_VARIABLE, None)
         ours["OMP_NUM_THREADS"] = environment.pop(_OUR_CPUS, None)
         drops_slurm = environment.pop(_OUR_SLURM, None) is not None and job.spec.slurm is None
         for name, value in list(environment.items()):
@@ -88,6 +93,14 @@ def job_environment(job: Job, base: dict[str, str], mark: str, port: int | None)
         "PWD": from_bytes(job.spec.directory),
         RUN_VARIABLE: mark,
     }
+
+
+def with_port(job: Job, port: int | None) -> Job:
+    """A copy of a service, with `{port}` as one more parameter."""
+    if port is None:
+        raise Unavailable("no port is free for it")
+    parameters = {**(job.task.parameters or {}), "port": b"%d" % port}
+    return structs.replace(job, task=structs.replace(job.task, parameters=parameters))
 
 
 def log_path(job: Job, logs: str) -> str | None:

@@ -11,6 +11,7 @@ is it certain that the job never began.
 """
 
 import json
+import os
 import socket
 from math import inf
 from typing import Any, Literal, NotRequired, TypedDict
@@ -25,6 +26,7 @@ VISIBLE_GPUS_VARIABLES = (
 )  # fmt: skip
 """The others set the first inside a container, even one with a clean environment."""
 METRICS_VARIABLE = "GFLOW_METRICS"
+PORT_VARIABLE, SERVER_PORT_VARIABLE = "GFLOW_PORT", "GFLOW_SERVER_PORT"
 STEP_NAME = "gflow-srun"
 """The name of a process whose children are tasks."""
 
@@ -87,15 +89,26 @@ class Lines:
     def __init__(self, connection: socket.socket, max_bytes: float = inf) -> None:
         self.connection = connection
         self._pending, self._max_bytes = bytearray(), max_bytes
+        self.descriptors: list[int] = []
+        """Those that came last with a message. Whoever takes them closes them."""
+
+    def close_descriptors(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())
 
     def receive(self) -> list[Message] | None:
         """One read's worth of whole messages, or None at the end."""
         try:
-            data = self.connection.recv(1 << 16)
+            data, descriptors, _, _ = socket.recv_fds(self.connection, 1 << 16, 3)
         except BlockingIOError:
             return []
         except OSError:
             return None
+        if descriptors:
+            self.close_descriptors()
+            self.descriptors = descriptors
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
         if not data or len(self._pending) > self._max_bytes:
             return None
         self._pending += data

@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import suppress
 
-from gflow.backends.local.protocol import Message, RunPlan, encode
+from gflow.backends.local.protocol import PORT_VARIABLE, Message, RunPlan, encode
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -27,7 +27,9 @@ class RunRecord:
     def __init__(self, plan: RunPlan) -> None:
         self._path = plan["record"]
         self._descriptor = os.open(self._path, _CREATE, 0o600)
-        self.claim = {"shepherd": os.getpid(), "port": plan["environment"].get("GFLOW_MASTER_PORT")}
+        variables = plan["environment"]
+        ports = {"port": variables.get("GFLOW_MASTER_PORT"), "service_port": variables.get(PORT_VARIABLE)}
+        self.claim = {"shepherd": os.getpid(), **ports, "takes_exec": True}
         self._write(self.claim)
         with suppress(FileNotFoundError):
             os.unlink(f"{self._path.removesuffix('.record')}.pending")

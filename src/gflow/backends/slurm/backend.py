@@ -98,7 +98,7 @@ class SlurmBackend(Backend):
     def signal(self, job: Job, number: int, audience: Audience) -> None:
         if found := self._live(job):
             run, agent = found
-            run.signals.append((number, audience))
+            run.signals.append((number, Audience.ALL if audience is Audience.HANDLERS else audience))
             self._wake(agent)
 
     def forget(self, job_id: int, run: int) -> None:

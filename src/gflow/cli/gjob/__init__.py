@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from gflow.cli import program
 from gflow.cli.job_options import add_change_options
-from gflow.cli.parser import Parser, integer
+from gflow.cli.parser import Parser, UsageError, integer
 from gflow.cli.variables import add_variable_options
 from gflow.model.options import parse_begin
 from gflow.model.states import parse_states
@@ -77,12 +78,39 @@ def _add_sweep_options(parser: Parser) -> None:
     parser.add_argument("--best", action="store_true", help="print only the id of the best task")
 
 
+def _add_exec_options(parser: Parser) -> None:
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="default: your shell")
+
+
+def _add_signal_options(parser: Parser) -> None:
+    parser.add_argument("signal", metavar="SIGNAL", help="such as USR1; it goes to those that handle it, or else all")
+    one_of = parser.add_mutually_exclusive_group().add_argument
+    one_of("--all", dest="audience", action="store_const", const="all", help="to every process")
+    one_of("--main", dest="audience", action="store_const", const="main", help="to the main process alone")
+
+
+def _add_open_options(parser: Parser) -> None:
+    parser.add_argument(
+        "--local-port", type=integer(1, 65535), metavar="PORT", help="the tunnel's port on your machine"
+    )
+
+
+def _add_fetch_options(parser: Parser) -> None:
+    parser.add_argument("path", nargs="?", metavar="PATH", help="in its directory; default: all that it wrote there")
+    parser.add_argument("--into", metavar="DIRECTORY", help="default: this one")
+    parser.add_argument("--force", action="store_true", help="overwrite files that differ")
+
+
 # Name, aliases, function, number of jobs, options, summary.
 _COMMANDS: tuple[tuple[str, list[str], str, int | str, Callable[[Parser], None] | None, str], ...] = (
     ("show", ["s"], "show.show", "+", _add_show_options, "print the details of jobs"),
     ("why", [], "show.why", "+", None, "say why a job waits, or why it ended"),
-    ("log", ["l"], "output.log", "+", _add_log_options, "print a job's output"),
+    ("log", ["l", "logs"], "output.log", "+", _add_log_options, "print a job's output"),
     ("attach", ["a"], "output.attach", 1, None, "go to a job's terminal, or follow its log"),
+    ("exec", [], "inside.exec_", 1, _add_exec_options, "run a command, or your shell, inside a running job"),
+    ("signal", [], "inside.signal", 1, _add_signal_options, "send a signal to a job's processes"),
+    ("open", [], "opening.open_", 1, _add_open_options, "wait until a service is ready, and print its address"),
+    ("fetch", [], "fetch.fetch", 1, _add_fetch_options, "copy what a job wrote to this directory"),
     ("wait", [], "output.wait", "+", None, "wait until jobs have ended; exit 0 if all succeeded"),
     ("sweep", [], "sweep.sweep", 1, _add_sweep_options, "list the tasks of a submission with their results"),
     ("metrics", [], "metrics.metrics", "+", _add_metrics_options, "draw the curves of jobs' metrics"),
@@ -120,6 +148,9 @@ def main(words: Sequence[str] | None = None) -> int:
     parser = _parser(sys.argv[1:] if words is None else words)
 
     def body(words: list[str]) -> int:
+        if words[:1] in (["log"], ["logs"], ["l"]) and len(words) == 3 and "-f" in words:
+            job = words[1] if words[2] == "-f" else words[2]
+            raise UsageError(f"-f N prints the first N lines; to follow the log, use gjob log -F {job}")
         options = parser.parse_args(words)
         options.ids = ",".join(getattr(options, "ids", ()))
         module, _, function = options.function.partition(".")

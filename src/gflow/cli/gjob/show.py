@@ -9,6 +9,7 @@ from argparse import Namespace
 from gflow.cli.results import command_line
 from gflow.cli.selecting import jobs_named
 from gflow.client.client import ApiClient, run_time
+from gflow.model.errors import Forbidden, NotFound
 from gflow.model.options import INSTANT, MEMORY, OPTIONS, SECONDS, Kind, seconds_of
 from gflow.model.states import SHORT
 from gflow.model.text.encoding import printable
@@ -32,7 +33,8 @@ _LAYOUT = {
     " CondaEnv Preemptible Resumable"
     " Preemptions",
     "Execution": "WorkingDir TmuxSession Output Error Program Snapshot Commit NotifyEmail NotifyOn",
-    "Stopping": "StopIf EarlyStop FailFast",
+    "Service": "Serves Port StopWithDependents",
+    "Stopping": "StopIf EarlyStop FailFast IdleTimeout",
     "Cluster": "Cluster Nodes SlurmID SlurmReason",
     "Dependencies": "DependsOn Mode AutoCancel TaskID",
     "Timing": "TimeLimit Grace WarningSignal BeginTime EstimatedStart Submitted Started Finished",
@@ -81,6 +83,7 @@ def _facts(job: wire.JobForm) -> dict[str, object]:
         "GPUIDs": None if job["gpu_ids"] is None else ",".join(map(str, job["gpu_ids"])),
         "CPUIDs": format_ids(job["cpu_ids"] or ()) or None,
         "Preemptions": job["preemptions"] or None,
+        "Port": job.get("port"),
         "WorkingDir": job["run_dir"],
         "TmuxSession": job["run_name"],
         "NotifyEmail": ",".join(notifications.get("emails", ())) or None,
@@ -128,12 +131,21 @@ def _figure(figure: wire.FigureForm) -> str:
     return f"{format_value(figure['last'])} (step {figure['step']:.10g}{best})"
 
 
-def _describe(job: wire.JobForm, now: float, environment: dict[str, str]) -> str:
+def _processes(client: ApiClient, job: wire.JobForm) -> dict[str, object]:
+    try:
+        found: list[wire.ProcessForm] = client.call("GET", f"/jobs/{job['id']}/processes")
+    except (Forbidden, NotFound):
+        return {}
+    return {str(p["pid"]): f"{p['command']} ({p['state']}, {MEMORY.show(p['memory_mb'])})" for p in found}
+
+
+def _describe(client: ApiClient, job: wire.JobForm, now: float, environment: dict[str, str]) -> str:
     lines = _options(job) | _facts(job) | _times(job, now)
     sections = {title: {label: lines.pop(label, None) for label in labels.split()} for title, labels in _LAYOUT.items()}
     sections["Parameters"] |= sorted(job["parameters"].items())
     sections["Metrics"] |= {name: _figure(figure) for name, figure in job.get("metrics", {}).items()}
     sections["Execution"] |= lines
+    sections["Processes"] = _processes(client, job) if job["state"] == "Running" else {}
     sections["Environment"] = {**environment}
     blocks = []
     for heading, section in sections.items():
@@ -159,7 +171,7 @@ def show(client: ApiClient, options: Namespace) -> int:
         is_one = len(jobs) == 1 and not any(mark in options.ids for mark in ",-:")
         print(json.dumps(documents[0] if is_one else documents, indent=2))
     elif jobs:
-        texts = (_describe(job, time.time(), env) for job, env in zip(jobs, environments, strict=True))
+        texts = (_describe(client, job, time.time(), env) for job, env in zip(jobs, environments, strict=True))
         print(f"\n\n{'=' * 80}\n\n".join(texts))
     return code
 

@@ -14,8 +14,8 @@ from gflow.model.text.shell import command_of
 def _parser() -> Parser:
     parser = Parser(
         "grun",
-        usage="grun [OPTIONS] COMMAND [ARGS...] | 'SHELL TEXT'",
-        description="Wait for a turn, then run a command here. `grun -g 1 --pty bash` is a shell with a GPU.",
+        usage="grun [OPTIONS] [COMMAND [ARGS...] | 'SHELL TEXT']",
+        description="Wait for a turn, then run a command here. With no command, it opens your shell.",
     )
     parser.add_common()
     parser.add_argument("--pty", action="store_true", help="give it a terminal of its own, for shells and editors")
@@ -26,9 +26,15 @@ def _parser() -> Parser:
 def _run(parser: Parser, words: list[str]) -> int:
     flags, command = parser.split_command(words)
     options = parser.parse_args(flags)
-    if not command:
+    if not command and not os.isatty(0):
         parser.error("give a command")
     client = program.client_for(options)
+    if client.transport.ssh:
+        from gflow.cli import remote
+
+        return remote.run_there(client, ["grun", *remote.without_config(flags), "--", *command])
+    if not command:
+        command, options.pty = [os.environ.get("SHELL") or "bash"], True
     is_shell_text = len(command) == 1 and not os.path.isfile(command[0])
     job = job_of(options)
     job["command"] = to_wire(command[0] if is_shell_text else command_of(command))

@@ -1,4 +1,4 @@
-"""The time while a `grun`'s job runs: passing on signals and, with a terminal of its own, keys and output."""
+"""The time while a `grun`'s job or a `gjob exec`'s command runs: passing on signals, keys and output."""
 
 from __future__ import annotations
 
@@ -9,12 +9,21 @@ import signal
 import socket
 import termios
 import tty
+from collections.abc import Mapping
 from contextlib import suppress
+
+from gflow.cli import program
+from gflow.cli.waiting import exit_code_of
+from gflow.model.text.encoding import printable
+from gflow.model.text.units import format_span
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from gflow.client import wire
 
+GIVE_UP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _ALSO_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
 _END_OF_INPUT = b"\x04"
 
@@ -69,29 +78,59 @@ class _Terminal:
         return bool(output)
 
 
-def _pass_on(number: int, shepherd: socket.socket, terminal: _Terminal | None) -> None:
-    def send(message: dict[str, object]) -> None:
-        with suppress(OSError):
-            shepherd.sendall(json.dumps(message).encode() + b"\n")
+def _send(shepherd: socket.socket, message: dict[str, object]) -> None:
+    with suppress(OSError):
+        shepherd.sendall(json.dumps(message).encode() + b"\n")
 
-    if number == signal.SIGHUP:
-        send({"op": "hang_up"})
+
+def _pass_on(number: int, shepherd: socket.socket, terminal: _Terminal | None, is_exec: bool) -> None:
+    operation = "signal_exec" if is_exec else "signal"
+    if number == signal.SIGHUP and not is_exec:
+        _send(shepherd, {"op": "hang_up"})
     elif number == signal.SIGWINCH and terminal:
         terminal.resize()
     elif number == signal.SIGTSTP:  # Ctrl-Z; a group with no shell above it ignores TSTP itself
-        send({"op": "signal", "signal": signal.SIGSTOP})
+        _send(shepherd, {"op": operation, "signal": signal.SIGSTOP})
         signal.raise_signal(signal.SIGSTOP)
     else:
-        send({"op": "signal", "signal": number})
+        _send(shepherd, {"op": operation, "signal": number})
 
 
-def run_attached(shepherd: socket.socket, signals: int, own_terminal: bool) -> wire.Ending | None:
-    """Returns how the job ended, or None if its shepherd vanished."""
+def _show_notice(message: dict[str, Any], job_id: int) -> None:
+    text = message.get("notice")
+    if "limit_in" in message:
+        text = f"Job {job_id} reaches its time limit in {format_span(round(message['limit_in']))}."
+    if text and os.isatty(2):
+        with suppress(OSError):
+            os.write(2, f"\r\n\a*** {printable(text)} ***\r\n".encode())
+
+
+def wake_on_signals() -> int:
+    """Returns a descriptor from which their numbers can be read."""
+    signals, alarm = os.pipe()
+    os.set_blocking(alarm, False)
+    signal.set_wakeup_fd(alarm)
+    for number in GIVE_UP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, frame: None)
+    return signals
+
+
+def run_attached(
+    shepherd: socket.socket, job_id: int, signals: int, own_terminal: bool, request: Mapping[str, object] | None = None
+) -> tuple[wire.Ending | None, bool]:
+    """Lends our streams to the job, or to the command of an `exec` request.
+
+    Returns how that ended, or None if the shepherd vanished; and whether it is the job that has ended.
+    """
     for number in _ALSO_PASSED_ON:
         signal.signal(number, lambda number, frame: None)
     terminal = _Terminal() if own_terminal else None
     try:
-        socket.send_fds(shepherd, [b"s"], [terminal.theirs] if terminal else [0, 1, 2])
+        greeting = b"s" if request is None else json.dumps(request).encode() + b"\n"
+        with suppress(BrokenPipeError, ConnectionResetError):  # its ending may still be there to read
+            sent = socket.send_fds(shepherd, [greeting], [terminal.theirs] if terminal else [0, 1, 2])
+            shepherd.sendall(greeting[sent:])
         pending = b""
         while True:
             reading, writing = terminal.watched() if terminal else ([], [])
@@ -99,13 +138,34 @@ def run_attached(shepherd: socket.socket, signals: int, own_terminal: bool) -> w
             if terminal:
                 terminal.pump(readable, writable)
             if signals in readable:
-                _pass_on(os.read(signals, 1)[0], shepherd, terminal)
+                _pass_on(os.read(signals, 1)[0], shepherd, terminal, request is not None)
             if shepherd.fileno() in readable:
-                data = shepherd.recv(1 << 16)
+                try:
+                    data = shepherd.recv(1 << 16)
+                except ConnectionResetError:
+                    data = b""
                 *lines, pending = (pending + data).split(b"\n")
-                ending: wire.Ending | None = next((m["ending"] for m in map(json.loads, lines) if "ending" in m), None)
-                if ending is not None or not data:
-                    return ending
+                for message in map(json.loads, lines):
+                    if "ending" in message or "exited" in message:
+                        return message.get("ending") or message["exited"], "ending" in message
+                    _show_notice(message, job_id)
+                if not data:
+                    return None, True
     finally:
         if terminal:
             terminal.close()
+
+
+def report(job_id: int, ending: wire.Ending | None) -> int:
+    """Says why it was ended, if it was, and returns the exit code."""
+    if ending is None:
+        program.complain(f"Job {job_id} was lost: the process that supervised it was killed")
+        return 1
+    stop = (ending.get("reason") or "it was cancelled") if ending.get("stopped") else None
+    cause = ending.get("error") or ("it reached its time limit" if ending.get("timed_out") else stop)
+    if cause:
+        program.complain(f"Job {job_id}: {cause}")
+    elif ending.get("signal") == signal.SIGINT:  # a shell stops a loop only if the command died of the signal
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return exit_code_of(ending) if cause or ending.get("exit_code") != 0 else 0

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import select
-import signal
 import socket
 import sys
 import tempfile
@@ -16,7 +15,7 @@ import threading
 
 from gflow import sockets
 from gflow.cli import program
-from gflow.cli.grun.attached import run_attached
+from gflow.cli.grun.attached import GIVE_UP_SIGNALS, report, run_attached, wake_on_signals
 from gflow.cli.waiting import exit_code_of
 from gflow.client.client import ApiClient
 from gflow.client.submitting import submit_or_start
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
 
 _NOTICE_AFTER_SECS = 0.5
 _RECORDED_WITHIN_SECS = 2.0
-_GIVE_UP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class _Watch(threading.Thread):
@@ -44,9 +42,9 @@ class _Watch(threading.Thread):
 
     def run(self) -> None:
         try:
-            for report in self._client.progress(str(self._job_id), patient=True):
-                if report is not None and report["first_failure"]:
-                    self.failure, self.cause = report["first_failure"], report["first_failure"]["detail"]
+            for progress in self._client.progress(str(self._job_id), patient=True):
+                if progress is not None and (failure := progress["first_failure"]):
+                    self.failure, self.cause = failure, failure["detail"]
         except GflowError as error:
             self.cause = str(error)
         os.write(self._tell, b"!")
@@ -61,7 +59,7 @@ def _await_turn(
         ready = select.select([listener.fileno(), watch.over, signals], (), (), timeout)[0]
         if signals in ready:
             number = os.read(signals, 1)[0]
-            if number in _GIVE_UP_SIGNALS:
+            if number in GIVE_UP_SIGNALS:
                 listener.close()  # if the cancel does not get through, the job ends as soon as it starts
                 try:
                     client.act("cancel", str(job_id))
@@ -84,38 +82,14 @@ def _await_turn(
                 pass
 
 
-def _report(job_id: int, ending: wire.Ending | None) -> int:
-    if ending is None:
-        program.complain(f"Job {job_id} was lost: the process that supervised it was killed")
-        return 1
-    cause = ending.get("error") or (
-        "it reached its time limit"
-        if ending.get("timed_out")
-        else "it was cancelled"
-        if ending.get("stopped")
-        else None
-    )
-    if cause:
-        program.complain(f"Job {job_id}: {cause}")
-    elif ending.get("signal") == signal.SIGINT:  # a shell stops a loop only if the command died of the signal
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGINT)
-    return exit_code_of(ending) if cause or ending.get("exit_code") != 0 else 0
-
-
 def run_in_turn(
     client: ApiClient, job: wire.JobRequest, environment: dict[bytes, bytes], own_terminal: bool, speaker: str | None
 ) -> int:
     """Returns the exit code. If the job has to wait, the reason is given under the `speaker`'s name."""
-    signals, alarm = os.pipe()
-    os.set_blocking(alarm, False)
     with tempfile.TemporaryDirectory(prefix="grun-") as private:
         address = os.path.join(private, "terminal.sock")
         listener = sockets.listen_unix(address, backlog=1)
-        signal.set_wakeup_fd(alarm)
-        for number in _GIVE_UP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, lambda number, frame: None)
+        signals = wake_on_signals()
         reply = submit_or_start(client, job | {"terminal": to_wire(address)}, None, environment)
         program.warn(reply["warnings"])
         job_id = reply["jobs"][0]["id"]
@@ -125,6 +99,6 @@ def run_in_turn(
         listener.close()
     if isinstance(turn, int):
         return turn
-    ending = run_attached(turn, signals, own_terminal)
+    ending, _ = run_attached(turn, job_id, signals, own_terminal)
     watch.join(_RECORDED_WITHIN_SECS)  # so that the next command sees the job as ended
-    return _report(job_id, ending)
+    return report(job_id, ending)

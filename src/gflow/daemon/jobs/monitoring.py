@@ -8,10 +8,13 @@ from gflow.daemon.engine import Engine, Step
 from gflow.machine.accounts import ACCOUNT_EXPIRED, expired_among
 from gflow.machine.background import in_own_thread
 from gflow.machine.job_usage import UsageSampler
+from gflow.machine.listeners import listened_on
 from gflow.machine.run_as import is_another
-from gflow.scheduler.events import AccountsExpired, Observed
+from gflow.scheduler.events import AccountsExpired, Listening, Observed
 
 log = logging.getLogger(__name__)
+
+_READY_EVERY_SECS = 0.25
 
 
 async def observe(engine: Engine, every_secs: float) -> None:
@@ -28,14 +31,32 @@ async def observe(engine: Engine, every_secs: float) -> None:
         jobs = [allocation.job for allocation in engine.queue.allocations.values()]
         runs = {job.id: job.run for job in jobs}
         peaks = {job.id: job.measured.peak_memory_mb or 0 for job in jobs if job.measured}
+        may_idle_out = {job.id for job in jobs if job.spec.idle_timeout}
         try:
-            uses = await asyncio.to_thread(survey.take, engine.backend.supervisors(), peaks)
+            uses = await asyncio.to_thread(survey.take, engine.backend.supervisors(), peaks, may_idle_out)
         except Exception:  # the GPUs are still worth watching
             log.exception("Measuring the jobs failed")
             uses = {}
         if engine.store_fault is None:  # or they would pile up until the disk has room
             live = engine.queue.jobs
             engine.post(Observed({i: use for i, use in uses.items() if i in live and live[i].run == runs.get(i)}))
+
+
+async def watch_services(engine: Engine) -> None:
+    """Tells the engine when a service begins to listen on its port."""
+    changed = asyncio.Event()
+    engine.observers.add(lambda step: changed.set())
+    while True:
+        changed.clear()
+        jobs = (allocation.job for allocation in engine.queue.allocations.values())
+        if not (starting := [job for job in jobs if job.spec.serves and job.port is None]):
+            await changed.wait()
+            continue
+        ports = {port: (job, job.run) for job in starting if (port := engine.backend.service_port(job))}
+        owners = {port: job.spec.uid for port, (job, _) in ports.items()}
+        for port in await in_own_thread(partial(listened_on, owners)) if engine.store_fault is None else ():
+            engine.post(Listening(ports[port][0].id, ports[port][1], port))
+        await asyncio.sleep(_READY_EVERY_SECS)
 
 
 async def watch_accounts(engine: Engine, every_secs: float) -> None:

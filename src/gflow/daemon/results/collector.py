@@ -102,6 +102,14 @@ class Collector:
         finally:
             output.close()
 
+    async def first_output(self, job: Job) -> bytes:
+        """Of its present run."""
+        output = RunOutput(job, self._engine.backend.run_facts(job) or RunFacts(), self._openers, None)
+        try:
+            return b"\n".join(await output.beginnings())
+        finally:
+            output.close()
+
     def _after_step(self, step: Step) -> None:
         for _, outcome in step.applied:
             for move in outcome.transitions:

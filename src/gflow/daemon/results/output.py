@@ -15,6 +15,8 @@ from gflow.model.job import Job
 _MOST_BYTES_HERE = 32 << 10
 """More than this is read by another process, so that the daemon's own work does not wait."""
 
+_BEGINNING_BYTES = 1 << 17
+
 OpenLog = Callable[[Job], Awaitable[LogFile | None]]
 
 
@@ -49,6 +51,15 @@ class RunOutput:
             with suppress(OSError, GflowError):
                 if file := await self._file(source):
                     found.append(await file.do(file.end, self._starts[source]))
+        return found
+
+    async def beginnings(self) -> list[bytes]:
+        """What this run wrote first."""
+        found = []
+        for source in (LOG, ERROR_LOG):
+            with suppress(OSError, GflowError):
+                if file := await self._file(source):
+                    found.append((await file.do(file.size_and_part, self._starts[source], _BEGINNING_BYTES))[1])
         return found
 
     async def _file(self, source: int) -> LogFile | None:

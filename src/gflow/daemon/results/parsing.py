@@ -18,28 +18,29 @@ _Unit = Literal["step", "epoch", "bar", "count"]
 _Places = dict[_Unit, float]
 """How far a line says that the job has come, in each unit that it gives. The best comes first."""
 
-# Repeats are possessive, so that a long run of digits or spaces is read once.
-_NUMBER = r"[-+]?(?:(?:\d++(?:\.\d*+)?|\.\d++)(?:e[-+]?\d++)?|nan|inf(?:inity)?)"
-_NOT_WHOLE = r"(?![-+]?\d++(?![.e]))"  # so that "loss 3 times" has no value
+# A repeat must take its whole run, as in \d+(?!\d), so that a long one costs no more than its length.
+_NUMBER = r"[-+]?(?:(?:\d+(?!\d)(?:\.\d*(?!\d))?|\.\d+(?!\d))(?:e[-+]?\d+(?!\d))?|nan|inf(?:inity)?)"
+_NOT_WHOLE = r"(?![-+]?\d+(?!\d)(?![.e]))"  # so that "loss 3 times" has no value
 _NOT_A_BAR = r"(?!%\|)"  # as in "Epoch:  30%|███"
-_WRAPPER = r"""(?:(?:tensor|array|np\.float\d++)\(\[?|["'\[])?"""
-_SEPARATOR = rf"""(?:["']?\]?\s*+[=:│]\s*+{_WRAPPER}|[ \t]++{_NOT_WHOLE})"""
-_VALUE = rf"{_SEPARATOR}({_NUMBER})(?:/(\d++))?(?!\w|\.\d){_NOT_A_BAR}"
+_WRAPPER = r"""(?:(?:tensor|array|np\.float\d+(?!\d))\(\[?|["'\[])?"""
+_SEPARATOR = rf"""(?:["']?\]?\s*(?!\s)[=:│]\s*(?!\s){_WRAPPER}|[ \t]+(?![ \t]){_NOT_WHOLE})"""
+_VALUE = rf"{_SEPARATOR}({_NUMBER})(?:/(\d+(?!\d)))?(?!\w|\.\d){_NOT_A_BAR}"
 _START = r"(?<![\w/.@-])"
 _OTHER_MEASURE = "".join(
     rf"(?<!\b{word} )" for word in ("val", "valid", "validation", "test", "eval", "dev", "best", "training's")
 )
 _BETWEEN_WORDS = "(?:[_/ .-]|'s )"  # LightGBM prints "valid_1's auc"
-_COUNT = rf"""["']?\s*+[=:#]?\s*+["'\[]?\s*+(\d{{1,15}}+(?:,\d{{3}}){{0,4}}(?:\.\d{{1,15}})?){_NOT_A_BAR}"""
+_BEFORE_COUNT = r"""["']?\s*(?!\s)[=:#]?\s*(?!\s)["'\[]?\s*(?!\s)"""
+_COUNT = rf"""{_BEFORE_COUNT}(\d{{1,15}}(?!\d)(?:,\d{{3}}){{0,4}}(?:\.\d{{1,15}})?){_NOT_A_BAR}"""
 _STEP = re.compile(rf"{_START}(?<!per )(?:global[_ ]step|step|iter|iteration){_COUNT}")
 _EPOCH = re.compile(rf"{_START}(?<!per )epoch{_COUNT}")
 _BOOSTING_ROUND = re.compile(r"\[(\d{1,15})\]\t")
 _BAR = re.compile(
-    r"(?:^|[|━╸╺])\s*+(\d{1,15})/(?:(\d{1,15})|\?)(?!\S)"  # tqdm's, Keras's and rich's
-    r"|\[\s*+(\d{1,15})/(\d{1,15}) \("  # PyTorch's examples
+    r"(?:^|[|━╸╺])\s*(?!\s)(\d{1,15})/(?:(\d{1,15})|\?)(?!\S)"  # tqdm's, Keras's and rich's
+    r"|\[\s*(?!\s)(\d{1,15})/(\d{1,15}) \("  # PyTorch's examples
     r"|(?<!\S)(\d{1,15})[a-z]{1,10} \[\d\d:"  # tqdm's without a total
 )
-_TQDM_TIMES = re.compile(r" \[\d++:\d\d")
+_TQDM_TIMES = re.compile(r" \[\d+(?!\d):\d\d")
 _ANY_NAME = re.compile(rf"""{_START}([a-z][\w/.@-]{{0,40}})["']?\s*[=:│]\s*{_WRAPPER}{_NUMBER}(?!\w)""", re.I)
 _LINE_CHARS = 20_000
 

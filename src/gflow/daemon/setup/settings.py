@@ -75,6 +75,7 @@ class LimitSettings(Struct, frozen=True):
     default_time: str | int | None = None
     max_time: str | int | None = None
     default_memory: str | int | None = None
+    interactive_idle_timeout: str | int | None = None
     enforce_memory: bool = True
     isolate_gpus: bool = True
 
@@ -119,6 +120,9 @@ class ClientSettings(Struct, frozen=True):
     url: str | None = None
     token: str | None = None
     ca_file: str | None = None
+    ssh: str | None = None
+    ssh_options: _Names = ()
+    hosts: _Names = ()
     wait_secs: _Seconds = DEFAULT_WAIT_SECS
 
 
@@ -195,6 +199,7 @@ def check(config: Config) -> CheckedSettings:
         default_time=read("limits.default_time", parse_duration),
         max_time=read("limits.max_time", parse_duration),
         default_memory_mb=read("limits.default_memory", parse_memory),
+        interactive_idle_timeout=read("limits.interactive_idle_timeout", parse_duration),
         known_projects=tuple(name for name in config.names("projects", "known_projects") if name),
         require_project=settings.projects.require_project,
         quotas=settings.quota,

@@ -5,7 +5,7 @@ import re
 _ENGINE = re.compile(rb"\b(?:docker|podman|nerdctl)\b")
 _GPU_CHOICE = re.compile(
     rb"""--gpus[= ]+["'\\]*(?:all\b|device=["'\\]*(?:\d|\$\{?CUDA_VISIBLE_DEVICES))"""
-    rb"""|\b(?:run|create)\b(?: ++-[-\w]++(?:[= ]++[^- ]\S*+)?+){0,40}? +--gpus[= ]+["']?(?:count=)?\d"""
+    rb"""|\b(?:run|create)\b(?: +-[-\w]+(?:(?:=| +)[^- ]\S*)?){0,40}? +--gpus[= ]+["']?(?:count=)?\d"""
     rb"|nvidia\.com/gpu=(?:all\b|\d)|NVIDIA_VISIBLE_DEVICES=[\"']?(?:all\b|\d)"
 )
 _COMMENT = re.compile(rb"(?m)^[ \t]*#.*")

@@ -8,7 +8,7 @@ from gflow.model.limits import MAX_DURATION_SECS, MAX_ID, MAX_SHORTHANDS
 from gflow.model.text.units import is_count
 
 _MAX_GPU_INDEX = 1023
-_KINDS = ("afterok", "afterany", "afternotok", "after", "aftercorr")
+_KINDS = ("afterok", "afterany", "afternotok", "after", "aftercorr", "ready")
 
 
 class Reference:
@@ -65,7 +65,7 @@ def parse_references(text: str) -> list[Reference]:
 def parse_dependency(text: str) -> tuple[str, list[Reference]]:
     """Reads a reference with an optional kind in front, `afterany:sweep:5`, or Slurm's list, `afterok:1:2`."""
     kind, colon, rest = text.strip().partition(":")
-    if not (colon and kind.startswith("after")):
+    if not (colon and kind.startswith(("after", "ready"))):
         kind, rest = _KINDS[0], text
     if kind not in _KINDS:
         raise Invalid(f"Unknown kind of dependency {kind!r}; use {', '.join(_KINDS)}")

@@ -11,7 +11,7 @@ def parse_dependencies(text: str) -> list[str]:
     """A kind holds for the words after it too, so that `afterany:1,2` means what it seems to."""
     words, kind = [], ""
     for word in split_list(text):
-        if word.strip().startswith("after"):
+        if word.strip().startswith(("after", "ready:")):
             kind = f"{parse_dependency(word)[0]}:"
         else:
             word = kind + word  # noqa: PLW2901
@@ -27,15 +27,19 @@ def parse_name(text: str) -> str:
     return text
 
 
-def parse_signal(text: str) -> tuple[int, int, bool]:
-    """The signal, its lead in seconds, and whether it is for the main process alone."""
+def signal_number(name: str) -> int | None:
     import signal
 
+    number = int(name) if is_count(name) else getattr(signal.Signals, f"SIG{name.upper().removeprefix('SIG')}", 0)
+    return int(number) if number in signal.valid_signals() else None
+
+
+def parse_signal(text: str) -> tuple[int, int, bool]:
+    """The signal, its lead in seconds, and whether it is for the main process alone."""
     name, at, lead = text.strip().upper().removeprefix("B:").partition("@")
-    number = int(name) if is_count(name) else getattr(signal.Signals, f"SIG{name.removeprefix('SIG')}", 0)
-    if number not in signal.valid_signals():
+    if (number := signal_number(name)) is None:
         raise Invalid(f"Invalid --signal {text!r}; use a signal's name or number and seconds, such as USR1@60")
-    return int(number), parse_seconds(lead, "lead time") if at else 60, text.strip().upper().startswith("B:")
+    return number, parse_seconds(lead, "lead time") if at else 60, text.strip().upper().startswith("B:")
 
 
 def format_signal(number: int, lead_secs: int, main_only: bool) -> str:

@@ -43,6 +43,8 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         changes["time_limit"] = float(policy.default_time or policy.max_time or 0)
     if "memory_mb" in changed and spec.memory_mb is None and policy.default_memory_mb:
         changes["memory_mb"] = policy.default_memory_mb
+    if "idle_timeout" in changed and spec.idle_timeout is None and (spec.allocation or spec.serves):
+        changes["idle_timeout"] = policy.interactive_idle_timeout
     if "resumable" in changed and spec.resumable and spec.grace_secs is None:
         changes["grace_secs"] = max(policy.grace_secs, min(_RESUMABLE_GRACE_SECS, policy.max_grace_secs))
     if "dependencies" in changed and (resolved := _resolved(queue, spec.dependencies)) != spec.dependencies:
@@ -50,6 +52,12 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
     spec = structs.replace(spec, **changes) if changes else spec
     if spec.terminal is not None and (spec.max_retries or spec.can_be_preempted or spec.requeue):
         raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried, requeued or preempted")
+    if spec.stop_with_dependents and not spec.serves:
+        raise Invalid("--stop-with-dependents is for a service; add --serve")
+    if spec.cluster is not None and (spec.serves or spec.allocation or _is_a_client(spec)):
+        raise Invalid("Services, their clients and allocations run only on this machine; drop --cluster")
+    if spec.cluster is not None and spec.idle_timeout:
+        raise Invalid("--idle-timeout works only on this machine; drop it, or --cluster")
     if "project" in changed:
         _check_project(queue, spec)
     if not {"gpus", "gpu_model", "cpus", "memory_mb", "cluster", *_CLAIMS}.isdisjoint(changed):
@@ -67,12 +75,18 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
     return spec
 
 
+def _is_a_client(spec: Spec) -> bool:
+    return any(dependency.after is After.READY for dependency in spec.dependencies)
+
+
 def with_one_claim(changes: Mapping[str, Any]) -> dict[str, Any]:
     """A new claim of GPU memory takes the place of one of another kind."""
     return (_CLAIMS if any(map(changes.get, _CLAIMS)) else {}) | dict(changes)
 
 
 def check_parameters(spec: Spec, task: Task) -> Task:
+    if spec.serves and "port" in (task.parameters or ()):
+        raise Invalid("--serve chooses {port} itself; give your parameter another name")
     if task.parameters and spec.script is None and spec.script_text is None:
         check_values_stay_text(from_bytes(task.command or spec.command or b""), task.parameters)
     return task
@@ -93,6 +107,8 @@ def _resolved(queue: QueueState, dependencies: tuple[Dependency, ...]) -> tuple[
         job = queue.job(dependency.job)
         if job is None:
             raise Invalid(f"Dependency job {dependency.job} does not exist")
+        if dependency.after is After.READY and (dependency.sweep or not job.spec.serves):
+            raise Invalid(f"{dependency} needs one job that was submitted with --serve; after:ID waits for a start")
         # Naming a failed attempt means its retry, whether the failure came before the submission or after.
         target = job.sweep if dependency.sweep else last_attempt(queue, job).id
         resolved[structs.replace(dependency, job=target)] = None

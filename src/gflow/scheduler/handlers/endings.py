@@ -24,6 +24,8 @@ def exited(queue: QueueState, event: Exited, now: float) -> None:
     job, ending = queue.jobs.get(event.job), event.ending
     if job is None or not job.is_placed or job.run != event.run:
         return
+    if job.port is not None:
+        queue.set_port(job, None, now)
     if job.stop in _ASKED_FOR:
         queue.end_run(job, _ASKED_FOR[job.stop], ending, now)
     elif not ending.began:

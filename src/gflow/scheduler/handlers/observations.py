@@ -10,6 +10,7 @@ from gflow.model.measures import Alert, HostUse, Measured, highest, with_host_us
 from gflow.model.text.references import format_ids
 from gflow.model.text.units import format_memory, format_span
 from gflow.scheduler.events import Observed
+from gflow.scheduler.handlers import interactive
 from gflow.scheduler.handlers.gpus import gpu_claims
 from gflow.scheduler.policy.fit import inventory
 from gflow.scheduler.state import Observation, QueueState
@@ -32,8 +33,10 @@ def observed(queue: QueueState, event: Observed, now: float) -> None:
         gpus = [gpu for gpu in queue.machine.gpus if gpu.index in (job.gpu_ids or ()) and gpu.load is not None]
         idle = {gpu.index: last.idle_since.get(gpu.index, now) for gpu in gpus if (gpu.load or 0) <= IDLE_LOAD_PERCENT}
         own_mb = held_mb.get(job.id, {})
-        alerts = tuple(_alerts(queue, job, idle, own_mb, now))
-        measured = with_host_use(job.measured, event.uses.get(job.id, HostUse())) or Measured()
+        use = event.uses.get(job.id, HostUse())
+        used_at = interactive.last_used_at(last, use, gpus, len(idle), now)
+        alerts = (*_alerts(queue, job, idle, own_mb, now), *interactive.check_idle_time(queue, job, last, used_at, now))
+        measured = with_host_use(job.measured, use) or Measured()
         known = {alert.kind for alert in measured.alerts}
         queue.out.alerts += [(job, alert) for alert in alerts if alert.kind not in known]
         measured = structs.replace(
@@ -47,7 +50,8 @@ def observed(queue: QueueState, event: Observed, now: float) -> None:
         peak_mb = measured.peak_gpu_memory_mb or 0
         is_steady = 0 < peak_mb <= last.steady_mb * gpu_claims.GROWTH
         steady = (last.steady_mb, last.steady_looks + 1) if is_steady else (peak_mb, 0)
-        queue.observations[job.id, job.run] = Observation(now, idle, frozenset(alert.kind for alert in alerts), *steady)
+        kinds = frozenset(alert.kind for alert in alerts)
+        queue.observations[job.id, job.run] = Observation(now, idle, kinds, *steady, used_at, use.cpu_secs)
         if job.spec.gpu_memory_auto:
             gpu_claims.observed(queue, job, steady[1], len(idle) < len(gpus), now)
         for alert in alerts:

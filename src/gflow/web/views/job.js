@@ -38,7 +38,13 @@ import {
 
 const MOST_DEPENDENCIES = 30;
 const MOST_ATTEMPTS = 10;
-const CONDITIONS = { afterok: "must succeed", afterany: "must end", afternotok: "must fail" };
+const CONDITIONS = {
+  afterok: "must succeed",
+  afterany: "must end",
+  afternotok: "must fail",
+  after: "must start",
+  ready: "must be ready",
+};
 
 const code = (text) => text && h("code", text);
 
@@ -49,7 +55,7 @@ const commit = ({ commit: hash, dirty }) => [
 
 function dependenciesOf(job) {
   return job.dependencies.slice(0, MOST_DEPENDENCIES).map((text) => {
-    const [, kind = "afterok", sweep, id] = text.match(/^(?:(after\w+):)?(sweep:)?(\d+)$/);
+    const [, kind = "afterok", sweep, id] = text.match(/^(?:(after\w*|ready):)?(sweep:)?(\d+)/);
     return { kind, isSweep: Boolean(sweep), id: Number(id) };
   });
 }
@@ -131,6 +137,18 @@ function usage(job) {
   ]);
 }
 
+function service({ scheme, port, path }) {
+  const url = `${scheme}://localhost:${port}${path ?? "/"}`;
+  return panel(
+    "Service",
+    null,
+    facts([
+      ["Address", h("a", { href: url, target: "_blank", rel: "noreferrer" }, `localhost:${port}`)],
+      ["From elsewhere", code(`ssh -N -L ${port}:localhost:${port} SERVER`)],
+    ]),
+  );
+}
+
 function causeOf(job, cause) {
   return h(
     "section.panel.cause",
@@ -206,9 +224,10 @@ export function job(id) {
         chain(found, (each) => each.retried_from ?? each.redone_from, signal),
         chain(found, (each) => each.replaced_by, signal),
         Object.keys(found.metrics).length ? loadCurves([found], signal) : [],
+        found.port && get(`/jobs/${id}/address`, {}, { signal }).catch(() => null),
       ]);
     },
-    draw([found, why, known, earlier, later, [measured]]) {
+    draw([found, why, known, earlier, later, [measured], address]) {
       const all = [...earlier.toReversed(), found, ...later];
       const inSweep = found.task_id != null || Object.keys(found.parameters).length > 0 || all[0].sweep !== all[0].id;
       const used = usage(found);
@@ -229,6 +248,7 @@ export function job(id) {
           { "data-key": "page" },
           h(
             "div.column",
+            address && service(address),
             panel("Request", null, request(found)),
             panel("Result", null, result(found)),
             used && panel("Usage", null, used),

@@ -8,6 +8,7 @@ from math import inf
 
 from gflow import resource_limits
 from gflow.backends.local.protocol import VISIBLE_GPUS_VARIABLES, RunLimits
+from gflow.backends.local.shepherd import descendants
 from gflow.backends.local.shepherd.memory_watch import MemoryWatch
 from gflow.backends.local.shepherd.spawning import reset_signals
 from gflow.machine.accounts import Account
@@ -15,6 +16,7 @@ from gflow.machine.isolation import cgroups, oom
 
 _KILL_FOLLOWS_SECS = 0.05
 _IS_PROTECTED = oom.is_protected()
+_RESTRICTS_DEBUGGERS = descendants.debuggers_are_restricted()
 
 
 def _device_numbers(paths: list[str]) -> list[int] | None:
@@ -65,7 +67,8 @@ class Confinement:
         """False if a child of this process is already as the run's processes should be."""
         wanted = self._limits.get("resource_limits", {})
         has_limits = wanted.items() <= resource_limits.soft_limits().items()
-        return bool(self.owner or _IS_PROTECTED or self._group.directories or self._limits["cores"] or not has_limits)
+        is_special = self.owner or self._group.directories or self._limits["cores"] or not has_limits
+        return bool(is_special or _IS_PROTECTED or _RESTRICTS_DEBUGGERS)
 
     def enter(self) -> None:
         """In a forked child, before it runs anything of the user's."""
@@ -81,6 +84,8 @@ class Confinement:
         if self.owner:
             self.owner.become()
         resource_limits.apply(self._limits.get("resource_limits", {}))
+        if _RESTRICTS_DEBUGGERS:
+            descendants.allow_debuggers()
 
     @property
     def due(self) -> float:

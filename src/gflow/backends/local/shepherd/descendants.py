@@ -11,6 +11,7 @@ from gflow.machine import procfs
 
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
@@ -19,6 +20,20 @@ def adopt_orphans() -> None:
     if _prctl is not None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         _prctl(_PR_SET_NAME, b"gflow-shepherd", 0, 0, 0)
+
+
+def allow_debuggers() -> None:
+    """In a child of the shepherd: under Yama, lets the job's other processes trace this one, as `py-spy` does."""
+    if _prctl is not None:
+        _prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getppid()), 0, 0, 0)
+
+
+def debuggers_are_restricted() -> bool:
+    try:
+        with open("/proc/sys/kernel/yama/ptrace_scope", "rb") as scope:
+            return scope.read(1) == b"1"
+    except OSError:
+        return False
 
 
 def _process_table() -> list[tuple[int, int, int]]:
@@ -64,14 +79,16 @@ def _listeners_among(pids: list[int], number: int) -> list[int]:
 
 
 def audience(name: str, number: int, main: int) -> list[int]:
-    """Who gets a signal that is for `main`, `tasks`, `listeners` or `all`."""
+    """Who gets a signal that is for `main`, `tasks`, `listeners`, `handlers` or `all`."""
     if name == "main" and procfs.name(main) != STEP_NAME:  # an srun passes on nothing that comes from here
         return [main]
     everyone = find(main)
     if name == "listeners":
         return _listeners_among(everyone, number) or [main]
     steps = [pid for pid in everyone if procfs.name(pid) == STEP_NAME]
-    if name == "all":  # an srun would pass it on, and its tasks would have it twice
+    if name == "handlers" and number != signal.SIGCONT and (handlers := _listeners_among(everyone, number)):
+        return [pid for pid in handlers if pid not in steps]
+    if name in ("all", "handlers"):  # an srun would pass it on, and its tasks would have it twice
         return [pid for pid in everyone if pid not in steps]
     trees = procfs.Trees()
     tasks = ([task, *trees.beneath(task)] for step in steps for task in trees.children(step))

@@ -22,6 +22,7 @@ from gflow.backends.local.record import RunRecord
 from gflow.backends.local.shepherd import conda, descendants, session_variables, shutdown, streams
 from gflow.backends.local.shepherd.capture import Capture
 from gflow.backends.local.shepherd.confinement import Confinement
+from gflow.backends.local.shepherd.execs import Execs, hang_up_idle_shells
 from gflow.backends.local.shepherd.program import CannotStart, Program, enter_directory, is_in_a_repository
 from gflow.backends.local.shepherd.spawning import Streams
 from gflow.machine.accounts import ACCOUNT_EXPIRED, Account
@@ -29,6 +30,7 @@ from gflow.machine.isolation import cgroups
 
 _LINGER_SECS = 0.25  # lets a `tee` or the like finish by itself after the main process
 _KILL_EVERY_SECS = 0.1
+_NOTICES_BEFORE_LIMIT_SECS = (600, 60)
 _MOST_OWNER_PEERS, _OWNER_MESSAGE_BYTES = 32, 1 << 20
 _ABANDONED = {"abandoned": True, "error": "its terminal went away"}
 
@@ -83,9 +85,14 @@ class Shepherd:
         self._owner_peers: list[Lines] = []
         """The peers that are the job's owner and no daemon, and so cannot change its limit."""
         self._viewers: list[Lines] = []
+        self._askers: list[Lines] = []
+        """Those that have sent an `exec`."""
         self._lender: Lines | None = None
         self._terminal: streams.Terminal | None = None
         self._program: Program | None = None
+        self._execs: Execs | None = None
+        self._early_execs: list[tuple[Message, Lines]] = []
+        self._notices_due = self._notice_times()
         self._logs: list[int] = []
         self._spare_directory: str | None = None
         self._add_peer(daemon)
@@ -114,6 +121,8 @@ class Shepherd:
         except streams.Abandoned:
             self._ending = dict(_ABANDONED)
         self._main_exited = not self._main
+        for request, peer in self._early_execs:
+            self._take(request, peer)
         while self._reap():
             self._wait(self._run_timers(time.monotonic()))
         self._finish()
@@ -137,6 +146,7 @@ class Shepherd:
         for descriptor in lent:
             os.close(descriptor)
         os.chdir("/")
+        self._execs = Execs(plan["directory"], environment, confinement.enter)
         self._record.note({"main": self._main, "main_at": time.time(), "main_uptime": _uptime(), **facts})
 
     def _open_streams(self, log: int | None) -> tuple[list[int], Streams]:
@@ -193,11 +203,14 @@ class Shepherd:
                 return True
             self._cpu_secs += used.ru_utime + used.ru_stime
             self._largest = max(self._largest, used.ru_maxrss)
+            code = os.waitstatus_to_exitcode(status)
+            result = {"exit_code": code} if code >= 0 else {"signal": -code}
             if pid == self._main and not self._main_exited:
                 self._main_exited = True
-                code = os.waitstatus_to_exitcode(status)
-                self._ending |= {"exit_code": code} if code >= 0 else {"signal": -code}
+                self._ending |= result
                 self._term_at = min(self._term_at, time.monotonic() + _LINGER_SECS)
+            elif self._execs and (peer := self._execs.peers.pop(pid, None)) and self._kill_at == inf:
+                _send(peer, encode({"exited": result}))  # otherwise it gets the job's ending, which says why
 
     def _stop(self, after: float = 0, **cause: object) -> None:
         if self._kill_at == inf:
@@ -239,7 +252,28 @@ class Shepherd:
             descendants.send(descendants.find(self._main), signal.SIGKILL)
             self._kill_at = now + _KILL_EVERY_SECS
         following = self._kill_at if self._kill_at < inf else min(deadline, warn_at, self._term_at)
-        return min(following, self._confinement.due)
+        return min(following, self._confinement.due, self._tend_terminals(deadline, now))
+
+    def _notice_times(self) -> list[float]:
+        """How long before the limit terminals are warned."""
+        limit = self._plan["limit"] or 0
+        return [lead for lead in _NOTICES_BEFORE_LIMIT_SECS if 2 * lead <= limit] or [limit / 2]
+
+    def _tend_terminals(self, deadline: float, now: float) -> float:
+        """Warns them of the time limit, and closes their shells as the job stops. Returns when to look again."""
+        if self._lender is None and not (self._execs and self._execs.peers):
+            return inf
+        if self._kill_at < inf:
+            hang_up_idle_shells([*[self._main] * (not self._main_exited), *(self._execs.peers if self._execs else ())])
+            return now + _KILL_EVERY_SECS
+        if any(deadline - lead <= now for lead in self._notices_due):
+            self._notices_due = [lead for lead in self._notices_due if deadline - lead > now]
+            self._tell_terminals({"limit_in": deadline - now})
+        return deadline - max(self._notices_due) if self._notices_due else inf
+
+    def _tell_terminals(self, message: Message) -> None:
+        for peer in filter(None, (self._lender, *(self._execs.peers.values() if self._execs else ()))):
+            _send(peer, encode(message))
 
     def _signal(self, number: int, audience: str) -> None:
         descendants.send(descendants.audience(audience, number, self._main), number)
@@ -287,29 +321,52 @@ class Shepherd:
     def _listen_to(self, peer: Lines) -> None:
         messages = peer.receive()
         for message in messages or ():
-            try:
-                self._handle(message, peer)
-            except (OSError, ValueError, OverflowError, struct.error):  # a signal, key or size that there cannot be
-                continue
+            self._take(message, peer)
         if messages is None:
             self._peers.remove(peer)
+            peer.close_descriptors()
+            if self._execs:
+                self._execs.hang_up(peer)
             peer.connection.close()
-            for some in (self._viewers, self._owner_peers):
+            for some in (self._viewers, self._owner_peers, self._askers):
                 if peer in some:
                     some.remove(peer)
             if peer is self._lender:
                 self._handle({"op": "hang_up"}, peer)
 
+    def _take(self, message: Message, peer: Lines) -> None:
+        with suppress(OSError, ValueError, OverflowError, struct.error):  # a signal, key or size that there cannot be
+            self._handle(message, peer)
+
+    def _exec(self, request: Message, peer: Lines) -> None:
+        if self._execs is None and not self._main_exited:  # the job is still starting
+            self._early_execs = [*(each for each in self._early_execs if each[1] in self._askers), (request, peer)]
+        elif self._execs is not None and self._term_at == self._kill_at == inf:
+            try:
+                self._execs.start(request, peer)
+            except OSError as error:
+                _send(peer, encode({"exited": {"error": f"the command cannot be started: {error.strerror}"}}))
+
     def _handle(self, message: Message, peer: Lines) -> None:
         terminal = self._terminal
         match message:
+            case {"op": "stop"} if peer in self._owner_peers:
+                self._stop(stopped=True)
             case {"op": "stop"}:
-                self._stop(float(message.get("after", 0)) if peer not in self._owner_peers else 0, stopped=True)
+                self._stop(float(message.get("after", 0)), stopped=True, reason=message.get("reason"))
+            case {"op": "exec", "words": list()} if peer not in self._askers:
+                self._askers.append(peer)
+                self._exec(message, peer)
+            case {"op": "signal_exec", "signal": int(number)} if self._execs:
+                self._execs.signal(peer, number)
+            case {"op": "notice", "text": str(text)}:
+                self._tell_terminals({"notice": text})
             case {"op": "hang_up"}:
                 descendants.send(descendants.find(self._main), signal.SIGHUP)
                 self._stop(0, **_ABANDONED)
             case {"op": "limit", "limit": limit} if limit != self._plan["limit"] and peer not in self._owner_peers:
                 self._plan["limit"], self._warned = limit, False
+                self._notices_due = self._notice_times()
             case {"op": "signal", "signal": int(number), "audience": str(audience)} if (
                 self._main and not self._main_exited
             ):
@@ -346,7 +403,7 @@ class Shepherd:
         heard = [peer for peer in self._peers if _send(peer, encode(message))]
         if not written:
             self._hold_ending(message)
-        elif all(peer in self._owner_peers or peer in self._viewers for peer in heard):
+        elif all(peer in self._owner_peers or peer in self._viewers or peer in self._askers for peer in heard):
             # No daemon will store this soon, so it must survive a power failure by itself.
             self._record.sync()
 

@@ -101,6 +101,9 @@ class JobForm(Struct, kw_only=True, gc=False):
     preemptions: int
     snapshot: SnapshotForm | None
     interactive: bool
+    allocation: bool
+    port: int | None
+    """Of a service, while it is ready."""
     owner: str
     cpu_ids: tuple[int, ...] | None
     usage: UsageForm | None
@@ -266,6 +269,8 @@ def job_form(job: Job, explainer: Explainer | None, by: Actor) -> JobForm:
         retry_on=["failure"] * spec.retry_failure + ["timeout"] * spec.retry_timeout,
         preemptions=job.preemptions,
         snapshot=_snapshot(spec.snapshot),
+        allocation=spec.allocation,
+        port=job.port,
         interactive=spec.terminal is not None,
         owner=accounts.name_of(spec.uid),
         cpu_ids=job.cpu_ids,

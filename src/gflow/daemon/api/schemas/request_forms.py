@@ -77,6 +77,7 @@ class JobRequest(TaskRequest, gc=True):
     retry_on: RetryOn | None = None
     snapshot: SnapshotRequest | None = None
     terminal: Text | None = None
+    allocation: bool = False
     error_output: Text | None = None
     append_output: bool | None = None
     login_environment: bool = False
@@ -253,6 +254,7 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         conda_env=_conda_env(job.conda_env),
         output=_optional(job.output, "output path"),
         snapshot=_snapshot(job.snapshot),
+        allocation=job.allocation,
         terminal=_optional(job.terminal, "terminal's address"),
         error_output=_optional(job.error_output, "error output's path"),
         append=job.append_output,

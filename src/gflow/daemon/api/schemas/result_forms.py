@@ -83,6 +83,8 @@ def metric_warnings(job: Job) -> list[str]:
 
 def program_of(job: Job) -> str:
     """A few words for what it runs."""
+    if job.spec.allocation:
+        return "galloc"
     if job.spec.script:
         return readable(os.path.basename(job.spec.script))
     return program_in(readable(job.command[:2000])) if job.command else "<stdin>"

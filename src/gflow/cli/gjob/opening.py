@@ -1,0 +1,58 @@
+"""gjob open: the address of a service."""
+
+from __future__ import annotations
+
+import sys
+import time
+from argparse import Namespace
+
+from gflow.cli import remote
+from gflow.cli.results import command_line
+from gflow.cli.ssh_advice import tunnel_command
+from gflow.cli.waiting import wait_for, wait_until
+from gflow.client.client import ApiClient
+from gflow.model.errors import Invalid
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client import wire
+
+_JUPYTER_PRINTS_WITHIN_SECS, _LOOK_EVERY_SECS = 15, 0.2
+
+
+def _address(client: ApiClient, job: wire.JobForm) -> wire.Address:
+    """Jupyter listens for a moment before it prints its token."""
+    waits = "jupyter" in command_line(job) and job["submitted_by"] == client.user
+    deadline = time.monotonic() + _JUPYTER_PRINTS_WITHIN_SECS * waits
+    while True:
+        address: wire.Address = client.call("GET", f"/jobs/{job['id']}/address")
+        if address["path"] is not None or time.monotonic() >= deadline:
+            return address
+        time.sleep(_LOOK_EVERY_SECS)
+
+
+def open_(client: ApiClient, options: Namespace) -> int:
+    job = client.job(options.ids)
+    if not job.get("serve"):
+        raise Invalid(f"Job {job['id']} is no service; submit it with --serve, and give its program {{port}}")
+    if job["state"] == "Running" and job["port"] is None:
+        print(f"Waiting for job {job['id']} to listen on its port. Ctrl-C leaves it as it is.", file=sys.stderr)
+    job = wait_until(client, job["id"], lambda job: job["port"])
+    address = _address(client, job)
+    port, path = address["port"], address["path"] or "/"
+
+    def url(port: int) -> str:
+        return f"{address['scheme']}://localhost:{port}{path}"
+
+    if "token=" not in path:
+        print("Every account on the server can use this port, unless the program asks for a password.", file=sys.stderr)
+    if client.transport.ssh:
+        with remote.tunnel(client, port, options.local_port) as local_port:
+            print(url(local_port), flush=True)
+            print("The tunnel stays until Ctrl-C, which leaves the job as it is.", file=sys.stderr)
+            return wait_for(client, str(job["id"]))
+    print(url(port), flush=True)
+    local_port = options.local_port or port
+    print(f"\nFrom another machine, run this there and open {url(local_port)}", file=sys.stderr)
+    print(f"  {tunnel_command(local_port, f'localhost:{port}')}", file=sys.stderr)
+    return 0
