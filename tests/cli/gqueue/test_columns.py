@@ -38,7 +38,7 @@ def test_warnings_of_running_jobs_follow_the_default_table_alone():
     jobs = [job(1, warnings=["GPU 0 is idle\x1b[2J"]), job(2, "Failed", warnings=["past"])]
 
     def shown(fields):
-        options = Namespace(format=fields, tmux=False, group=False, tree=False, limit=0)
+        options = Namespace(format=fields, tmux=False, group=False, tree=False, limit=0, for_people=False)
         return tables.render(None, options, Listing(jobs, 2, True))
 
     assert shown(columns.DEFAULT).splitlines()[3:] == ["", r"Warning: job 1: GPU 0 is idle\x1b[2J"]
