@@ -48,6 +48,18 @@ def test_three_accounts_submit_log_out_and_find_their_jobs_right_after_a_reboot(
     server.until('[ "$(ls /var/lib/systemd/linger)" = u3 ]')  # who had asked for it
 
 
+def test_exec_joins_the_jobs_cgroup_and_may_trace_its_main_process_under_yama(server):
+    server.run("echo 1 > /proc/sys/kernel/yama/ptrace_scope; gflowd restart")
+    server.ssh("u1", "gbatch -g1 --memory 100M 'cat /proc/self/cgroup; echo pid $$; exec sleep 999'")
+    server.until_logged(1, "pid")
+    cgroup, _, pid = server.log(1).strip().rpartition("pid ")
+    assert server.ssh("u1", "gjob exec 1 cat /proc/self/cgroup") == cgroup
+    traces = f"head -c 0 /proc/{pid}/mem"  # opening it needs the right to attach
+    server.ssh("u1", f"gjob exec 1 {traces}")
+    assert "Permission denied" in server.ssh("u1", traces, 1)
+    assert "only its owner" in server.ssh("admin", "sudo gjob exec 1 true", 1)
+
+
 def test_systemd_stays_in_charge(server):
     server.ssh("u1", f"gbatch -g1 --memory 100M '{WAIT}'")
     server.until_state(1, "Running")

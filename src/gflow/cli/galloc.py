@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from contextlib import suppress
 
 from gflow.cli import program, remote
 from gflow.cli.gjob.inside import run_inside
-from gflow.cli.job_options import add_job_options, job_of
+from gflow.cli.job_options import ON_LOGIN_FLAG, add_job_options, add_login_option, environment_for, job_of
 from gflow.cli.parser import Parser
 from gflow.cli.waiting import wait_until
 from gflow.client.submitting import submit_or_start
@@ -35,6 +34,7 @@ def _parser() -> Parser:
     parser.add_common()
     parser.add_argument("--detach", action="store_true", help="print only its id, and neither wait nor open a shell")
     add_job_options(parser, ("resources", "identity and order"))
+    add_login_option(parser)
     return parser
 
 
@@ -52,10 +52,11 @@ def _run(parser: Parser, words: list[str]) -> int:
     options = parser.parse_args(words)
     client = program.client_for(options)
     if client.transport.ssh:
-        return remote.run_there(client, ["galloc", *remote.without_config(words)])
+        return remote.run_there(client, ["galloc", ON_LOGIN_FLAG, *remote.without_config(words)])
     request = job_of(options)
     request.setdefault("run_name", "alloc")
-    reply = submit_or_start(client, request | {"command": _DOES_NOTHING, "allocation": True}, None, os.environb)
+    environment = environment_for(options, request)
+    reply = submit_or_start(client, request | {"command": _DOES_NOTHING, "allocation": True}, None, environment)
     program.warn(reply["warnings"])
     job_id = reply["jobs"][0]["id"]
     if options.detach:

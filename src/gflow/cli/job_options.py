@@ -5,7 +5,8 @@ Every default is None, so that an option from the command line can be told from 
 
 from __future__ import annotations
 
-from argparse import ArgumentTypeError, Namespace
+import os
+from argparse import SUPPRESS, ArgumentTypeError, Namespace
 from collections.abc import Iterable
 
 from gflow.cli.parser import Parser, integer
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     from gflow.client import wire
+
+ON_LOGIN_FLAG = "--login-environment"
 
 
 def _gpu_request(text: str) -> tuple[int, str | None]:
@@ -62,6 +65,18 @@ def add_change_options(parser: Parser) -> None:
             add(*flags, dest=name, help=option.help, **_taking(option.kind))
         if option.clear:
             add(f"--clear-{option.clear}", dest="clear", action="append_const", const=name, help="remove it")
+
+
+def add_login_option(parser: Parser) -> None:
+    """For a command that runs itself on the server, where ssh has given it no login shell."""
+    parser.add_argument(ON_LOGIN_FLAG, action="store_true", help=SUPPRESS)
+
+
+def environment_for(options: Namespace, job: wire.JobRequest) -> dict[bytes, bytes]:
+    if not options.login_environment:
+        return dict(os.environb)
+    job["login_environment"] = True
+    return {name: os.environb[name] for name in (b"TERM",) if name in os.environb}
 
 
 def check_combination(options: Namespace) -> None:

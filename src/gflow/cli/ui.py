@@ -2,37 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import pwd
-import shlex
 import signal
-import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
 from gflow.cli import program, remote
 from gflow.cli.parser import Parser, integer
+from gflow.cli.ssh_advice import tunnel_command
 from gflow.model.errors import Invalid
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gflow.client.client import ApiClient
     from gflow.client.ssh import Ssh
-
-
-def _account() -> str:
-    """The one to log in to. USER is only the name that jobs are counted under."""
-    try:
-        return f"{pwd.getpwuid(os.geteuid()).pw_name}@"
-    except KeyError:
-        return ""
-
-
-def _ssh_destination() -> list[str]:
-    """Inside an SSH session, the address and port by which it came; they are known to work."""
-    words = os.environ.get("SSH_CONNECTION", "").split()
-    host, port = words[2:] if len(words) == 4 else (socket.gethostname(), "22")
-    return [*(() if port == "22" else ("-p", port)), f"{_account()}{host}"]
 
 
 def _keep_tunnel(client: ApiClient, ssh: Ssh, local_port: int | None) -> int:
@@ -61,7 +43,7 @@ def main(words: Sequence[str] | None = None) -> int:
             raise Invalid("A browser cannot send your token; run gflow ui on the server, which prints an SSH tunnel")
         client.status()
         address, port = client.transport.address, options.local_port or client.transport.port
-        tunnel = shlex.join(["ssh", "-N", "-L", f"{port}:{address}", *_ssh_destination()])
+        tunnel = tunnel_command(port, address)
         print(f"http://{address}/ui\n\nFrom another machine, run this there and open http://localhost:{port}/ui")
         print(f"  {tunnel}")
         return 0

@@ -192,3 +192,12 @@ def test_odd_names_and_values_stay_text_and_fit_a_phone(swept, visit):
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
     expect(page.locator(".metric b")).to_have_text(["loss", *values])
     assert not re.search("NaN|Infinity|undefined", region(page, "Metrics").inner_html())
+
+
+def test_a_service_is_linked_once_it_listens_and_its_client_names_it(queue, visit):
+    server = queue.submit("--serve", "python -m http.server -b 127.0.0.1 {port}")
+    client = queue.submit("--hold", "--depends-on", f"ready:{server},after:{server}+10", "true")
+    link = region(visit(queue, f"/jobs/{server}"), "Service").get_by_role("link")
+    expect(link).to_be_visible()
+    assert link.get_attribute("href") == f"http://localhost:{queue.job(server)['port']}/"
+    expect(region(visit(queue, f"/jobs/{client}"), "Dependencies")).to_contain_text("must be ready")

@@ -142,7 +142,13 @@ def test_a_terminal_gets_titles_and_folded_sweeps_and_a_pipe_gets_gflows_form(qu
     assert ("train.py lr=5" in shown, "sweep:3" in shown, shown.count("\n") < 8) == (True, True, True)
     piped = queue.out("gqueue")
     assert (piped.count("\n"), "gjob-2 " in piped) == (102, True)
-    assert queue.out("gqueue", "-j", 2, "-f", "COMMAND,PARAMS,END").split()[3:] == "python3 train.py 5 lr=5 -".split()
+    assert queue.out("gqueue", "-j", 2, "-f", "COMMAND,PARAMS,END").split()[3:] == [
+        "python3",
+        "train.py",
+        "5",
+        "lr=5",
+        "-",
+    ]
 
 
 def test_gcancel_chooses_among_the_callers_own_jobs(queue):

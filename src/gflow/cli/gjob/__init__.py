@@ -15,6 +15,7 @@ from gflow.model.options import parse_begin
 from gflow.model.states import parse_states
 
 _IDS = "such as 7, 1-3,5, @ or sweep:12"
+_NEED_THE_MACHINE = ("output.attach", "sessions.close")
 
 
 def _add_changes(parser: Parser) -> None:
@@ -154,6 +155,11 @@ def main(words: Sequence[str] | None = None) -> int:
         options = parser.parse_args(words)
         options.ids = ",".join(getattr(options, "ids", ()))
         module, _, function = options.function.partition(".")
-        return int(getattr(import_module(f"{__name__}.{module}"), function)(program.client_for(options), options))
+        client = program.client_for(options)
+        if client.transport.ssh and options.function in _NEED_THE_MACHINE:
+            from gflow.cli import remote
+
+            return remote.run_there(client, ["gjob", *remote.without_config(words)])
+        return int(getattr(import_module(f"{__name__}.{module}"), function)(client, options))
 
     return program.run(parser, words, body)

@@ -55,6 +55,10 @@ def update(client: ApiClient, options: Namespace) -> int:
     if options.command is not None:
         changes["command"] = to_wire(options.command)
     if options.script is not None:
+        if client.transport.ssh:
+            raise Invalid(
+                "--script names a file on the server, so run this there; or cancel the job and submit it anew"
+            )
         if not os.path.isfile(options.script):
             raise Invalid(f"There is no script {options.script!r}; give the path of a file")
         changes["script"] = to_wire(os.path.abspath(options.script))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gflow.cli import program
 from gflow.cli.grun.queued import run_in_turn
-from gflow.cli.job_options import add_job_options, job_of
+from gflow.cli.job_options import ON_LOGIN_FLAG, add_job_options, add_login_option, environment_for, job_of
 from gflow.cli.parser import Parser
 from gflow.model.text.encoding import to_wire
 from gflow.model.text.shell import command_of
@@ -20,6 +20,7 @@ def _parser() -> Parser:
     parser.add_common()
     parser.add_argument("--pty", action="store_true", help="give it a terminal of its own, for shells and editors")
     add_job_options(parser, ("resources", "identity and order"))
+    add_login_option(parser)
     return parser
 
 
@@ -32,13 +33,13 @@ def _run(parser: Parser, words: list[str]) -> int:
     if client.transport.ssh:
         from gflow.cli import remote
 
-        return remote.run_there(client, ["grun", *remote.without_config(flags), "--", *command])
+        return remote.run_there(client, ["grun", ON_LOGIN_FLAG, *remote.without_config(flags), "--", *command])
     if not command:
         command, options.pty = [os.environ.get("SHELL") or "bash"], True
     is_shell_text = len(command) == 1 and not os.path.isfile(command[0])
     job = job_of(options)
     job["command"] = to_wire(command[0] if is_shell_text else command_of(command))
-    return run_in_turn(client, job, dict(os.environb), options.pty, "grun")
+    return run_in_turn(client, job, environment_for(options, job), options.pty, "grun")
 
 
 def main(words: Sequence[str] | None = None) -> int:

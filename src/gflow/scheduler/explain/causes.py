@@ -104,7 +104,7 @@ _HINTS = {sign.cause: sign.hint for sign in _SIGNS} | {
     "dependency_failed": "See why job {0} failed; a redo of it with cascade also brings this job back.",
     "system_error": "The queue could not run it to its end. Redo it once that is mended.",
     "gpu_fault": "The job was not at fault, so it can be redone as it is.",
-    "unknown": "No common cause was recognised, so read its log.",
+    "unknown": "Its log may say why.",
 }
 
 
