@@ -1,6 +1,8 @@
 """gjob exec, gjob signal and galloc, with real processes and terminals."""
 
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -49,6 +51,20 @@ def test_a_command_ends_with_its_caller_or_with_the_job_but_outlasts_the_daemon(
     queue.unblock(job)
     assert (f"Job {job} has ended" in caller.communicate()[1], caller.returncode, is_alive(pid)) == (True, 1, False)
     assert queue.ended(job)["state"] == "Finished"
+
+
+def test_a_command_waits_for_a_job_that_is_still_starting(queue):
+    conda = queue.work / "conda"
+    conda.write_text("#!/bin/sh\ntouch begun; until [ -e go ]; do sleep 0.02; done; echo export ACTIVE=yes\n")
+    conda.chmod(0o755)
+    job = queue.submit("--conda-env", "slow", "sleep 600", env={"CONDA_EXE": str(conda)})
+    until((queue.work / "begun").exists, "the activation")
+    caller = queue.spawn("gjob", "exec", job, "printenv", "ACTIVE")
+    lent = os.readlink(f"/proc/{caller.pid}/fd/1")
+    shepherd = next(process for process in queue.processes() if process.name() == "gflow-shepherd")
+    until(lambda: lent in map(os.readlink, Path(f"/proc/{shepherd.pid}/fd").iterdir()), "the request to arrive")
+    (queue.work / "go").touch()
+    assert caller.communicate()[0] == "yes\n"
 
 
 def test_a_signal_goes_to_the_processes_that_handle_it(queue):

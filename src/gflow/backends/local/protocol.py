@@ -13,6 +13,7 @@ is it certain that the job never began.
 import json
 import os
 import socket
+from contextlib import suppress
 from math import inf
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -84,7 +85,7 @@ def encode(message: Message | RunPlan) -> bytes:
 
 
 class Lines:
-    """Reads messages from a socket."""
+    """A socket that carries messages."""
 
     def __init__(self, connection: socket.socket, max_bytes: float = inf) -> None:
         self.connection = connection
@@ -95,6 +96,20 @@ class Lines:
     def close_descriptors(self) -> None:
         while self.descriptors:
             os.close(self.descriptors.pop())
+
+    def send(self, message: Message) -> bool:
+        """Never waits: a peer that does not keep up is cut off, and may connect again."""
+        data = encode(message)
+        try:
+            if self.connection.send(data) == len(data):
+                return True
+        except BlockingIOError:
+            pass
+        except OSError:
+            return False
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+        return False
 
     def receive(self) -> list[Message] | None:
         """One read's worth of whole messages, or None at the end."""

@@ -32,16 +32,12 @@ def _size(count: int) -> str:
 def backup(client: ApiClient, options: Namespace) -> None:
     if not os.path.basename(options.file):
         raise Invalid(f"{options.file!r} names no file; give one, such as gflow-backup.db")
-    ssh = client.transport.ssh
-    path = (
-        os.path.join(ssh.greeting()["home"], ssh.path_there(options.file))
-        if ssh
-        else os.path.join(os.getcwd(), options.file)
-    )
+    path, shown = os.path.join(os.getcwd(), options.file), options.file
+    if ssh := client.transport.ssh:
+        path = os.path.join(ssh.greeting()["home"], ssh.path_there(options.file))
+        shown = f"{ssh.destination}:{path}"
     reply: wire.Backup = _call_patiently(client, "/backup", {"path": to_wire(path), "force": options.force})
-    print(
-        f"Backed up {plural(reply['jobs'], 'job')} to {printable(f'{ssh.destination}:{path}' if ssh else options.file)} ({_size(reply['size_bytes'])})."
-    )
+    print(f"Backed up {plural(reply['jobs'], 'job')} to {printable(shown)} ({_size(reply['size_bytes'])}).")
     program.warn(reply.get("warnings", ()))
 
 

@@ -4,31 +4,45 @@ import fcntl
 import os
 import signal
 import termios
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from gflow.backends.local.protocol import Lines, Message
 from gflow.backends.local.shepherd import descendants
-from gflow.backends.local.shepherd.program import SHELLS, find_bash
-from gflow.machine import procfs
+from gflow.backends.local.shepherd.program import find_bash
 
 
 class Execs:
-    def __init__(self, directory: str, environment: dict[str, str], enter: Callable[[], None]) -> None:
-        self._directory, self._environment, self._enter = directory, environment, enter
-        self.peers: dict[int, Lines] = {}
-        """By the pid of the command that each asked for."""
+    def __init__(self, directory: str, enter: Callable[[], None]) -> None:
+        self._directory, self._enter = directory, enter
+        self._environment: dict[str, str] | None = None
+        self.requests: dict[Lines, Message] = {}
+        """Each peer may make one."""
+        self.running: dict[int, Lines] = {}
+        """The peers, by the pid of the command that each asked for."""
 
-    def start(self, request: Message, peer: Lines) -> None:
+    def open(self, environment: dict[str, str]) -> None:
+        """The job has started, so the commands that were asked for meanwhile can too."""
+        self._environment = environment
+        for peer in self.requests:
+            self._start(peer, environment)
+
+    def request(self, message: Message, peer: Lines) -> None:
+        if peer not in self.requests and len(peer.descriptors) in (1, 3):
+            self.requests[peer] = message
+            if self._environment is not None:
+                self._start(peer, self._environment)
+
+    def _start(self, peer: Lines, environment: dict[str, str]) -> None:
         """It never waits for the child, which its owner could stop or hang. So the child reports its own failures."""
         try:
-            if len(peer.descriptors) in (1, 3):
-                if (pid := os.fork()) == 0:
-                    self._become(request, peer.descriptors)
-                self.peers[pid] = peer
-        finally:
-            peer.close_descriptors()
+            if (pid := os.fork()) == 0:
+                self._become(self.requests[peer], peer.descriptors, environment)
+            self.running[pid] = peer
+        except OSError as error:
+            peer.send({"exited": {"error": f"the command cannot be started: {error.strerror}"}})
+        peer.close_descriptors()
 
-    def _become(self, request: Message, descriptors: list[int]) -> None:
+    def _become(self, request: Message, descriptors: list[int], environment: dict[str, str]) -> None:
         """One descriptor is a terminal of its own, and three are its streams."""
         code, doing = 126, "run a command in the job"
         try:
@@ -39,7 +53,7 @@ class Execs:
             self._enter()
             if len(copies) == 1:
                 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-            environment = self._environment | ({"TERM": request["term"]} if request.get("term") else {})
+            environment = environment | ({"TERM": request["term"]} if request.get("term") else {})
             doing = f"enter {self._directory}"
             os.chdir(self._directory)
             words = request["words"] or [environment.get("SHELL") or find_bash(environment)]
@@ -52,16 +66,10 @@ class Execs:
             os._exit(code)
 
     def signal(self, peer: Lines, number: int) -> None:
-        descendants.send([-pid for pid, asker in self.peers.items() if asker is peer], number)
+        descendants.send([-pid for pid, asker in self.running.items() if asker is peer], number)
 
     def hang_up(self, peer: Lines) -> None:
         """As when a terminal is closed. What the command has detached stays in the job."""
+        self.requests.pop(peer, None)
         for number in (signal.SIGHUP, signal.SIGCONT):
             self.signal(peer, number)
-
-
-def hang_up_idle_shells(pids: Iterable[int]) -> None:
-    """A shell at its prompt ignores TERM. One that still has a child is left, since it would pass the HUP on."""
-    trees = procfs.Trees()
-    shells = [pid for pid in pids if procfs.name(pid) in SHELLS and procfs.ignores(pid, signal.SIGTERM)]
-    descendants.send([pid for pid in shells if not trees.children(pid)], signal.SIGHUP)

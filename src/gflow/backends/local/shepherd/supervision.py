@@ -17,12 +17,12 @@ from contextlib import suppress
 from math import inf
 
 from gflow import sockets
-from gflow.backends.local.protocol import LOOK_ALIKES_VARIABLE, Lines, Message, RunPlan, encode
+from gflow.backends.local.protocol import LOOK_ALIKES_VARIABLE, Lines, Message, RunPlan
 from gflow.backends.local.record import RunRecord
-from gflow.backends.local.shepherd import conda, descendants, session_variables, shutdown, streams
+from gflow.backends.local.shepherd import conda, descendants, session_variables, shutdown, streams, terminals
 from gflow.backends.local.shepherd.capture import Capture
 from gflow.backends.local.shepherd.confinement import Confinement
-from gflow.backends.local.shepherd.execs import Execs, hang_up_idle_shells
+from gflow.backends.local.shepherd.execs import Execs
 from gflow.backends.local.shepherd.program import CannotStart, Program, enter_directory, is_in_a_repository
 from gflow.backends.local.shepherd.spawning import Streams
 from gflow.machine.accounts import ACCOUNT_EXPIRED, Account
@@ -30,7 +30,6 @@ from gflow.machine.isolation import cgroups
 
 _LINGER_SECS = 0.25  # lets a `tee` or the like finish by itself after the main process
 _KILL_EVERY_SECS = 0.1
-_NOTICES_BEFORE_LIMIT_SECS = (600, 60)
 _MOST_OWNER_PEERS, _OWNER_MESSAGE_BYTES = 32, 1 << 20
 _ABANDONED = {"abandoned": True, "error": "its terminal went away"}
 
@@ -85,14 +84,11 @@ class Shepherd:
         self._owner_peers: list[Lines] = []
         """The peers that are the job's owner and no daemon, and so cannot change its limit."""
         self._viewers: list[Lines] = []
-        self._askers: list[Lines] = []
-        """Those that have sent an `exec`."""
         self._lender: Lines | None = None
         self._terminal: streams.Terminal | None = None
         self._program: Program | None = None
-        self._execs: Execs | None = None
-        self._early_execs: list[tuple[Message, Lines]] = []
-        self._notices_due = self._notice_times()
+        self._execs = Execs(plan["directory"], self._confinement.enter)
+        self._limit_notices = terminals.LimitNotices(plan["limit"])
         self._logs: list[int] = []
         self._spare_directory: str | None = None
         self._add_peer(daemon)
@@ -121,8 +117,6 @@ class Shepherd:
         except streams.Abandoned:
             self._ending = dict(_ABANDONED)
         self._main_exited = not self._main
-        for request, peer in self._early_execs:
-            self._take(request, peer)
         while self._reap():
             self._wait(self._run_timers(time.monotonic()))
         self._finish()
@@ -146,7 +140,7 @@ class Shepherd:
         for descriptor in lent:
             os.close(descriptor)
         os.chdir("/")
-        self._execs = Execs(plan["directory"], environment, confinement.enter)
+        self._execs.open(environment)
         self._record.note({"main": self._main, "main_at": time.time(), "main_uptime": _uptime(), **facts})
 
     def _open_streams(self, log: int | None) -> tuple[list[int], Streams]:
@@ -209,8 +203,8 @@ class Shepherd:
                 self._main_exited = True
                 self._ending |= result
                 self._term_at = min(self._term_at, time.monotonic() + _LINGER_SECS)
-            elif self._execs and (peer := self._execs.peers.pop(pid, None)) and self._kill_at == inf:
-                _send(peer, encode({"exited": result}))  # otherwise it gets the job's ending, which says why
+            elif (peer := self._execs.running.pop(pid, None)) and self._kill_at == inf:
+                peer.send({"exited": result})  # otherwise it gets the job's ending, which says why
 
     def _stop(self, after: float = 0, **cause: object) -> None:
         if self._kill_at == inf:
@@ -254,26 +248,20 @@ class Shepherd:
         following = self._kill_at if self._kill_at < inf else min(deadline, warn_at, self._term_at)
         return min(following, self._confinement.due, self._tend_terminals(deadline, now))
 
-    def _notice_times(self) -> list[float]:
-        """How long before the limit terminals are warned."""
-        limit = self._plan["limit"] or 0
-        return [lead for lead in _NOTICES_BEFORE_LIMIT_SECS if 2 * lead <= limit] or [limit / 2]
-
     def _tend_terminals(self, deadline: float, now: float) -> float:
         """Warns them of the time limit, and closes their shells as the job stops. Returns when to look again."""
-        if self._lender is None and not (self._execs and self._execs.peers):
+        if self._lender is None and not self._execs.running:
             return inf
         if self._kill_at < inf:
-            hang_up_idle_shells([*[self._main] * (not self._main_exited), *(self._execs.peers if self._execs else ())])
+            terminals.hang_up_idle_shells([*self._execs.running, *([] if self._main_exited else [self._main])])
             return now + _KILL_EVERY_SECS
-        if any(deadline - lead <= now for lead in self._notices_due):
-            self._notices_due = [lead for lead in self._notices_due if deadline - lead > now]
+        if self._limit_notices.take_due(deadline - now):
             self._tell_terminals({"limit_in": deadline - now})
-        return deadline - max(self._notices_due) if self._notices_due else inf
+        return deadline - self._limit_notices.next_lead
 
     def _tell_terminals(self, message: Message) -> None:
-        for peer in filter(None, (self._lender, *(self._execs.peers.values() if self._execs else ()))):
-            _send(peer, encode(message))
+        for peer in filter(None, (self._lender, *self._execs.running.values())):
+            peer.send(message)
 
     def _signal(self, number: int, audience: str) -> None:
         descendants.send(descendants.audience(audience, number, self._main), number)
@@ -316,36 +304,23 @@ class Shepherd:
     def _add_peer(self, peer: Lines) -> None:
         peer.connection.setblocking(False)
         self._peers.append(peer)
-        _send(peer, encode(self._record.claim))
+        peer.send(self._record.claim)
 
     def _listen_to(self, peer: Lines) -> None:
         messages = peer.receive()
         for message in messages or ():
-            self._take(message, peer)
+            with suppress(OSError, ValueError, OverflowError, struct.error):  # a signal, key or size that cannot be
+                self._handle(message, peer)
         if messages is None:
             self._peers.remove(peer)
             peer.close_descriptors()
-            if self._execs:
-                self._execs.hang_up(peer)
+            self._execs.hang_up(peer)
             peer.connection.close()
-            for some in (self._viewers, self._owner_peers, self._askers):
+            for some in (self._viewers, self._owner_peers):
                 if peer in some:
                     some.remove(peer)
             if peer is self._lender:
                 self._handle({"op": "hang_up"}, peer)
-
-    def _take(self, message: Message, peer: Lines) -> None:
-        with suppress(OSError, ValueError, OverflowError, struct.error):  # a signal, key or size that there cannot be
-            self._handle(message, peer)
-
-    def _exec(self, request: Message, peer: Lines) -> None:
-        if self._execs is None and not self._main_exited:  # the job is still starting
-            self._early_execs = [*(each for each in self._early_execs if each[1] in self._askers), (request, peer)]
-        elif self._execs is not None and self._term_at == self._kill_at == inf:
-            try:
-                self._execs.start(request, peer)
-            except OSError as error:
-                _send(peer, encode({"exited": {"error": f"the command cannot be started: {error.strerror}"}}))
 
     def _handle(self, message: Message, peer: Lines) -> None:
         terminal = self._terminal
@@ -354,10 +329,9 @@ class Shepherd:
                 self._stop(stopped=True)
             case {"op": "stop"}:
                 self._stop(float(message.get("after", 0)), stopped=True, reason=message.get("reason"))
-            case {"op": "exec", "words": list()} if peer not in self._askers:
-                self._askers.append(peer)
-                self._exec(message, peer)
-            case {"op": "signal_exec", "signal": int(number)} if self._execs:
+            case {"op": "exec", "words": list()} if self._term_at == self._kill_at == inf:
+                self._execs.request(message, peer)
+            case {"op": "signal_exec", "signal": int(number)}:
                 self._execs.signal(peer, number)
             case {"op": "notice", "text": str(text)}:
                 self._tell_terminals({"notice": text})
@@ -366,7 +340,7 @@ class Shepherd:
                 self._stop(0, **_ABANDONED)
             case {"op": "limit", "limit": limit} if limit != self._plan["limit"] and peer not in self._owner_peers:
                 self._plan["limit"], self._warned = limit, False
-                self._notices_due = self._notice_times()
+                self._limit_notices = terminals.LimitNotices(limit)
             case {"op": "signal", "signal": int(number), "audience": str(audience)} if (
                 self._main and not self._main_exited
             ):
@@ -375,7 +349,7 @@ class Shepherd:
                 descendants.send([-self._main], number)
             case {"op": "view"} if terminal and peer not in self._viewers:
                 self._viewers.append(peer)
-                _send(peer, encode({"output": terminal.backlog.decode("latin-1")}))
+                peer.send({"output": terminal.backlog.decode("latin-1")})
             case {"op": "keys", "keys": str(keys)} if terminal:
                 terminal.type(keys.encode("latin-1"))
             case {"op": "size", "rows": int(rows), "columns": int(columns)} if terminal:
@@ -383,7 +357,7 @@ class Shepherd:
 
     def _show(self, output: bytes) -> None:
         for viewer in self._viewers if output else ():
-            _send(viewer, encode({"output": output.decode("latin-1")}))
+            viewer.send({"output": output.decode("latin-1")})
 
     def _finish(self) -> None:
         while self._terminal and (output := self._terminal.read()):
@@ -400,10 +374,10 @@ class Shepherd:
         self._confinement.release()
         message = {"ending": {**self._ending, **self._usage(), "at": time.time()}}
         written = self._record.end(message)
-        heard = [peer for peer in self._peers if _send(peer, encode(message))]
+        heard = [peer for peer in self._peers if peer.send(message)]
         if not written:
             self._hold_ending(message)
-        elif all(peer in self._owner_peers or peer in self._viewers or peer in self._askers for peer in heard):
+        elif all(peer in self._owner_peers or peer in self._viewers or peer in self._execs.requests for peer in heard):
             # No daemon will store this soon, so it must survive a power failure by itself.
             self._record.sync()
 
@@ -424,7 +398,7 @@ class Shepherd:
         while self._record.exists:
             if select.select([self._listener], (), (), 1)[0]:
                 self._peers.append(Lines(self._listener.accept()[0]))
-                _send(self._peers[-1], encode(message))
+                self._peers[-1].send(message)
 
 
 def _uptime() -> float | None:
@@ -439,19 +413,3 @@ def _account(uid: int) -> Account:
     if account.has_expired:
         raise CannotStart(ACCOUNT_EXPIRED)
     return account
-
-
-def _send(peer: Lines, data: bytes) -> bool:
-    """Never waits: a peer that does not keep up is cut off, and may connect again."""
-    try:
-        if peer.connection.send(data) == len(data):
-            return True
-    except BlockingIOError:
-        pass
-    except OSError:
-        return False
-    try:
-        peer.connection.shutdown(socket.SHUT_RDWR)
-    except OSError:
-        pass
-    return False
