@@ -26,6 +26,10 @@ def run(parser: Parser, words: Sequence[str] | None, body: Callable[[list[str]],
     # A command makes many objects and little garbage, and need not look for any as it exits.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
+    if sys.stdout is None:  # it was closed, as by >&-
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    if sys.stderr is None:
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         code = 0 if parser.answer_built_in(words) else body(words)

@@ -121,6 +121,9 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     grace_secs: int | None = None
     warning: WarningSignal | None = None
     priority: int = DEFAULT_PRIORITY
+    priority_cap: int | None = None
+    """What an administrator set it to, above which its owner cannot raise it."""
+    held_by_admin: bool = False
     preemptible: bool = False
     resumable: bool = False
     """It saves its state on TERM and continues from it. That includes all that `preemptible` means."""

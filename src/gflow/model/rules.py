@@ -43,6 +43,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     interactive_idle_timeout: int | None = None
     known_projects: tuple[str, ...] = ()
     require_project: bool = False
+    project_members: dict[str, tuple[str, ...]] = {}
+    """A project that is not here is open to all."""
     quotas: Quotas = Quotas()
     max_priority: int = 255
     """For all but administrators."""

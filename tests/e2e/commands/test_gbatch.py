@@ -252,3 +252,8 @@ def test_a_bad_directive_is_refused_with_its_line(queue):
         assert message.startswith("Error: job.sh, line 3: ")
         assert cause in message
     assert queue.states() == {}
+
+
+def test_a_closed_output_is_no_error(queue):
+    queue.run("sh", "-c", "gbatch --wait true >&- && gqueue -a >&- 2>&-")
+    assert queue.states() == {1: "Finished"}

@@ -1,10 +1,10 @@
-"""Rights that take more than one request to show. tests/e2e/test_rights.py has the table of routes."""
+"""Rights that take more than one request to show. tests/e2e/access/test_rights.py has the table of routes."""
 
 import pytest
 
 from gflow.model.access import ROOT, Actor
 from gflow.model.errors import Forbidden
-from gflow.scheduler.events import Cancel, Redo, Release, Submit, Update
+from gflow.scheduler.events import Cancel, Hold, Redo, Release, Submit, Update
 from tests.support.core import Core, after
 
 ONE, TWO, ADMIN = Actor(1, "u1"), Actor(2, "u2"), Actor(3, "u3", is_admin=True)
@@ -64,3 +64,31 @@ def test_imported_job_starts_only_on_its_owners_word_or_roots(by, state):
     job = submit(core, ONE, hold=True, imported=True)
     core.do(Release([job], by=by))
     assert core.state(job) == state
+
+
+@pytest.mark.parametrize("was_held", [False, True])
+def test_an_owner_cannot_undo_an_administrators_hold(was_held):
+    core = Core()
+    core.submit(gpus=1)
+    job = submit(core, ONE, gpus=1, hold=was_held)
+    assert not core.do(Hold([job], ADMIN)).refused
+    core.restart()
+    assert isinstance(core.do(Release([job], None, ONE)).refused[job], Forbidden)
+    assert "administrator" in core.why(job)
+    core.do(Release([job], None, ADMIN), Hold([job], ONE), Release([job], None, ONE))
+    assert core.state(job) == "Queued"
+
+
+def test_an_owner_cannot_undo_an_administrators_lowered_priority():
+    core = Core()
+    job = submit(core, ONE, hold=True)
+    core.do(Update([job], {"priority": 3}, by=ADMIN))
+    refused = [bool(core.do(Update([job], {"priority": each}, by=ONE)).refused) for each in (10, 1, 3, 4)]
+    assert (refused, core.job(job).spec.priority) == ([True, False, False, True], 3)
+
+
+def test_only_its_members_can_submit_to_a_project_that_names_them():
+    core = Core(project_members={"vision": ("u1",)})
+    assert core.state(submit(core, ONE, project="vision"), submit(core, TWO, project="open")) == ["Running"] * 2
+    with pytest.raises(Forbidden, match="u2 is no member"):
+        submit(core, TWO, project="vision")

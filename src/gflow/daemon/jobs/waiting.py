@@ -9,7 +9,7 @@ from gflow.daemon.engine import Engine, Step
 from gflow.model.errors import NotFound
 from gflow.model.job import Job
 from gflow.model.states import ENDED, State
-from gflow.scheduler.handlers.admission import last_attempt
+from gflow.scheduler.handlers.attempts import LastAttempts
 from gflow.scheduler.handlers.results import is_held_for_failures
 
 
@@ -27,11 +27,12 @@ class JobWaiter:
         self.first_failure: Job | None = None
         self.over = asyncio.Event()
         self.counted: set[int] = set()
+        last_attempts = LastAttempts(engine.queue)
         for job_id in ids:
             job = engine.job(job_id)
             if job is None:
                 raise NotFound(f"Job {job_id} not found")
-            self._take(job)
+            self._take(job, last_attempts)
         self._see_if_over()
 
     @contextmanager
@@ -52,13 +53,13 @@ class JobWaiter:
             for move in outcome.transitions:
                 if move.after in ENDED and move.job.id in self.live:
                     self.live.remove(move.job.id)
-                    self._take(move.job)
+                    self._take(move.job, LastAttempts(self._engine.queue))
                 elif move.job.id in self.live and State.HOLD in (move.before, move.after):
                     self.held_sweep = move.job.sweep if is_held_for_failures(move.job) else None
         self._see_if_over()
 
-    def _take(self, job: Job) -> None:
-        job = last_attempt(self._engine.queue, job) if self._follow_retries else job
+    def _take(self, job: Job, last_attempts: LastAttempts) -> None:
+        job = last_attempts.of(job) if self._follow_retries else job
         if job.is_live:
             self.live.add(job.id)
             self.held_sweep = job.sweep if is_held_for_failures(job) else self.held_sweep

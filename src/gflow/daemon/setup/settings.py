@@ -113,6 +113,7 @@ class SchedulerSettings(Struct, frozen=True):
 class Projects(Struct, frozen=True):
     known_projects: tuple[str, ...] | str = ()
     require_project: bool = False
+    members: dict[str, tuple[str, ...]] = {}
 
 
 class ClientSettings(Struct, frozen=True):
@@ -202,6 +203,7 @@ def check(config: Config) -> CheckedSettings:
         interactive_idle_timeout=read("limits.interactive_idle_timeout", parse_duration),
         known_projects=tuple(name for name in config.names("projects", "known_projects") if name),
         require_project=settings.projects.require_project,
+        project_members=settings.projects.members,
         quotas=settings.quota,
         max_priority=usual_priority if access.max_priority is None else access.max_priority,
         daemon_uid=os.geteuid(),

@@ -72,6 +72,10 @@ class Explainer:
 
     def wait(self, job: Job) -> WaitExplanation:
         """For a job that is Queued or held."""
+        if job.state is State.HOLD and job.spec.held_by_admin:
+            return WaitExplanation(
+                "held", "an administrator has put it on hold", "only an administrator can release it"
+            )
         if job.state is State.HOLD and job.error is not None and job.spec.fail_fast:
             remedy = f"gjob sweep {job.sweep} says why they failed, and gjob release sweep:{job.sweep} goes on"
             return WaitExplanation("held", f"it was put on hold when {job.error}", remedy)
@@ -81,6 +85,8 @@ class Explainer:
             left = format_span(job.begin_at - self.now)
             if job.error is not None:
                 return WaitExplanation("begin_time", f"{job.error}; it is tried again in {left}")
+            if job.retried_from is not None:
+                return WaitExplanation("begin_time", f"job {job.retried_from} failed, and this retry begins in {left}")
             return WaitExplanation("begin_time", f"its begin time is {left} away")
         if group := self._queue.dependencies.of(job.id):
             return self._for_dependencies(job, group)

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from gflow.model.errors import Invalid
+from gflow.model.errors import Forbidden, Invalid
 from gflow.model.gpus import asks_for_an_instance, matching_gpus
 from gflow.model.job import ANYWHERE, After, Dependency, Job, Spec, Task
 from gflow.model.limits import MAX_PROJECT_BYTES, check_dependency_count
@@ -17,6 +17,7 @@ from gflow.model.text.metrics import MAX_METRICS, parse_early_stop, parse_metric
 from gflow.model.text.references import format_ids
 from gflow.model.text.templates import check_values_stay_text
 from gflow.model.text.units import format_duration, format_memory, plural
+from gflow.scheduler.handlers.attempts import LastAttempts
 from gflow.scheduler.policy.demand import host_memory_mb, suitable_gpus
 from gflow.scheduler.policy.fit.devices import OutageKind
 from gflow.scheduler.policy.quotas import Subject, subjects_of
@@ -92,15 +93,10 @@ def check_parameters(spec: Spec, task: Task) -> Task:
     return task
 
 
-def last_attempt(queue: QueueState, job: Job) -> Job:
-    while job.replaced_by and (successor := queue.job(job.replaced_by)) and successor.retried_from == job.id:
-        job = successor
-    return job
-
-
 def _resolved(queue: QueueState, dependencies: tuple[Dependency, ...]) -> tuple[Dependency, ...]:
     check_dependency_count(len(dependencies))
     resolved: dict[Dependency, None] = {}
+    last_attempts = LastAttempts(queue)
     for dependency in dependencies:
         if dependency.after is After.SAME_TASK:
             raise Invalid("aftercorr can be given only when an array is submitted")
@@ -110,7 +106,7 @@ def _resolved(queue: QueueState, dependencies: tuple[Dependency, ...]) -> tuple[
         if dependency.after is After.READY and (dependency.sweep or not job.spec.serves):
             raise Invalid(f"{dependency} needs one job that was submitted with --serve; after:ID waits for a start")
         # Naming a failed attempt means its retry, whether the failure came before the submission or after.
-        target = job.sweep if dependency.sweep else last_attempt(queue, job).id
+        target = job.sweep if dependency.sweep else last_attempts.of(job).id
         resolved[structs.replace(dependency, job=target)] = None
     return tuple(resolved)
 
@@ -125,6 +121,8 @@ def _check_project(queue: QueueState, spec: Spec) -> None:
         raise Invalid(f"Project name too long (max {MAX_PROJECT_BYTES} characters): '{spec.project}'")
     elif known and spec.project not in known:
         raise Invalid(f"Unknown project '{spec.project}'. Known projects: {', '.join(known)}")
+    elif spec.user not in queue.policy.project_members.get(spec.project, (spec.user,)):
+        raise Forbidden(f"{spec.user} is no member of the project '{spec.project}'; an administrator can add members")
 
 
 def _check_metrics(spec: Spec) -> None:

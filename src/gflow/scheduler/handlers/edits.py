@@ -8,7 +8,7 @@ from msgspec import structs
 from gflow.model.access import Actor
 from gflow.model.errors import Conflict, Forbidden, GflowError, NotFound
 from gflow.model.job import Job, Spec, Stop
-from gflow.model.states import ENDED, LIVE, State
+from gflow.model.states import ENDED, LIVE, WAITING, State
 from gflow.model.text.units import format_span
 from gflow.scheduler.events import (
     AccountsExpired,
@@ -24,14 +24,18 @@ from gflow.scheduler.events import (
     Update,
 )
 from gflow.scheduler.handlers import admission, results, rights
-from gflow.scheduler.handlers.submissions import AdmittingEditor, SpecEditor, updated_task
+from gflow.scheduler.handlers.attempts import LastAttempts
+from gflow.scheduler.handlers.submissions import AdmittingEditor, SpecEditor, check_new_parameters, updated_task
 from gflow.scheduler.policy.fit.capacity import Capacity, PendingReason
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.state import QueueState
 
+_NOT_HELD = "held. Only Queued jobs can be held."
+
 
 def _each(queue: QueueState, ids: Sequence[int], by: Actor, states: Collection[State], refusal: str) -> Iterator[Job]:
     """The jobs that are in one of `states`; the rest are refused. What the caller does not refuse is done."""
+    last_attempts = LastAttempts(queue)
     for job_id in ids:
         job = queue.job(job_id)
         try:
@@ -39,7 +43,7 @@ def _each(queue: QueueState, ids: Sequence[int], by: Actor, states: Collection[S
                 raise NotFound(f"Job {job_id} not found")
             is_anothers = rights.check_manages(job, by)
             if job.state not in states:
-                last = admission.last_attempt(queue, job)
+                last = last_attempts.of(job)
                 hint = f" Its retry is job {last.id}." if last.is_live and last is not job else ""
                 raise Conflict(f"Job {job_id} is in state '{job.state}' and cannot be {refusal}{hint}")
         except GflowError as error:
@@ -65,7 +69,16 @@ def _check_is_here(job: Job) -> None:
 
 
 def cancel(queue: QueueState, event: Cancel, now: float) -> None:
-    for job in _each(queue, event.ids, event.by, LIVE, "cancelled. It has already ended."):
+    last_attempts = LastAttempts(queue)
+
+    def in_its_place(job_id: int) -> int:
+        """A job may fail, and be retried, between a look at the queue and the request to cancel it."""
+        job = queue.job(job_id)
+        last = last_attempts.of(job) if job and rights.may_manage(job, event.by) else None
+        return last.id if last and last.is_live else job_id
+
+    ids = list(dict.fromkeys(map(in_its_place, event.ids)))
+    for job in _each(queue, ids, event.by, LIVE, "cancelled. It has already ended."):
         _cancel(queue, job, None if job.spec.uid == event.by.uid else f"it was cancelled by {event.by.account}", now)
 
 
@@ -117,17 +130,28 @@ def send_signal(queue: QueueState, event: SendSignal, now: float) -> None:
 
 
 def hold(queue: QueueState, event: Hold, now: float) -> None:
-    for job in _each(queue, event.ids, event.by, (State.QUEUED,), "held. Only Queued jobs can be held."):
+    for_good = SpecEditor(held_by_admin=True)
+    for job in _each(queue, event.ids, event.by, WAITING if event.by.is_admin else (State.QUEUED,), _NOT_HELD):
         with _refusable(queue, job):
             _check_is_here(job)
-            queue.hold(job, now)
+            is_anothers = job.spec.uid != event.by.uid
+            if job.state is State.QUEUED:
+                queue.hold(job, now)
+            elif job.spec.held_by_admin or not is_anothers:
+                raise Conflict(f"Job {job.id} is in state '{job.state}' and cannot be {_NOT_HELD}")
+            if is_anothers:
+                queue.edit(job, now, spec=for_good.edited(job.spec))
 
 
 def release(queue: QueueState, event: Release, now: float) -> None:
-    after_failures = []
+    after_failures, freed = [], SpecEditor(held_by_admin=False)
     for job in _each(queue, event.ids, event.by, (State.HOLD,), "released. Only held jobs can be released."):
         with _refusable(queue, job):
             rights.check_may_run_imported(queue, job, event.by)
+            if job.spec.held_by_admin:
+                if not event.by.is_admin:
+                    raise Forbidden(f"Job {job.id} was held by an administrator, and only one of them can release it")
+                queue.edit(job, now, spec=freed.edited(job.spec))
             after_failures += [job] * results.is_held_for_failures(job)
             queue.release(job, event.at, now)
     results.go_on_despite_failures(queue, after_failures, now)
@@ -137,7 +161,9 @@ def update(queue: QueueState, event: Update, now: float) -> None:
     only_the_limit = event.changes.keys() == {"time_limit"} and event.parameters is None
     states = LIVE if only_the_limit else (State.QUEUED, State.HOLD)
     refusal = "updated. Only queued or held jobs can be updated, but for a running job's time limit."
+    check_new_parameters(event, len(event.ids))
     editor = AdmittingEditor(queue, event.changes.keys(), **event.changes)
+    capped = SpecEditor(priority_cap=event.changes.get("priority"))
     may_cycle: bool | None = None
     fields = {*event.changes, *(() if event.parameters is None else ("parameters",))}
     for job in _each(queue, event.ids, event.by, states, refusal):
@@ -150,6 +176,9 @@ def update(queue: QueueState, event: Update, now: float) -> None:
             spec = editor.edited(job.spec)
             if spec.priority > job.spec.priority:
                 rights.check_priority(queue, spec.priority, event.by)
+                rights.check_under_cap(job, spec.priority, event.by)
+            if "priority" in fields and job.spec.uid != event.by.uid:
+                spec = capped.edited(spec)
             if "dependencies" in event.changes:
                 if may_cycle is None:
                     may_cycle = admission.could_close_a_cycle(queue, event.ids, spec.dependencies)

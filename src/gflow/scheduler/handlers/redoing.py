@@ -12,22 +12,17 @@ from gflow.model.limits import check_job_count
 from gflow.model.states import State
 from gflow.scheduler.events import Redo
 from gflow.scheduler.handlers import admission, rights
+from gflow.scheduler.handlers.attempts import LastAttempts
 from gflow.scheduler.handlers.gpus import gpu_claims
-from gflow.scheduler.handlers.submissions import AdmittingEditor, moved, updated_task
+from gflow.scheduler.handlers.submissions import AdmittingEditor, check_new_parameters, moved, updated_task
 from gflow.scheduler.state import QueueState
-
-
-def _latest(queue: QueueState, job: Job) -> Job:
-    while job.replaced_by and (successor := queue.job(job.replaced_by)):
-        job = successor
-    return job
 
 
 class _RedoEditor(AdmittingEditor):
     """A redo stays its owner's: as anyone else's, it would run the owner's code with that person's rights."""
 
     def __init__(self, queue: QueueState, redo: Redo, **changes: Any) -> None:
-        super().__init__(queue, parent=None, **changes)
+        super().__init__(queue, parent=None, held_by_admin=False, **changes)
         self._redo = redo
 
     def finish(self, spec: Spec) -> Spec:
@@ -51,6 +46,7 @@ class _RedoEditor(AdmittingEditor):
 def redo_sources(queue: QueueState, ids: Sequence[int], cascade: bool, by: Actor) -> tuple[list[Job], list[Job]]:
     """The jobs named, of each task only the last one, and with `cascade` those that were cancelled because of them."""
     named: dict[int, Job] = {}
+    latest = LastAttempts(queue, through_redos=True)
     for job_id in ids:
         job = queue.job(job_id)
         if job is None:
@@ -61,9 +57,9 @@ def redo_sources(queue: QueueState, ids: Sequence[int], cascade: bool, by: Actor
             raise Conflict(f"Job {job_id} is in state '{job.state}' and cannot be redone; wait for it or cancel it")
         if job.spec.terminal is not None:
             raise Conflict(f"Job {job_id} ran on the terminal of a grun; run grun again instead")
-        named[_latest(queue, job).id] = job
+        named[latest.of(job).id] = job
     found = {job.id: job for job in named.values()}
-    frontier = [*found, *(_latest(queue, job).id for job in named.values())] if cascade else []
+    frontier = [*found, *named] if cascade else []
     dependents = []
     while frontier:
         for job in queue.cancelled_by(frontier.pop()):
@@ -87,6 +83,7 @@ def redo(queue: QueueState, event: Redo, now: float) -> None:
     named, dependents = redo_sources(queue, event.ids, event.cascade, event.by)
     sources = named + dependents
     check_job_count(len(sources))
+    check_new_parameters(event, len(named))
     changed = {
         *event.changes,
         *["parameters"] * (event.parameters is not None),
@@ -132,7 +129,7 @@ def redo(queue: QueueState, event: Redo, now: float) -> None:
 
 
 def _to_replace(queue: QueueState, source: Job) -> Job | None:
-    last = _latest(queue, source)
+    last = LastAttempts(queue, through_redos=True).of(source)
     if last.is_live:
         queue.out.warn(f"job {last.id} already continues job {source.id}, so the new job is one more task of the sweep")
     return None if last.is_live else last

@@ -16,13 +16,16 @@ _WHAT_IT_RUNS = frozenset({"command", "script", "conda_env", "output", "paramete
 
 def check_manages(job: Job, by: Actor, what: str = "change it") -> bool:
     """Refuses all but the job's owner and administrators. Returns whether it is someone else's job."""
-    if job.spec.uid != by.uid and not by.is_admin:
+    if not may_manage(job, by):
         raise Forbidden(f"Job {job.id} belongs to {job.spec.user}; only its owner or an administrator can {what}")
     return job.spec.uid != by.uid
 
 
-def may_read_log(job: Job, by: Actor) -> bool:
+def may_manage(job: Job, by: Actor) -> bool:
     return job.spec.uid == by.uid or by.is_admin
+
+
+may_read_log = may_manage
 
 
 def check_may_change(job: Job, by: Actor, fields: Collection[str]) -> None:
@@ -44,6 +47,14 @@ def check_priority(queue: QueueState, priority: int, by: Actor) -> None:
     if priority > highest and not by.is_admin:
         raise Forbidden(f"A priority above {highest} is for administrators (access.max_priority); lower --priority")
     queue.out.privileged |= priority > highest
+
+
+def check_under_cap(job: Job, priority: int, by: Actor) -> None:
+    cap = job.spec.priority_cap
+    if cap is not None and priority > cap and not by.is_admin:
+        raise Forbidden(
+            f"An administrator set the priority of job {job.id} to {cap}, and only one of them can raise it"
+        )
 
 
 def entitled(queue: QueueState, request: JobBatch, by: Actor) -> Spec:

@@ -9,10 +9,15 @@ from gflow.model.errors import Invalid
 from gflow.model.job import After, Dependency, Job, Spec, Task
 from gflow.model.limits import check_job_count
 from gflow.model.states import State
+from gflow.model.text.parameters import check_bulk
 from gflow.scheduler.events import JobBatch, Redo, Submit, Update
 from gflow.scheduler.handlers import admission, rights
 from gflow.scheduler.handlers.gpus import gpu_claims
 from gflow.scheduler.state import QueueState
+
+_PROMPT_RETRIES, _INSTANT_SECS = 3, 10
+_BACK_OFF_SECS = (1, 2, 4, 8, 15, 30, 60, 120, 300)
+"""Before each later retry of a job that fails at once."""
 
 
 def _with_plain_dependencies(queue: QueueState, request: JobBatch) -> Iterator[JobBatch]:
@@ -73,6 +78,8 @@ def submit(queue: QueueState, event: Submit, now: float) -> None:
 def retry(queue: QueueState, failed: Job, now: float, counts: bool = True) -> None:
     """Queues the next attempt and moves the failed one's dependents to it. The queue quota does not apply."""
     delay = failed.spec.retry_delay
+    if failed.attempt > _PROMPT_RETRIES and now - (failed.started_at or 0) < _INSTANT_SECS:
+        delay = max(delay, _BACK_OFF_SECS[min(failed.attempt - _PROMPT_RETRIES, len(_BACK_OFF_SECS)) - 1])
     attempt = Job(
         id=queue.next_id,
         spec=failed.spec,
@@ -97,6 +104,12 @@ def retry(queue: QueueState, failed: Job, now: float, counts: bool = True) -> No
 def moved(dependencies: tuple[Dependency, ...], new_ids: dict[int, int]) -> tuple[Dependency, ...]:
     changed = (d if d.sweep else structs.replace(d, job=new_ids.get(d.job, d.job)) for d in dependencies)
     return tuple(dict.fromkeys(changed))
+
+
+def check_new_parameters(event: Update | Redo, jobs: int) -> None:
+    """Each job stores its own copy, so a change is held to the limits of a submission."""
+    if given := event.parameters:
+        check_bulk(values=jobs * len(given), size=jobs * sum(len(name) + len(value) for name, value in given.items()))
 
 
 def updated_task(task: Task, event: Update | Redo) -> Task:
