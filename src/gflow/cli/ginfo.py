@@ -126,8 +126,8 @@ def _notes(info: wire.Info) -> Iterator[str]:
         yield f"Cluster {cluster['name']} {condition}: {cluster['running']} running, {cluster['queued']} queued there."
     for entry in info["reserved_counts"]:
         yield f"Reserved by count: {plural(entry['count'], 'GPU')} for {entry['user']} {_time_left(entry)}."
-    if info["draining"]:
-        yield "The queue is draining: no job starts until gctl resume."
+    if info["draining"] or info.get("drain_notice"):
+        yield info.get("drain_notice") or "The queue is draining: no job starts until gctl resume."
     if info["gpu_fault"]:
         yield f"The GPUs cannot be read: {info['gpu_fault']}. Jobs that need one wait; others run."
 

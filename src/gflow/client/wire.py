@@ -439,6 +439,7 @@ class Info(TypedDict):
     missing_gpus: list[MissingGpu]
     driver_version: str | None
     draining: bool
+    drain_notice: str | None
     memory_total_mb: int
     memory_free_mb: int
     unified_memory: bool
@@ -462,6 +463,7 @@ class GpuProcess(TypedDict):
 
 class Draining(TypedDict):
     running_jobs: int
+    warnings: list[str]
 
 
 class Reloading(TypedDict):

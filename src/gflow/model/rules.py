@@ -40,6 +40,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     default_time: int | None = None
     max_time: int | None = None
     default_memory_mb: int | None = None
+    memory_per_gpu_mb: int | None = None
+    cpus_per_gpu: int | None = None
     interactive_idle_timeout: int | None = None
     known_projects: tuple[str, ...] = ()
     require_project: bool = False
@@ -74,6 +76,9 @@ class Controls(Struct, frozen=True, omit_defaults=True, kw_only=True):
     configured_gpus: tuple[int, ...] | None = None
     """`daemon.gpus` at the last start, to tell when someone has changed it."""
     draining: bool = False
+    drain_by: float | None = None
+    """When the machine is to be empty. From then on it is `draining`."""
+    drain_reason: str | None = None
     quotas: Quotas = Quotas()
     reservations: tuple[Reservation, ...] = ()
     next_reservation_id: int = 1

@@ -232,6 +232,9 @@ class IgnoreProcess(Event, frozen=True):
 
 class Drain(Event, frozen=True):
     draining: bool
+    by: float | None = None
+    """Until then, the jobs that will have ended still start."""
+    reason: str | None = None
 
 
 class SetQuota(Event, frozen=True):

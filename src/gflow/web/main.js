@@ -52,7 +52,7 @@ function showCondition(summary) {
     byId("notices"),
     !summary && notice("bad", `The daemon is unreachable.${since} The page recovers by itself when it is back.`),
     summary?.store_fault && notice("bad", `Nothing can change for now: ${summary.store_fault}.`),
-    summary?.draining && notice("warn", "The queue is draining: no job starts until gctl resume."),
+    summary?.drain_notice && notice("warn", summary.drain_notice),
   );
   if (summary) patch(byId("host"), summary.host);
 }

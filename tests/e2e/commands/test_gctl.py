@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from tests.support.lab import Lab, seconds
+from tests.support.lab import Lab, seconds, until
 from tests.support.nvml import Nvml
 
 BERLIN = {"TZ": "Europe/Berlin"}
@@ -244,3 +244,16 @@ def test_help_at_every_level(lab):
     assert "set-gpus" in lab.out("gctl", "help")
     assert "cancel" in lab.out("gctl", "reserve", "help")
     assert "--max-queued-jobs" in lab.out("gctl", "help", "quota", "set")
+
+
+def test_drain_by_a_time_tells_everyone_and_waits_until_the_machine_is_empty(queue):
+    blocker = queue.blocker()
+    queue.run("gctl", "drain", "--by", "tomorrow 23:00", "--reason", "new driver")
+    assert "(new driver): only jobs that end by then" in queue.out("ginfo")
+    queue.run("gbatch", "--wait", "--time", "1m", "true")
+    assert "without --time waits" in queue.run("gbatch", "true").stderr
+    waiter = queue.spawn("gctl", "drain", "--by", "now+2s", "--wait")
+    until(lambda: queue.get("/status")["draining"], "the time to come")
+    assert waiter.poll() is None
+    queue.unblock(blocker)
+    assert (waiter.communicate()[0].endswith("The machine is empty.\n"), queue.job(3)["state"]) == (True, "Queued")

@@ -236,3 +236,19 @@ def test_a_rule_that_has_tightened_does_not_bar_an_unrelated_update():
 def test_likely_mistakes_get_a_warning(spec, warning):
     core = Core()
     assert warning in core.do(events.Submit([core.request(**spec)])).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("asks", "gets"),
+    [
+        ({"gpus": 2}, (16000, 4)),
+        ({"gpus": 2, "memory_mb": 100, "cpus": 1}, (100, 1)),
+        ({"gpus": 1, "per_gpu": 2}, (4000, 1)),
+        ({"gpus": 1, "shared": True, "gpu_memory_mb": 1000}, (500, 0)),
+        ({}, (500, 0)),
+    ],
+)
+def test_a_job_that_asks_for_no_memory_or_cpus_gets_its_gpus_share(asks, gets):
+    core = Core(gpus=2, memory_per_gpu_mb=8000, cpus_per_gpu=2, default_memory_mb=500)
+    spec = core.job(core.submit(**asks)).spec
+    assert (spec.memory_mb, spec.cpus) == gets

@@ -26,6 +26,12 @@ def _add_gpus(parser: Parser) -> None:
     parser.add_argument("gpus", metavar="GPUS", help="indices, such as 1 or 0-3; or a UUID")
 
 
+def _add_drain(parser: Parser) -> None:
+    parser.add_argument("--by", metavar="TIME", help="go on starting the jobs that will have ended by then")
+    parser.add_argument("--reason", metavar="TEXT", help="why, for everyone to see")
+    parser.add_argument("--wait", action="store_true", help="return when the machine is empty")
+
+
 def _add_gpus_to_drain(parser: Parser) -> None:
     _add_gpus(parser)
     parser.add_argument("--reason", metavar="TEXT", help="why, for whoever finds it drained")
@@ -134,7 +140,7 @@ _COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
     ("gpu-process unignore", "gpus.unignore", _add_process, "count the process again"),
     ("gpu-process list", "gpus.list_ignored", None, "list the ignored processes"),
     ("set-limit", "concurrency.set_limit", _add_group_limit, "set how many jobs of a group run at once"),
-    ("drain", "concurrency.drain", None, "let running jobs end, and start no others"),
+    ("drain", "concurrency.drain", _add_drain, "let running jobs end, and start no others"),
     ("resume", "concurrency.resume", None, "start jobs again after drain"),
     ("reserve create", "reservations.create", _add_new_reservation, "make a reservation"),
     ("reserve list", "reservations.list_all", _add_reservation_filters, "list reservations, or chart them"),

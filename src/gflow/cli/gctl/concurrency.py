@@ -1,16 +1,23 @@
 """gctl set-limit, drain and resume: how many jobs may start."""
 
 import re
+import time
 from argparse import Namespace
+from functools import partial
 
+from gflow.cli import program
 from gflow.client.client import ApiClient
-from gflow.model.errors import Invalid, NotFound
+from gflow.client.transport import is_outage, retried
+from gflow.model.errors import Conflict, Invalid, NotFound
 from gflow.model.text.references import parse_reference
+from gflow.model.text.times import format_local, parse_start
 from gflow.model.text.units import plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gflow.client import wire
+
+_LOOK_EVERY_SECS = 0.5
 
 
 _UUID = r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
@@ -50,9 +57,25 @@ def set_limit(client: ApiClient, options: Namespace) -> None:
 
 
 def drain(client: ApiClient, options: Namespace) -> None:
-    reply: wire.Draining = client.call("POST", "/drain")
-    running = reply["running_jobs"]
-    print(f"Draining: no job starts until gctl resume. {plural(running, 'job')} still running.")
+    by = None if options.by is None else round(parse_start(options.by, time.time(), what="time"))
+    if (by or options.reason) and "drain_notice" not in client.info():
+        raise Invalid("The daemon is too old for --by and --reason; run gflowd restart")
+    reply: wire.Draining = client.call("POST", "/drain", query={"by": by, "reason": options.reason})
+    rule = f" by {format_local(by)}: only jobs that end by then start" if by else ": no job starts until gctl resume"
+    print(f"Draining{rule}. {plural(reply['running_jobs'], 'job')} still running.", flush=True)
+    program.warn(reply.get("warnings", ()))
+    if options.wait:
+        while not retried(partial(_is_empty, client), is_outage):
+            time.sleep(_LOOK_EVERY_SECS)
+        print("The machine is empty.")
+
+
+def _is_empty(client: ApiClient) -> bool:
+    """And stays so, which before the time of `--by` it would not."""
+    info = client.info()
+    if not (info["draining"] or info.get("drain_notice")):
+        raise Conflict("The queue has been resumed, so the machine will not become empty")
+    return info["draining"] and all(job["remote"] for job in client.jobs(state="Running"))
 
 
 def resume(client: ApiClient, options: Namespace) -> None:

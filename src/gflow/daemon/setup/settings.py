@@ -75,6 +75,8 @@ class LimitSettings(Struct, frozen=True):
     default_time: str | int | None = None
     max_time: str | int | None = None
     default_memory: str | int | None = None
+    memory_per_gpu: str | int | None = None
+    cpus_per_gpu: _Positive | None = None
     interactive_idle_timeout: str | int | None = None
     enforce_memory: bool = True
     isolate_gpus: bool = True
@@ -200,6 +202,8 @@ def check(config: Config) -> CheckedSettings:
         default_time=read("limits.default_time", parse_duration),
         max_time=read("limits.max_time", parse_duration),
         default_memory_mb=read("limits.default_memory", parse_memory),
+        memory_per_gpu_mb=read("limits.memory_per_gpu", parse_memory),
+        cpus_per_gpu=limits.cpus_per_gpu,
         interactive_idle_timeout=read("limits.interactive_idle_timeout", parse_duration),
         known_projects=tuple(name for name in config.names("projects", "known_projects") if name),
         require_project=settings.projects.require_project,

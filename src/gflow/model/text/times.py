@@ -44,10 +44,10 @@ def parse_start(text: str, now: float, zone: tzinfo | None = None, what: str = "
         return now + parse_duration(word.partition("+")[2], what)
     if word == "tomorrow":
         return (_midnight(now, zone) + timedelta(days=1)).timestamp()
-    if clock := re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9]))?", word):
-        hour, minute, second = (int(part or 0) for part in clock.groups())
+    if clock := re.fullmatch(r"(tomorrow +)?([01]?[0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9]))?", word):
+        hour, minute, second = (int(part or 0) for part in clock.groups()[1:])
         today = _midnight(now, zone).replace(hour=hour, minute=minute, second=second)
-        return (today if today.timestamp() > now else today + timedelta(days=1)).timestamp()
+        return (today if today.timestamp() > now and not clock[1] else today + timedelta(days=1)).timestamp()
     if (moment := _calendar_time(word, zone)) is not None:
         return moment
     raise Invalid(f"Invalid {what} {text!r}; use now+2h, HH:MM, YYYY-MM-DD or 'YYYY-MM-DD HH:MM'")

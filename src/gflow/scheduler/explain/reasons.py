@@ -12,6 +12,7 @@ from gflow.model.text.references import format_ids
 from gflow.model.text.units import format_memory, format_span, plural
 from gflow.scheduler.dependencies import DependencyStatus, WaitGroup
 from gflow.scheduler.explain import gpu_reasons
+from gflow.scheduler.explain.drain_notice import state_of_drain
 from gflow.scheduler.explain.forecast import Forecast
 from gflow.scheduler.policy.demand import BRIEF_SECS, Shape, Size, could_fit, host_memory_mb, suitable_gpus
 from gflow.scheduler.policy.estimates import Estimate
@@ -193,7 +194,10 @@ class Explainer:
             case PendingReason.DRAIN if queue.is_shutting_down:
                 return WaitExplanation("drain", "the machine or the daemon is shutting down")
             case PendingReason.DRAIN:
-                return WaitExplanation("drain", "the queue is draining", "gctl resume lets jobs start again")
+                state = state_of_drain(queue.controls, self.now)
+                if queue.controls.draining:
+                    return WaitExplanation("drain", f"{state}", "gctl resume lets jobs start again")
+                return WaitExplanation("drain", f"{state}, and it might run longer", "a --time that ends before that")
             case PendingReason.MEMORY:
                 users = [t.job.id for t in capacity.allocations if capacity.inventory.host_memory(t.shape, t.size)]
                 cause = (

@@ -44,6 +44,10 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         changes["time_limit"] = float(policy.default_time or policy.max_time or 0)
     if "memory_mb" in changed and spec.memory_mb is None and policy.default_memory_mb:
         changes["memory_mb"] = policy.default_memory_mb
+    if "memory_mb" in changed and spec.memory_mb is None and (share := _share(spec, policy.memory_per_gpu_mb)):
+        changes["memory_mb"] = share
+    if "cpus" in changed and not spec.cpus and (share := _share(spec, policy.cpus_per_gpu)):
+        changes["cpus"] = share
     if "idle_timeout" in changed and spec.idle_timeout is None and (spec.allocation or spec.serves):
         changes["idle_timeout"] = policy.interactive_idle_timeout
     if "resumable" in changed and spec.resumable and spec.grace_secs is None:
@@ -74,6 +78,13 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
     if "time_limit" in changed:
         check_times(queue, spec)
     return spec
+
+
+def _share(spec: Spec, for_each_gpu: int | None) -> int:
+    """A job that shares GPUs by a claim of memory gets none, or only one such job would fit on each."""
+    if spec.cluster is not None or ((spec.shared or spec.gpu_memory_auto) and not spec.per_gpu):
+        return 0
+    return (for_each_gpu or 0) * spec.gpus // (spec.per_gpu or 1)
 
 
 def _is_a_client(spec: Spec) -> bool:
@@ -243,6 +254,8 @@ def _warn_if_it_cannot_start(queue: QueueState, spec: Spec) -> None:
         warn(f"the job waits until the GPUs can be read: {queue.machine.fault}")
     if queue.controls.draining:
         warn("the queue is draining, so nothing starts until gctl resume")
+    elif queue.controls.drain_by is not None and spec.time_limit is None and not spec.resumable:
+        warn("the machine is being emptied, so a job without --time waits until gctl resume; see ginfo")
 
 
 def check_queue_quotas(queue: QueueState, specs: Iterable[tuple[Spec, int]]) -> None:

@@ -62,10 +62,6 @@ def ignore_process(queue: QueueState, event: events.IgnoreProcess, now: float) -
         queue.ignored.add(entry)
 
 
-def drain(queue: QueueState, event: events.Drain, now: float) -> None:
-    queue.set_controls(draining=event.draining)
-
-
 def shutting_down(queue: QueueState, event: events.ShuttingDown, now: float) -> None:
     queue.is_shutting_down = True
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from gflow.model.job import Stop
 from gflow.scheduler.events import Schedule
-from gflow.scheduler.handlers import clusters
+from gflow.scheduler.handlers import clusters, draining
 from gflow.scheduler.handlers.gpus import gpu_suspects
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.policy.quotas import JobCounts
@@ -14,6 +14,7 @@ from gflow.scheduler.state import QueueState
 def schedule(queue: QueueState, event: Schedule, now: float) -> None:
     """A start can meet an `after` dependency, whose job then has its chance at once."""
     queue.release_due_jobs(now)
+    draining.keep_to_the_time(queue, now)
     if queue.devices.suspicions:
         gpu_suspects.review(queue, now)
     _pass(queue, now)
@@ -45,7 +46,12 @@ def _start_here(queue: QueueState, now: float) -> Collection[int]:
 
 def next_wake(queue: QueueState, now: float) -> float | None:
     """The next time at which a job could start with no event to cause it."""
-    times = [queue.timers.next_time(), queue.look_again_at, *gpu_suspects.review_times(queue)]
+    times = [
+        queue.timers.next_time(),
+        queue.look_again_at,
+        *gpu_suspects.review_times(queue),
+        *draining.due_times(queue),
+    ]
     times += (cluster_queue.timers.next_time() for cluster_queue in queue.cluster_queues.values())
     if queue.ready:
         edges = [edge for r in queue.controls.reservations if r.cancelled_at is None for edge in (r.start, r.end)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from math import inf
 
 from msgspec import structs
 
@@ -224,6 +225,8 @@ def _harm_of_extending(queue: QueueState, job: Job, spec: Spec, now: float) -> s
     extended = queue.allocation(structs.replace(job, spec=spec), allocation.gpus, allocation.start)
     if extended.end <= allocation.end:
         return None
+    if extended.end > (queue.controls.drain_by or inf) and not extended.shape.resumable:
+        return "runs into the maintenance that ginfo shows"
     plan = make_plan(queue, now, find_reservation=True)
     inventory = plan.capacity.inventory
     others = [other for other in plan.capacity.allocations if other.job is not job]

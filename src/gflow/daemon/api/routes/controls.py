@@ -1,16 +1,18 @@
 """Routes for administrators: the allowed GPUs, ignored processes, draining, reloading and group limits."""
 
+from typing import Annotated
 from uuid import UUID
 
 from aiohttp import web
-from msgspec import UNSET, Struct, UnsetType, structs
+from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from gflow.daemon.api.applying import apply
 from gflow.daemon.api.description import described
-from gflow.daemon.api.exchange import SERVICE, body, reply
-from gflow.daemon.api.schemas.wire import U32
+from gflow.daemon.api.exchange import SERVICE, body, query, reply
+from gflow.daemon.api.schemas.wire import U32, Name
 from gflow.daemon.server import identity
 from gflow.model.errors import Invalid
+from gflow.model.limits import MAX_UNIX_TIME
 from gflow.scheduler import events
 from gflow.scheduler.explain import availability
 
@@ -46,9 +48,16 @@ class ProcessOverride(GpuProcess):
     removed: bool | UnsetType = UNSET
 
 
+class _DrainQuery(Struct):
+    by: Annotated[int, Meta(ge=0, le=MAX_UNIX_TIME)] | None = None
+    """Until then, the jobs that will have ended still start."""
+    reason: Name | None = None
+
+
 class Draining(Struct):
     draining: bool
     running_jobs: int
+    warnings: list[str]
 
 
 class Reloading(Struct):
@@ -92,12 +101,14 @@ async def ignore_process(request: web.Request) -> web.Response:
 
 
 @routes.post("/{verb:drain|resume}")
-@described("Start no more jobs, or start them again", reply=Draining)
+@described("Start no more jobs, or start them again", query=_DrainQuery, reply=Draining)
 async def drain(request: web.Request) -> web.Response:
     service, draining = request.app[SERVICE], request.match_info["verb"] == "drain"
     await service.watcher.freshen()
-    await service.engine.apply(events.Drain(draining))
-    return reply(Draining(draining, len(service.engine.queue.allocations)))
+    wanted = query(request, _DrainQuery)
+    outcome = await service.engine.apply(events.Drain(draining, wanted.by, wanted.reason))
+    queue = service.engine.queue
+    return reply(Draining(queue.controls.draining, len(queue.allocations), outcome.warnings))
 
 
 @routes.post("/reload")

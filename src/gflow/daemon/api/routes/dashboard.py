@@ -19,6 +19,7 @@ from gflow.daemon.dashboard import gpu_history, job_pages, sweeps, timeline
 from gflow.daemon.server import identity
 from gflow.model.errors import Invalid, NotFound
 from gflow.model.states import LIVE, State, parse_states
+from gflow.scheduler.explain.drain_notice import drain_notice
 from gflow.scheduler.handlers import rights
 from gflow.store import dashboard_queries
 
@@ -57,6 +58,7 @@ class Summary(Struct):
     queued: int
     held: int
     draining: bool
+    drain_notice: str | None
     store_fault: str | None
 
 
@@ -92,6 +94,7 @@ async def summary(request: web.Request) -> web.Response:
             queued=len(engine.queue.jobs) - running - held,
             held=held,
             draining=engine.queue.controls.draining,
+            drain_notice=drain_notice(engine.queue.controls, time.time()),
             store_fault=engine.store_fault,
         )
     )

@@ -17,6 +17,7 @@ from gflow.daemon.setup.enforcement import Enforcement, enforcement
 from gflow.model.rules import Strategy
 from gflow.scheduler.cluster_queue import ClusterQueue
 from gflow.scheduler.explain import availability
+from gflow.scheduler.explain.drain_notice import drain_notice
 from gflow.scheduler.state import QueueState
 
 routes = web.RouteTableDef()
@@ -53,6 +54,7 @@ class Info(Struct, kw_only=True):
     missing_gpus: list[MissingGpu]
     driver_version: str | None
     draining: bool
+    drain_notice: str | None
     memory_total_mb: int
     memory_free_mb: int
     unified_memory: bool
@@ -159,6 +161,7 @@ async def info(request: web.Request) -> web.Response:
             executor=service.settings.executor.type,
             gpu_fault=queue.machine.fault,
             draining=queue.controls.draining,
+            drain_notice=drain_notice(queue.controls, time.time()),
             memory_total_mb=queue.machine.memory_mb,
             memory_free_mb=max(0, capacity.free_mb),
             unified_memory=queue.machine.unified_memory,

@@ -72,6 +72,8 @@ class Capacity:
 
     def place(self, shape: Shape, size: Size, avoid: Collection[int] = (), first: Collection[int] = ()) -> Placement:
         """The GPUs that such a job would get, none of `avoid` and preferably of `first`, or what it lacks."""
+        if self.inventory.drain_by is not None and self._outlasts(self.inventory.drain_by, shape, size):
+            return PendingReason.DRAIN
         if reason := self.host_shortage(shape, size):
             return reason
         if not shape.gpus:
@@ -94,6 +96,10 @@ class Capacity:
             if len(candidates) < shape.gpus:
                 return PendingReason.RESERVATION
         return tuple(sorted(candidates[: shape.gpus]))
+
+    def _outlasts(self, time: float, shape: Shape, size: Size) -> bool:
+        runs_secs = min(size.limit, self.inventory.policy.min_turn_secs) if shape.resumable else size.limit
+        return self.now + runs_secs + shape.grace >= time
 
     def _nearest_first(self, candidates: list[int], reserved: calendar.ReservedGpus | None, count: int) -> list[int]:
         if not self.inventory.distances:

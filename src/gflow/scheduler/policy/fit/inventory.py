@@ -49,6 +49,7 @@ def ready_for_probe(queue: QueueState) -> list[Gpu]:
 class Inventory:
     def __init__(self, queue: QueueState, now: float) -> None:
         self._queue, self.policy, self.machine, self.devices = queue, queue.policy, queue.machine, queue.devices
+        self.drain_by = queue.controls.drain_by
         probed = ready_for_probe(queue)
         usable = [gpu for gpu in self.devices.usable if gpu not in probed]
         if self.policy.strategy == "random":
