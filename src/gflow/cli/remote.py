@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import socket
 
+_SSH_FAILED = 255
+
 
 def run_there(client: ApiClient, words: list[str]) -> int:
     """Runs `gflow WORDS...` in the server's home directory, with this process's streams. Returns its exit code."""
@@ -25,6 +28,8 @@ def run_there(client: ApiClient, words: list[str]) -> int:
     ssh.ask("hello")  # for a clear line if ssh fails, which could not be told from the command's own failure later
     with_terminal = os.isatty(0) and os.isatty(1)
     code = subprocess.call(ssh.gflow_command(words if with_terminal else ["__remote", "run", *words], with_terminal))
+    if code == _SSH_FAILED:
+        print(f"The link to {ssh.destination} may have broken. Jobs and allocations there go on.", file=sys.stderr)
     return code if code >= 0 else 128 - code
 
 

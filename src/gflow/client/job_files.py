@@ -40,7 +40,7 @@ def _regular_files(directory: str) -> Iterator[str]:
     with os.scandir(directory) as listing:
         entries = sorted((entry for entry in listing if entry.name not in _LEFT_OUT), key=lambda entry: entry.name)
     for entry in entries:
-        if entry.is_dir(follow_symlinks=False):
+        if entry.is_dir(follow_symlinks=False) and not os.path.exists(os.path.join(entry.path, "pyvenv.cfg")):
             with suppress(FileNotFoundError):
                 yield from _regular_files(entry.path)
         elif entry.is_file(follow_symlinks=False):

@@ -80,19 +80,21 @@ def submit_in_snapshot(
     Through SSH, `tell` hears what was uploaded.
     """
     from gflow.client import snapshot_python
+    from gflow.client.remote_jobs import text_of
     from gflow.client.snapshot import discard, take_snapshot
 
+    named = {name: text_of(value) for name, value in job.get("variables", {}).items()}
     if (ssh := client.transport.ssh) is None:
+        environment = {**environment, **{os.fsencode(name): os.fsencode(value) for name, value in named.items()}}
+        job = {**job, "variables": {}}
         state = StateDir()
         state.create()
         copy = take_snapshot(directory, state.snapshots)
         source, environment = copy.source, copy.with_frozen_imports(environment)
         environment = {**environment, **snapshot_python.variables(environment, copy.root, copy.source)}
     else:
-        from gflow.client.remote_jobs import text_of
         from gflow.client.upload import upload
 
-        named = {name: text_of(value) for name, value in job.get("variables", {}).items()}
         copy, source, added, summary = upload(ssh, directory, named)
         job = {**job, "variables": {name: to_wire(value) for name, value in (named | added).items()}}
         tell(summary)

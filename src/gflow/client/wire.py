@@ -32,6 +32,7 @@ class Slurm(TypedDict):
 
 
 class SnapshotForm(TypedDict):
+    source: str
     path: str
     commit: str | None
     dirty: bool

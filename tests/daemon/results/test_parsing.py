@@ -156,3 +156,17 @@ def test_a_long_line_is_read_in_linear_time(start, filling):
     read(data, names=["loss"])
     names_in(data)
     assert time.process_time() - began < 0.5  # a quadratic pattern takes seconds
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("Loss: 0.3\nTest set: Average loss: 0.04\nLoss: 0.2\nTest set: Average loss: 0.03", [0.3, 0.2]),
+        ("val: loss=0.9\ntrain: loss=0.5\n[val] loss=0.8", [0.5]),
+        ("Test set: Average loss: 0.04", [0.04]),
+        ("aux loss: 3.0 loss: 0.5", [0.5]),
+        ("loss=1,234.5\nloss=1,2", [1234.5, 1]),
+    ],
+)
+def test_of_several_values_the_trainings_own_is_taken(text, values):
+    assert [value for _, value in read(text.encode(), names=["loss"]).curves["loss"].points()] == values

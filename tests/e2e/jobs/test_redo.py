@@ -56,3 +56,9 @@ def test_the_commit_and_the_program_are_recorded_and_a_redo_warns_of_changes(que
     (queue.work / "train.py").write_text("new")
     assert "the code has changed since job 2 ran" in queue.run("gjob", "redo", 2).stderr
     assert record(3)[:2] == (commit, True)
+
+
+def test_a_redo_warns_when_it_replaces_a_success_or_its_parameter_looks_wrong(queue):
+    queue.run("gbatch", "--wait", "--param", "lr=1", "echo {lr}")
+    warnings = queue.run("gjob", "redo", 1, "--param", "lrr=1,2", "--dry-run").stderr
+    assert all(text in warnings for text in ("job 1 succeeded", "no parameter 'lrr'", "the text '1,2'"))

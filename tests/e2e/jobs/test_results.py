@@ -106,6 +106,7 @@ def test_fail_fast_holds_the_rest_until_they_are_released(queue):
     queue.submit(*options, f"test -e mended || {LACKS_MODULE}")
     until(lambda: set(queue.states().values()) == {"Failed", "Hold"}, "the sweep to be held")
     assert list(queue.states().values()).count("Failed") == 2
+    assert "2 failed: No module named 'flash_attn'" in queue.out("gjob", "sweep", 1)
     assert "gjob release sweep:1" in queue.out("gjob", "why", 6)
     (queue.work / "mended").touch()
     queue.run("gjob", "release", "sweep:1")

@@ -35,7 +35,9 @@ def test_each_job_runs_its_own_frozen_code_and_the_live_environment_runs_the_liv
     jobs = {}
     for word in ("first", "second"):
         (project / package / "part.py").write_text(f"WORD = {word!r}")
-        jobs[word] = queue.submit("--snapshot", "--hold", ways, cwd=project, env=releases.index_variables())
+        jobs[word] = queue.submit(
+            "--snapshot", "--hold", "--env", "PYTHONPATH=/nowhere", ways, cwd=project, env=releases.index_variables()
+        )
     (project / package / "part.py").write_text("WORD = 'live'")
     for word, job in jobs.items():
         queue.run("gjob", "release", job)

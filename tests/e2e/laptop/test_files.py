@@ -124,3 +124,11 @@ def test_fetch_works_locally_and_stays_inside_its_target(queue, tmp_path):
     assert result.stdout == "result\n"
     assert "out/model would be written outside" in result.stderr
     assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_fetch_has_earlier_attempts_files_and_the_output_but_no_virtual_environment(laptop, project):
+    command = "mkdir -p v; touch v/pyvenv.cfg attempt-$GFLOW_ATTEMPT; echo said; test $GFLOW_ATTEMPT = 2"
+    laptop.run("gbatch", "--wait", "--snapshot", "--max-retries", 1, "--output", "run.log", command)
+    assert laptop.out("gjob", "fetch", "@").split() == ["attempt-1", "attempt-2"]
+    laptop.run("gjob", "fetch", "@", "run.log")
+    assert (project / "run.log").read_text() == "said\nsaid\n"

@@ -17,13 +17,20 @@ def test_an_allocation_has_the_login_environment_and_survives_a_dropped_link(lap
     assert laptop.out("grun", "echo $FROM_PROFILE") == "yes\n"
 
 
-def test_open_makes_the_tunnel_to_a_service(laptop, far):
+def test_open_makes_the_tunnel_to_a_service_and_to_its_retry(laptop, far):
     far.write("owner", "index.html", "from the server")
-    job = laptop.submit("--serve", "--chdir", ".", "/usr/bin/python3 -m http.server -b 127.0.0.1 {port}")
+    job = laptop.submit(
+        "--serve", "--max-retries", 1, "--chdir", ".", "/usr/bin/python3 -m http.server -b 127.0.0.1 {port}"
+    )
     opened = laptop.spawn("gjob", "open", job)
-    url = opened.stdout.readline().strip()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
-        assert (reply.read(), f":{far.job(job)['port']}" in url) == (b"from the server", False)
+    urls = set()
+    for is_retry in (False, True):
+        if is_retry:
+            laptop.run("gjob", "signal", job, "KILL")
+        urls.add(url := opened.stdout.readline().strip())
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+            assert reply.read() == b"from the server"
+    assert len(urls) == 1
     opened.send_signal(signal.SIGINT)
     opened.communicate()
-    assert (opened.returncode, far.job(job)["state"]) == (130, "Running")
+    assert (opened.returncode, far.job(job + 1)["state"]) == (130, "Running")

@@ -95,3 +95,9 @@ def test_the_sites_idle_timeout_is_for_allocations_and_services_alone():
     core = Core(interactive_idle_timeout=HOUR)
     kinds = ({}, {"serves": True}, {"allocation": True, "idle_timeout": 60})
     assert [core.job(core.submit(**kind)).spec.idle_timeout for kind in kinds] == [None, HOUR, 60]
+
+
+def test_a_client_for_which_its_service_leaves_no_gpu_is_warned():
+    core = Core(gpus=2)
+    waits = (Dependency(core.submit(serves=True, gpus=2), After.READY),)
+    assert "can never start" in core.do(events.Submit([core.request(gpus=1, dependencies=waits)])).warnings[0]

@@ -47,6 +47,8 @@ def _parameter(text: str) -> tuple[str, wire.Text]:
     name, equals, value = text.partition("=")
     if not equals or not (name.strip().isidentifier() and name.isascii()):
         raise Invalid(f"Invalid --param {text!r}; use NAME=VALUE")
+    if "," in value:
+        program.warn([f"--param sets one value here, so {name.strip()} becomes the text {value!r}"])
     return name.strip(), to_wire(value)
 
 

@@ -23,13 +23,16 @@ if TYPE_CHECKING:
     from gflow.client import wire
 
 
-def _wanted(job: wire.JobForm, path: str | None) -> Wanted:
-    directory = job["run_dir"]
+def _wanted(job: wire.JobForm, first: wire.JobForm, path: str | None) -> Wanted:
+    """Its task's earlier attempts, from `first` on, wrote files too."""
+    directory, snapshot = job["run_dir"], job["snapshot"]
+    if snapshot and path is not None and path in (job.get("output"), job.get("error_output")):  # these are not frozen
+        directory = snapshot["source"] + directory.removeprefix(snapshot["path"])
     if path is not None:
         path = os.path.relpath(os.path.join(directory, path), directory)
         if path.split("/")[0] == "..":
             raise Invalid(f"Give a path under the job's directory, {directory}")
-    began = job["submitted_at"] if job["restarts"] else job["started_at"]  # its earlier runs wrote files too
+    began = first["submitted_at"] if first["restarts"] else first["started_at"] or job["started_at"]
     if began is None:
         raise Conflict(f"Job {job['id']} has not started, so it has written nothing")
     return Wanted(directory, path, seconds_of(began), seconds_of(end) if (end := job["finished_at"]) else None)
@@ -69,7 +72,8 @@ def fetch(client: ApiClient, options: Namespace) -> int:
             "The daemon does not serve files; reach the server through ssh, with gflow --host HOST gjob fetch"
         )
     job = client.job(options.ids)
-    wanted, target = _wanted(job, options.path), os.path.realpath(options.into or ".")
+    first = next(iter(client.jobs(id=job.get("first_job_id", job["id"]))), job)
+    wanted, target = _wanted(job, first, options.path), os.path.realpath(options.into or ".")
     if ssh is None and os.path.realpath(wanted.directory) == target:
         print(f"Job {job['id']} ran in this directory, so its files are here already.", file=sys.stderr)
         return 0
@@ -87,7 +91,8 @@ def fetch(client: ApiClient, options: Namespace) -> int:
     if fetched or same or refused:
         summary = f"Fetched {plural(fetched, 'file')} into {target}{f'; {same:,} already here' if same else ''}."
     elif options.path is None:
-        summary = f"No file in {wanted.directory} changed while job {job['id']} ran; to fetch others, name a path."
+        summary = f"No file in {wanted.directory} changed while job {job['id']} ran."
+        summary += " Name a path for others, or for a linked directory."
     else:
         summary = f"{options.path} holds no regular files."
     print(printable(summary), file=sys.stderr)

@@ -5,19 +5,24 @@ from __future__ import annotations
 import sys
 import time
 from argparse import Namespace
+from functools import partial
 
 from gflow.cli import remote
 from gflow.cli.results import command_line
 from gflow.cli.ssh_advice import tunnel_command
-from gflow.cli.waiting import wait_for, wait_until
+from gflow.cli.waiting import wait_until
 from gflow.client.client import ApiClient
+from gflow.client.transport import is_outage, retried
 from gflow.model.errors import Invalid
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import NoReturn
+
     from gflow.client import wire
 
 _JUPYTER_PRINTS_WITHIN_SECS, _LOOK_EVERY_SECS = 15, 0.2
+_CHECK_EVERY_SECS = 3
 
 
 def _address(client: ApiClient, job: wire.JobForm) -> wire.Address:
@@ -31,6 +36,22 @@ def _address(client: ApiClient, job: wire.JobForm) -> wire.Address:
         time.sleep(_LOOK_EVERY_SECS)
 
 
+def _url(address: wire.Address, port: int) -> str:
+    return f"{address['scheme']}://localhost:{port}{address['path'] or '/'}"
+
+
+def _keep_tunnel(client: ApiClient, job: wire.JobForm, address: wire.Address, local_port: int | None) -> NoReturn:
+    """A retry has another port on the server, and keeps ours. It is an error when the service has ended for good."""
+    print("The tunnel stays until Ctrl-C, which leaves the job as it is.", file=sys.stderr)
+    while True:
+        with remote.tunnel(client, address["port"], local_port) as opened:
+            print(_url(address, local_port := opened), flush=True)
+            while retried(partial(client.job, str(job["id"])), is_outage)["port"] == address["port"]:
+                time.sleep(_CHECK_EVERY_SECS)
+        job = wait_until(client, job["id"], lambda job: job["port"])
+        address = _address(client, job)
+
+
 def open_(client: ApiClient, options: Namespace) -> int:
     job = client.job(options.ids)
     if not job.get("serve"):
@@ -39,20 +60,13 @@ def open_(client: ApiClient, options: Namespace) -> int:
         print(f"Waiting for job {job['id']} to listen on its port. Ctrl-C leaves it as it is.", file=sys.stderr)
     job = wait_until(client, job["id"], lambda job: job["port"])
     address = _address(client, job)
-    port, path = address["port"], address["path"] or "/"
-
-    def url(port: int) -> str:
-        return f"{address['scheme']}://localhost:{port}{path}"
-
-    if "token=" not in path:
+    if "token=" not in (address["path"] or ""):
         print("Every account on the server can use this port, unless the program asks for a password.", file=sys.stderr)
     if client.transport.ssh:
-        with remote.tunnel(client, port, options.local_port) as local_port:
-            print(url(local_port), flush=True)
-            print("The tunnel stays until Ctrl-C, which leaves the job as it is.", file=sys.stderr)
-            return wait_for(client, str(job["id"]))
-    print(url(port), flush=True)
+        _keep_tunnel(client, job, address, options.local_port)
+    port = address["port"]
+    print(_url(address, port), flush=True)
     local_port = options.local_port or port
-    print(f"\nFrom another machine, run this there and open {url(local_port)}", file=sys.stderr)
+    print(f"\nFrom another machine, run this there and open {_url(address, local_port)}", file=sys.stderr)
     print(f"  {tunnel_command(local_port, f'localhost:{port}')}", file=sys.stderr)
     return 0

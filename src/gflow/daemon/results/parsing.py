@@ -20,11 +20,12 @@ _Places = dict[_Unit, float]
 
 # A repeat must take its whole run, as in \d+(?!\d), so that a long one costs no more than its length.
 _NUMBER = r"[-+]?(?:(?:\d+(?!\d)(?:\.\d*(?!\d))?|\.\d+(?!\d))(?:e[-+]?\d+(?!\d))?|nan|inf(?:inity)?)"
+_WITH_THOUSANDS = r"-?[1-9]\d{0,2}(?:,\d{3}){1,5}\.\d{1,20}"
 _NOT_WHOLE = r"(?![-+]?\d+(?!\d)(?![.e]))"  # so that "loss 3 times" has no value
 _NOT_A_BAR = r"(?!%\|)"  # as in "Epoch:  30%|███"
 _WRAPPER = r"""(?:(?:tensor|array|np\.float\d+(?!\d))\(\[?|["'\[])?"""
 _SEPARATOR = rf"""(?:["']?\]?\s*(?!\s)[=:│]\s*(?!\s){_WRAPPER}|[ \t]+(?![ \t]){_NOT_WHOLE})"""
-_VALUE = rf"{_SEPARATOR}({_NUMBER})(?:/(\d+(?!\d)))?(?!\w|\.\d){_NOT_A_BAR}"
+_VALUE = rf"{_SEPARATOR}({_WITH_THOUSANDS}|{_NUMBER})(?:/(\d+(?!\d)))?(?!\w|\.\d){_NOT_A_BAR}"
 _START = r"(?<![\w/.@-])"
 _OTHER_MEASURE = "".join(
     rf"(?<!\b{word} )" for word in ("val", "valid", "validation", "test", "eval", "dev", "best", "training's")
@@ -34,6 +35,7 @@ _BEFORE_COUNT = r"""["']?\s*(?!\s)[=:#]?\s*(?!\s)["'\[]?\s*(?!\s)"""
 _COUNT = rf"""{_BEFORE_COUNT}(\d{{1,15}}(?!\d)(?:,\d{{3}}){{0,4}}(?:\.\d{{1,15}})?){_NOT_A_BAR}"""
 _STEP = re.compile(rf"{_START}(?<!per )(?:global[_ ]step|step|iter|iteration){_COUNT}")
 _EPOCH = re.compile(rf"{_START}(?<!per )epoch{_COUNT}")
+_HEADING = re.compile(r"\b(train|training|val|valid|validation|test|eval)(?: set)?(?::|\]| \|)")
 _BOOSTING_ROUND = re.compile(r"\[(\d{1,15})\]\t")
 _BAR = re.compile(
     r"(?:^|[|━╸╺])\s*(?!\s)(\d{1,15})/(?:(\d{1,15})|\?)(?!\S)"  # tqdm's, Keras's and rich's
@@ -54,6 +56,8 @@ class Series(Struct, omit_defaults=True):
     base: float = 0
     """What is added to `place`, for counts that begin again at each epoch."""
     may_rewind: bool = False
+    is_doubtful: bool = False
+    """Its lines are headed as a validation's or a test's, so they count only while there are no others."""
 
 
 class Progress(Struct, omit_defaults=True):
@@ -77,13 +81,24 @@ class Progress(Struct, omit_defaults=True):
         for series in self.series.values():
             series.may_rewind = series.base == 0
 
-    def add(self, name: str, value: float, places: _Places, is_from_file: bool, is_postfix: bool = False) -> None:
-        series = self.series.get(name)
-        if series is None or (is_from_file and not series.is_from_file):  # a job may both print and log a metric
+    def add(
+        self,
+        name: str,
+        value: float,
+        places: _Places,
+        is_from_file: bool,
+        is_postfix: bool = False,
+        is_doubtful: bool = False,
+    ) -> None:
+        """Of several sources for one name, only the most trusted counts."""
+        series, trust = self.series.get(name), (is_from_file, not is_doubtful)
+        if series is None or trust > (series.is_from_file, not series.is_doubtful):
             if series is None and len(self.series) >= MAX_METRICS:
                 return
-            series = self.series[name] = Series(Curve((0, value)), next(iter(places), "count"), is_from_file)
-        if is_from_file != series.is_from_file:
+            series = self.series[name] = Series(
+                Curve((0, value)), next(iter(places), "count"), is_from_file, is_doubtful=is_doubtful
+            )
+        if trust != (series.is_from_file, not series.is_doubtful):
             return
         curve, step_before = series.curve, series.base + series.place
         is_shown_again = curve.count > 0 and not series.may_rewind and repr(value) == repr(curve.last[1])  # nan too
@@ -135,12 +150,24 @@ def read_text(progress: Progress, data: bytes, names: Sequence[str]) -> None:
             progress.counts_epochs_from_zero |= epoch[1] == "0"
         places, is_postfix = None, False
         for name, word, pattern in patterns:
-            if word in line and (match := pattern.search(line)):
+            if word in line and (match := _plainest(pattern, line)):
                 if places is None:
                     places = _places(progress, line)
                     is_postfix = "bar" in places and _TQDM_TIMES.search(line) is not None
-                value = float(match[1]) / (float(match[2] or 1) or 1)  # as in "Accuracy: 9871/10000"
-                progress.add(name, value, places, is_from_file=False, is_postfix=is_postfix)
+                value = float(match[1].replace(",", "")) / (float(match[2] or 1) or 1)  # as in "Accuracy: 9871/10000"
+                headings = _HEADING.findall(line, 0, match.start())
+                is_doubtful = bool(headings) and not headings[-1].startswith("train")
+                progress.add(name, value, places, False, is_postfix, is_doubtful)
+
+
+def _plainest(pattern: re.Pattern[str], line: str) -> re.Match[str] | None:
+    """In `aux loss: 3 loss: 1`, the one that has no other word before it."""
+    first = None
+    for match in pattern.finditer(line):
+        if not line[max(0, match.start() - 2) : match.start()].removesuffix(" ")[-1:].isalpha():
+            return match
+        first = first or match
+    return first
 
 
 def _places(progress: Progress, line: str) -> _Places:

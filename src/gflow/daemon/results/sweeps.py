@@ -53,15 +53,14 @@ class SweepResults:
         self.stopped_early += job.stopped_early
         if job.finished_at is not None:
             self.finished_at = max(self.finished_at or 0, job.finished_at)
-        may_read_log = rights.may_read_log(job, self._by)
         if job.state in (State.FAILED, State.TIMEOUT) or job.failed_dependency is not None:
-            self._count_failure(job, may_read_log)
-        if may_read_log:
+            self.count_failure(job)
+        if rights.may_read_log(job, self._by):
             self._rank(job)
 
-    def _count_failure(self, job: Job, may_read_log: bool) -> None:
-        cause = causes.cause_of(job, may_read_log)
-        assert cause is not None
+    def count_failure(self, job: Job) -> None:
+        if (cause := causes.cause_of(job, rights.may_read_log(job, self._by))) is None:
+            return
         is_from_log = cause.evidence == cause.summary or cause.summary.endswith("…")
         key = job.state, cause.kind, re.sub(r"\d+", "#", cause.summary) if is_from_log else cause.summary
         if key in self.failures or len(self.failures) < _MOST_CAUSES:
@@ -87,6 +86,8 @@ async def results_of(engine: Engine, sweep: int, by: Actor, objective: Objective
     async for start in paced(range(0, len(ids), _PAGE)):
         for job in engine.jobs(ids[start : start + _PAGE]):
             found.count(job)
+            if job.state is State.HOLD and job.retried_from and (failed := engine.job(job.retried_from)):
+                found.count_failure(failed)  # which is why `--fail-fast` holds its retry
     if found.objective is None and found.leaders:
         found.objective = _USUAL_OBJECTIVE
     return found

@@ -63,6 +63,8 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         raise Invalid("Services, their clients and allocations run only on this machine; drop --cluster")
     if spec.cluster is not None and spec.idle_timeout:
         raise Invalid("--idle-timeout works only on this machine; drop it, or --cluster")
+    if "dependencies" in changed and spec.gpus and not spec.shared:
+        _warn_if_its_service_leaves_no_room(queue, spec)
     if "project" in changed:
         _check_project(queue, spec)
     if not {"gpus", "gpu_model", "cpus", "memory_mb", "cluster", *_CLAIMS}.isdisjoint(changed):
@@ -85,6 +87,13 @@ def _share(spec: Spec, for_each_gpu: int | None) -> int:
     if spec.cluster is not None or ((spec.shared or spec.gpu_memory_auto) and not spec.per_gpu):
         return 0
     return (for_each_gpu or 0) * spec.gpus // (spec.per_gpu or 1)
+
+
+def _warn_if_its_service_leaves_no_room(queue: QueueState, spec: Spec) -> None:
+    servers = [queue.jobs[d.job] for d in spec.dependencies if d.after is After.READY and d.job in queue.jobs]
+    taken = sum(server.spec.gpus for server in servers if not server.spec.shared)
+    if taken and not spec.any_dependency and taken + spec.gpus > len(queue.machine.gpus):
+        queue.out.warn(f"its service has {plural(taken, 'GPU')}, which leaves too few for it, so it can never start")
 
 
 def _is_a_client(spec: Spec) -> bool:

@@ -94,6 +94,7 @@ def redo(queue: QueueState, event: Redo, now: float) -> None:
     if "priority" in event.changes:
         rights.check_priority(queue, event.changes["priority"], event.by)
     replaced = [_to_replace(queue, source) for source in sources]
+    _warn_of_surprises(queue, event, named, replaced)
     new_ids = {old.id: queue.next_id + at for olds in (replaced, sources) for at, old in enumerate(olds) if old}
     editors = _RedoEditor(queue, event, **event.changes), _RedoEditor(queue, structs.replace(event, environments={}))
     specs: dict[int, Spec] = {}
@@ -128,6 +129,18 @@ def redo(queue: QueueState, event: Redo, now: float) -> None:
         queue.out.done = jobs
 
 
+def _warn_of_surprises(queue: QueueState, event: Redo, named: Sequence[Job], replaced: Sequence[Job | None]) -> None:
+    is_changed = event.parameters is not None or "command" in event.changes
+    if success := next((job for job in replaced if is_changed and job and job.state is State.FINISHED), None):
+        queue.out.warn(
+            f"job {success.id} succeeded, and the new job takes its place in the sweep and its $GFLOW_FIRST_JOB_ID;"
+            " to keep both, use gbatch"
+        )
+    for name in event.parameters or () if "command" not in event.changes else ():
+        if not any(name in (job.task.parameters or ()) for job in named):
+            queue.out.warn(f"job {named[0].id} had no parameter {name!r}; is it misspelt?")
+
+
 def _to_replace(queue: QueueState, source: Job) -> Job | None:
     last = LastAttempts(queue, through_redos=True).of(source)
     if last.is_live:
@@ -153,6 +166,7 @@ def _check_it_could_start(queue: QueueState, source: Job, spec: Spec, new_ids: d
         first = broken[0]
         which = f"--failed sweep:{first.job}" if first.sweep else str(first.job)
         mend = f"redo that with gjob redo --cascade {which}, or " if first.after is After.OK else ""
+        mend = f"redo both with gjob redo {first.job},{source.id}, or " if first.after is After.READY else mend
         raise Conflict(
             f"A redo of job {source.id} would be cancelled at once, since its dependency {first} cannot be met;"
             f" {mend}give --clear-deps"
