@@ -19,8 +19,10 @@ from gflow.config.paths import StateDir
 from gflow.daemon.engine import Applied, Engine, Step
 from gflow.daemon.jobs import selection
 from gflow.daemon.jobs.gpu_upkeep import GpuUpkeep
+from gflow.daemon.jobs.hooks import Hooks
 from gflow.daemon.jobs.monitoring import observe, watch_accounts, watch_services
 from gflow.daemon.logs.log_file import open_error_log, open_log
+from gflow.daemon.maintenance.housekeeping import Housekeeping
 from gflow.daemon.notifications.notifier import Notifier
 from gflow.daemon.results.collector import Collector
 from gflow.daemon.setup.settings import CheckedSettings
@@ -29,11 +31,13 @@ from gflow.machine import host
 from gflow.machine.background import BackgroundTasks
 from gflow.machine.gpus.watcher import Watcher
 from gflow.machine.logins import LogoutRisk
-from gflow.model.job import LOCAL, REMOTE, Dependency, Ending
+from gflow.model.job import LOCAL, REMOTE, Dependency, Ending, Job
 from gflow.scheduler.events import ClusterSeen, Configure, Exited, RemoteSeen, ShuttingDown
 from gflow.store.database import Store
 
 log = logging.getLogger(__name__)
+
+_EPILOG_WAIT_SECS = 3
 
 
 class Service:
@@ -52,10 +56,24 @@ class Service:
         self.watcher = Watcher(checked.machine, self.settings.for_watcher)
         grace, uses_tmux = checked.policy.grace_secs, self.settings.executor.type == "tmux"
         options = Options(
-            grace, checked.policy.max_grace_secs, daemon.linger, uses_tmux, limits.enforce_memory, limits.isolate_gpus
+            grace_secs=grace,
+            max_grace_secs=checked.policy.max_grace_secs,
+            linger=daemon.linger,
+            tmux=uses_tmux,
+            enforce_memory=limits.enforce_memory,
+            isolate_gpus=limits.isolate_gpus,
+            max_processes=limits.max_processes,
+            scratch_directory=self.settings.scratch.dir,
+            scratch_as_tmpdir=self.settings.scratch.as_tmpdir,
         )
         local = LocalBackend(
-            state, self._instance, options, lambda: self.engine.queue.machine, self._run_ended, self._start_no_more
+            state,
+            self._instance,
+            options,
+            machine=lambda: self.engine.queue.machine,
+            on_ending=self._run_ended,
+            on_shutdown=self._start_no_more,
+            prolog=self._prolog,
         )
         self.logout_risk = LogoutRisk()
         traces = self.store.setting(inherited.TRACES_SETTING, dict[int, Trace], {})
@@ -73,8 +91,10 @@ class Service:
             }
         )
         self.engine = Engine(self.store, checked.policy, self.watcher.machine, self.backend)
+        self.hooks = Hooks(self.settings.hooks, self.engine)
         self.open_log = partial(open_log, self.backend, state.logs)
         self.notifier = Notifier(self.settings.notifications, self.engine, self.open_log)
+        self.housekeeping = Housekeeping(self.engine, state, checked.chores)
         self._gpus = GpuUpkeep(self.watcher, self.engine)
         self.results = Collector(self.engine, (self.open_log, partial(open_error_log, self.backend)))
         self._endings: set[asyncio.Task[None]] = set()
@@ -102,6 +122,7 @@ class Service:
         self._tasks.keep_running(partial(observe, self.engine, every_secs))
         self._tasks.keep_running(partial(watch_services, self.engine))
         self._tasks.keep_running(partial(watch_accounts, self.engine, every_secs))
+        self._tasks.keep_running(self.housekeeping.run)
         self._tasks.keep_running(partial(keep_digests, self.store))
         if self.engine.store_fault is None:
             return (await configured).warnings
@@ -127,6 +148,9 @@ class Service:
     def parent_of(self, environment: bytes) -> int | None:
         """The job of this queue from inside which a submission with these variables was made."""
         return job_marked_in(environment, self._instance)
+
+    async def _prolog(self, job: Job) -> Ending | None:
+        return await self.hooks.prolog(job)
 
     def _start_no_more(self) -> None:
         self.engine.post(ShuttingDown())
@@ -166,8 +190,11 @@ class Service:
 
         async def look_then_post() -> None:
             explained = await self.results.run_ended(job, ending)
+            failure = await self.hooks.epilog(job, ending) if ending.began and job.backend == LOCAL else None
             await self._gpus.run_ended(job, ending)
             self.engine.post(Exited(job_id, run, explained))
+            if failure is not None:  # in the same step, but later, or the drain would seem to be why the job failed
+                self.engine.post(failure)
 
         task = self._tasks.start(look_then_post(), on_failure=lambda: self.engine.post(Exited(job_id, run, ending)))
         self._endings.add(task)
@@ -175,4 +202,5 @@ class Service:
 
     async def _take_in_endings(self) -> None:
         if self._endings:
-            await asyncio.wait(self._endings)
+            # An epilog that is cut short by a stop runs again at the next start.
+            await asyncio.wait(self._endings, timeout=_EPILOG_WAIT_SECS if self.settings.hooks.epilog else None)

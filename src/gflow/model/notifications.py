@@ -17,6 +17,7 @@ EVENTS = (
     "reservation_cancelled",
     "gpu_available",
     "gpu_problem",
+    "disk_problem",
     "scheduler_online",
 )
 MAX_ADDRESSES = 20

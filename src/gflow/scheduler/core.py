@@ -43,6 +43,7 @@ _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
     events.AccountsExpired: edits.cancel_for_expired_accounts,
     events.MachineSeen: gpu_health.machine_seen,
     events.XidSeen: gpu_health.xid_seen,
+    events.HookFailed: gpu_health.hook_failed,
     events.DrainGpus: gpu_health.drain,
     events.ResumeGpus: gpu_health.resume,
     events.ForgetGpus: gpu_identity.forget,
@@ -63,6 +64,7 @@ _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
     events.RemoveQuota: controls.remove_quota,
     events.Reserve: controls.reserve,
     events.CancelReservation: controls.cancel_reservation,
+    events.DiskProblem: lambda queue, event, now: None,
     events.Schedule: dispatch.schedule,
 }
 _EXPLANATIONS_KEEP_SECS = 1.0

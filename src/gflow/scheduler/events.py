@@ -166,6 +166,20 @@ class Observed(Event, frozen=True):
     uses: Mapping[int, HostUse]
 
 
+class HookFailed(Event, frozen=True):
+    """A prolog or an epilog has failed, for a run on the GPUs of these UUIDs."""
+
+    gpus: tuple[str, ...]
+    reason: str
+
+
+class DiskProblem(Event, frozen=True):
+    """It changes nothing, and is an event so that its notification is stored like any other."""
+
+    kind: str
+    text: str
+
+
 class Listening(Event, frozen=True):
     """A service listens on its port."""
 

@@ -8,19 +8,21 @@ import re
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import msgspec
 
 from gflow import sockets
 from gflow.backends.interface import Backend, OnEnding, RunFacts
-from gflow.backends.local import gpu_access, orphans, plans, ports
+from gflow.backends.local import gpu_access, orphans, plans, ports, scratch
 from gflow.backends.local.launcher_client import LauncherClient
 from gflow.backends.local.protocol import (
     METRICS_VARIABLE,
     PORT_VARIABLE,
     RUN_VARIABLE,
+    SCRATCH_VARIABLE,
     SERVER_PORT_VARIABLE,
     Message,
     RunPlan,
@@ -45,6 +47,7 @@ _REQUEUE_NOTICE_SECS = 1.0  # a job that asks for its own requeue must hear the 
 _STUCK_SECS = 3.0
 _ACCOUNT_RETRY_SECS, _ACCOUNT_PATIENCE_SECS = 10, 600
 _RELEASE_EVERY_SECS = 30
+_MOST_REMOVALS_AT_ONCE = 4
 _REBOOTED = "the machine was restarted while it ran"
 _SHUT_DOWN = "it was interrupted by a shutdown of the machine"
 _STOPPED_BY_SYSTEMD = "it was interrupted by systemd, as at a logout or a systemctl stop"
@@ -74,6 +77,7 @@ class _Run:
         self.shepherd: int | None = None
         self.port: int | None = None
         self.service_port: int | None = None
+        self.scratch: str | None = None
         self.writer: asyncio.StreamWriter | None = None
         self.orders: dict[str, Message] = {}
         """What the shepherd must know. Each is harmless to repeat, and is sent again on every connection."""
@@ -100,7 +104,10 @@ class LocalBackend(Backend):
         machine: Callable[[], Machine],
         on_ending: OnEnding,
         on_shutdown: Callable[[], None] = lambda: None,
+        prolog: Callable[[Job], Awaitable[Ending | None]] | None = None,
     ) -> None:
+        """If the `prolog` gives an ending, the run does not begin."""
+        self._prolog = prolog
         self._state, self._instance, self._options = state, instance, options
         self._machine, self._on_ending, self._on_shutdown = machine, on_ending, on_shutdown
         self._shutdown = systemd.ShutdownWatch()
@@ -108,6 +115,7 @@ class LocalBackend(Backend):
         self._failed_look_ups: dict[int, tuple[float, float]] = {}
         """For each uid, when the first and the last of an unbroken series failed."""
         self._launching = 0
+        self._removing = asyncio.Semaphore(_MOST_REMOVALS_AT_ONCE)
         self._sessions = Sessions() if options.tmux else None
         self._launcher = LauncherClient(state.daemon_output, options.max_grace_secs)
         self._launcher.open()
@@ -176,10 +184,13 @@ class LocalBackend(Backend):
         variables |= {name: str(port) for name, port in given.items() if port}
         limits = plans.limits_for(job, self._machine(), run.mark, self._options)
         plan = plans.plan_for(job, variables, script_text, run.path, self._state.logs, limits, self._options)
+        variables[SCRATCH_VARIABLE] = run.scratch = scratch.make(self._options.scratch_directory, run.mark, run.uid)
+        if self._options.scratch_as_tmpdir:
+            variables["TMPDIR"] = run.scratch
         run.tmux_home = run.tmux_home and run.tmux_home._replace(directory=variables.get("TMUX_TMPDIR"))
         self._runs[job.id] = run
         self._launching += 1
-        self._tasks.start(self._begin(run, plan), on_failure=lambda: self._keep_following(run))
+        self._tasks.start(self._begin(job, run, plan), on_failure=lambda: self._keep_following(run))
 
     def terminate(self, job: Job) -> None:
         if run := self._runs.get(job.id):
@@ -201,8 +212,12 @@ class LocalBackend(Backend):
             if name.rpartition(".")[0] not in current:
                 with suppress(OSError):
                     os.unlink(os.path.join(self._state.runs, name))
+        left_over = scratch.existing(self._options.scratch_directory, self._instance)
+        scratch_of = {mark: path for path, mark in left_over.items()}
         for job in running:
             run = self._runs[job.id] = self._new_run(job)
+            run.scratch = scratch_of.get(run.mark)
+            left_over.pop(run.scratch or "", None)
             record = read_record(f"{run.path}.record")
             run.shepherd, run.port = record.get("shepherd"), int(record.get("port") or 0)
             run.service_port = int(record.get("service_port") or 0) or None
@@ -217,6 +232,8 @@ class LocalBackend(Backend):
                     self.terminate(job)
                 self._keep_following(run)
                 self._tasks.start(self._lingering.keep(run.uid))
+        for path in left_over:
+            self._remove_scratch(path)
         self._tasks.keep_running(self._release_accounts)
 
     def forget(self, job_id: int, run: int) -> None:
@@ -228,6 +245,14 @@ class LocalBackend(Backend):
         name = f"{job.id}.{job.run}"
         grace = job.spec.grace_or(self._options.grace_secs)
         return _Run(job, os.path.join(self._state.runs, name), f"{self._instance}.{name}", grace)
+
+    def _remove_scratch(self, path: str) -> None:
+        async def remove() -> None:
+            async with self._removing:
+                await in_own_thread(partial(scratch.remove, path))
+
+        if not scratch.remove_if_empty(path):
+            self._tasks.start(remove())
 
     def _owners(self) -> set[int]:
         return {run.uid for run in self._runs.values()}
@@ -248,8 +273,11 @@ class LocalBackend(Backend):
             permissions.prepare(self._state)
         os.close(os.open(f"{run.path}.pending", os.O_WRONLY | os.O_CREAT, 0o600))
 
-    async def _begin(self, run: _Run, plan: RunPlan) -> None:
+    async def _begin(self, job: Job, run: _Run, plan: RunPlan) -> None:
         try:
+            if self._prolog is not None and (refusal := await self._prolog(job)):
+                self._report(run, refusal)
+                return
             await self._lingering.keep(run.uid)
             if await self._is_shutting_down():
                 self._report(run, Ending(at=time.time(), began=False))
@@ -379,6 +407,8 @@ class LocalBackend(Backend):
 
     def _report(self, run: _Run, ending: Ending) -> None:
         del self._runs[run.job_id]
+        if run.scratch is not None:
+            self._remove_scratch(run.scratch)
         self._on_ending(run.job_id, run.number, ending)
         if self._sessions and run.auto_close and ending.exit_code == 0 and not (ending.stopped or ending.timed_out):
             self._tasks.start(self._sessions.close(run.name, run.tmux_home))

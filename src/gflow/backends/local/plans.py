@@ -7,7 +7,15 @@ from typing import NamedTuple
 from msgspec import structs
 
 from gflow.backends.local import gpu_access
-from gflow.backends.local.protocol import PORT_VARIABLE, RUN_VARIABLE, SERVER_PORT_VARIABLE, RunLimits, RunPlan, Script
+from gflow.backends.local.protocol import (
+    PORT_VARIABLE,
+    RUN_VARIABLE,
+    SCRATCH_VARIABLE,
+    SERVER_PORT_VARIABLE,
+    RunLimits,
+    RunPlan,
+    Script,
+)
 from gflow.machine import host
 from gflow.machine.isolation import oom
 from gflow.machine.run_as import is_another
@@ -36,6 +44,9 @@ class Options(NamedTuple):
     tmux: bool
     enforce_memory: bool
     isolate_gpus: bool
+    max_processes: int | None = None
+    scratch_directory: str = "/tmp"
+    scratch_as_tmpdir: bool = False
 
 
 def needs_login(job: Job) -> bool:
@@ -53,6 +64,7 @@ def base_environment(job: Job, stored: bytes | None) -> dict[str, str]:
         ours = {**dict.fromkeys(_PORT_VARIABLES, environment.pop(_OUR_PORT, None))}
         environment.pop(PORT_VARIABLE, None)
         environment.pop(SERVER_PORT_VARIABLE, None)
+        ours["TMPDIR"] = environment.pop(SCRATCH_VARIABLE, None)
         ours["OMP_NUM_THREADS"] = environment.pop(_OUR_CPUS, None)
         drops_slurm = environment.pop(_OUR_SLURM, None) is not None and job.spec.slurm is None
         for name, value in list(environment.items()):
@@ -172,6 +184,7 @@ def limits_for(job: Job, machine: Machine, mark: str, options: Options) -> RunLi
         "memory_mb": memory_mb,
         "oom_adjustment": oom.adjustment_for(memory_mb, host.memory_mb()) if memory_mb else 0,
         "resource_limits": dict(spec.resource_limits),
+        "max_processes": options.max_processes,
         "cores": list(job.cpu_ids or ()),
         "own_devices": own_devices,
         "hidden_devices": hidden_devices,

@@ -27,6 +27,7 @@ VISIBLE_GPUS_VARIABLES = (
 )  # fmt: skip
 """The others set the first inside a container, even one with a clean environment."""
 METRICS_VARIABLE = "GFLOW_METRICS"
+SCRATCH_VARIABLE = "GFLOW_TMPDIR"
 PORT_VARIABLE, SERVER_PORT_VARIABLE = "GFLOW_PORT", "GFLOW_SERVER_PORT"
 STEP_NAME = "gflow-srun"
 """The name of a process whose children are tasks."""
@@ -48,6 +49,7 @@ class RunLimits(TypedDict):
     own_devices: list[str]
     hidden_devices: list[str]
     oom_adjustment: NotRequired[int]
+    max_processes: NotRequired[int | None]
     resource_limits: NotRequired[dict[str, int]]
 
 

@@ -18,7 +18,7 @@ from gflow.model.text.templates import fill_text
 
 # These describe this machine's GPUs, or a Slurm job that the submitter was in.
 _LEFT_BEHIND = (
-    "SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "CUDA_VISIBLE_DEVICES", "GFLOW_GPU_", "GFLOW_METRICS",
+    "SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "CUDA_VISIBLE_DEVICES", "GFLOW_GPU_", "GFLOW_METRICS", "GFLOW_TMPDIR",
     "GFLOW_REAL_SLURM", "GFLOW_SLURM", "NVIDIA_VISIBLE_DEVICES",
     "APPTAINERENV_CUDA_VISIBLE_DEVICES", "SINGULARITYENV_CUDA_VISIBLE_DEVICES",
 )  # fmt: skip

@@ -6,17 +6,6 @@ from datetime import UTC, datetime, timedelta
 from gflow.model.errors import Invalid
 from gflow.model.limits import MAX_UNIX_TIME
 from gflow.model.text.times import find_zone, parse_start
-from gflow.model.text.units import parse_duration
-
-
-def parse_length(text: str, what: str) -> int:
-    """Seconds. Units are needed: `2` and `2:30` would be minutes to gbatch, and are hours to most who reserve."""
-    try:
-        if text.strip()[-1:].isalpha():
-            return parse_duration(text, what)
-    except Invalid:
-        pass
-    raise Invalid(f"Invalid {what} {text!r}; give it with units, such as 90m, 2h30m or 1d12h, up to 100 years")
 
 
 class Clock:

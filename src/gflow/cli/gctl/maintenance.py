@@ -6,11 +6,10 @@ import os
 from argparse import Namespace
 
 from gflow.cli import program
-from gflow.cli.gctl.clock import parse_length
 from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid
 from gflow.model.text.encoding import printable, to_wire
-from gflow.model.text.units import plural
+from gflow.model.text.units import parse_length, plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

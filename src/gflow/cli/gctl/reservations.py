@@ -8,13 +8,13 @@ from argparse import Namespace
 
 from gflow.cli import program, table
 from gflow.cli.gctl import timeline
-from gflow.cli.gctl.clock import Clock, parse_length
+from gflow.cli.gctl.clock import Clock
 from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid, NotFound
 from gflow.model.options import seconds_of, wire_time
 from gflow.model.text.encoding import printable
 from gflow.model.text.references import parse_indices
-from gflow.model.text.units import plural
+from gflow.model.text.units import parse_length, plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

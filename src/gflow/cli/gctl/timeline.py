@@ -5,10 +5,10 @@ from math import ceil, floor
 from typing import NamedTuple
 
 from gflow.cli import table
-from gflow.cli.gctl.clock import Clock, parse_length
+from gflow.cli.gctl.clock import Clock
 from gflow.cli.parser import UsageError
 from gflow.model.errors import Invalid
-from gflow.model.text.units import plural
+from gflow.model.text.units import parse_length, plural
 
 _CELLS = 60
 _HOUR, _DAY = 3600, 86400

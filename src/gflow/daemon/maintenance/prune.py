@@ -19,6 +19,7 @@ from msgspec import Struct
 
 from gflow.config.paths import StateDir
 from gflow.daemon.engine import Engine, Step
+from gflow.daemon.jobs.pacing import paced
 from gflow.daemon.maintenance import snapshots
 from gflow.machine import run_as
 from gflow.model.errors import Conflict, Unavailable
@@ -71,6 +72,18 @@ async def prune(engine: Engine, state: StateDir, older_than_secs: float, dry_run
         if not dry_run:
             log.info("Pruned %d jobs and %d snapshots", pruning.done.jobs, pruning.done.snapshots)
     return pruning.done
+
+
+async def prune_logs(engine: Engine, state: StateDir, older_than_secs: float) -> None:
+    """Of the jobs that ended that long ago, whose records stay."""
+    cutoff, logs = time.time() - older_than_secs, await asyncio.to_thread(_logs_by_job, state.logs)
+    async for job_id in paced(logs):
+        job = engine.job(job_id)
+        if job is None or job.is_live or (job.finished_at or 0) > cutoff:
+            continue
+        for name in logs[job_id] if job.spec.output is None or job.spec.cluster else ():
+            with suppress(OSError):
+                await asyncio.to_thread(os.unlink, os.path.join(state.logs, name))
 
 
 class _Pruning:

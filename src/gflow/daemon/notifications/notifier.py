@@ -166,6 +166,9 @@ class Notifier:
         for position, (event, outcome) in enumerate(applied):
             if isinstance(event, events.Configure):
                 yield from routing.of_queue("scheduler_online", now, text=self._greeting("gflow scheduler online", now))
+            if isinstance(event, events.DiskProblem):
+                warning = WarningPart(kind=event.kind, text=notices.clipped(event.text))
+                yield from routing.of_queue("disk_problem", now, warning=warning)
             if reservation := outcome.reservation:
                 name = "reservation_created" if reservation.cancelled_at is None else "reservation_cancelled"
                 part = notices.reservation_part(reservation, now)

@@ -24,6 +24,7 @@ from gflow.config.paths import (
     user_state_dir,
 )
 from gflow.config.sources import Config, system_port
+from gflow.daemon.maintenance.housekeeping import LITTLE_BYTES, TOO_LITTLE_BYTES
 from gflow.daemon.setup import settings
 from gflow.machine import host
 from gflow.machine.gpus.watcher import Watcher
@@ -39,7 +40,6 @@ _NETWORK = {
 }
 _VOLATILE = ("tmpfs", "ramfs")
 _ELSEWHERE = "set XDG_DATA_HOME to a directory on a local disk"
-_TOO_LITTLE_BYTES, _LITTLE_BYTES = 64 << 20, 1 << 30
 
 
 def _nearest(path: str) -> str:
@@ -57,8 +57,8 @@ def check_disk(place: str, free_bytes: int, has_inodes: bool) -> Finding:
     )
     if not has_inodes:
         return "disk", "problem", f"no inodes are left at {place}; {remedy}"
-    if free_bytes < _LITTLE_BYTES:
-        verdict = "problem" if free_bytes < _TOO_LITTLE_BYTES else "warning"
+    if free_bytes < LITTLE_BYTES:
+        verdict = "problem" if free_bytes < TOO_LITTLE_BYTES else "warning"
         return "disk", verdict, f"{free_bytes >> 20} MiB free at {place}, and a full disk stops the queue; {remedy}"
     return "disk", "ok", free
 

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
@@ -13,6 +14,8 @@ from gflow.backends.slurm.settings import Cluster
 from gflow.compat.importing import ImportSettings
 from gflow.config.paths import serves_everyone
 from gflow.config.sources import DEFAULT_HOST, DEFAULT_PORT, DEFAULT_WAIT_SECS, Config
+from gflow.daemon.jobs.hooks import HookSettings
+from gflow.daemon.maintenance.housekeeping import Chores
 from gflow.daemon.notifications import settings as notification_settings
 from gflow.daemon.server.access import AccessRules
 from gflow.daemon.server.listeners import Endpoints
@@ -28,13 +31,14 @@ from gflow.model.quotas import Quotas
 from gflow.model.rules import ClusterPolicy, Policy, QueuePolicy, Strategy
 from gflow.model.text.references import parse_indices
 from gflow.model.text.times import find_zone
-from gflow.model.text.units import is_count, parse_duration, parse_memory
+from gflow.model.text.units import is_count, parse_duration, parse_length, parse_memory
 
 _Seconds = Annotated[int, Meta(ge=0, le=MAX_DURATION_SECS)]
 _Positive = Annotated[int, Meta(ge=1, le=MAX_DURATION_SECS)]
 _Index = Annotated[int, Meta(ge=0, le=1023)]
 _Port = Annotated[int, Meta(ge=1, le=65535)]
 _Names = tuple[str | int, ...] | str
+_Absolute = Annotated[str, Meta(pattern="^/")]
 _Response = Literal["warn", "cancel"]
 _RETIRED = ("scheduler.fill_limit_secs", "scheduler.max_hold_secs")
 _DEFAULT = Policy()
@@ -78,6 +82,7 @@ class LimitSettings(Struct, frozen=True):
     memory_per_gpu: str | int | None = None
     cpus_per_gpu: _Positive | None = None
     interactive_idle_timeout: str | int | None = None
+    max_processes: _Positive | None = None
     enforce_memory: bool = True
     isolate_gpus: bool = True
 
@@ -118,6 +123,22 @@ class Projects(Struct, frozen=True):
     members: dict[str, tuple[str, ...]] = {}
 
 
+class Scratch(Struct, frozen=True):
+    dir: _Absolute = "/tmp"
+    as_tmpdir: bool = False
+
+
+class Retention(Struct, frozen=True):
+    logs: str | None = None
+    jobs: str | None = None
+
+
+class BackupSettings(Struct, frozen=True):
+    every: str | None = None
+    dir: _Absolute | None = None
+    keep: _Positive = 3
+
+
 class ClientSettings(Struct, frozen=True):
     trusted_users: _Names = ()
     url: str | None = None
@@ -144,6 +165,10 @@ class Settings(Struct, frozen=True):
     tls: Tls = Tls()
     gpu_watch: GpuWatch = GpuWatch()
     clusters: dict[str, Cluster] = {}
+    scratch: Scratch = Scratch()
+    hooks: HookSettings = HookSettings()
+    retention: Retention = Retention()
+    backup: BackupSettings = BackupSettings()
 
     @property
     def for_watcher(self) -> WatchSettings:
@@ -160,6 +185,7 @@ class CheckedSettings(Struct, frozen=True):
     """Without its GPUs."""
     admission: AccessRules
     endpoints: Endpoints
+    chores: Chores
 
     @property
     def for_import(self) -> ImportSettings:
@@ -224,9 +250,14 @@ def check(config: Config) -> CheckedSettings:
     admission = AccessRules(users, groups, admins, access.trust_tcp_root)
     warnings += [*notification_warnings, *admission.doubts()]
     endpoints = Endpoints.checked(daemon.host, daemon.port, *structs.astuple(settings.tls))
-    return CheckedSettings(
-        settings, policy, read("daemon.gpus", parse_allowed), warnings, machine, admission, endpoints
+    ages = (
+        read(key, partial(parse_length, what="time")) for key in ("retention.logs", "retention.jobs", "backup.every")
     )
+    chores = Chores(next(ages), next(ages), next(ages), settings.backup.dir, settings.backup.keep)
+    if chores.backup_every_secs is not None and chores.backup_directory is None:
+        raise Invalid("backup.every needs backup.dir, best on another disk")
+    allowed_gpus = read("daemon.gpus", parse_allowed)
+    return CheckedSettings(settings, policy, allowed_gpus, warnings, machine, admission, endpoints, chores)
 
 
 def _cluster_policy(name: str, cluster: Cluster) -> ClusterPolicy:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gflow.machine.isolation import device_filter
 
-_CONTROLLERS = ("memory", "cpuset", "devices")
+_CONTROLLERS = ("memory", "cpuset", "devices", "pids")
 _V2 = ""
 _NEAR_THE_LIMIT = 0.95
 
@@ -137,6 +137,10 @@ class Group:
             self._drop_if_v1("cpuset")  # nothing can join one that has no cores
             return False
         return True
+
+    def limit_processes(self, most: int) -> None:
+        with suppress(OSError, KeyError):
+            _write(self._make("pids")[1], "pids.max", most)
 
     def hide(self, devices: Collection[int]) -> bool:
         try:

@@ -107,3 +107,13 @@ def format_memory(megabytes: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def parse_length(text: str, what: str) -> int:
+    """Seconds. Units are needed: `2` and `2:30` would be minutes to gbatch, and are hours to most who reserve."""
+    try:
+        if text.strip()[-1:].isalpha():
+            return parse_duration(text, what)
+    except Invalid:
+        pass
+    raise Invalid(f"Invalid {what} {text!r}; give it with units, such as 90m, 2h30m or 1d12h, up to 100 years")

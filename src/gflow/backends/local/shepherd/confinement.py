@@ -45,6 +45,8 @@ class Confinement:
         self.alarm = self._group.memory_alarm()
         if limits["cores"]:
             self._group.pin(limits["cores"])
+        if most := limits.get("max_processes"):
+            self._group.limit_processes(most)
         hidden = _device_numbers(limits["hidden_devices"])
         self._hides = bool(hidden and _device_numbers(limits["own_devices"]) is not None and self._group.hide(hidden))
 

@@ -13,6 +13,7 @@ from gflow.daemon.api.schemas import wire
 from gflow.daemon.api.schemas.job_forms import JobForm, job_form
 from gflow.daemon.api.schemas.request_forms import Blobs, Patch, changes_of, given_fields, parameters_in
 from gflow.daemon.api.scripts import read_script
+from gflow.daemon.api.submit_hook import ask_the_site
 from gflow.daemon.jobs import selection
 from gflow.daemon.jobs.waiting import until_ended
 from gflow.daemon.server import identity
@@ -79,6 +80,7 @@ async def _apply(
 
 
 async def _update(request: web.Request, patch: Patch, user: str, blobs: Blobs, dry_run: bool) -> _Maker:
+    await ask_the_site(request, "update", user, patch)
     changes, by = changes_of(patch, request.app[SERVICE].resolver(user)), identity.caller(request)
     if changes.get("script") is not None:
         text = await read_script(changes["script"], by.uid)

@@ -24,6 +24,7 @@ from gflow.daemon.api.schemas.request_forms import (
     with_variables,
 )
 from gflow.daemon.api.scripts import read_script
+from gflow.daemon.api.submit_hook import ask_the_site
 from gflow.daemon.jobs import selection
 from gflow.daemon.results.code import change_since
 from gflow.daemon.server import identity
@@ -99,6 +100,7 @@ async def _redo(request: web.Request, redo: RedoRequest) -> Outcome:
     service, by = request.app[SERVICE], identity.caller(request)
     redo.user = identity.counted_name(request, redo.user)
     redo.ids = selection.pinned(service.store, redo.ids, redo.user)
+    await ask_the_site(request, "redo", redo.user, redo.changes, ids=redo.ids)
     changes = changes_of(redo.changes, service.resolver(redo.user))
     blobs, scripts = Blobs(), {}
     sources = service.engine.scheduler.to_redo(_to_redo(service, redo), redo.cascade, by)

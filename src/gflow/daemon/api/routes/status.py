@@ -12,6 +12,7 @@ from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, query, reply
 from gflow.daemon.api.schemas import wire
 from gflow.daemon.api.schemas.gpu_forms import GpuForm, MissingGpu, gpu_forms, missing_gpus
+from gflow.daemon.maintenance.housekeeping import TOO_LITTLE_BYTES
 from gflow.daemon.server import identity
 from gflow.daemon.setup.enforcement import Enforcement, enforcement
 from gflow.model.rules import Strategy
@@ -87,7 +88,7 @@ class Status(Struct, kw_only=True):
 
 
 class Health(Struct):
-    status: Literal["ok", "read_only"]
+    status: Literal["ok", "low_space", "read_only"]
     pid: int
     detail: str | UnsetType = UNSET
 
@@ -115,7 +116,10 @@ async def health(request: web.Request) -> web.Response:
     fault = request.app[SERVICE].engine.store_fault
     if fault is not None:
         return reply(Health("read_only", os.getpid(), fault), 503)
-    return reply(Health("ok", os.getpid()))
+    housekeeping = request.app[SERVICE].housekeeping
+    if (warning := housekeeping.disk_warning) and (housekeeping.free_bytes or 0) < TOO_LITTLE_BYTES:
+        return reply(Health("low_space", os.getpid(), warning))
+    return reply(Health("ok", os.getpid(), warning or UNSET))
 
 
 @routes.get("/status")

@@ -20,6 +20,7 @@ from gflow.daemon.api.schemas.request_forms import (
     tasks_of,
 )
 from gflow.daemon.api.scripts import read_script
+from gflow.daemon.api.submit_hook import ask_the_site
 from gflow.daemon.server import identity
 from gflow.machine import run_as
 from gflow.model.errors import Invalid, TooLarge
@@ -83,6 +84,7 @@ async def _submit(
         job.submitted_by = identity.counted_name(request, job.submitted_by)
         if job.terminal is not None and by.uid != os.geteuid() and not run_as.is_another(by.uid):
             raise Invalid("This daemon runs jobs as its own account, which cannot have your terminal; use gbatch")
+        await ask_the_site(request, "submit", job.submitted_by, job, count=1 if tasks is None else len(tasks))
         batch = request_of(job, tasks_of([job] if tasks is None else tasks, job), by.uid, service, blobs)
         if tasks is not None and batch.spec.max_concurrent is not None and batch.spec.group is None:
             batch = structs.replace(batch, spec=structs.replace(batch.spec, group=str(uuid.uuid4())))

@@ -3,7 +3,7 @@
 from gflow.model.errors import Conflict, Forbidden
 from gflow.model.gpus import GpuDrain, Machine
 from gflow.model.job import Job
-from gflow.scheduler.events import DrainGpus, GpuProblem, MachineSeen, ResumeGpus, XidSeen
+from gflow.scheduler.events import DrainGpus, GpuProblem, HookFailed, MachineSeen, ResumeGpus, XidSeen
 from gflow.scheduler.handlers.gpus import gpu_identity
 from gflow.scheduler.policy.fit import health, inventory
 from gflow.scheduler.state import QueueState
@@ -37,6 +37,12 @@ def _sizes(machine: Machine) -> list[object]:
 def xid_seen(queue: QueueState, event: XidSeen, now: float) -> None:
     if event.card < len(queue.machine.gpus) and (reason := health.damage_by_xid(event.xid)):
         drain_faulty(queue, event.card, reason, now)
+
+
+def hook_failed(queue: QueueState, event: HookFailed, now: float) -> None:
+    for index, known in enumerate(queue.controls.gpus):
+        if known.uuid in event.gpus:
+            drain_faulty(queue, index, event.reason, now)
 
 
 def drain_faulty(queue: QueueState, index: int, reason: str, now: float) -> None:

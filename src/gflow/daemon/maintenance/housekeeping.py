@@ -1,0 +1,122 @@
+"""What the daemon does by itself for its disk: pruning, backups, and a warning before it is full."""
+
+import asyncio
+import logging
+import os
+import re
+import sqlite3
+import time
+from contextlib import closing, suppress
+from functools import partial
+from typing import NamedTuple
+
+from gflow.config.paths import StateDir
+from gflow.daemon.engine import Engine
+from gflow.daemon.maintenance.backup import back_up
+from gflow.daemon.maintenance.prune import prune, prune_logs
+from gflow.machine.background import in_own_thread
+from gflow.model.errors import GflowError, Unavailable
+from gflow.model.text.encoding import printable
+from gflow.model.text.times import format_utc
+from gflow.scheduler.events import DiskProblem
+
+log = logging.getLogger(__name__)
+
+LITTLE_BYTES, TOO_LITTLE_BYTES = 1 << 30, 64 << 20
+_LOOK_EVERY_SECS, _PRUNE_EVERY_SECS, _RETRY_SECS = 30, 6 * 3600, 3600
+_COPY = re.compile(r"gflow-\d{8}T\d{6}Z\.db")
+
+
+class Chores(NamedTuple):
+    logs_secs: int | None
+    jobs_secs: int | None
+    backup_every_secs: int | None
+    backup_directory: str | None
+    backups_kept: int
+
+
+class Housekeeping:
+    def __init__(self, engine: Engine, state: StateDir, chores: Chores) -> None:
+        self._engine, self._state, self._chores = engine, state, chores
+        self.free_bytes: int | None = None
+        self._is_warned = False
+
+    @property
+    def disk_warning(self) -> str | None:
+        if self.free_bytes is None or self.free_bytes >= LITTLE_BYTES:
+            return None
+        place = printable(self._state.root)
+        return f"only {self.free_bytes >> 20} MiB are free at {place}, and a full disk stops the queue"
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for chore in (self._watch_disk, self._keep_pruning, self._keep_backing_up):
+                tasks.create_task(chore())
+
+    async def _watch_disk(self) -> None:
+        """It warns again only after there has been twice the room."""
+        while True:
+            with suppress(OSError):
+                space = await in_own_thread(partial(os.statvfs, self._state.root))
+                self.free_bytes = space.f_bavail * space.f_frsize
+            if (warning := self.disk_warning) and not self._is_warned:
+                self._report("low_space", f"{warning}; free some, such as with gctl prune --older-than 90d")
+            self._is_warned = bool(warning) or (self._is_warned and (self.free_bytes or 0) < 2 * LITTLE_BYTES)
+            await asyncio.sleep(_LOOK_EVERY_SECS)
+
+    async def _keep_pruning(self) -> None:
+        logs_secs, jobs_secs, *_ = self._chores
+        while logs_secs is not None or jobs_secs is not None:
+            try:
+                if jobs_secs is not None:
+                    await prune(self._engine, self._state, jobs_secs, dry_run=False)
+                if logs_secs is not None:
+                    await prune_logs(self._engine, self._state, logs_secs)
+            except GflowError as error:
+                log.warning("Pruning waits for its next turn: %s", error)
+            await asyncio.sleep(_PRUNE_EVERY_SECS)
+
+    async def _keep_backing_up(self) -> None:
+        every_secs, directory = self._chores.backup_every_secs, self._chores.backup_directory
+        while every_secs is not None and directory is not None:
+            try:
+                pause_secs = await in_own_thread(partial(_newest_at, directory)) + every_secs - time.time()
+                if pause_secs <= 0:
+                    await self._back_up(directory)
+            except (GflowError, OSError, sqlite3.Error) as error:
+                self._report("backup", f"the backup to {printable(directory)} failed: {error}")
+                pause_secs = _RETRY_SECS
+            await asyncio.sleep(min(max(1, pause_secs), _RETRY_SECS))
+
+    async def _back_up(self, directory: str) -> None:
+        path = os.path.join(directory, format_utc(time.time(), "gflow-%Y%m%dT%H%M%SZ.db"))
+        await back_up(self._engine.store, self._state, path, force=False, uid=os.geteuid())
+        await in_own_thread(partial(_verify_and_rotate, path, self._chores.backups_kept))
+
+    def _report(self, kind: str, text: str) -> None:
+        log.warning("Disk: %s", text)
+        if self._engine.store_fault is None:
+            self._engine.post(DiskProblem(kind, f"{text[0].upper()}{text[1:]}."))
+
+
+def _copies(directory: str) -> list[str]:
+    """The oldest first."""
+    return [os.path.join(directory, name) for name in sorted(os.listdir(directory)) if _COPY.fullmatch(name)]
+
+
+def _newest_at(directory: str) -> float:
+    os.makedirs(directory, 0o700, exist_ok=True)
+    return max(map(os.path.getmtime, _copies(directory)), default=0)
+
+
+def _verify_and_rotate(path: str, kept: int) -> None:
+    """No older copy goes until the new one has been read back whole."""
+    try:
+        with closing(sqlite3.connect(path)) as copy:
+            if (verdict := copy.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+                raise Unavailable(f"its copy was damaged ({verdict})")
+    except (sqlite3.Error, Unavailable):
+        os.unlink(path)
+        raise
+    for old in _copies(os.path.dirname(path))[:-kept]:
+        os.unlink(old)

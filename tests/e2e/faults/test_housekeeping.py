@@ -1,0 +1,47 @@
+"""What the daemon does for its disk by itself."""
+
+import sqlite3
+from contextlib import closing
+
+from tests.support.lab import until
+from tests.support.receivers import Receiver
+
+
+def test_old_logs_and_then_old_jobs_go_but_not_those_of_live_jobs(queue):
+    ended, live = queue.submit("echo old"), queue.submit("echo new; sleep 600")
+    queue.ended(ended)
+    queue.until_logged(live, "new")
+    queue.run("gflowd", "stop")
+    queue.start('retention.logs = "0s"')
+    until(lambda: not (queue.state / "logs" / f"{ended}.log").exists(), "the old log to go")
+    assert (queue.states(), queue.log(live)) == ({ended: "Finished", live: "Running"}, "new\n")
+    queue.run("gflowd", "stop")
+    queue.start('retention.jobs = "0s"')
+    until(lambda: queue.states() == {live: "Running"}, "the old job to go")
+
+
+def test_a_few_backups_are_kept_and_other_files_are_left_alone(lab):
+    (directory := lab.root / "copies").mkdir()
+    (directory / "gflow-mine.db").touch()
+    lab.start(f'backup.every = "1s"\nbackup.dir = "{directory}"\nbackup.keep = 2')
+    lab.submit("--hold", "true")
+    first = until(lambda: next(directory.glob("gflow-2*.db"), None), "a backup")
+    until(lambda: not first.exists(), "the first to be replaced")
+    lab.run("gflowd", "stop")
+    *_, newest = copies = sorted(directory.glob("gflow-2*.db"))
+    assert (len(copies) in (2, 3), (directory / "gflow-mine.db").exists()) == (True, True)
+    with closing(sqlite3.connect(newest)) as copy:
+        assert copy.execute("SELECT count(*) FROM jobs").fetchone() == (1,)
+
+
+def test_a_backup_that_fails_is_notified(lab):
+    with closing(Receiver()) as hook:
+        webhook = f'[notifications]\nenabled = true\n[[notifications.webhooks]]\nurl = "{hook.url}"'
+        lab.start(f'backup.every = "1d"\nbackup.dir = "/dev/null/x"\n{webhook}\nevents = ["disk_problem"]')
+        assert "/dev/null/x failed" in until(lambda: hook.posts, "a notification")[0].body["warning"]["text"]
+
+
+def test_an_age_without_a_unit_and_a_backup_without_a_place_are_refused(lab):
+    for setting, complaint in (('retention.jobs = "90"', "with units"), ('backup.every = "1d"', "needs backup.dir")):
+        lab.configure(setting)
+        assert complaint in lab.refused("gflowd", "start")
