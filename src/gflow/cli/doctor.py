@@ -40,6 +40,8 @@ _ORDER = (
     "disk",
     "file system",
     "data directory",
+    "shared memory",
+    "safeguards",
     "tmux",
     "owners",
     "memory",

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from gflow.daemon.setup.diagnosis import check_disk, check_file_system
+from gflow.machine.shared_memory import left_behind
 from tests.support import nvml
 from tests.support.lab import BIN, free_port, until
 
@@ -50,7 +52,7 @@ def test_a_sound_set_up_and_what_only_deserves_a_warning(lab, driver):
     lab.start(gpus=None)
     found = doctor(lab, 0)
     assert list(found)[:6] == ["config", "daemon", "driver", "disk", "file system", "data directory"]
-    assert list(found)[6:] == ["owners", "memory", "cpus", "gpus", "job"]
+    assert list(found)[-5:] == ["owners", "memory", "cpus", "gpus", "job"]
     assert (found["job"], lab.states()) == ("ok: a trivial job ran, as job 1\n", {1: "Finished"})
     assert found["gpus"].startswith("off: only CUDA_VISIBLE_DEVICES")
     assert found["config"].startswith(f"ok: {lab.config_file}")
@@ -136,3 +138,17 @@ def test_the_nearest_mount_decides_the_file_system():
 def test_little_space_is_a_warning_and_next_to_none_a_problem():
     cases = ((2 << 30, True), (500 << 20, True), (1 << 20, True), (2 << 30, False))
     assert [check_disk("/", *case)[1] for case in cases] == ["ok", "warning", "problem", "problem"]
+
+
+def test_the_safeguards_that_are_off_are_named(server):
+    server.start('limits.max_processes = 4096\nretention.jobs = "730d"')
+    line = next(line for line in server.out("gflow", "doctor", code=None).splitlines() if "safeguards" in line)
+    assert [key in line for key in ("backup.every", "max_processes", "retention")] == [True, False, False]
+
+
+def test_only_old_shared_memory_that_nobody_uses_is_left_behind(tmp_path):
+    for name in ("left", "open", "new"):
+        (tmp_path / name).write_bytes(b"x" * 8192)
+        os.utime(tmp_path / name, None if name == "new" else (0, 0))
+    with (tmp_path / "open").open():
+        assert list(left_behind(str(tmp_path))) == [str(tmp_path / "left")]

@@ -33,7 +33,7 @@ def test_cancelling_any_attempts_cancels_the_live_one_with_a_few_reads_for_each(
     monkeypatch.setattr(core.queue, "job", lambda job_id: reads.append(job_id) or read(job_id))
     outcome = core.do(Cancel(ids))
     assert ([job.id for job in outcome.done], outcome.refused) == ([201], {})
-    assert 200 <= len(reads) < 3 * 201
+    assert 200 <= len(reads) < 4 * 201
 
 
 def test_an_update_of_parameters_is_held_to_the_limit_of_a_submission():

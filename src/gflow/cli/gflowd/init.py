@@ -47,6 +47,11 @@ _KEYS = (
          "backfill runs short jobs first and keeps GPUs for large ones; greedy is gflow's rule.", advanced=True),
     _Key("limits.default_time", "Default time limit", "none", "For jobs that give no --time.", "24h", advanced=True),
     _Key("limits.max_time", "Longest time limit", "none", "The most that --time may ask for.", "7d", advanced=True),
+    _Key("limits.memory_per_gpu", "Memory for each GPU", "none",
+         "What a GPU job gets if it gives no --memory.", "64G", advanced=True),
+    _Key("limits.interactive_idle_timeout", "Idle timeout", "none",
+         "Ends allocations and services that have been idle this long.", "2h", advanced=True),
+    _Key("retention.logs", "Keep logs for", "none", "Older logs of ended jobs are removed.", "90d", advanced=True),
 )  # fmt: skip
 
 

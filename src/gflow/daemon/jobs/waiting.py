@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from gflow.daemon.engine import Engine, Step
+from gflow.daemon.jobs.pacing import paced
 from gflow.model.errors import NotFound
 from gflow.model.job import Job
 from gflow.model.states import ENDED, State
@@ -16,9 +17,7 @@ from gflow.scheduler.handlers.results import is_held_for_failures
 class JobWaiter:
     """Follows some jobs, each through its retries, until all have ended."""
 
-    def __init__(
-        self, engine: Engine, ids: Iterable[int], follow_retries: bool = True, excuses_early_stops: bool = False
-    ) -> None:
+    def __init__(self, engine: Engine, follow_retries: bool = True, excuses_early_stops: bool = False) -> None:
         self._excuses_early_stops, self.stopped_early = excuses_early_stops, 0
         self.held_sweep: int | None = None
         self._engine, self._follow_retries = engine, follow_retries
@@ -27,12 +26,16 @@ class JobWaiter:
         self.first_failure: Job | None = None
         self.over = asyncio.Event()
         self.counted: set[int] = set()
-        last_attempts = LastAttempts(engine.queue)
-        for job_id in ids:
-            job = engine.job(job_id)
+
+    async def take(self, ids: Iterable[int]) -> None:
+        """Call it while `watching`, since others have their turns meanwhile."""
+        last_attempts = LastAttempts(self._engine.queue)
+        async for job_id in paced(ids):
+            job = self._engine.job(job_id)
             if job is None:
                 raise NotFound(f"Job {job_id} not found")
             self._take(job, last_attempts)
+        self.over.clear()
         self._see_if_over()
 
     @contextmanager
@@ -78,6 +81,7 @@ class JobWaiter:
 
 async def until_ended(engine: Engine, ids: Collection[int], seconds: float) -> None:
     if ids:
-        waiter = JobWaiter(engine, ids, follow_retries=False)
+        waiter = JobWaiter(engine, follow_retries=False)
         with waiter.watching():
+            await waiter.take(ids)
             await waiter.wait(seconds)

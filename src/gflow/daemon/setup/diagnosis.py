@@ -26,7 +26,7 @@ from gflow.config.paths import (
 from gflow.config.sources import Config, system_port
 from gflow.daemon.maintenance.housekeeping import LITTLE_BYTES, TOO_LITTLE_BYTES
 from gflow.daemon.setup import settings
-from gflow.machine import host
+from gflow.machine import host, shared_memory
 from gflow.machine.gpus.watcher import Watcher
 from gflow.model.errors import GflowError
 from gflow.model.job import Ending, Job, Spec, Task
@@ -38,6 +38,7 @@ _NETWORK = {
     *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "afpfs", "webdav", "9p", "ceph", "ceph-fuse", "glusterfs"),
     *("lustre", "gpfs", "beegfs", "panfs", "wekafs", "sshfs", "s3fs", "gcsfuse", "juicefs", "rclone"),
 }
+_MUCH_SHARED_MB = 256
 _VOLATILE = ("tmpfs", "ramfs")
 _ELSEWHERE = "set XDG_DATA_HOME to a directory on a local disk"
 
@@ -61,6 +62,20 @@ def check_disk(place: str, free_bytes: int, has_inodes: bool) -> Finding:
         verdict = "problem" if free_bytes < TOO_LITTLE_BYTES else "warning"
         return "disk", verdict, f"{free_bytes >> 20} MiB free at {place}, and a full disk stops the queue; {remedy}"
     return "disk", "ok", free
+
+
+def check_safeguards(chosen: settings.Settings) -> Iterator[Finding]:
+    """For a server that many people share. They are off unless they are set, so that an upgrade changes nothing."""
+    limits, retention = chosen.limits, chosen.retention
+    values = {
+        "limits.memory_per_gpu": limits.memory_per_gpu or limits.default_memory,
+        "limits.max_processes": limits.max_processes,
+        "limits.interactive_idle_timeout": limits.interactive_idle_timeout,
+        "retention.logs": retention.logs or retention.jobs,
+        "backup.every": chosen.backup.every,
+    }
+    if unset := [key for key, value in values.items() if value is None]:
+        yield "safeguards", "off", f"{', '.join(unset)}; docs/configuration.md has each"
 
 
 def check_file_system(place: str, mounts: Iterable[tuple[str, str]]) -> Finding:
@@ -181,6 +196,11 @@ def _findings(
     if chosen.executor.type == "tmux":
         missing = "executor.type is tmux, but tmux is not on PATH; install it, or set executor.type to process"
         yield ("tmux", "ok", path) if (path := shutil.which("tmux")) else ("tmux", "problem", missing)
+    if roots_state or serves_everyone():
+        yield from check_safeguards(chosen)
+    if (left_mb := sum((left := shared_memory.left_behind()).values()) >> 20) >= _MUCH_SHARED_MB:
+        files = f"{left_mb:,} MiB in files that no process uses, such as {max(left, key=left.__getitem__)}"
+        yield "shared memory", "warning", f"{files}; jobs that were killed leave these, so remove them"
     state = StateDir(roots_state)
     try:
         space = os.statvfs(place := _nearest(state.root))

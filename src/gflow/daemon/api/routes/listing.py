@@ -201,8 +201,9 @@ async def wait(request: web.Request) -> web.StreamResponse:
     engine, wanted.user = service.engine, identity.counted_name(request, wanted.user)
     ids = selection.pinned(service.store, wanted.ids, wanted.user)
     selected = selection.select(service.store, ids, wanted.user)
-    waiter = JobWaiter(engine, selected, excuses_early_stops=len(selected) > 1 or "sweep:" in ids)
+    waiter = JobWaiter(engine, excuses_early_stops=len(selected) > 1 or "sweep:" in ids)
     with waiter.watching():
+        await waiter.take(selected)
         response = await stream(request, "application/x-ndjson")
         while True:
             if done := not waiter.live:
