@@ -15,7 +15,8 @@ def test_a_search_logs_is_ranked_and_redone(here, client):
     assert client.best(jobs[-1]) == best
     assert (best.metrics, best.comment, best.program) == ({"loss": distance + 0.5, "acc": 2}, "a try", sys.executable)
     assert client.metrics(best)["loss"] == [(1, distance + 1), (2, distance + 0.5)]
-    (again,) = client.redo(jobs[0], parameters={"x": 3})
+    with pytest.warns(gflow.GflowWarning, match="takes its place"):
+        (again,) = client.redo(jobs[0], parameters={"x": 3})
     client.wait(again)
     assert client.best(jobs[0]).id == again.id
 

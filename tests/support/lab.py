@@ -156,7 +156,15 @@ class Lab:
     def blocker(self, *options, **settings):
         """Submits a job that runs until `unblock`."""
         wait = 'while [ ! -e "unblock-$GFLOW_JOB_ID" ]; do sleep 0.02; done'
-        return self.submit(*options, wait, **settings)
+        job_id = self.submit(*options, wait, **settings)
+
+        def is_at_rest():
+            """Its program is recorded a moment after its start, and would differ between two readings."""
+            job = self.job(job_id)
+            return job["state"] != "Running" or job.get("remote") or job.get("program", True)
+
+        until(is_at_rest, f"the program of job {job_id}")
+        return job_id
 
     def unblock(self, job_id):
         (self.work / f"unblock-{job_id}").touch()

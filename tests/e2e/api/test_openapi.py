@@ -40,7 +40,7 @@ def test_every_route_is_described(queue):
 
 def test_generated_requests_get_no_server_error_and_replies_fit_the_schema(queue):
     queue.output(queue.submit("echo done"))
-    assert queue.http("POST", "/drain") == (200, {"draining": True, "running_jobs": 0})
+    assert queue.http("POST", "/drain") == (200, {"draining": True, "running_jobs": 0, "warnings": []})
     queue.submit("--array", "1-5", "true"), queue.submit("--hold", "true")
     (queue.work / "schemathesis.toml").write_text(KNOWN_VALUES)
     exclusions = [word for path in NOT_FUZZED for word in ("--exclude-path", path)]

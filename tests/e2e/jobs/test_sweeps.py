@@ -88,7 +88,7 @@ def test_a_submission_is_one_thing(queue):
     document = json.loads(queue.out("gjob", "sweep", "@", "--output", "JSON"))
     assert (document["sweep"], document["total"]) == (1, 3)
     assert document["tasks"][2].items() >= {"id": 7, "parameters": {"x": "bad"}, "exit_code": 4}.items()
-    assert queue.out("gjob", "show", "sweep:1").count("Job Details:") == 5
+    assert queue.out("gjob", "show", "sweep:1").count("Job Details:") == 3
 
     (queue.work / "mended").touch()
     assert "Submitted batch job 8 " in queue.out("gjob", "redo", "sweep:1", "--failed", "--cascade")
@@ -98,7 +98,7 @@ def test_a_submission_is_one_thing(queue):
     assert "nothing to redo" in queue.refused("gjob", "redo", "sweep:1", "--failed")
     assert "99 not found" in queue.refused("gjob", "sweep", "99")
     assert "any one job" in queue.refused("gjob", "sweep", "1-3")
-    assert "several jobs" in queue.refused("gjob", "log", "sweep:1")
+    assert "several jobs" in queue.refused("gjob", "log", "--follow", "sweep:1")
 
     queue.blocker("-g2", "--array", "1-3")
     assert queue.out("gjob", "hold", "sweep:@") == "Job 11 put on hold.\nJob 12 put on hold.\n"

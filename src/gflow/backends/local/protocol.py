@@ -89,8 +89,8 @@ def encode(message: Message | RunPlan) -> bytes:
 class Lines:
     """A socket that carries messages."""
 
-    def __init__(self, connection: socket.socket, max_bytes: float = inf) -> None:
-        self.connection = connection
+    def __init__(self, connection: socket.socket, max_bytes: float = inf, takes_streams: bool = True) -> None:
+        self.connection, self._takes_streams = connection, takes_streams
         self._pending, self._max_bytes = bytearray(), max_bytes
         self.descriptors: list[int] = []
         """Those that came last with a message. Whoever takes them closes them."""
@@ -116,7 +116,10 @@ class Lines:
     def receive(self) -> list[Message] | None:
         """One read's worth of whole messages, or None at the end."""
         try:
-            data, descriptors, _, _ = socket.recv_fds(self.connection, 1 << 16, 3)
+            if self._takes_streams:
+                data, descriptors, _, _ = socket.recv_fds(self.connection, 1 << 16, 3)
+            else:
+                data, descriptors = self.connection.recv(1 << 16), []
         except BlockingIOError:
             return []
         except OSError:

@@ -40,7 +40,7 @@ def supervise(listener: socket.socket, parents: cgroups.Parents, wake_up: int, o
     `wake_up` becomes readable at every signal.
     """
     with listener.accept()[0] as connection:
-        daemon = Lines(connection)
+        daemon = Lines(connection, takes_streams=False)
         messages: list[Message] | None = []
         while messages == []:
             messages = daemon.receive()
