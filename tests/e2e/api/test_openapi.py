@@ -8,7 +8,7 @@ import schemathesis
 from gflow.daemon.api.app import make_app
 
 # These would start jobs, replace the daemon, touch files, or never end.
-NOT_FUZZED = ("/resume", "/reload", "/backup", "/prune", "/events", "/jobs/wait", "/jobs/{id}/log/raw")
+NOT_FUZZED = ("/drain", "/resume", "/reload", "/backup", "/prune", "/events", "/jobs/wait", "/jobs/{id}/log/raw")
 # Left to chance, hardly any request would name a job that exists.
 KNOWN_VALUES = """
 [dictionaries]
