@@ -33,6 +33,25 @@ echo training
 while true; do sleep 1 & wait; done
 """
 
+# Prints the GPUs that the device policy lets it open. With no driver, such a node gives "No such device".
+LISTS_GPUS = """\
+#!/bin/bash
+echo gpus: $(for n in 0 1 2 3; do head -c 0 /dev/nvidia$n 2>&1 | grep -q "not permitted" || echo $n; done)
+"""
+
+FORKS_UNTIL_REFUSED = """\
+#!/usr/bin/python3
+import os, time
+for children in range(200):
+    try:
+        os.fork() or time.sleep(999)
+    except BlockingIOError:
+        break
+print("children:", children)
+while not os.path.exists("/tmp/go"):
+    time.sleep(0.5)
+"""
+
 TAKES_MEMORY = """\
 #!/usr/bin/python3
 import os, sys, time

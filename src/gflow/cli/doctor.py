@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from gflow import __version__
 from gflow.cli import program, remote
 from gflow.cli.doctor_gpus import check_gpus, project_for
+from gflow.cli.gflowd.fence import doubts as doubts_about_fence
 from gflow.cli.parser import Parser
 from gflow.client.client import ApiClient
 from gflow.client.submitting import job_request
 from gflow.client.transport import ConnectionLost, NoDaemon
-from gflow.config import lock, units
+from gflow.config import fence, lock, units
 from gflow.config.paths import StateDir
 from gflow.config.sources import Config
 from gflow.interpreter import module_command
@@ -42,6 +43,7 @@ _ORDER = (
     "data directory",
     "shared memory",
     "safeguards",
+    "fence",
     "tmux",
     "owners",
     "memory",
@@ -186,6 +188,18 @@ def _judge_each_gpu(info: wire.Info) -> Iterator[_Finding]:
             yield "gpu health", "warning", f"jobs of {', '.join(users)} keep failing on GPU {index}; see ginfo"
 
 
+def _check_fence(config_file: str | None) -> list[_Finding]:
+    if not fence.is_on():
+        advice = "anyone can open a GPU without the queue; sudo gflowd fence on prevents that"
+        return [("fence", "off", advice)] if units.Installed(system=True).is_ours else []
+    try:
+        doubts = doubts_about_fence(config_file)
+    except GflowError as error:
+        doubts = [f"it is on, but who should be exempt is unknown: {error}"]
+    is_well = ("fence", "ok", "logins cannot open a GPU; use gbatch, grun or galloc, and ginfo for nvidia-smi")
+    return [("fence", "warning", doubt) for doubt in doubts] or [is_well]
+
+
 def _diagnose(config_file: str | None, info: wire.Info | None, roots_state: str | None) -> Iterator[_Finding]:
     flags = ["--no-daemon"] * (info is None) + ([f"--config={config_file}"] if config_file else [])
     flags += [f"--roots-state={roots_state}"] if roots_state else []
@@ -220,6 +234,7 @@ def main(words: Sequence[str] | None = None) -> int:
         installed = (units.Installed(), units.Installed(system=True))
         findings += [("unit", "warning", unit.update_advice) for unit in installed if unit.is_outdated]
         findings += [
+            *_check_fence(config_file),
             *_diagnose(config_file, info, roots_state),
             *([_judge_gpus(info), *_judge_each_gpu(info)] if info else []),
         ]

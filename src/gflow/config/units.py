@@ -46,6 +46,9 @@ class Installed:
         self.config: str | None = served.get("config")
         self.port: int | None = served.get("port")
         """Only if it is not that of the system's configuration."""
+        users = [line.removeprefix("User=") for line in text.splitlines() if line.startswith("User=")]
+        self.account = users[-1].replace("%%", "%") if users else None
+        """As whom a system unit runs."""
         self.is_outdated = self.is_ours and served.get("version", 1) < VERSION
 
     @property

@@ -8,8 +8,9 @@ import time
 from contextlib import suppress
 from math import inf
 
-from gflow.config import units
+from gflow.config import fence, units
 from gflow.config.paths import UNIT_NAME
+from gflow.machine.accounts import Account
 
 _PATIENCE_SECS = 10
 _ANSWER_KEEPS_SECS = 1.0
@@ -48,6 +49,14 @@ def scope_command(stop_signal: int, longest_grace_secs: int) -> list[str]:
         *("systemd-run", "--scope", "--quiet", "--collect", *["--user"] * (os.geteuid() != 0)),
         *(f"--unit=gflow-jobs-{os.urandom(4).hex()}", f"--slice={units.JOBS_SLICE}", "--description=gflow jobs"),
         *(f"--property={name}={value}" for name, value in properties.items()),
+    ]
+
+
+def in_slice_of(account: Account) -> list[str]:
+    """For root: runs a command as that account, in the slice that has its logins."""
+    return [
+        *("systemd-run", "--scope", "--quiet", "--collect", f"--slice={fence.slice_of(account.uid)}"),
+        *("setpriv", f"--reuid={account.uid}", f"--regid={account.gid}", "--init-groups", "--"),
     ]
 
 

@@ -29,6 +29,7 @@ CASES = {
     "gcancel 7 --dry": "--dry-run",
     "gctl set-gpus --conf": "--config",
     "gjob sweep --output js": "json",
+    "gflowd fence st": "status",
     "gflowd service unin": "uninstall",
     "gflowd service install --sys": "--system",
     "gflowd start --gpu-allocation-strategy ran": "random",

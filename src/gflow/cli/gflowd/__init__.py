@@ -47,6 +47,18 @@ def _add_service_commands(parser: Parser) -> None:
             add_overrides(command)
 
 
+def _add_fence_commands(parser: Parser) -> None:
+    commands = parser.add_subparsers(metavar="COMMAND", prog=parser.prog, required=True)
+    for name, summary in (
+        ("on", "let only jobs and administrators open a GPU; needs root"),
+        ("off", "let everyone open a GPU again; needs root"),
+        ("status", "say whether it is on, and who is exempt; exits 1 if it is off"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_common(verbosity=True, config_flags=CONFIG_FLAGS)
+        command.set_defaults(action=_later("fence", name))
+
+
 def _parser() -> Parser:
     parser = Parser("gflowd", description="The queue's daemon. With no command, it runs in the foreground.")
     parser.add_common(verbosity=True, config_flags=CONFIG_FLAGS)
@@ -62,6 +74,7 @@ def _parser() -> Parser:
         ("status", [], life_cycle.status, None, "say whether it answers"),
         ("init", [], _later("init", "run"), _add_init_options, "write a configuration file"),
         ("service", [], None, _add_service_commands, "have systemd run it"),
+        ("fence", [], None, _add_fence_commands, "keep logins off the GPUs, so that everyone uses the queue"),
         ("move-here", [], life_cycle.move_here, None, "take over the queue of a machine that was renamed or replaced"),
         (
             "restore",

@@ -16,7 +16,7 @@ from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
 from gflow.cli.gflowd.systemd import Manager
 from gflow.cli.parser import UsageError
 from gflow.client import daemon_control
-from gflow.config import paths
+from gflow.config import fence, paths
 from gflow.config.sources import system_port
 from gflow.config.units import SYSTEM_START_ADVICE, Installed, lingers, system_unit_for
 from gflow.model.errors import Conflict, Forbidden, Invalid, Unavailable
@@ -82,6 +82,8 @@ def uninstall(options: Namespace) -> int:
         shutil.rmtree(paths.SYSTEM_RUNTIME_DIR, ignore_errors=True)
     manager.do("daemon-reload")
     print(f"gflowd systemd {'system' if options.system else 'user'} service uninstalled. Running jobs go on.")
+    if options.system and fence.is_on():
+        program.warn(["the fence is still on, so users cannot open a GPU; run sudo gflowd fence off"])
     return 0
 
 
