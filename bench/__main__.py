@@ -18,6 +18,7 @@ SECTIONS = {
     "depth": "bench.depth",
     "rest": "bench.rest",
     "scale": "bench.scale",
+    "turns": "bench.turns",
     "importing": "bench.importing",
     "dashboard": "bench.dashboard",
     "notifications": "bench.notifications",

@@ -6,7 +6,8 @@ from statistics import median
 
 from bench.figures import duration, print_table, verdict
 from bench.http_submission import submissions
-from bench.queues import Ours, busy, post
+from bench.queues import Ours, busy
+from bench.turns import chain
 
 _SUBMIT_TARGET_SECS = 5
 _CANCEL_TARGET_SECS = 1
@@ -20,14 +21,9 @@ def _submit(queue: Ours, count: int, *arguments: str) -> float:
 
 
 def _cancel_chain(queue: Ours, length: int) -> float:
-    with queue.connect() as connection:
-        head = last = post(connection, "/jobs", queue.job())["id"]
-        for _ in range(length):
-            job = queue.job(depends_on_ids=[last], auto_cancel_on_dependency_failure=True)
-            last = post(connection, "/jobs", job)["id"]
-    queue.expect(last, "Queued")
+    head = chain(queue, length)
     secs = queue.time("gcancel", str(head))
-    queue.expect(last, "Cancelled")
+    queue.expect(head + length, "Cancelled")
     return secs
 
 

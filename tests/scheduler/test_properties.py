@@ -23,7 +23,7 @@ from gflow.scheduler.policy.demand import Bounds, Shape, Size
 from gflow.scheduler.policy.fit.capacity import Capacity
 from gflow.scheduler.policy.lane import JobLane
 from gflow.scheduler.policy.planner import make_plan
-from tests.support.core import DAY, HOUR, Core, after
+from tests.support.core import DAY, HOUR, Core, after, shorten_turns
 
 USERS = ("a", "b", "c")
 QUOTAS = Quotas(users={"a": QuotaLimits(3, 4)}, projects={"p": QuotaLimits(max_running_gpus=5)})
@@ -51,7 +51,7 @@ def random_event(core, random):
         return random.choice([*core.queue.jobs, random.randint(1, last + 1)])
 
     def dependencies():
-        kinds = ("", "", "sweep:", "afterany:", "afternotok:", "afterany:sweep:", "after:")
+        kinds = ("", "", "sweep:", "afterany:", "afternotok:", "afterany:sweep:", "after:", "aftercorr:")
         services = [job.id for job in core.queue.jobs.values() if job.spec.serves]
         if services and random.random() < 0.2:
             return after(f"ready:{random.choice(services)}", *[f"after:{some_id()}"] * random.randrange(2))
@@ -157,15 +157,17 @@ def check_effects(core, launched):
             for r in core.queue.controls.reservations:
                 if r.user != job.spec.user and r.start < end and start < r.end:
                     assert not set(r.indices) & set(effect.gpus)
-            plain = [d for d in job.spec.dependencies if not d.sweep and d.after == "afterok"]
+            plain = [d for d in job.dependencies if not d.sweep and d.after == "afterok"]
             if not job.spec.any_dependency:
                 assert all(core.job(d.job).port for d in job.spec.dependencies if d.after == "ready")
                 assert all(core.state(d.job) == "Finished" or core.job(d.job).restarts for d in plain)
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
+def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed, monkeypatch):
     random = Random(seed)
+    if seed % 3 == 0:
+        shorten_turns(monkeypatch, 2)
     queue = "greedy" if seed % 4 == 0 else "backfill"
     core = Core(
         gpus=4, memory_mb=1000, max_cpu_jobs=2, quotas=QUOTAS, queue=queue, clusters=(ClusterPolicy("hpc", 2, 600),)
@@ -179,6 +181,7 @@ def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
             with suppress(GflowError):
                 core.handle(random_event(core, random))
             core.handle(events.Schedule())
+            core.catch_up()
         check_effects(core, launched)
         check_resources(core)
         explainer = core.scheduler.explainer(core.now)
@@ -190,7 +193,7 @@ def test_invariants_hold_and_every_job_that_can_run_does_in_the_end(seed):
             live = core.queue.jobs
             core.restart()
             for job in live.values():  # the start of a wait is stored only with the job's next change
-                job.queued_at = core.job(job.id).queued_at if job.spec.dependencies or job.begin_at else job.queued_at
+                job.queued_at = core.job(job.id).queued_at if job.dependencies or job.begin_at else job.queued_at
             assert core.queue.jobs == live
         core.advance(random.choice((0, 0, 10, HOUR, 6 * HOUR)))
         check_effects(core, launched)

@@ -8,9 +8,10 @@ from gflow.model.gpus import Gpu, Machine, ProcessOnGpu
 from gflow.model.job import After, Dependency, Ending, Spec, Task
 from gflow.model.rules import Policy
 from gflow.model.states import State
-from gflow.scheduler import events
+from gflow.scheduler import core, events, state
 from gflow.scheduler.core import Scheduler
 from gflow.scheduler.explain import sentences
+from gflow.scheduler.handlers import dispatch, submissions
 from gflow.store.database import IN_MEMORY, Store
 
 HOUR = 3600
@@ -24,6 +25,11 @@ def after(*targets):
         *words, job = str(target).split(":")
         found.append(Dependency(int(job), next((After(w) for w in words if w != "sweep"), After.OK), "sweep" in words))
     return tuple(found)
+
+
+def shorten_turns(monkeypatch, jobs):
+    for module in (state, core, dispatch, submissions):
+        monkeypatch.setattr(module, "JOBS_PER_TURN", jobs)
 
 
 class Core:
@@ -63,7 +69,12 @@ class Core:
         """Events that arrive together, then a pass. `effects` holds what they caused."""
         self.effects = []
         outcomes = [self.handle(event) for event in (*some_events, events.Schedule())]
+        self.catch_up()
         return outcomes[0]
+
+    def catch_up(self):
+        while self.queue.has_work_left:
+            self.handle(events.Schedule())
 
     def request(self, count=None, begin_at=None, hold=False, name=None, **spec):
         tasks = [Task(name)] if count is None else [Task(name, index) for index in range(count)]

@@ -17,6 +17,7 @@ from gflow.model.text.units import format_duration
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gflow.client import wire
+    from gflow.client.client import ApiClient
 
 _OUTPUTS = ("table", "json", "csv")
 _CSV_DECIMALS = {
@@ -40,7 +41,7 @@ def _share(count: int, whole: int) -> str:
     return f"{count} ({100 * count / whole:.0f}%)" if whole else str(count)
 
 
-def _load(figures: wire.Figures) -> str:
+def _load(figures: wire.Figures | wire.GpuHours) -> str:
     watched = figures.get("measured_gpu_hours")
     return f"{100 * figures['used_gpu_hours'] / watched:.0f}%" if watched else "-"
 
@@ -131,14 +132,54 @@ def _csv_rows(stats: wire.Stats) -> list[Sequence[str]]:
     return [("metric", "value"), *(rows if stats.get("measured_gpu_hours") else rows[:-2])]  # else just gflow's
 
 
-def _filters(options: Namespace, caller: str) -> dict[str, object]:
-    user = options.user if options.user is not None or options.by else caller
-    since = None
-    if options.since is not None:
-        from gflow.model.text.times import parse_since
+def _period_table(report: wire.GpuTimeReport) -> str:
+    from gflow.model.text.times import format_local
 
-        since = int(parse_since(options.since, time.time()))
-    return {"user": None if options.all_users or user in ("all", "*") else user, "since": since, "by": options.by}
+    def row(name: str, hours: wire.GpuHours) -> list[str]:
+        held, all_held = hours["held_gpu_hours"], report["total"]["held_gpu_hours"]
+        used = f"{hours['used_gpu_hours']:.1f}" if hours["measured_gpu_hours"] else "-"
+        return [name, f"{held:.1f}", f"{100 * held / all_held:.0f}%" if all_held else "-", used, _load(hours)]
+
+    since, until = (format_local(at, "%Y-%m-%d %H:%M") for at in (report["since"], report["until"]))
+    heading = f"GPU time from {since} to {until}" if report["since"] else f"GPU time up to {until}"
+    titles = [report["by"].upper(), "GPU_HOURS", "SHARE", "USED_HOURS", "GPU_LOAD"]
+    groups = [row(group["name"] or "-", group) for group in report["groups"]]
+    return f"{heading}\n\n{table.render([titles, *groups, row('(total)', report['total'])], gap=2)}"
+
+
+def _period_csv_rows(report: wire.GpuTimeReport) -> list[Sequence[str]]:
+    keys = "held_gpu_hours", "measured_gpu_hours", "used_gpu_hours"
+    return [
+        [report["by"], *keys],
+        *([each["name"] or "", *(f"{each.get(key):.2f}" for key in keys)] for each in report["groups"]),
+    ]
+
+
+def _time(text: str | None) -> int | None:
+    if text is None:
+        return None
+    from gflow.model.text.times import parse_since
+
+    return int(parse_since(text, time.time()))
+
+
+def _filters(options: Namespace, caller: str) -> dict[str, object]:
+    user = options.user if options.user is not None or options.by or options.until else caller
+    everyone = options.all_users or user in ("all", "*")
+    return {"user": None if everyone else user, "since": _time(options.since), "by": options.by}
+
+
+def _report_period(client: ApiClient, options: Namespace) -> None:
+    until = None if options.until.strip().lower() == "now" else _time(options.until)
+    report: wire.GpuTimeReport = client.call(
+        "GET", "/stats/gpu-time", query=_filters(options, client.user) | {"until": until}
+    )
+    if options.output == "json":
+        print(json.dumps(report, indent=2))
+    elif options.output == "csv":
+        table.write_csv(_period_csv_rows(report))
+    else:
+        sys.stdout.write(_period_table(report))
 
 
 def _parser() -> Parser:
@@ -148,6 +189,7 @@ def _parser() -> Parser:
     add("-u", "--user", metavar="NAME", help="one user, or all (default: you; with --by, all)")
     add("-a", "--all-users", action="store_true", help="the same as --user all")
     add("-t", "--since", metavar="TIME", help="submitted since 2h, 3d, 1w, today, yesterday or a date")
+    add("--until", metavar="TIME", help="report the GPU time between --since and this time, or now")
     add("--by", type=str.lower, choices=("user", "project"), help="one row for each")
     add("-o", "--output", type=str.lower, default="table", metavar="FORMAT", help=", ".join(_OUTPUTS))
     return parser
@@ -159,11 +201,14 @@ def main(words: Sequence[str] | None = None) -> int:
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)
         client = program.client_for(options)
+        if options.output not in _OUTPUTS:  # gflow gives the table, and scripts may rely on that
+            program.warn([f"unknown output format {options.output!r}; use {', '.join(_OUTPUTS)}"])
+        if options.until is not None:
+            _report_period(client, options)
+            return 0
         stats: wire.Stats = client.call("GET", "/stats", query=_filters(options, client.user))
         if options.by and "by" not in stats:
             raise Invalid(f"The daemon at {client.transport.address} is gflow's own; stop it and run gflowd start")
-        if options.output not in _OUTPUTS:  # gflow gives the table, and scripts may rely on that
-            program.warn([f"unknown output format {options.output!r}; use {', '.join(_OUTPUTS)}"])
         if options.output == "json":
             print(json.dumps(stats, indent=2))
         elif options.output == "csv":

@@ -482,7 +482,14 @@ class LimitsForm(TypedDict):
     max_running_jobs: int | None
     max_running_gpus: int | None
     max_queued_jobs: int | None
+    gpu_hours: float | None
+    per: str | None
     unlimited: list[str]
+
+
+class BudgetUse(TypedDict):
+    used_gpu_hours: float
+    renews_at: Time
 
 
 class QuotaEntry(TypedDict):
@@ -492,6 +499,22 @@ class QuotaEntry(TypedDict):
     running_jobs: int
     running_gpus: int
     queued_jobs: int
+    budget: BudgetUse | None
+
+
+class GpuHours(TypedDict):
+    name: str | None
+    held_gpu_hours: float
+    measured_gpu_hours: float
+    used_gpu_hours: float
+
+
+class GpuTimeReport(TypedDict):
+    since: float
+    until: float
+    by: str
+    total: GpuHours
+    groups: list[GpuHours]
 
 
 class QuotaList(TypedDict):

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import sqlite3
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gflow.backends.interface import Backend
@@ -95,6 +95,13 @@ class Engine:
         live = self.queue.jobs
         ended = self.store.jobs([job_id for job_id in ids if job_id not in live])
         return [job for job_id in ids if (job := live.get(job_id) or ended.get(job_id))]
+
+    def each_job(self, ids: Sequence[int]) -> Iterator[Job]:
+        """As `jobs`, for a caller that lets others run in between: a live job is as it is when it is taken."""
+        ended = self.store.jobs([job_id for job_id in ids if job_id not in self.queue.jobs])
+        for job_id in ids:
+            if job := self.queue.jobs.get(job_id) or ended.get(job_id) or self.store.job(job_id):
+                yield job
 
     def apply(
         self,
@@ -213,7 +220,7 @@ class Engine:
             return refusal
         self.store.save_blobs(entry.blobs)
         persistence.save(self.store, outcome)
-        if entry.request_key is not None and (outcome.done or outcome.reservation):
+        if entry.request_key is not None:
             self.receipts.keep(entry.request_key, outcome, now)
         return event, outcome
 

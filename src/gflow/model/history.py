@@ -1,6 +1,6 @@
 """What the scheduler may ask about jobs that it no longer holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from gflow.model.job import Job
@@ -37,3 +37,7 @@ class History(Outcomes, Protocol):
         ...
 
     def live_namesakes(self, user: str, name: bytes | None) -> Sequence[int]: ...
+
+    def gpu_secs_held(self, since: float, until: float) -> Mapping[tuple[str, str | None], float]:
+        """By user and project, of the runs on this machine that have ended."""
+        ...

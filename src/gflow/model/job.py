@@ -193,6 +193,8 @@ class Task(Struct, frozen=True, gc=False):
     index: int | None = None
     parameters: dict[str, bytes] | None = None
     command: bytes | None = None
+    dependencies: tuple[Dependency, ...] = ()
+    """What `aftercorr` means for this task. They add to those of its spec."""
 
 
 class Stop(StrEnum):
@@ -300,6 +302,10 @@ class Job(Struct, kw_only=True, gc=False):
     def first_job_id(self) -> int:
         """The same for a job and all its retries and redos."""
         return self.first_id or self.id
+
+    @property
+    def dependencies(self) -> tuple[Dependency, ...]:
+        return self.spec.dependencies + self.task.dependencies
 
     @property
     def port(self) -> int | None:

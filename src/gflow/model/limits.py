@@ -5,6 +5,7 @@ from gflow.model.errors import Invalid, TooLarge
 MAX_JOBS_PER_SUBMISSION = 100_000
 MAX_JOBS_PER_BATCH = 1000
 MAX_DEPENDENCIES = 10_000
+MAX_TASK_DEPENDENCIES = 1_000_000  # from aftercorr, of all the tasks of a submission
 MAX_ID = 2**32 - 1
 MAX_NAME_BYTES = 200
 MAX_PROJECT_BYTES = 64
@@ -39,3 +40,11 @@ def check_job_count(count: int) -> None:
 def check_dependency_count(count: int) -> None:
     if count > MAX_DEPENDENCIES:
         raise Invalid(f"A job can have at most {MAX_DEPENDENCIES:,} dependencies; depend on sweep:ID instead")
+
+
+def check_task_dependency_count(count: int) -> None:
+    if count > MAX_TASK_DEPENDENCIES:
+        raise TooLarge(
+            f"With aftercorr, the number of tasks times that of the arrays named can be at most"
+            f" {MAX_TASK_DEPENDENCIES:,}, not {count:,}; depend on sweep:ID instead"
+        )

@@ -18,6 +18,7 @@ EVENTS = (
     "gpu_available",
     "gpu_problem",
     "disk_problem",
+    "budget_warning",
     "scheduler_online",
 )
 MAX_ADDRESSES = 20

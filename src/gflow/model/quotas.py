@@ -8,6 +8,9 @@ from msgspec import Meta, Struct, structs
 Limit = Annotated[int, Meta(ge=0, le=2**32 - 1)] | Literal["unlimited"] | None
 """None leaves the choice to the next entry in line; "unlimited" overrules it."""
 
+Hours = Annotated[float, Meta(ge=0, le=1e9)] | Literal["unlimited"] | None
+Period = Literal["week", "month"]
+
 
 class Scope(StrEnum):
     USER = "user"
@@ -20,6 +23,9 @@ class QuotaLimits(Struct, frozen=True, omit_defaults=True):
     max_running_jobs: Limit = None
     max_running_gpus: Limit = None
     max_queued_jobs: Limit = None
+    gpu_hours: Hours = None
+    """The budget for each period."""
+    per: Period | None = None
 
     def over(self, weaker: "QuotaLimits") -> "QuotaLimits":
         pairs = zip(structs.astuple(self), structs.astuple(weaker), strict=True)
@@ -34,6 +40,8 @@ class Quotas(Struct, frozen=True, omit_defaults=True):
     default_project: QuotaLimits = NO_LIMITS
     users: dict[str, QuotaLimits] = {}
     projects: dict[str, QuotaLimits] = {}
+    over_budget: Literal["wait", "last"] = "wait"
+    """Only from the configuration. With "last", jobs past a budget still get GPUs that nobody else wants."""
 
     def entry(self, scope: Scope, name: str = "") -> QuotaLimits:
         if scope is Scope.USER:

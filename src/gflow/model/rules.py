@@ -48,6 +48,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     project_members: dict[str, tuple[str, ...]] = {}
     """A project that is not here is open to all."""
     quotas: Quotas = Quotas()
+    timezone: str | None = None
+    """In which the weeks and months of budgets begin. None is the machine's."""
     max_priority: int = 255
     """For all but administrators."""
     daemon_uid: int = 0
@@ -80,6 +82,8 @@ class Controls(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """When the machine is to be empty. From then on it is `draining`."""
     drain_reason: str | None = None
     quotas: Quotas = Quotas()
+    budget_notices: dict[str, tuple[float, float, int]] = {}
+    """The last one for each "SCOPE NAME": the end of its period, the budget in hours, and the percentage reached."""
     reservations: tuple[Reservation, ...] = ()
     next_reservation_id: int = 1
     tokens: tuple[Token, ...] = ()

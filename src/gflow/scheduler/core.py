@@ -25,7 +25,7 @@ from gflow.scheduler.handlers import (
     submissions,
 )
 from gflow.scheduler.handlers.gpus import gpu_health, gpu_identity, gpu_suspects
-from gflow.scheduler.state import QueueState, SavedState
+from gflow.scheduler.state import JOBS_PER_TURN, QueueState, SavedState
 
 _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
     events.Submit: submissions.submit,
@@ -82,9 +82,13 @@ class Scheduler:
         The history must show the outcome's changes before the next event.
         """
         queue, self._explainer = self.queue, None
+        # Work that is left over belongs to the passes, or a burst of events would take as many turns at it.
+        is_behind = queue.dependencies.has_moved and not isinstance(event, events.Schedule)
+        queue.turn_left = 0 if is_behind else JOBS_PER_TURN
         try:
             _HANDLERS[type(event)](queue, event, now)
             queue.settle(now)
+            queue.out.left_work = queue.dependencies.has_moved and not is_behind
             return queue.out
         finally:
             queue.out = Outcome()

@@ -3,11 +3,15 @@
 Jobs that share a list of dependencies are one wait group, which counts how many of those are met and how many can no
 longer be. Each job or sweep that a group depends on has a watch, which updates the counts when that job or sweep
 starts or ends. So an array that depends on a sweep costs one link, whatever their sizes.
+
+A task with dependencies of its own, from `aftercorr`, is in a group for those, which has the shared group as its base.
 """
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from enum import IntEnum
+from itertools import islice
+from operator import add
 
 from gflow.model.history import Outcomes
 from gflow.model.job import After, Dependency, Job
@@ -47,13 +51,30 @@ class _Watch:
 
 
 class WaitGroup:
-    __slots__ = ("any", "counts", "dependencies", "jobs")
+    __slots__ = ("any", "base", "dependencies", "derived", "has_delays", "jobs", "key", "may_reopen", "own_counts")
 
-    def __init__(self, dependencies: tuple[Dependency, ...], any_one: bool) -> None:
-        self.dependencies, self.any = dependencies, any_one
-        self.counts = [0, 0, 0]
-        """Of its dependencies, by status."""
+    def __init__(
+        self, key: Hashable, dependencies: tuple[Dependency, ...], any_one: bool, base: "WaitGroup | None"
+    ) -> None:
+        self.key, self.dependencies, self.any, self.base = key, dependencies, any_one, base
+        self.own_counts = [0, 0, 0]
         self.jobs: dict[int, Job] = {}
+        self.derived: dict[WaitGroup, None] = {}
+        """The groups that have this one as their base."""
+        self.has_delays: bool = bool(base and base.has_delays) or any(d.delay for d in dependencies)
+        self.may_reopen: bool = bool(base and base.may_reopen) or any(
+            d.sweep or d.after is After.STARTED for d in dependencies
+        )
+        """Once met, it can become unmet again."""
+
+    @property
+    def counts(self) -> list[int]:
+        """Of its dependencies and its base's, by status."""
+        return self.own_counts if self.base is None else list(map(add, self.own_counts, self.base.own_counts))
+
+    def all_jobs(self) -> list[Job]:
+        """With those of the derived groups."""
+        return [job for group in (self, *self.derived) for job in group.jobs.values()]
 
     @property
     def status(self) -> DependencyStatus:
@@ -69,7 +90,7 @@ class DependencyTracker:
         self._live_in_sweep: dict[int, int] = {}
         self._watches: dict[Target, _Watch] = {}
         # Keyed by identity: the tasks of a submission share one tuple, and hashing it would cost its length.
-        self._groups: dict[tuple[int, bool], WaitGroup] = {}
+        self._groups: dict[Hashable, WaitGroup] = {}
         self._group_of: dict[int, WaitGroup] = {}
         self._moved: dict[WaitGroup, None] = {}
 
@@ -81,6 +102,10 @@ class DependencyTracker:
         self._live_in_sweep[job.sweep] = self._live_in_sweep.get(job.sweep, 0) + 1
         if watch := self._watches.get((job.sweep, True)):
             self._change(watch, live=True, replaced=replaces)
+
+    def expect(self, sweep: int, count: int) -> None:
+        """So many more of its jobs, or fewer, are still to be added. Until then the sweep has not ended."""
+        self._live_in_sweep[sweep] = self._live_in_sweep.get(sweep, 0) + count
 
     def started(self, job: Job) -> None:
         """Also when a service becomes ready, or ceases to be."""
@@ -110,30 +135,46 @@ class DependencyTracker:
 
     def enter(self, job: Job) -> None:
         """Puts a waiting job into its group. If its dependencies are already decided, `take_moved` reports that."""
-        dependencies, any_one = job.spec.dependencies, job.spec.any_dependency
-        group = self._groups.get((id(dependencies), any_one))
-        if group is None:
-            group = self._groups[id(dependencies), any_one] = WaitGroup(dependencies, any_one)
-            for dependency in dependencies:
-                watch = self._watch(dependency)
-                watch.groups.setdefault(group, []).append(dependency.after)
-                group.counts[watch.statuses[dependency.after]] += 1
+        shared, any_one = job.spec.dependencies, job.spec.any_dependency
+        group = self._group((id(shared), any_one), shared, any_one, None)
+        if own := job.task.dependencies:
+            group = self._group((group.key, own), own, any_one, group)
         group.jobs[job.id] = job
         self._group_of[job.id] = group
         if group.status is not _PENDING:
             self._moved[group] = None
 
     def leave(self, job: Job) -> None:
-        group = self._group_of.pop(job.id, None)
+        if group := self._group_of.pop(job.id, None):
+            del group.jobs[job.id]
+            self._drop_if_unused(group)
+
+    def _group(
+        self, key: Hashable, dependencies: tuple[Dependency, ...], any_one: bool, base: WaitGroup | None
+    ) -> WaitGroup:
+        group = self._groups.get(key)
         if group is None:
+            group = self._groups[key] = WaitGroup(key, dependencies, any_one, base)
+            for dependency in dependencies:
+                watch = self._watch(dependency)
+                watch.groups.setdefault(group, []).append(dependency.after)
+                group.own_counts[watch.statuses[dependency.after]] += 1
+            if base is not None:
+                base.derived[group] = None
+        return group
+
+    def _drop_if_unused(self, group: WaitGroup) -> None:
+        if group.jobs or group.derived:
             return
-        del group.jobs[job.id]
-        if not group.jobs:
-            del self._groups[id(group.dependencies), group.any]
-            for target in {(dependency.job, dependency.sweep) for dependency in group.dependencies}:
-                del self._watches[target].groups[group]
-                if not self._watches[target].groups:
-                    del self._watches[target]
+        del self._groups[group.key]
+        self._moved.pop(group, None)
+        for target in {(dependency.job, dependency.sweep) for dependency in group.dependencies}:
+            del self._watches[target].groups[group]
+            if not self._watches[target].groups:
+                del self._watches[target]
+        if group.base is not None:
+            del group.base.derived[group]
+            self._drop_if_unused(group.base)
 
     @property
     def has_moved(self) -> bool:
@@ -143,12 +184,19 @@ class DependencyTracker:
         """A group whose dependencies have been met or broken since it was last taken."""
         return self._moved.popitem()[0] if self._moved else None
 
+    def put_back(self, group: WaitGroup) -> None:
+        """For one that was taken, and whose jobs have not all been dealt with."""
+        self._moved[group] = None
+
     def waiting_for(self, job_id: int) -> list[WaitGroup]:
         watch = self._watches.get((job_id, False))
         return list(watch.groups) if watch else []
 
     def unmet(self, group: WaitGroup, status: DependencyStatus) -> Iterator[Dependency]:
-        return (d for d in group.dependencies if self._watches[d.job, d.sweep].statuses[d.after] is status)
+        for part in (group.base, group):
+            if part is not None and part.own_counts[status]:
+                found = (d for d in part.dependencies if self._watches[d.job, d.sweep].statuses[d.after] is status)
+                yield from islice(found, part.own_counts[status])
 
     def cause_of_break(self, group: WaitGroup) -> tuple[Dependency, int]:
         """The dependency that broke a wait group, and the job to blame."""
@@ -174,7 +222,7 @@ class DependencyTracker:
             watch = self._watches.get(frontier.pop())
             for group in watch.groups.keys() - seen if watch else ():
                 seen.add(group)
-                waiting = {target for job in group.jobs.values() for target in ((job.id, False), (job.sweep, True))}
+                waiting = {target for job in group.all_jobs() for target in ((job.id, False), (job.sweep, True))}
                 frontier += waiting - found
                 found |= waiting
         return found
@@ -209,24 +257,32 @@ class DependencyTracker:
             return
         watch.statuses = now
         for group, kinds in watch.groups.items():
+            was = group.status
             for after in kinds:
-                group.counts[before[after]] -= 1
-                group.counts[now[after]] += 1
-            if group.status is not _PENDING:
-                self._moved[group] = None
+                group.own_counts[before[after]] -= 1
+                group.own_counts[now[after]] += 1
+            for each in (group, *group.derived) if group.status is not was else (group,):
+                if each.jobs and each.status is not _PENDING:
+                    self._moved[each] = None
 
-    def check(self, jobs: dict[int, Job]) -> None:
-        assert not self._moved
-        assert self._live_in_sweep == Counter(job.sweep for job in jobs.values())
+    def is_settled(self, group: WaitGroup) -> bool:
+        return group not in self._moved
+
+    def check(self, jobs: dict[int, Job], expected: Iterable[Job]) -> None:
+        assert self._live_in_sweep == Counter(job.sweep for job in (*jobs.values(), *expected))
         assert self._group_of == {job_id: group for group in self._groups.values() for job_id in group.jobs}
         watched = set()
         for group in self._groups.values():
-            assert group.jobs
-            assert group.status is not _MET
+            assert group.jobs or group.derived
+            assert not (group.jobs and group.status is _MET and self.is_settled(group))
+            assert all(each.base is group and self._groups[each.key] is each for each in group.derived)
             assert all(jobs[job.id] is job for job in group.jobs.values())
-            assert all(job.spec.dependencies == group.dependencies for job in group.jobs.values())
+            assert all(
+                job.dependencies == (group.base.dependencies if group.base else ()) + group.dependencies
+                for job in group.jobs.values()
+            )
             statuses = Counter(self._look_up(d.job, d.sweep).statuses[d.after] for d in group.dependencies)
-            assert group.counts == [statuses[status] for status in DependencyStatus]
+            assert group.own_counts == [statuses[status] for status in DependencyStatus]
             watched |= {(d.job, d.sweep) for d in group.dependencies}
         assert watched == self._watches.keys()
 

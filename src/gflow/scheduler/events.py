@@ -1,6 +1,7 @@
 """What the scheduler is told, and what it answers."""
 
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -31,6 +32,36 @@ class JobBatch(Struct, frozen=True):
     retried_from: int | None = None
     singleton: bool = False
     """It also waits for every live job of its user and name."""
+    first_id: int | None = None
+    """The first job of the task that `redone_from` names. The scheduler fills it in."""
+
+
+class Submission(Struct, frozen=True):
+    """An accepted one. A large one is stored in this form until all its jobs are, so never rename a field."""
+
+    first_id: int
+    at: float
+    batches: list[JobBatch]
+
+    def jobs(self) -> list[Job]:
+        ids = count(self.first_id)
+        return [
+            Job(
+                id=next(ids),
+                spec=batch.spec,
+                task=task,
+                sweep=self.first_id,
+                submitted_at=self.at,
+                state=state,
+                begin_at=batch.begin_at,
+                redone_from=batch.redone_from,
+                retried_from=batch.retried_from,
+                first_id=batch.first_id,
+            )
+            for batch in self.batches
+            for state in [State.HOLD if batch.hold else State.QUEUED]
+            for task in batch.tasks
+        ]
 
 
 class Submit(Event, frozen=True):
@@ -333,6 +364,13 @@ class GpuProblem(Struct, frozen=True):
     gpu: int | None = None
 
 
+class BudgetNotice(Struct, frozen=True):
+    scope: Scope
+    name: str
+    percent: int
+    text: str
+
+
 class Outcome(Struct):
     """All that one event changed. The effects may be performed only once the changes are stored."""
 
@@ -344,6 +382,12 @@ class Outcome(Struct):
     """Those of `jobs` whose spec was replaced."""
     revived: list[int] = field(default_factory=list)
     """Those of `jobs` that had ended."""
+    accepted: Submission | None = None
+    """A large one, whose jobs enter the queue in later passes."""
+    entered: range = range(0)
+    """Those of `jobs` that are from such a submission."""
+    entered_whole: int | None = None
+    """The first id of a submission whose last jobs they are."""
     usage: dict[str, FairShareUsage] = field(default_factory=dict)
     controls: Controls | None = None
     curves: dict[int, tuple[bool, bytes]] = field(default_factory=dict)
@@ -363,11 +407,23 @@ class Outcome(Struct):
     """Those that are new."""
     gpus: list[KnownGpu] = field(default_factory=list)
     """Those that it drained, resumed or forgot."""
+    budget_notices: list[BudgetNotice] = field(default_factory=list)
     held_sweeps: list[int] = field(default_factory=list)
     """Those that `--fail-fast` has just held."""
+    left_work: bool = False
+    """It decided the dependencies of more jobs than one turn deals with."""
     privileged: bool = False
     """It was allowed only because an administrator asked."""
     warnings: list[str] = field(default_factory=list)
+
+    def take_answer(self, part: "Outcome") -> None:
+        """Adds what its caller is told of another part of the same request."""
+        self.done += part.done
+        self.previews += part.previews
+        self.refused |= part.refused
+        self.left_work |= part.left_work
+        for warning in part.warnings:
+            self.warn(warning)
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:

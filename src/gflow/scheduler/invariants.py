@@ -9,7 +9,7 @@ from gflow.scheduler.state import QueueState
 
 def check(queue: QueueState) -> None:
     queue.ready.check()
-    queue.dependencies.check(queue.jobs)
+    queue.dependencies.check(queue.jobs, queue.incoming.jobs.values())
     queue.quota_tracker.check(queue.jobs)
     clients = {(server, job.id) for job in queue.jobs.values() for server in queue.clients.servers_of(job)}
     assert clients == {(server, job_id) for server, jobs in queue.clients.of.items() for job_id in jobs}
@@ -29,7 +29,7 @@ def check(queue: QueueState) -> None:
         if group is not None:
             assert job.state is not State.RUNNING
             doomed = job.state is State.QUEUED and job.spec.auto_cancel
-            assert not (doomed and group.status is DependencyStatus.BROKEN)
+            assert not (doomed and group.status is DependencyStatus.BROKEN and queue.dependencies.is_settled(group))
         places += lined_up + (job.id in queue.allocations)
     assert places == len(queue.ready) + len(queue.timers) + len(queue.allocations)
     assert queue.sent.keys() <= queue.jobs.keys()

@@ -10,9 +10,13 @@ Each live job is in these indexes:
     Running    `allocations`, or `sent` if it runs on a cluster
 
 An ended job is gone from here, and lives in the store.
+
+No event keeps the others waiting for long: it adds, releases or cancels about `JOBS_PER_TURN` jobs, and the passes
+that follow do the rest.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import islice
 from random import Random
 from typing import NamedTuple
 
@@ -27,16 +31,21 @@ from gflow.model.rules import Controls, FairShareUsage, Policy
 from gflow.model.states import ENDED, State
 from gflow.scheduler.cluster_queue import ClusterQueue
 from gflow.scheduler.dependencies import Clients, DependencyStatus, DependencyTracker, WaitGroup
-from gflow.scheduler.events import Launch, Outcome, Terminate, Transition
+from gflow.scheduler.events import Launch, Outcome, Submission, Terminate, Transition
+from gflow.scheduler.incoming import Incoming
 from gflow.scheduler.policy import fair_share
+from gflow.scheduler.policy.budgets import Budget, Budgets
 from gflow.scheduler.policy.demand import Allocation, allocation_of, could_fit
 from gflow.scheduler.policy.estimates import LIKE_JOBS, RunTimes, family_of
 from gflow.scheduler.policy.fit import topology
 from gflow.scheduler.policy.fit.devices import Devices
 from gflow.scheduler.policy.order import Order
-from gflow.scheduler.policy.quotas import QuotaTracker
+from gflow.scheduler.policy.quotas import QuotaTracker, Subject
 from gflow.scheduler.policy.ready import ReadyQueue
 from gflow.scheduler.timers import Timers
+
+JOBS_PER_TURN = 2000
+BETWEEN_TURNS_SECS = 0.003  # enough to answer a request
 
 TRANSITIONS: dict[State | None, tuple[State, ...]] = {
     None: (State.QUEUED, State.HOLD),
@@ -57,6 +66,8 @@ class SavedState(Struct):
     controls: Controls = Controls()
     usage: dict[str, FairShareUsage] = field(default_factory=dict)
     run_times: RunTimes = field(default_factory=RunTimes)
+    incoming: Iterable[list[Job]] = ()
+    """What is left of each large submission."""
 
 
 class Observation(Struct, frozen=True):
@@ -98,6 +109,9 @@ class QueueState:
         self.out = Outcome()
 
         self.jobs: dict[int, Job] = {}
+        self.incoming = Incoming()
+        self.turn_left = JOBS_PER_TURN
+        """How many more jobs `settle` may deal with in this event."""
         self.allocations: dict[int, Allocation] = {}
         self.ready = ReadyQueue(policy, self.run_times)
         self.auto_memory_jobs: dict[Hashable, dict[int, Job]] = {}
@@ -109,7 +123,10 @@ class QueueState:
         self.clients = Clients()
         self._lost_a_client: set[int] = set()
         self.quota_tracker = QuotaTracker(policy.quotas, self.controls.quotas)
+        self.budgets = Budgets(policy, history)
 
+        for jobs in saved.incoming:
+            self._expect(jobs)
         for job in saved.jobs:
             self.jobs[job.id] = job
             self.dependencies.added(job)
@@ -155,6 +172,9 @@ class QueueState:
 
     def order(self, now: float) -> Order:
         return fair_share.order_at(now, self.usage, self.allocations.values(), self.policy)
+
+    def budget_of(self, subject: Subject, now: float) -> Budget | None:
+        return self.budgets.of(subject, self.quota_tracker, self.allocations.values(), now)
 
     def allocation(self, job: Job, gpus: tuple[int, ...], start: float) -> Allocation:
         """What the job would have, if it started then on these GPUs."""
@@ -204,9 +224,30 @@ class QueueState:
                 old.replaced_by = job.id
                 self._save(old)
             self.dependencies.added(job, old.id if old else None)
-        self.next_id = jobs[-1].id + 1
+        self.next_id = max(self.next_id, jobs[-1].id + 1)
         for job in jobs:
             self._index(job, now)
+
+    def accept(self, submission: Submission, jobs: list[Job]) -> None:
+        """For a large submission. Its ids are spent now, and `let_in` adds its jobs."""
+        self._expect(jobs)
+        self.next_id, self.out.accepted = jobs[-1].id + 1, submission
+
+    def _expect(self, jobs: list[Job]) -> None:
+        self.incoming.add(jobs)
+        self.dependencies.expect(jobs[0].sweep, len(jobs))
+
+    def let_in(self, jobs: list[Job], now: float) -> None:
+        """For jobs that were taken from `incoming`."""
+        self.add(jobs, now)
+        self.dependencies.expect(sweep := jobs[0].sweep, -len(jobs))
+        self.out.entered = range(jobs[0].id, jobs[-1].id + 1)
+        self.out.entered_whole = None if sweep in self.incoming.last_ids else sweep
+
+    def hold_incoming(self, sweep: int, reason: str) -> None:
+        for job in self.incoming.jobs.values() if sweep in self.incoming.last_ids else ():
+            if job.sweep == sweep:
+                job.state, job.error = State.HOLD, reason
 
     def edit(self, job: Job, now: float, spec: Spec | None = None, task: Task | None = None) -> None:
         if job.is_live:
@@ -381,24 +422,34 @@ class QueueState:
                 self._settle_dependencies(now)
 
     def _settle_dependencies(self, now: float) -> None:
-        while group := self.dependencies.take_moved():
+        while self.turn_left > 0 and (group := self.dependencies.take_moved()):
             status = group.status
             if status is DependencyStatus.MET:
-                may_reopen = any(d.sweep or d.after is After.STARTED for d in group.dependencies)
-                not_before = self._end_of_delays(group) if may_reopen else 0
-                for job in list(group.jobs.values()):
+                not_before = self._end_of_delays(group) if group.has_delays else 0
+                for job in self._for_this_turn(group, group.jobs.values()):
                     self.dependencies.leave(job)
                     if not_before > max(now, job.begin_at or 0):
                         job.begin_at = not_before
-                    if may_reopen:
+                    if group.may_reopen:
                         job.dependencies_met = True
                         self._save(job)
                     self._make_ready(job, now)
             elif status is DependencyStatus.BROKEN and group.jobs:
                 self._cancel_at(group, now)
 
+    def _for_this_turn(self, group: WaitGroup, jobs: Iterable[Job]) -> list[Job]:
+        taken = list(islice(jobs, self.turn_left))
+        if len(taken) == self.turn_left:
+            self.dependencies.put_back(group)
+        self.turn_left -= len(taken)
+        return taken
+
+    @property
+    def has_work_left(self) -> bool:
+        return self.dependencies.has_moved or bool(self.incoming.jobs)
+
     def release_due_jobs(self, now: float) -> None:
-        for job_id in self.timers.pop_due(now):
+        for job_id in islice(self.timers.pop_due(now), JOBS_PER_TURN):
             self._make_ready(self.jobs[job_id], now)
 
     def reindex_overflow_jobs(self, now: float) -> None:
@@ -423,7 +474,8 @@ class QueueState:
             if dependency.sweep and dependency.after is After.NOT_OK
             else f"job {cause_of_break}"
         )
-        for job in [job for job in group.jobs.values() if job.state is State.QUEUED and job.spec.auto_cancel]:
+        doomed = (job for job in group.jobs.values() if job.state is State.QUEUED and job.spec.auto_cancel)
+        for job in self._for_this_turn(group, doomed):
             job.failed_dependency = cause_of_break
             self.end(job, State.CANCELLED, now, now, f"its dependency {dependency} cannot be met: {subject} {result}")
 
@@ -432,6 +484,7 @@ class QueueState:
             user, seconds = job.spec.user, 0 if job.remote else max(0.0, until - job.started_at)
             usage = fair_share.charged(self.usage.get(user), job, seconds, self.policy, now)
             self.usage[user] = self.out.usage[user] = usage
+            self.budgets.charge(job, until)
 
     def _index(self, job: Job, now: float) -> None:
         self.quota_tracker.count(job, 1)
@@ -450,7 +503,7 @@ class QueueState:
             if job.stop is not None:
                 allocation = allocation._replace(end=min(allocation.end, now + allocation.shape.grace))
             self.allocations[job.id] = allocation
-        elif job.spec.dependencies and not job.dependencies_met:
+        elif (job.spec.dependencies or job.task.dependencies) and not job.dependencies_met:
             self.dependencies.enter(job)
         else:
             self._make_ready(job, now)

@@ -71,6 +71,9 @@ class _NoHistory:
     def live_namesakes(self, user: str, name: bytes | None) -> Sequence[int]:
         return ()
 
+    def gpu_secs_held(self, since: float, until: float) -> dict[tuple[str, str | None], float]:
+        return {}
+
 
 def scheduler_for(policy: Policy, gpus: int, memory_mb: int = 0) -> Scheduler:
     machine = Machine(memory_mb, tuple(Gpu(index, f"gpu-{index}") for index in range(gpus)))

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from hashlib import blake2b
@@ -13,7 +14,7 @@ import msgspec
 from gflow.model.job import Job, Spec
 from gflow.model.rules import FairShareUsage
 from gflow.model.states import LIVE, State
-from gflow.store import damage, rows, schema
+from gflow.store import damage, gpu_time, rows, schema
 
 IN_MEMORY = ":memory:"
 
@@ -61,12 +62,15 @@ class Store:
     def next_id(self) -> int:
         return self._last_id + 1
 
-    def save_jobs(self, jobs: Iterable[Job], respecified: Container[int] = ()) -> None:
-        """Of jobs that are already stored, only those in `respecified` have a new spec."""
+    def save_jobs(self, jobs: Iterable[Job], respecified: Container[int] = (), late: Container[int] = ()) -> None:
+        """Of jobs that are already stored, only those in `respecified` have a new spec.
+
+        The `late` ones are new although their ids were spent before.
+        """
         spec_ids: dict[int, int] = {}
         new, changed = [], []
         for job in jobs:
-            is_new = job.id > self._last_id
+            is_new = job.id > self._last_id or job.id in late
             spec_id = spec_ids.get(id(job.spec)) if is_new or job.id in respecified else rows.SAME_SPEC
             if spec_id is None:
                 spec_id = spec_ids[id(job.spec)] = self._save_spec(job.spec)
@@ -76,7 +80,7 @@ class Store:
                 changed.append(rows.for_update(job, spec_id))
         if new:
             self.write().executemany(rows.INSERT, new)
-            self._last_id = max(row[0] for row in new)
+            self._last_id = max(self._last_id, *(row[0] for row in new))
         if changed:
             changed.sort(key=itemgetter(-1))
             self.write().executemany(rows.UPDATE, changed)
@@ -85,6 +89,19 @@ class Store:
         """No id up to this one is given out again, even if its job is not, or no longer, here."""
         self._last_id = max(self._last_id, last_id)
         self.save_setting("last_job_id", self._last_id)
+
+    def save_submission(self, first_id: int, body: bytes) -> None:
+        self.write().execute("INSERT INTO submissions VALUES (?, ?)", (first_id, body))
+
+    def forget_submission(self, first_id: int) -> None:
+        self.write().execute("DELETE FROM submissions WHERE first_id = ?", (first_id,))
+
+    def submissions(self) -> list[bytes]:
+        return [body for (body,) in self.connection.execute("SELECT body FROM submissions ORDER BY first_id")]
+
+    def last_id_among(self, first: int, last: int) -> int:
+        found = self.connection.execute("SELECT max(id) FROM jobs WHERE id BETWEEN ? AND ?", (first, last)).fetchone()
+        return int(found[0] or 0)
 
     def save_blobs(self, blobs: Mapping[bytes, bytes]) -> None:
         for digest, data in blobs.items():
@@ -186,6 +203,12 @@ class Store:
     def live_namesakes(self, user: str, name: bytes | None) -> Sequence[int]:
         query = f"SELECT id FROM jobs INDEXED BY jobs_by_user WHERE user = ? AND {rows.state_in(LIVE)} AND name IS ?"
         return sorted(job_id for (job_id,) in self.connection.execute(query, (user, name)))
+
+    def gpu_secs_held(self, since: float, until: float) -> Mapping[tuple[str, str | None], float]:
+        held: defaultdict[tuple[str, str | None], float] = defaultdict(float)
+        for part in gpu_time.inside(self.connection, since, until, None):
+            held[part.user, part.project] += part.held
+        return held
 
     def _jobs(self, condition: str, value: int | str) -> list[Job]:
         found = self.connection.execute(f"{rows.SELECT} WHERE {condition}", (value,)).fetchall()

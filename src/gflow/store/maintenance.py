@@ -12,6 +12,7 @@ from gflow.model.job import Spec
 from gflow.model.rules import Controls
 from gflow.model.states import LIVE, State
 from gflow.store import digests as block_digests
+from gflow.store import gpu_time
 from gflow.store.database import IN_MEMORY, Store
 from gflow.store.rows import AMONG, decode_spec, state_in
 
@@ -132,6 +133,7 @@ def delete_jobs(store: Store, ids: Collection[int]) -> None:
     with _deleting(store) as connection:
         store.spend_ids(store.next_id - 1)
         block_digests.forget(store, ids)
+        gpu_time.keep_sums(connection, ids)
         connection.execute(f"DELETE FROM jobs WHERE id {AMONG}", (json.dumps(list(ids)),))
         connection.execute(f"DELETE FROM curves WHERE job {AMONG}", (json.dumps(list(ids)),))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from gflow.model.job import Job, PastRun, Remote, Spec, Stop, Task, name_suffix
+from gflow.model.job import Dependency, Job, PastRun, Remote, Spec, Stop, Task, name_suffix
 from gflow.model.measures import Measured
 from gflow.model.results import Results
 from gflow.model.states import State
@@ -15,7 +15,8 @@ _FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, tas
 _CHANGING = (
     "spec, parameters, command, state, begin_at, dependencies_met, replaced_by, backend, run, preempted_runs,"
     " fills_for, gpu_ids, started_at, stop, finished_at, exit_code, signal, error,"
-    " failed_dependency, cpu_ids, measured, remote, queued_at, passes, results, stopped_early, gpus"
+    " failed_dependency, cpu_ids, measured, remote, queued_at, passes, results, stopped_early,"
+    " task_dependencies, gpus"
 )
 _INDEXED = "user, project, group_id, name_suffix"
 
@@ -40,6 +41,7 @@ decode_runs = msgspec.json.Decoder(tuple[PastRun, ...]).decode
 decode_measured = msgspec.json.Decoder(Measured).decode
 decode_results = msgspec.msgpack.Decoder(Results).decode
 _decode_remote = msgspec.json.Decoder(Remote).decode
+_decode_dependencies = msgspec.msgpack.Decoder(tuple[Dependency, ...]).decode
 decode_parameters = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 
 
@@ -75,6 +77,7 @@ def _changing(job: Job, spec_id: int) -> tuple[Any, ...]:
         job.passes,
         job.results and msgspec.msgpack.encode(job.results),
         int(job.stopped_early),
+        msgspec.msgpack.encode(job.task.dependencies) if job.task.dependencies else None,
         job.spec.gpus,
     )
 
@@ -101,12 +104,15 @@ def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
     (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, first_id, _, parameters, command,
      state, begin_at, dependencies_met, replaced_by, backend, run, preempted_runs, fills_for, gpu_ids, started_at,
      stop, finished_at, exit_code, signal, error, failed_dependency, cpu_ids, measured, remote,
-     queued_at, passes, results, stopped_early, _) = row  # fmt: skip
-    plain = name is None and index is None and parameters is None and command is None
+     queued_at, passes, results, stopped_early, dependencies, _) = row  # fmt: skip
+    task = _PLAIN_TASK
+    if not (name is None and index is None and parameters is None and command is None and dependencies is None):
+        own = _decode_dependencies(dependencies) if dependencies else ()
+        task = Task(name, index, parameters and decode_parameters(parameters), command, own)
     return Job(
         id=job_id,
         spec=spec,
-        task=_PLAIN_TASK if plain else Task(name, index, parameters and decode_parameters(parameters), command),
+        task=task,
         sweep=sweep,
         submitted_at=submitted_at,
         state=_STATES[state],

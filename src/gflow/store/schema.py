@@ -94,7 +94,16 @@ UPDATE jobs SET first_id = (SELECT first FROM firsts WHERE firsts.id = jobs.id) 
 DROP TABLE firsts;
 """
 
-MIGRATIONS = (_JOBS, _SERVER, _WAITS, _RESULTS)
+_SHARING = """
+ALTER TABLE jobs ADD COLUMN task_dependencies BLOB;
+CREATE TABLE submissions (first_id INTEGER PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE pruned_gpu_time (
+    hour INTEGER, user TEXT, project TEXT, held REAL NOT NULL, watched REAL NOT NULL, used REAL NOT NULL,
+    PRIMARY KEY (hour, user, project)
+) WITHOUT ROWID;
+"""
+
+MIGRATIONS = (_JOBS, _SERVER, _WAITS, _RESULTS, _SHARING)
 
 
 def check_is_ours(connection: sqlite3.Connection, path: str) -> int:

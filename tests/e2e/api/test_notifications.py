@@ -419,3 +419,26 @@ def test_asking_for_mail_that_will_not_come_is_warned_of(lab, opened):
     mail.wait("u2@example.org", "Job completed")
     assert "ok" in lab.out("gctl", "notify", "test", "--to", SITE)
     assert [each.to for each in mail.mails] == [["u2@example.org"], [SITE]]
+
+
+def test_a_budget_that_runs_out_is_announced_listed_and_given_as_the_reason(lab):
+    with closing(Receiver()) as receiver:
+        lab.start(config(hook(receiver, events=["budget_warning"])))
+        lab.run("gctl", "quota", "set", "--user", "u1", "--gpu-hours", "0.0002", "--per", "week")
+        running = lab.blocker("--gpus", "1")
+        until(
+            lambda: "used_up" in [body["warning"]["kind"] for body in receiver.bodies("budget_warning")], "the notice"
+        )
+    assert "until then its GPU jobs wait" in lab.run("gbatch", "--gpus", "1", "true").stderr
+    assert (lab.job(running)["state"], lab.job(running + 1)["reason"]) == ("Running", "WaitingForQuota")
+    assert "GPU-hours for this week, and the next begins on" in lab.out("gjob", "why", running + 1)
+    assert lab.out("gctl", "quota", "list").splitlines()[-1].split()[:6] == [
+        "user",
+        "u1",
+        "0.0002",
+        "week",
+        "0.0",
+        "0.0",
+    ]
+    lab.run("gctl", "quota", "set", "--user", "u1", "--gpu-hours", "unlimited")
+    assert lab.ended(running + 1)["state"] == "Finished"

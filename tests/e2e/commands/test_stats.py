@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 from gflow.model.job import Job, PastRun, Spec, Task
+from gflow.model.measures import Measured
 from gflow.model.states import State
 from gflow.store.database import Store
 
@@ -188,3 +189,33 @@ def test_a_job_that_waits_again_after_preemption_keeps_its_time(queue):
     stats = queue.get("/stats?user=u1")
     assert (stats["queued_jobs"], stats["peak_gpu_usage"], stats["top_jobs"][0]["id"]) == (1, 2, victim)
     assert stats["total_gpu_hours"] == 2 * stats["top_jobs"][0]["runtime_secs"] / HOUR > 0
+
+
+def test_a_period_has_the_gpu_time_inside_it_and_pruning_keeps_that(history):
+    def report(*options):
+        return history.out("gstats", "--since", "2020-03-02T03:00", "--until", "2020-03-02T07:00", *options)
+
+    for _ in ("before", "after"):
+        assert [line.split() for line in report().splitlines()[2:]] == [
+            ["USER", "GPU_HOURS", "SHARE", "USED_HOURS", "GPU_LOAD"],
+            ["u1", "9.0", "82%", "-", "-"],
+            ["u2", "2.0", "18%", "-", "-"],
+            ["(total)", "11.0", "100%", "-", "-"],
+        ]
+        assert report("--by", "project", "-u", "u1", "-o", "csv").splitlines() == [
+            "project,held_gpu_hours,measured_gpu_hours,used_gpu_hours",
+            "p,5.00,0.00,0.00",
+            "'=q,4.00,0.00,0.00",
+        ]
+        history.run("gctl", "prune", "--older-than", "1d")
+        assert len(history.get("/jobs")) == 1
+    assert "ends before it begins" in history.refused("gstats", "--since", "today", "--until", "yesterday")
+
+
+def test_a_period_has_a_running_job_and_its_share_of_the_measured_load(lab):
+    measured = Measured(watched_gpu_secs=4 * HOUR, busy_gpu_secs=HOUR)
+    start_with(lab, [job(1, "u1", None, "Finished", [0], (0, 0, 4), measured=measured)])
+    half = lab.get(f"/stats/gpu-time?since={DAY + 2 * HOUR:.0f}")["total"]
+    assert half == {"name": None, "held_gpu_hours": 2, "measured_gpu_hours": 2, "used_gpu_hours": 0.5}
+    lab.blocker("--gpus", "1")
+    assert json.loads(lab.out("gstats", "--since", "1h", "--until", "now", "-o", "json"))["total"]["held_gpu_hours"] > 0

@@ -121,6 +121,12 @@ def test_a_sweep_and_usage(busy, visit):
     expect(region(page, "By project")).to_contain_text("vision")
 
 
+def test_usage_shows_what_is_left_of_a_budget(lab, visit):
+    lab.start('[quota.default_user]\ngpu_hours = 500\nper = "week"\n')
+    lab.ended(lab.submit("--gpus", "1", "true"))
+    expect(region(visit(lab, "/usage"), "By user").locator("tr", has_text="u1")).to_contain_text("500.0 / 500 h until")
+
+
 def test_html_stays_text_and_nothing_outgrows_a_phone(busy, visit):
     visit.page.set_viewport_size({"width": 360, "height": 700})
     for path in ("", "/history?search=onerror", f"/sweeps/{HOSTILE}", "/usage", f"/jobs/{HOSTILE}"):

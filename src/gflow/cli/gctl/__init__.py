@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import sys
+from argparse import ArgumentTypeError
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
@@ -96,10 +98,20 @@ def _quota_limit(text: str) -> int | str:
     return "unlimited" if text.lower() == "unlimited" else integer()(text)
 
 
+def _hours(text: str) -> float | str:
+    if text.lower() == "unlimited":
+        return "unlimited"
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
+        raise ArgumentTypeError(f"{text!r} is neither a number, such as 500, nor unlimited")
+    return float(text) if "." in text else int(text)
+
+
 def _add_quota(parser: Parser) -> None:
     _add_quota_subject(parser)
     for name, what in (("running-jobs", "jobs"), ("running-gpus", "GPUs"), ("queued-jobs", "waiting jobs")):
         parser.add_argument(f"--max-{name}", type=_quota_limit, metavar="N", help=f"{what} at once, or unlimited")
+    parser.add_argument("--gpu-hours", type=_hours, metavar="N", help="a budget for each week or month, or unlimited")
+    parser.add_argument("--per", choices=("week", "month"), help="the budget's period (default: month)")
 
 
 def _add_backup(parser: Parser) -> None:

@@ -8,6 +8,7 @@ from gflow.cli import table
 from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid, NotFound
 from gflow.model.text.encoding import printable
+from gflow.model.text.times import format_local
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,9 +37,13 @@ def _quoted(name: str | None) -> str:
 
 def set_limits(client: ApiClient, options: Namespace) -> None:
     scope, name = _subject(options)
-    limits = {field: getattr(options, field) for field in _LIMITS if getattr(options, field) is not None}
+    limits = {
+        field: getattr(options, field)
+        for field in (*_LIMITS, "gpu_hours", "per")
+        if getattr(options, field) is not None
+    }
     if not limits:
-        raise Invalid("provide at least one of --max-running-jobs, --max-running-gpus, --max-queued-jobs")
+        raise Invalid("provide at least one of --max-running-jobs, --max-running-gpus, --max-queued-jobs, --gpu-hours")
     client.call("PUT", "/quotas", {"scope": scope, "name": name, "limits": limits})
     print(f"Updated {scope} quota{_quoted(name)}")
     for field, limit in limits.items():
@@ -71,3 +76,19 @@ def list_all(client: ApiClient, options: Namespace) -> None:
     for scope, name, *counts in rows:
         print(scope.ljust(15), table.padded(name, name_width), *(cell.rjust(count_width) for cell in counts))
     print("\nCells are used/limit; `-` means unlimited. Fallback rows show the limit only.")
+    if budgets := [_budget_row(entry, use) for entry in reply["quotas"] if (use := entry.get("budget"))]:
+        titles = ["SCOPE", "NAME", "GPU_HOURS", "PER", "USED", "LEFT", "RENEWED"]
+        print("\n" + table.render([titles, *budgets]), end="")
+
+
+def _budget_row(entry: wire.QuotaEntry, use: wire.BudgetUse) -> list[str]:
+    hours, used = entry["limits"]["gpu_hours"] or 0, use["used_gpu_hours"]
+    is_default = entry["scope"].startswith("default_")
+    return [
+        entry["scope"],
+        "*" if is_default else entry["name"],
+        f"{hours:.10g}",
+        entry["limits"].get("per") or "month",
+        *(["-", "-"] if is_default else [f"{used:.1f}", f"{max(0, hours - used):.1f}"]),
+        format_local(use["renews_at"]["secs_since_epoch"], "%Y-%m-%d %H:%M"),
+    ]

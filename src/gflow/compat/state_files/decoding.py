@@ -185,7 +185,8 @@ def _usage(saved: dict[str, records.OldUsage | list[Any]]) -> dict[str, FairShar
 
 def _limits(saved: OldLimits | list[Any] | None) -> QuotaLimits:
     values = msgspec.structs.astuple(record(saved or [], OldLimits))
-    return QuotaLimits(*(value and min(value, MAX_ID) for value in values))
+    jobs, gpus, queued = (value and min(value, MAX_ID) for value in values)
+    return QuotaLimits(jobs, gpus, queued)
 
 
 def _quotas(saved: records.OldOverrides | list[Any]) -> Quotas:

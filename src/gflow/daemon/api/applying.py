@@ -1,6 +1,7 @@
 """Handing a caller's event to the engine."""
 
-from collections.abc import Callable, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from zlib import crc32
 
 from aiohttp import web
@@ -12,6 +13,7 @@ from gflow.daemon.server import identity
 from gflow.model.errors import Invalid
 from gflow.model.text.references import format_ids
 from gflow.scheduler.events import Event, Outcome
+from gflow.scheduler.state import BETWEEN_TURNS_SECS
 
 _MAX_KEY_LENGTH = 200
 
@@ -47,10 +49,35 @@ def refuse_dry_run(request: web.Request, *said_in_body: bool) -> None:
 
 
 async def apply(request: web.Request, event: Event | Callable[[], Event], blobs: Mapping[bytes, bytes] = {}) -> Outcome:
+    return await _apply(request, event, blobs, _request_key(request))
+
+
+async def apply_in_turns(request: web.Request, events: Sequence[Event], blobs: Mapping[bytes, bytes]) -> Outcome:
+    """For the parts of one request, each of which is a commit. Once begun, it goes on even if the caller leaves."""
+    request_key, whole = _request_key(request), Outcome()
+
+    async def apply_all() -> None:
+        for event in events[:-1]:
+            whole.take_answer(await _apply(request, event, blobs, None))
+            await asyncio.sleep(BETWEEN_TURNS_SECS)
+        whole.take_answer(
+            await _apply(request, events[-1], blobs, request_key and request_key._replace(earlier_parts=whole))
+        )
+
+    await asyncio.shield(apply_all())
+    return whole
+
+
+def _apply(
+    request: web.Request,
+    event: Event | Callable[[], Event],
+    blobs: Mapping[bytes, bytes],
+    request_key: RequestKey | None,
+) -> Awaitable[Outcome]:
     """What took an administrator's rights is logged, even if the caller has left by then."""
 
     def record(outcome: Outcome) -> None:
         if outcome.privileged:
             identity.audit(request, f"jobs {format_ids(job.id for job in outcome.done)[:500]}")
 
-    return await request.app[SERVICE].engine.apply(event, blobs, record, _request_key(request))
+    return request.app[SERVICE].engine.apply(event, blobs, record, request_key)

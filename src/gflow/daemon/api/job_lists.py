@@ -26,22 +26,21 @@ async def send_jobs(
     around: tuple[bytes, bytes] = (b"", b""),
     form: Callable[[Job, Explainer, Actor], object] = job_form,
 ) -> web.StreamResponse:
-    """A JSON array between the two parts of `around`. Each job is as it was when its page was read."""
+    """A JSON array between the two parts of `around`. Each job is as it was when it was sent."""
     service, by = request.app[SERVICE], identity.caller(request)
     engine, response = service.engine, None
     pending, comma = bytearray(around[0] + b"["), b""
     async for page in paced(search.pages(service.store, wanted, _PAGE)):
         ids, offset = page[offset:][:limit], max(0, offset - len(page))
-        if ids:
-            explainer = engine.scheduler.explainer(time.time())
-            pending += comma + encode([form(job, explainer, by) for job in engine.jobs(ids)])[1:-1]
+        async for job in paced(engine.each_job(ids)):  # one job can take 100 kB, and milliseconds
+            pending += comma + encode(form(job, engine.scheduler.explainer(time.time()), by))
             comma = b","
+            if len(pending) > _CHUNK_BYTES:
+                response = response if response is not None else await stream(request, "application/json")
+                await response.write(bytes(pending))
+                pending.clear()
         if limit is not None and not (limit := limit - len(ids)):
             break
-        if len(pending) > _CHUNK_BYTES:
-            response = response if response is not None else await stream(request, "application/json")
-            await response.write(bytes(pending))
-            pending.clear()
     pending += b"]" + around[1]
     if response is None:
         return web.Response(body=pending, content_type="application/json")

@@ -21,6 +21,8 @@ class RequestKey(NamedTuple):
     """The caller's, with its uid."""
     fingerprint: int
     """Of the request."""
+    earlier_parts: Outcome | None = None
+    """Of a request that takes several events. The last one leaves the receipt for all."""
 
 
 class Repeated(Event, frozen=True):
@@ -43,10 +45,18 @@ class Receipts:
         self._swept_at = 0.0
 
     def keep(self, request_key: RequestKey, outcome: Outcome, now: float) -> None:
+        """Unless the request did nothing."""
+        if request_key.earlier_parts is not None:
+            outcome, last_part = Outcome(), outcome
+            outcome.take_answer(request_key.earlier_parts)
+            outcome.take_answer(last_part)
+        if not (outcome.done or outcome.reservation):
+            return
         refused = [(job_id, type(error).__name__, str(error)) for job_id, error in outcome.refused.items()]
+        done = (job.id for job in outcome.done)
         receipt = _Receipt(
             request_key.fingerprint,
-            runs_of(job.id for job in outcome.done),
+            runs_of(done if request_key.earlier_parts is None else sorted(done)),
             refused,
             outcome.cascaded,
             outcome.reservation,
@@ -67,7 +77,7 @@ class Receipts:
             raise errors.Conflict("This Idempotency-Key was used for another request; give each request its own")
         ids = (job_id for first, last in receipt.done for job_id in range(first, last + 1))
         return Outcome(
-            done=[job for job in map(queue.job, ids) if job],
+            done=[job for job_id in ids if (job := queue.incoming.jobs.get(job_id) or queue.job(job_id))],
             refused={job_id: getattr(errors, kind)(text) for job_id, kind, text in receipt.refused},
             cascaded=receipt.cascaded,
             reservation=receipt.reservation,

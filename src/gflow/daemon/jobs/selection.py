@@ -43,6 +43,11 @@ def pinned(store: Store, text: str, user: str) -> str:
     return ",".join(words)
 
 
+def named(store: Store, text: str, user: str) -> list[range]:
+    """The ids that a selection names itself, without the other members of their sweeps."""
+    return [_span(store, reference, user) for reference in parse_references(text)]
+
+
 def select(
     store: Store, text: str, user: str, sweep_states: Collection[State] = tuple(State), replaced_too: bool = False
 ) -> list[int]:

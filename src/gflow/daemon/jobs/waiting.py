@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from gflow.daemon.engine import Engine, Step
+from gflow.daemon.jobs import selection
 from gflow.daemon.jobs.pacing import paced
 from gflow.model.errors import NotFound
 from gflow.model.job import Job
@@ -85,3 +86,27 @@ async def until_ended(engine: Engine, ids: Collection[int], seconds: float) -> N
         with waiter.watching():
             await waiter.take(ids)
             await waiter.wait(seconds)
+
+
+async def until(engine: Engine, is_done: Callable[[], bool]) -> None:
+    """For work that the scheduler does in turns. It gives up if the store fails, and the work goes on later."""
+    stepped = asyncio.Event()
+
+    def observer(step: Step) -> None:
+        stepped.set()
+
+    engine.observers.add(observer)
+    try:
+        while not is_done() and engine.store_fault is None:
+            stepped.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stepped.wait(), 1)
+    finally:
+        engine.observers.discard(observer)
+
+
+async def until_submitted(engine: Engine, text: str, user: str) -> None:
+    """Waits if the selection names a part of a large submission whose jobs are still entering the queue."""
+    if engine.queue.incoming.jobs:
+        sweeps = engine.queue.incoming.submissions_among(selection.named(engine.store, text, user))
+        await until(engine, lambda: sweeps.isdisjoint(engine.queue.incoming.last_ids))

@@ -11,12 +11,13 @@ from contextlib import closing
 from msgspec import Struct
 
 from gflow.config.paths import StateDir
+from gflow.daemon.engine import Engine
+from gflow.daemon.jobs.waiting import until
 from gflow.daemon.maintenance import delivery
 from gflow.machine import run_as
 from gflow.model.errors import Invalid, Unavailable
 from gflow.model.text.encoding import printable
 from gflow.store import maintenance
-from gflow.store.database import Store
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +32,14 @@ class Backup(Struct):
     warnings: list[str]
 
 
-async def back_up(store: Store, state: StateDir, path: str, force: bool, uid: int) -> Backup:
+async def back_up(engine: Engine, state: StateDir, path: str, force: bool, uid: int) -> Backup:
     """The file is written with the rights of `uid`, and holds nothing that that account could not read anyway."""
     sees_all = uid in (0, os.geteuid())
     try:
         target = await asyncio.to_thread(_target, state, path, force, uid)
+        await until(engine, lambda: not engine.queue.incoming.jobs)  # they could not be held in the copy
         began, now = time.perf_counter(), time.time()
-        copy = maintenance.copy_to_memory(store)
+        copy = maintenance.copy_to_memory(engine.store)
         paused_secs = time.perf_counter() - began
         jobs, size = await asyncio.to_thread(_write, copy, state, target, force, uid, now)
     except OSError as error:

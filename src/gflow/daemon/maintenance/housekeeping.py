@@ -90,7 +90,7 @@ class Housekeeping:
 
     async def _back_up(self, directory: str) -> None:
         path = os.path.join(directory, format_utc(time.time(), "gflow-%Y%m%dT%H%M%SZ.db"))
-        await back_up(self._engine.store, self._state, path, force=False, uid=os.geteuid())
+        await back_up(self._engine, self._state, path, force=False, uid=os.geteuid())
         await in_own_thread(partial(_verify_and_rotate, path, self._chores.backups_kept))
 
     def _report(self, kind: str, text: str) -> None:

@@ -92,7 +92,7 @@ class _Pruning:
         self._snapshot_store = os.path.realpath(state.snapshots)
         self._prefixes = {f"{state.snapshots}/", f"{self._snapshot_store}/"}
         self.done = Pruned(dry_run)
-        self._unseen: list[Job] = list(engine.queue.jobs.values())
+        self._unseen: list[Job] = [*engine.queue.jobs.values(), *engine.queue.incoming.jobs.values()]
         self._gone: set[int] = set()
         self._released_snapshots: set[str] = set()
         self._others_snapshots: set[tuple[str, str, int]] = set()
@@ -131,6 +131,7 @@ class _Pruning:
             self._keep_parts(spec)
             named.update(dependency.job for dependency in spec.dependencies)
             self._sweeps.update(dependency.job for dependency in spec.dependencies if dependency.sweep)
+        named.update(dependency.job for job in jobs for dependency in job.task.dependencies)
         for member in maintenance.jobs_among(self._store, named | {job.id for job in jobs}):
             self._sweeps.add(member.sweep)
             self._specs.add(member.spec)

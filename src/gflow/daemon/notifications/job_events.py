@@ -53,7 +53,10 @@ def job_events(applied: Applied, position: int) -> Iterator[JobEvent]:
         warning = WarningPart(kind=alert.kind, text=clipped(alert.text))
         yield JobEvent("gpu_warning", State.RUNNING if job.is_live else job.state, [job], warning=warning)
     for move in outcome.transitions:
-        moved[move.before, move.after].append(move.job)
+        if move.before is not None or move.job.id not in outcome.entered:
+            moved[move.before, move.after].append(move.job)
+    if outcome.accepted is not None:  # one event for the submission, and none for each turn in which its jobs enter
+        yield JobEvent("job_submitted", State.HOLD if outcome.accepted.batches[0].hold else State.QUEUED, outcome.done)
     for (before, after), jobs in moved.items():
         if before is None:
             yield JobEvent("job_submitted", after, jobs)

@@ -31,6 +31,7 @@ from gflow.daemon.notifications.settings import (
 from gflow.machine.background import BackgroundTasks
 from gflow.model.errors import Conflict, GflowError
 from gflow.model.job import Job, Spec
+from gflow.model.quotas import Scope
 from gflow.model.text.logs import end_of, plain_lines
 from gflow.model.text.times import format_utc
 from gflow.scheduler import events
@@ -173,6 +174,12 @@ class Notifier:
                 name = "reservation_created" if reservation.cancelled_at is None else "reservation_cancelled"
                 part = notices.reservation_part(reservation, now)
                 yield from routing.of_queue(name, now, reservation.user, reservation=part)
+            for notice in outcome.budget_notices:
+                warning = WarningPart(
+                    kind="used_up" if notice.percent == 100 else "low", text=notices.clipped(notice.text)
+                )
+                user = notice.name if notice.scope is Scope.USER else None
+                yield from routing.of_queue("budget_warning", now, user, warning=warning)
             for problem in outcome.gpu_problems:
                 gpu = None if problem.gpu is None else GpuPart(index=problem.gpu, available=False)
                 warning = WarningPart(kind=problem.kind, text=notices.clipped(problem.text))

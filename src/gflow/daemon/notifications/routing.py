@@ -134,7 +134,9 @@ class Routing:
     def _told_otherwise(self, news: JobEvent, sweeps: set[int], summed_up: set[int]) -> set[int]:
         """The sweeps for which people get no message about this event, because a summary covers it."""
         if news.event in ENDINGS:
-            live = sweep_results.with_live_jobs(self._store, sweeps)
+            live = sweep_results.with_live_jobs(self._store, sweeps) | (
+                sweeps & self._engine.queue.incoming.last_ids.keys()
+            )
             ended = sweeps - live
             for sweep in ended:
                 self._warned.pop(sweep, None)

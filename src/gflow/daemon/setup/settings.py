@@ -235,6 +235,7 @@ def check(config: Config) -> CheckedSettings:
         require_project=settings.projects.require_project,
         project_members=settings.projects.members,
         quotas=settings.quota,
+        timezone=settings.timezone,
         max_priority=usual_priority if access.max_priority is None else access.max_priority,
         daemon_uid=os.geteuid(),
         watch_every_secs=daemon.gpu_poll_interval_secs,

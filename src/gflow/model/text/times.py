@@ -55,6 +55,8 @@ def parse_start(text: str, now: float, zone: tzinfo | None = None, what: str = "
 
 def parse_since(text: str, now: float) -> float:
     word = text.strip().lower()
+    if word == "now":
+        return now
     if word in ("today", "yesterday"):
         return (_midnight(now) - timedelta(days=word == "yesterday")).timestamp()
     if is_count(word) and int(word) <= MAX_UNIX_TIME:
@@ -64,6 +66,16 @@ def parse_since(text: str, now: float) -> float:
     if re.fullmatch(r"[0-9.]+[a-z][0-9a-z.]*", word):
         return max(0, now - parse_duration(word, "age"))
     raise Invalid(f"Invalid time {text!r}; use 2h, 3d, 1w, today, yesterday, a date or Unix seconds")
+
+
+def period_around(now: float, per: str, zone: tzinfo | None = None) -> tuple[float, float]:
+    """The start and end of a calendar "week", from Monday, or "month"."""
+    today = _midnight(now, zone)
+    if per == "week":
+        start = today - timedelta(days=today.weekday())
+        return start.timestamp(), (start + timedelta(days=7)).timestamp()
+    start = today.replace(day=1)
+    return start.timestamp(), (start + timedelta(days=31)).replace(day=1).timestamp()
 
 
 def format_utc(seconds: float, pattern: str = "%Y-%m-%dT%H:%M:%SZ") -> str:

@@ -59,9 +59,9 @@ class Forecast:
 
 def _runs_ahead(real: QueueState, saved: SavedState, now: float) -> Iterator[ExpectedRun]:
     queue = QueueState(real.policy, real.machine, real.history, saved, now)
-    queue.ignored = real.ignored
+    queue.ignored, queue.budgets = real.ignored, real.budgets.copy()
     ends = {job_id: allocation.expected_exit(now) for job_id, allocation in real.allocations.items()}
-    for _ in range(4 * len(queue.jobs) + 2 * len(queue.controls.reservations) + 2):
+    for _ in range(4 * len(queue.jobs) + 2 * len(queue.controls.reservations) + 4):
         for job in [queue.jobs[job_id] for job_id, end in ends.items() if end <= now or queue.jobs[job_id].stop]:
             del ends[job.id]
             if job.stop in (Stop.PREEMPT, Stop.REQUEUE):

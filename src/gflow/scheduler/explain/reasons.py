@@ -224,6 +224,13 @@ class Explainer:
                 return WaitExplanation("group", cause + (f", and runs {_jobs(running)}" if running else ""), remedy)
             case PendingReason.QUOTA:
                 return self._for_quota(shape)
+            case PendingReason.BUDGET:
+                budget = queue.budgets.in_the_way(shape)
+                assert budget is not None
+                cause = queue.budgets.describe(budget)
+                if queue.policy.quotas.over_budget == "last":
+                    cause += "; until then the job gets only GPUs that nobody else wants"
+                return WaitExplanation("budget", cause, "gctl quota set --gpu-hours raises the budget")
             case PendingReason.CPU_SLOT:
                 cause = f"{queue.policy.max_cpu_jobs} jobs without a GPU are running, the most at once"
                 return WaitExplanation("cpu_slot", cause, "limits.max_cpu_jobs sets that number")

@@ -52,8 +52,8 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         changes["idle_timeout"] = policy.interactive_idle_timeout
     if "resumable" in changed and spec.resumable and spec.grace_secs is None:
         changes["grace_secs"] = max(policy.grace_secs, min(_RESUMABLE_GRACE_SECS, policy.max_grace_secs))
-    if "dependencies" in changed and (resolved := _resolved(queue, spec.dependencies)) != spec.dependencies:
-        changes["dependencies"] = resolved
+    if "dependencies" in changed and (current := resolved(queue, spec.dependencies)) != spec.dependencies:
+        changes["dependencies"] = current
     spec = structs.replace(spec, **changes) if changes else spec
     if spec.terminal is not None and (spec.max_retries or spec.can_be_preempted or spec.requeue):
         raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried, requeued or preempted")
@@ -113,9 +113,9 @@ def check_parameters(spec: Spec, task: Task) -> Task:
     return task
 
 
-def _resolved(queue: QueueState, dependencies: tuple[Dependency, ...]) -> tuple[Dependency, ...]:
+def resolved(queue: QueueState, dependencies: tuple[Dependency, ...]) -> tuple[Dependency, ...]:
     check_dependency_count(len(dependencies))
-    resolved: dict[Dependency, None] = {}
+    found: dict[Dependency, None] = {}
     last_attempts = LastAttempts(queue)
     for dependency in dependencies:
         if dependency.after is After.SAME_TASK:
@@ -127,8 +127,8 @@ def _resolved(queue: QueueState, dependencies: tuple[Dependency, ...]) -> tuple[
             raise Invalid(f"{dependency} needs one job that was submitted with --serve; after:ID waits for a start")
         # Naming a failed attempt means its retry, whether the failure came before the submission or after.
         target = job.sweep if dependency.sweep else last_attempts.of(job).id
-        resolved[structs.replace(dependency, job=target)] = None
-    return tuple(resolved)
+        found[structs.replace(dependency, job=target)] = None
+    return tuple(found)
 
 
 def _check_project(queue: QueueState, spec: Spec) -> None:
@@ -270,6 +270,8 @@ def _warn_if_it_cannot_start(queue: QueueState, spec: Spec) -> None:
 def check_queue_quotas(queue: QueueState, specs: Iterable[tuple[Spec, int]]) -> None:
     """Takes each spec with its number of jobs."""
     adding: Counter[Subject] = Counter()
+    for spec, count in queue.incoming.specs():
+        adding.update(dict.fromkeys(subjects_of(spec.user, spec.project), count))
     for spec, count in specs:
         for scope, name in subjects_of(spec.user, spec.project):
             adding[scope, name] += count
@@ -305,7 +307,7 @@ def check_no_cycle(queue: QueueState, job: Job, dependencies: tuple[Dependency, 
 
 def check_no_cycle_through_sweeps(queue: QueueState, jobs: Sequence[Job]) -> None:
     """For redone jobs: each joins a sweep for which others, perhaps its own dependencies, may be waiting."""
-    specs = {id(job.spec): job.spec for job in jobs if job.spec.dependencies}
+    specs = {id(job.spec): job.spec for job in jobs if job.spec.dependencies or job.task.dependencies}
     if not specs:
         return
     waits: TopologicalSorter[object] = TopologicalSorter()
@@ -313,7 +315,7 @@ def check_no_cycle_through_sweeps(queue: QueueState, jobs: Sequence[Job]) -> Non
         waits.add(key, *((dependency.job, dependency.sweep) for dependency in spec.dependencies))
     for job in jobs:
         waits.add((job.sweep, True), (job.id, False))
-        waits.add((job.id, False), id(job.spec))
+        waits.add((job.id, False), id(job.spec), *((each.job, each.sweep) for each in job.task.dependencies))
     for sweep in {(job.sweep, True) for job in jobs}:
         for target in queue.dependencies.downstream(sweep) - {sweep}:
             waits.add(target, sweep)

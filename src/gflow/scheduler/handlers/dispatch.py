@@ -4,23 +4,29 @@ from collections.abc import Collection
 
 from gflow.model.job import Stop
 from gflow.scheduler.events import Schedule
-from gflow.scheduler.handlers import clusters, draining
-from gflow.scheduler.handlers.gpus import gpu_suspects
+from gflow.scheduler.handlers import budgets, clusters, draining
+from gflow.scheduler.handlers.gpus import gpu_claims, gpu_suspects
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.policy.quotas import JobCounts
-from gflow.scheduler.state import QueueState
+from gflow.scheduler.state import BETWEEN_TURNS_SECS, JOBS_PER_TURN, QueueState
 
 
 def schedule(queue: QueueState, event: Schedule, now: float) -> None:
     """A start can meet an `after` dependency, whose job then has its chance at once."""
+    if queue.incoming.jobs:
+        queue.let_in(gpu_claims.with_family_claims(queue, queue.incoming.take(JOBS_PER_TURN)), now)
+    queue.settle(now)
     queue.release_due_jobs(now)
     draining.keep_to_the_time(queue, now)
     if queue.devices.suspicions:
         gpu_suspects.review(queue, now)
+    budgets.review(queue, now)
     _pass(queue, now)
-    while queue.dependencies.has_moved:
+    while queue.dependencies.has_moved and queue.turn_left:
         queue.settle(now)
         _pass(queue, now)
+    if queue.out.effects:  # a start changes when a budget runs out
+        budgets.review(queue, now)
 
 
 def _pass(queue: QueueState, now: float) -> None:
@@ -46,9 +52,12 @@ def _start_here(queue: QueueState, now: float) -> Collection[int]:
 
 def next_wake(queue: QueueState, now: float) -> float | None:
     """The next time at which a job could start with no event to cause it."""
+    if queue.has_work_left:
+        return now + BETWEEN_TURNS_SECS
     times = [
         queue.timers.next_time(),
         queue.look_again_at,
+        queue.budgets.next_change,
         *gpu_suspects.review_times(queue),
         *draining.due_times(queue),
     ]

@@ -121,7 +121,7 @@ def requeue(queue: QueueState, event: Requeue, now: float) -> None:
             admission.admitted(queue, spec, ("gpus",))
             admission.check_queue_quotas(queue, [(spec, 1)])
             if not job.dependencies_met:
-                admission.check_no_cycle(queue, job, spec.dependencies)
+                admission.check_no_cycle(queue, job, job.dependencies)
             queue.revive(job, now)
 
 

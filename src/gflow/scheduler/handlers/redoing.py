@@ -7,7 +7,7 @@ from msgspec import structs
 
 from gflow.model.access import Actor
 from gflow.model.errors import Conflict, NotFound
-from gflow.model.job import After, Job, Spec
+from gflow.model.job import After, Dependency, Job, Spec, Task
 from gflow.model.limits import check_job_count
 from gflow.model.states import State
 from gflow.scheduler.events import Redo
@@ -98,15 +98,22 @@ def redo(queue: QueueState, event: Redo, now: float) -> None:
     new_ids = {old.id: queue.next_id + at for olds in (replaced, sources) for at, old in enumerate(olds) if old}
     editors = _RedoEditor(queue, event, **event.changes), _RedoEditor(queue, structs.replace(event, environments={}))
     specs: dict[int, Spec] = {}
+    broken: dict[int, list[Dependency]] = {}
     jobs = []
     for position, (source, old) in enumerate(zip(sources, replaced, strict=True)):
         is_named = position < len(named)
         admitted = editors[not is_named].edited(source.spec)
         if id(admitted) not in specs:
             specs[id(admitted)] = _brought_up_to_date(queue, admitted, event, new_ids, is_named)
-            if is_named and not event.hold:
-                _check_it_could_start(queue, source, specs[id(admitted)], new_ids)
         spec, task = specs[id(admitted)], updated_task(source.task, event) if is_named else source.task
+        if task.dependencies:
+            task = structs.replace(task, dependencies=_with_successors(queue, task.dependencies, new_ids))
+        if is_named and not event.hold and spec.auto_cancel:
+            if id(spec) not in broken:
+                broken[id(spec)] = _broken_among(queue, spec.dependencies, new_ids)
+            _check_it_could_start(
+                source, spec, task, broken[id(spec)], _broken_among(queue, task.dependencies, new_ids)
+            )
         jobs.append(
             Job(
                 id=new_ids[source.id],
@@ -152,18 +159,26 @@ def _brought_up_to_date(queue: QueueState, spec: Spec, event: Redo, new_ids: dic
     """With the jobs that now stand for its dependencies, and its script as it is now."""
     dependencies = spec.dependencies
     if not (is_named and "dependencies" in event.changes):
-        dependencies = moved(
-            dependencies, {d.job: _successor(queue, d.job, new_ids) for d in dependencies if not d.sweep}
-        )
+        dependencies = _with_successors(queue, dependencies, new_ids)
     text = event.scripts.get((spec.uid, spec.script or b""), spec.script_text)
     return structs.replace(spec, dependencies=dependencies, script_text=text)
 
 
-def _check_it_could_start(queue: QueueState, source: Job, spec: Spec, new_ids: dict[int, int]) -> None:
-    existing = [dependency for dependency in spec.dependencies if dependency.job < queue.next_id]
-    broken = queue.dependencies.broken_among(existing, new_ids) if spec.auto_cancel else []
-    if broken and (not spec.any_dependency or len(broken) == len(spec.dependencies)):
-        first = broken[0]
+def _with_successors(
+    queue: QueueState, dependencies: tuple[Dependency, ...], new_ids: dict[int, int]
+) -> tuple[Dependency, ...]:
+    return moved(dependencies, {d.job: _successor(queue, d.job, new_ids) for d in dependencies if not d.sweep})
+
+
+def _broken_among(queue: QueueState, dependencies: tuple[Dependency, ...], new_ids: dict[int, int]) -> list[Dependency]:
+    return queue.dependencies.broken_among((each for each in dependencies if each.job < queue.next_id), new_ids)
+
+
+def _check_it_could_start(source: Job, spec: Spec, task: Task, shared: list[Dependency], own: list[Dependency]) -> None:
+    """Takes the broken dependencies of the spec, and those of the task."""
+    broken, total = len(shared) + len(own), len(spec.dependencies) + len(task.dependencies)
+    if broken and (not spec.any_dependency or broken == total):
+        first = (shared or own)[0]
         which = f"--failed sweep:{first.job}" if first.sweep else str(first.job)
         mend = f"redo that with gjob redo --cascade {which}, or " if first.after is After.OK else ""
         mend = f"redo both with gjob redo {first.job},{source.id}, or " if first.after is After.READY else mend

@@ -36,8 +36,10 @@ def hold_if_failing(queue: QueueState, failed: Job, now: float) -> None:
     was_held = any(is_held_for_failures(queue.jobs[i]) for i in history.sweep_members_in(sweep, State.HOLD, 1))
     ids = [*history.sweep_members_in(sweep, State.QUEUED), *filter(None, [failed.replaced_by])]
     waiting = [job for i in ids if (job := queue.jobs.get(i)) and job.spec.fail_fast and job.remote is None]
+    reason = f"{plural(count, 'task')} of its sweep failed and none succeeded (--fail-fast)"
     for job in waiting:
-        queue.hold(job, now, f"{plural(count, 'task')} of its sweep failed and none succeeded (--fail-fast)")
+        queue.hold(job, now, reason)
+    queue.hold_incoming(sweep, reason)
     if waiting and not was_held:
         queue.out.held_sweeps.append(sweep)
 

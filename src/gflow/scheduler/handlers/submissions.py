@@ -1,78 +1,81 @@
 """How new jobs come to be: submitted or retried."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from msgspec import structs
 
+from gflow.model.access import Actor
 from gflow.model.errors import Invalid
 from gflow.model.job import After, Dependency, Job, Spec, Task
-from gflow.model.limits import check_job_count
-from gflow.model.states import State
+from gflow.model.limits import check_job_count, check_task_dependency_count
 from gflow.model.text.parameters import check_bulk
-from gflow.scheduler.events import JobBatch, Redo, Submit, Update
-from gflow.scheduler.handlers import admission, rights
+from gflow.scheduler.events import JobBatch, Redo, Submission, Submit, Update
+from gflow.scheduler.handlers import admission, budgets, rights
 from gflow.scheduler.handlers.gpus import gpu_claims
-from gflow.scheduler.state import QueueState
+from gflow.scheduler.state import JOBS_PER_TURN, QueueState
 
 _PROMPT_RETRIES, _INSTANT_SECS = 3, 10
 _BACK_OFF_SECS = (1, 2, 4, 8, 15, 30, 60, 120, 300)
 """Before each later retry of a job that fails at once."""
 
 
-def _with_plain_dependencies(queue: QueueState, request: JobBatch) -> Iterator[JobBatch]:
+def _with_plain_dependencies(queue: QueueState, request: JobBatch) -> JobBatch:
     """With plain dependencies in the place of `singleton` and `aftercorr`."""
-    spec = request.spec
+    spec, tasks = request.spec, request.tasks
     plain = [d for d in spec.dependencies if d.after is not After.SAME_TASK]
     arrays = [d.job for d in spec.dependencies if d.after is After.SAME_TASK]
     if not request.singleton and not arrays:
-        yield request
-        return
+        return request
     if request.singleton:
         if spec.any_dependency:
             raise Invalid("singleton cannot be one of several alternatives; join it to the others with a comma")
-        plain += (Dependency(job_id, After.ANY) for job_id in queue.live_namesakes(spec.user, request.tasks[0].name))
-    others = [(array, queue.array_tasks(job.sweep) if (job := queue.job(array)) else {}) for array in arrays]
-    for tasks in ([task] for task in request.tasks) if arrays else [request.tasks]:
-        # As in Slurm, a task that has no counterpart waits for the whole of the other submission.
-        own = (
-            Dependency(ids[tasks[0].index]) if tasks[0].index in ids else Dependency(array, sweep=True)
-            for array, ids in others
+        plain += (Dependency(job_id, After.ANY) for job_id in queue.live_namesakes(spec.user, tasks[0].name))
+    if arrays:
+        tasks = _with_counterparts(queue, tasks, arrays)
+    return structs.replace(request, spec=structs.replace(spec, dependencies=tuple(plain)), tasks=tasks)
+
+
+def _with_counterparts(queue: QueueState, tasks: Sequence[Task], named: list[int]) -> list[Task]:
+    """Each task depends on the task of its index in each of the arrays."""
+    wholes = admission.resolved(queue, tuple(Dependency(job_id, sweep=True) for job_id in named))
+    check_task_dependency_count(len(tasks) * len(wholes))
+    arrays = [(whole, queue.array_tasks(whole.job)) for whole in wholes]
+    # As in Slurm, a task that has no counterpart waits for the whole of the other submission.
+    return [
+        structs.replace(
+            task,
+            dependencies=tuple([Dependency(ids[task.index]) if task.index in ids else whole for whole, ids in arrays]),
         )
-        yield structs.replace(request, spec=structs.replace(spec, dependencies=(*plain, *own)), tasks=tasks)
+        for task in tasks
+    ]
+
+
+def _admitted(queue: QueueState, request: JobBatch, by: Actor) -> JobBatch:
+    request = _with_plain_dependencies(queue, request)
+    spec = admission.admitted(queue, rights.entitled(queue, request, by))
+    for task in request.tasks:
+        admission.check_parameters(spec, task)
+    earlier = queue.job(request.redone_from) if request.redone_from else None  # gflow's own `gjob redo`
+    return structs.replace(request, spec=spec, first_id=earlier.first_job_id if earlier else None)
 
 
 def submit(queue: QueueState, event: Submit, now: float) -> None:
     check_job_count(sum(len(request.tasks) for request in event.requests))
-    requests = [part for request in event.requests for part in _with_plain_dependencies(queue, request)]
-    specs = [admission.admitted(queue, rights.entitled(queue, request, event.by)) for request in requests]
-    admission.check_queue_quotas(queue, zip(specs, (len(request.tasks) for request in requests), strict=True))
-    first = queue.next_id
-    jobs: list[Job] = []
-    for spec, request in zip(specs, requests, strict=True):
-        earlier = queue.job(request.redone_from) if request.redone_from else None  # gflow's own `gjob redo`
-        first_id = earlier.first_job_id if earlier else None
-        for task in request.tasks:
-            jobs.append(
-                Job(
-                    id=first + len(jobs),
-                    spec=spec,
-                    task=admission.check_parameters(spec, task),
-                    sweep=first,
-                    submitted_at=now,
-                    state=State.HOLD if request.hold else State.QUEUED,
-                    begin_at=request.begin_at,
-                    redone_from=request.redone_from,
-                    retried_from=request.retried_from,
-                    first_id=first_id,
-                )
-            )
-    jobs = gpu_claims.with_family_claims(queue, jobs)
+    batches = [_admitted(queue, request, event.by) for request in event.requests]
+    admission.check_queue_quotas(queue, ((batch.spec, len(batch.tasks)) for batch in batches))
+    for batch in batches:
+        budgets.warn_if_low(queue, batch.spec, now)
+    submission = Submission(queue.next_id, now, batches)
+    jobs = submission.jobs()
     if event.dry_run:
-        queue.out.previews = jobs
-    else:
-        queue.add(jobs, now)
+        queue.out.previews = gpu_claims.with_family_claims(queue, jobs)
+    elif len(jobs) > JOBS_PER_TURN:
+        queue.accept(submission, jobs)
         queue.out.done = jobs
+    else:
+        queue.out.done = gpu_claims.with_family_claims(queue, jobs)
+        queue.add(queue.out.done, now)
 
 
 def retry(queue: QueueState, failed: Job, now: float, counts: bool = True) -> None:
@@ -94,10 +97,13 @@ def retry(queue: QueueState, failed: Job, now: float, counts: bool = True) -> No
         redone_from=failed.redone_from or failed.id,
     )
     queue.add([attempt], now, replacing=[failed])
+    new_ids = {failed.id: attempt.id}
     for group in queue.dependencies.waiting_for(failed.id):
-        dependencies = moved(group.dependencies, {failed.id: attempt.id})
-        specs = SpecEditor(dependencies=dependencies)
-        for job in list(group.jobs.values()):
+        for job in group.all_jobs() if group.base is not None else ():
+            queue.edit(job, now, task=structs.replace(job.task, dependencies=moved(job.task.dependencies, new_ids)))
+    for group in queue.dependencies.waiting_for(failed.id):  # those that are left have it among shared dependencies
+        specs = SpecEditor(dependencies=moved(group.dependencies, new_ids))
+        for job in group.all_jobs():
             queue.edit(job, now, spec=specs.edited(job.spec))
 
 
@@ -116,6 +122,8 @@ def updated_task(task: Task, event: Update | Redo) -> Task:
     if event.parameters is not None:
         kept = (task.parameters or {}) if event.merge_parameters else {}
         task = structs.replace(task, parameters={**kept, **event.parameters} or None)
+    if task.dependencies and "dependencies" in event.changes:
+        task = structs.replace(task, dependencies=())
     return structs.replace(task, command=None) if event.changes.get("command") else task
 
 

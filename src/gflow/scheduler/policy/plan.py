@@ -90,6 +90,8 @@ class Plan:
         """What keeps a job that this pass left waiting from starting."""
         if self._queue.starts_nothing:
             return PendingReason.DRAIN
+        if self._queue.budgets.in_the_way(shape):
+            return PendingReason.BUDGET
         placement = self._place(self.capacity, shape, size)
         quota_tracker = self._queue.quota_tracker
         if placement is not PendingReason.MEMORY and quota_tracker.group_is_full(shape, self.planned):
@@ -249,7 +251,12 @@ class Plan:
         return shape.request in self._behind_owed or shape.request in self._in_start_gap
 
     def _is_over_quota(self, shape: Shape, planned: JobCounts) -> bool:
-        tracker = self._queue.quota_tracker
+        tracker, may_pass_budget = (
+            self._queue.quota_tracker,
+            self._on_spare_gpus and self._policy.quotas.over_budget == "last",
+        )
+        if not may_pass_budget and self._queue.budgets.in_the_way(shape):
+            return True
         return tracker.blocks_on_spare_gpus(shape, planned) if self._on_spare_gpus else tracker.blocks(shape, planned)
 
     def _shares_a_quota(self, job_id: int, shape: Shape) -> bool:

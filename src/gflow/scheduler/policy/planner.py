@@ -10,7 +10,8 @@ starts only if some stand idle for it. So each pass does this:
 4. **Backfill**: a later job starts only if it needs nothing that is reserved, is expected to end in time, or can
    give way.
 
-GPUs that are still idle then go to resumable jobs beyond their owners' quotas. A pass remembers nothing of the last.
+GPUs that are still idle then go to resumable jobs beyond their owners' quotas, and to jobs past a budget if the site
+allows that. A pass remembers nothing of the last.
 
 This module walks the order, and `plan.py` decides about each job that it is shown. The order is unfolded lazily from
 one heap: a kind's lanes are taken up only while a job of that kind could matter, and a lane is searched only when its
@@ -51,7 +52,8 @@ def make_plan(queue: QueueState, now: float, find_reservation: bool = False) -> 
         plan.reach(_END)
     plan.start_children()
     has_resumable = queue.quota_tracker.resumable_gpus or any(kind.shape.resumable for kind in kinds)
-    if plan.capacity.open and has_resumable and plan.met_a_quota:
+    may_pass_budget = queue.budgets.used_up and queue.policy.quotas.over_budget == "last"
+    if plan.capacity.open and (has_resumable or may_pass_budget) and plan.met_a_quota:
         plan.offer_spare_gpus()
         _Walk(queue, plan).run()
     return plan

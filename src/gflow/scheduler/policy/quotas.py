@@ -1,12 +1,12 @@
 """What each user, project and group has in use, kept as counters, and the limits on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from math import inf
 from typing import NamedTuple, TypeVar
 
 from gflow.model.job import Job
-from gflow.model.quotas import Limit, QuotaLimits, Quotas, Scope
+from gflow.model.quotas import Hours, Limit, Period, QuotaLimits, Quotas, Scope
 from gflow.scheduler.policy.demand import Shape
 
 Subject = tuple[Scope, str]
@@ -17,6 +17,8 @@ class QuotaCaps(NamedTuple):
     running_jobs: float
     running_gpus: float
     queued_jobs: float
+    gpu_hours: float
+    per: Period
 
 
 @lru_cache(maxsize=4096)
@@ -61,19 +63,30 @@ def _add(counts: dict[_Key, int], key: _Key, step: int) -> None:
         counts.pop(key, None)
 
 
-def _cap(limit: Limit) -> float:
-    return limit if isinstance(limit, int) else inf
+def _cap(limit: Limit | Hours) -> float:
+    return inf if limit is None or limit == "unlimited" else limit
 
 
 class QuotaTracker(JobCounts):
     def __init__(self, configured: Quotas, overrides: Quotas) -> None:
         super().__init__()
-        self._configured, self._overrides = configured, overrides
+        self._configured = configured
         self._caps: dict[Subject, QuotaCaps] = {}
+        self.override(overrides)
 
     def override(self, overrides: Quotas) -> None:
         self._overrides = overrides
         self._caps.clear()
+        self.has_budgets = any(
+            entry.gpu_hours is not None
+            for quotas in (self._configured, overrides)
+            for entry in (
+                quotas.default_user,
+                quotas.default_project,
+                *quotas.users.values(),
+                *quotas.projects.values(),
+            )
+        )
 
     def limits(self, scope: Scope, name: str = "") -> QuotaLimits:
         """Field by field: the named override, the named entry, the default override, the default entry."""
@@ -86,7 +99,11 @@ class QuotaTracker(JobCounts):
         if caps is None:
             limits = self.limits(*subject)
             caps = self._caps[subject] = QuotaCaps(
-                _cap(limits.max_running_jobs), _cap(limits.max_running_gpus), _cap(limits.max_queued_jobs)
+                _cap(limits.max_running_jobs),
+                _cap(limits.max_running_gpus),
+                _cap(limits.max_queued_jobs),
+                _cap(limits.gpu_hours),
+                limits.per or "month",
             )
         return caps
 
@@ -97,7 +114,7 @@ class QuotaTracker(JobCounts):
 
     def gpus_left(self, subject: Subject, planned: JobCounts) -> float:
         """How many GPUs one more job may have; negative if there may be no more jobs."""
-        max_jobs, max_gpus, _ = self._caps.get(subject) or self.caps(subject)
+        max_jobs, max_gpus, _, _, _ = self._caps.get(subject) or self.caps(subject)
         if max_jobs < inf and self.running_jobs.get(subject, 0) + planned.running_jobs.get(subject, 0) >= max_jobs:
             return -1
         if max_gpus == inf:
@@ -120,9 +137,9 @@ class QuotaTracker(JobCounts):
         _add(relieved.running_gpus, (Scope.USER, shape.user), -own - shape.gpus * shape.resumable)
         return self.blocks(shape, relieved)
 
-    def listed(self) -> Iterator[Subject]:
-        """Users, then projects, that have a limit of their own or a live job; then the defaults."""
-        busy = self.running_jobs.keys() | self.waiting.keys()
+    def listed(self, others: Iterable[Subject] = ()) -> Iterator[Subject]:
+        """Users, then projects, that have their own limit, a live job or a place in `others`; then the defaults."""
+        busy = self.running_jobs.keys() | self.waiting.keys() | set(others)
         for scope, named in (
             (Scope.USER, self._configured.users.keys() | self._overrides.users.keys()),
             (Scope.PROJECT, self._configured.projects.keys() | self._overrides.projects.keys()),

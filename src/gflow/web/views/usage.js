@@ -3,7 +3,7 @@
 import { params } from "../address.js";
 import { get, Unreachable, withQuery } from "../api.js";
 import { h } from "../dom.js";
-import { now, number, percent, span } from "../format.js";
+import { day, now, number, percent, seconds, span } from "../format.js";
 import { keepFresh } from "../live.js";
 import { choices, empty, meter, panel, table, tint, userTag } from "../parts.js";
 
@@ -24,19 +24,38 @@ function quotaColumn([title, use, limit]) {
   return { title, class: "number", cell };
 }
 
-function rowsOf(scope, quotas, groups = []) {
-  const fallback = { limits: quotas.find((quota) => quota.scope === `default_${scope}`).limits };
+const budgetColumn = {
+  title: "Budget left",
+  class: "number",
+  cell({ quota }) {
+    if (!quota?.budget) return null;
+    const { gpu_hours: hours, per = "month" } = quota.limits;
+    const left = Math.max(0, hours - quota.budget.used_gpu_hours);
+    return h(
+      "span",
+      { class: left <= 0.2 * hours && "full", title: `GPU-hours for this ${per}` },
+      left.toFixed(1),
+      h("span.faint", ` / ${number(hours)} h until ${day(seconds(quota.budget.renews_at))}`),
+    );
+  },
+};
+
+function rowsOf(scope, quotas, groups = [], hours = []) {
+  const fallback = quotas.find((quota) => quota.scope === `default_${scope}`);
   const own = new Map(quotas.filter((quota) => quota.scope === scope).map((quota) => [quota.name, quota]));
   const figures = new Map(groups.map((group) => [group.name, group]));
-  return [...new Set([...figures.keys(), ...own.keys()])].map((name) => ({
+  const times = new Map(hours.map((group) => [group.name, group]));
+  return [...new Set([...times.keys(), ...figures.keys(), ...own.keys()])].map((name) => ({
     name,
     quota: name === null ? null : (own.get(name) ?? fallback),
     past: figures.get(name),
+    time: times.get(name),
   }));
 }
 
-function scopePanel(scope, quotas, stats) {
-  const rows = rowsOf(scope, quotas, stats?.groups);
+function scopePanel(scope, quotas, { stats, report } = {}) {
+  const rows = rowsOf(scope, quotas, stats?.groups, report?.groups);
+  const time = (title, cell, kind = "number") => ({ title, class: kind, cell: (row) => row.time && cell(row.time) });
   const past = (title, cell, kind = "number") => ({ title, class: kind, cell: (row) => row.past && cell(row.past) });
   const name = (row) =>
     row.name === null
@@ -47,7 +66,7 @@ function scopePanel(scope, quotas, stats) {
           scope === "user" ? userTag(row.name) : row.name,
         );
   const share = (group) => {
-    const part = group.total_gpu_hours / stats.total_gpu_hours || 0;
+    const part = group.held_gpu_hours / report.total.held_gpu_hours || 0;
     return h(
       "div.share",
       { class: scope === "user" && "taken", style: scope === "user" ? tint(group.name) : {} },
@@ -61,15 +80,16 @@ function scopePanel(scope, quotas, stats) {
   const columns = [
     { title: scope === "user" ? "User" : "Project", class: "subject", cell: name },
     ...LIMITS.map(quotaColumn).map((column) => ({ ...column, cell: (row) => row.quota && column.cell(row) })),
-    past("GPU-hours", (group) => group.total_gpu_hours.toFixed(1)),
-    past("Share", share, "wide optional"),
-    stats?.measured_gpu_hours > 0 && past("GPU load", load),
+    rows.some((row) => row.quota?.budget) && budgetColumn,
+    time("GPU-hours", (group) => group.held_gpu_hours.toFixed(1)),
+    time("Share", share, "wide optional"),
+    report?.total.measured_gpu_hours > 0 && time("GPU load", load),
     past("Jobs", (group) => number(group.total_jobs)),
     past("Success", (group) => hasEnded(group) && percent(group.success_rate)),
     past("Mean wait", (group) => span(group.avg_wait_secs)),
     past("Mean time", (group) => span(group.avg_runtime_secs)),
   ].filter(Boolean);
-  const aside = h("span.faint", stats ? `${number(stats.total_gpu_hours)} GPU-hours` : "Adding up…");
+  const aside = h("span.faint", report ? `${number(report.total.held_gpu_hours)} GPU-hours` : "Adding up…");
   const content = rows.length
     ? table(columns, rows, (row) => JSON.stringify(row.name))
     : stats && empty("No jobs in this period.");
@@ -86,7 +106,8 @@ export function usage() {
     const since = PERIODS[period] && Math.floor(now() - PERIODS[period]);
     try {
       for (const by of SCOPES) {
-        stats[by] = await get("/stats", { by, since }, { signal, patience: null });
+        const read = (path) => get(path, { by, since }, { signal, patience: null });
+        stats[by] = { stats: await read("/stats"), report: await read("/stats/gpu-time") };
         redraw();
       }
       return true;
@@ -113,7 +134,7 @@ export function usage() {
       SCOPES.map((scope) => scopePanel(scope, quotas, stats[scope])),
       h(
         "p.faint",
-        "The first three columns are as of now, with the quota after a slash. The others cover the jobs submitted in the period.",
+        "The first three columns are as of now, with the quota after a slash. GPU-hours are those inside the period. Jobs, success and the means cover the jobs submitted in it.",
       ),
     ],
     drawn(_, signal, redraw) {

@@ -1,12 +1,13 @@
-"""Routes that change jobs: one job by its path, as gflow has them, or any selection in one commit."""
+"""Routes that change jobs: one job by its path, as gflow has them, or any selection of them."""
 
 import time
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from aiohttp import web
 from msgspec import Struct
 
-from gflow.daemon.api.applying import DryRunQuery, apply, is_dry_run, refuse_dry_run
+from gflow.daemon.api.applying import DryRunQuery, apply, apply_in_turns, earlier_outcome, is_dry_run, refuse_dry_run
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, error_reply, path_id, query, reply
 from gflow.daemon.api.schemas import wire
@@ -14,14 +15,18 @@ from gflow.daemon.api.schemas.job_forms import JobForm, job_form
 from gflow.daemon.api.schemas.request_forms import Blobs, Patch, changes_of, given_fields, parameters_in
 from gflow.daemon.api.scripts import read_script
 from gflow.daemon.api.submit_hook import ask_the_site
+from gflow.daemon.engine import Engine
 from gflow.daemon.jobs import selection
-from gflow.daemon.jobs.waiting import until_ended
+from gflow.daemon.jobs.pacing import paced
+from gflow.daemon.jobs.waiting import until, until_ended, until_submitted
 from gflow.daemon.server import identity
 from gflow.model.errors import Conflict, Invalid, NotFound
 from gflow.model.job import Audience, Job, Stop
 from gflow.model.limits import MAX_UNIX_TIME
 from gflow.model.states import ENDED, LIVE, WAITING, State
 from gflow.scheduler.events import Cancel, Conclude, Event, Hold, Outcome, Release, Requeue, SendSignal, Update
+from gflow.scheduler.handlers.submissions import check_new_parameters
+from gflow.scheduler.state import JOBS_PER_TURN
 
 routes = web.RouteTableDef()
 
@@ -49,7 +54,7 @@ class Updated(Struct):
     warnings: list[str]
 
 
-class Refused(Struct):
+class Refused(Struct, gc=False):
     id: int
     error: str
     status: int
@@ -73,10 +78,32 @@ async def _apply(
     engine = request.app[SERVICE].engine
     if dry_run:
         return engine.preview(event())
-    outcome = await apply(request, event, blobs or {})
-    # Most jobs stop at once, and whoever asked expects to see that in the next read.
+    return await _with_its_effects(engine, await apply(request, event, blobs or {}))
+
+
+async def _with_its_effects(engine: Engine, outcome: Outcome) -> Outcome:
+    """Most jobs stop at once, and whoever asked expects to see that in the next read, with their dependents."""
     await until_ended(engine, [job.id for job in outcome.done if _ends_soon(job)], _STOP_WAIT_SECS)
+    if outcome.left_work:
+        await until(engine, lambda: not engine.queue.dependencies.has_moved)
     return outcome
+
+
+async def _apply_to_many(request: web.Request, make: _Maker, ids: list[int], blobs: Blobs, dry_run: bool) -> Outcome:
+    engine = request.app[SERVICE].engine
+    events = [make(ids[at : at + JOBS_PER_TURN]) for at in range(0, len(ids), JOBS_PER_TURN)]
+    if isinstance(events[0], Update):
+        check_new_parameters(events[0], len(ids))
+    if dry_run:
+        whole = Outcome()
+        async for event in paced(events):
+            whole.take_answer(engine.preview(event))
+        return whole
+    if isinstance(events[0], Cancel):  # the newest first, or the end of one could let a later one start
+        events.reverse()
+    whole = await apply_in_turns(request, events, blobs)
+    whole.done.sort(key=attrgetter("id"))
+    return await _with_its_effects(engine, whole)
 
 
 async def _update(request: web.Request, patch: Patch, user: str, blobs: Blobs, dry_run: bool) -> _Maker:
@@ -132,9 +159,7 @@ async def update_one(request: web.Request) -> web.Response:
 
 
 @routes.post("/jobs/{verb:cancel|hold|release|update|requeue|signal}")
-@described(
-    "Act on a selection of jobs in one commit", query=DryRunQuery, body=Selected, reply=Acted, checks_rights=True
-)
+@described("Act on a selection of jobs", query=DryRunQuery, body=Selected, reply=Acted, checks_rights=True)
 async def act_on_selection(request: web.Request) -> web.Response:
     selected, verb, blobs = await body(request, Selected), request.match_info["verb"], Blobs()
     fields, by = list(given_fields(selected.changes)), identity.caller(request)
@@ -160,18 +185,28 @@ async def act_on_selection(request: web.Request) -> web.Response:
         make = await _update(request, selected.changes, selected.user, blobs, dry_run)
         states = LIVE if fields == ["time_limit"] else WAITING
 
-    def event() -> Event:
-        ids = selection.select(request.app[SERVICE].store, selected.ids, selected.user, states)
-        if not ids:
-            raise Conflict(f"No job of {selected.ids} is {' or '.join(states)}, so there is nothing to {verb}")
-        return make(ids)
+    engine = request.app[SERVICE].engine
 
-    outcome = await _apply(request, event, blobs, dry_run)
+    def select() -> list[int]:
+        if ids := selection.select(engine.store, selected.ids, selected.user, states):
+            return ids
+        raise Conflict(f"No job of {selected.ids} is {' or '.join(states)}, so there is nothing to {verb}")
+
+    await until_submitted(engine, selected.ids, selected.user)
+    if not dry_run and (earlier := earlier_outcome(request)):
+        outcome = await _with_its_effects(engine, earlier)
+    elif len(ids := select()) > JOBS_PER_TURN:
+        outcome = await _apply_to_many(request, make, ids, blobs, dry_run)
+    else:  # selected anew at its turn, since a job of the sweep may be retried until then
+        outcome = await _apply(request, lambda: make(select()), blobs, dry_run)
     return reply(
         Acted(
             done=[job.id for job in outcome.done],
             stopping=[job.id for job in outcome.done if job.stop],
-            refused=[Refused(job_id, str(error), error.status) for job_id, error in outcome.refused.items()],
+            refused=[
+                Refused(i, str(outcome.refused[i]), outcome.refused[i].status)
+                async for i in paced(sorted(outcome.refused))
+            ],
             updated_fields=fields,
             warnings=outcome.warnings,
         )

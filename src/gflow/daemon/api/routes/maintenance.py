@@ -32,7 +32,7 @@ class PruneRequest(Struct, forbid_unknown_fields=True):  # a misspelt dry_run mu
 async def make_backup(request: web.Request) -> web.Response:
     service, wanted = request.app[SERVICE], await body(request, BackupRequest)
     path = from_bytes(wire.bytes_of(wanted.path, "path"))
-    return reply(await back_up(service.store, service.state, path, wanted.force, identity.caller(request).uid))
+    return reply(await back_up(service.engine, service.state, path, wanted.force, identity.caller(request).uid))
 
 
 @routes.post("/prune")

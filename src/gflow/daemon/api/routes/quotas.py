@@ -1,5 +1,7 @@
 """Routes for quotas."""
 
+import time
+
 from aiohttp import web
 from msgspec import Struct, structs
 
@@ -7,7 +9,7 @@ from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, query, reply
 from gflow.daemon.api.schemas import wire
 from gflow.model.errors import NotFound
-from gflow.model.quotas import QuotaLimits, Quotas, Scope
+from gflow.model.quotas import Period, QuotaLimits, Quotas, Scope
 from gflow.scheduler import events
 
 routes = web.RouteTableDef()
@@ -34,6 +36,8 @@ class LimitsForm(Struct, frozen=True, omit_defaults=True):
     max_running_jobs: int | None = None
     max_running_gpus: int | None = None
     max_queued_jobs: int | None = None
+    gpu_hours: float | None = None
+    per: Period | None = None
     unlimited: tuple[str, ...] = ()
 
 
@@ -44,13 +48,19 @@ class QuotaOverrides(Struct, omit_defaults=True):
     projects: dict[str, LimitsForm] = {}
 
 
-class QuotaEntry(Struct):
+class BudgetUse(Struct):
+    used_gpu_hours: float
+    renews_at: wire.Time
+
+
+class QuotaEntry(Struct, omit_defaults=True):
     scope: Scope
     name: str
     limits: LimitsForm
     running_jobs: int
     running_gpus: int
     queued_jobs: int
+    budget: BudgetUse | None = None
 
 
 class QuotaList(Struct):
@@ -69,8 +79,7 @@ class QuotaRemoved(QuotaSet):
 
 
 def _numbers(limits: QuotaLimits) -> LimitsForm:
-    jobs, gpus, queued = (limit if isinstance(limit, int) else None for limit in structs.astuple(limits))
-    return LimitsForm(jobs, gpus, queued)
+    return LimitsForm(**{name: limit for name, limit in structs.asdict(limits).items() if limit != "unlimited"})
 
 
 def _override(limits: QuotaLimits) -> LimitsForm:
@@ -91,7 +100,14 @@ def _overrides(quotas: Quotas) -> QuotaOverrides:
 @described("Limits and their use", reply=QuotaList)
 async def list_quotas(request: web.Request) -> web.Response:
     queue = request.app[SERVICE].engine.queue
-    quota_tracker = queue.quota_tracker
+    quota_tracker, now = queue.quota_tracker, time.time()
+
+    def use_of(subject: tuple[Scope, str]) -> BudgetUse | None:
+        budget = queue.budget_of(subject, now)
+        return budget and BudgetUse(budget.used_hours, wire.time_of(budget.renews_at))
+
+    for default in (Scope.DEFAULT_USER, Scope.DEFAULT_PROJECT):
+        use_of((default, ""))  # which reads who has used something in its period
     entries = [
         QuotaEntry(
             *subject,
@@ -99,8 +115,9 @@ async def list_quotas(request: web.Request) -> web.Response:
             running_jobs=quota_tracker.running_jobs.get(subject, 0),
             running_gpus=quota_tracker.running_gpus.get(subject, 0),
             queued_jobs=quota_tracker.waiting.get(subject, 0),
+            budget=use_of(subject),
         )
-        for subject in quota_tracker.listed()
+        for subject in quota_tracker.listed(filter(use_of, queue.budgets.spenders()))
     ]
     return reply(QuotaList(entries, _overrides(queue.controls.quotas)))
 

@@ -1,5 +1,6 @@
 """Routes for usage statistics and for Prometheus."""
 
+import time
 from collections import Counter
 from typing import Any
 
@@ -14,7 +15,9 @@ from gflow.daemon.jobs.pacing import paced
 from gflow.daemon.metrics.exposition import Exposition
 from gflow.daemon.stats import usage
 from gflow.daemon.stats.sums import JobSums
+from gflow.model.errors import Invalid
 from gflow.model.states import ENDED, State
+from gflow.store import gpu_time
 from gflow.store.statistics import By
 
 routes = web.RouteTableDef()
@@ -105,6 +108,50 @@ async def stats(request: web.Request) -> web.Response:
         form.by = wanted.by
         form.groups = [GroupStats(name, **_figures(engine, tally)) async for name, tally in paced(ranked)]
     return reply(form)
+
+
+class _PeriodQuery(Struct):
+    since: wire.AnySeconds = 0
+    until: wire.AnySeconds | None = None
+    user: str | None = None
+    by: By = "user"
+
+
+class GpuHours(Struct):
+    name: str | None
+    held_gpu_hours: float = 0
+    measured_gpu_hours: float = 0
+    used_gpu_hours: float = 0
+
+    def add(self, part: gpu_time.GpuTime) -> None:
+        self.held_gpu_hours += part.held / 3600
+        self.measured_gpu_hours += part.watched / 3600
+        self.used_gpu_hours += part.used / 3600
+
+
+class GpuTimeReport(Struct):
+    since: float
+    until: float
+    by: By
+    total: GpuHours
+    groups: list[GpuHours]
+
+
+@routes.get("/stats/gpu-time")
+@described("The GPU time inside a period, by user or project", query=_PeriodQuery, reply=GpuTimeReport)
+async def gpu_time_report(request: web.Request) -> web.Response:
+    wanted, now = query(request, _PeriodQuery), time.time()
+    until = now if wanted.until is None else wanted.until
+    if until < wanted.since:
+        raise Invalid("The period ends before it begins; give an `until` after `since`")
+    total, groups = GpuHours(None), dict[str | None, GpuHours]()
+    async for part in paced(gpu_time.inside(request.app[SERVICE].store.connection, wanted.since, until, now)):
+        if part.held > 0 and wanted.user in (None, part.user):
+            name = part.user if wanted.by == "user" else part.project
+            groups.setdefault(name, GpuHours(name)).add(part)
+            total.add(part)
+    ranked = sorted(groups.values(), key=lambda group: (-group.held_gpu_hours, group.name or ""))
+    return reply(GpuTimeReport(wanted.since, until, wanted.by, total, ranked))
 
 
 _METRICS = web.AppKey("metrics", Exposition)

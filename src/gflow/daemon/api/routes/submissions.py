@@ -21,6 +21,8 @@ from gflow.daemon.api.schemas.request_forms import (
 )
 from gflow.daemon.api.scripts import read_script
 from gflow.daemon.api.submit_hook import ask_the_site
+from gflow.daemon.jobs.pacing import paced
+from gflow.daemon.jobs.waiting import until
 from gflow.daemon.server import identity
 from gflow.machine import run_as
 from gflow.model.errors import Invalid, TooLarge
@@ -85,7 +87,7 @@ async def _submit(
         if job.terminal is not None and by.uid != os.geteuid() and not run_as.is_another(by.uid):
             raise Invalid("This daemon runs jobs as its own account, which cannot have your terminal; use gbatch")
         await ask_the_site(request, "submit", job.submitted_by, job, count=1 if tasks is None else len(tasks))
-        batch = request_of(job, tasks_of([job] if tasks is None else tasks, job), by.uid, service, blobs)
+        batch = request_of(job, await tasks_of([job] if tasks is None else tasks, job), by.uid, service, blobs)
         if tasks is not None and batch.spec.max_concurrent is not None and batch.spec.group is None:
             batch = structs.replace(batch, spec=structs.replace(batch.spec, group=str(uuid.uuid4())))
         requests.append(batch)
@@ -95,7 +97,9 @@ async def _submit(
     if is_dry_run(request, dry_run, *(job.dry_run for job, _ in jobs)):
         outcome = service.engine.preview(Submit(requests, by, dry_run=True))
     else:
-        outcome = await apply(request, Submit(requests, by), blobs)
+        outcome, engine = await apply(request, Submit(requests, by), blobs), service.engine
+        if outcome.done and (first_id := outcome.done[0].id) in engine.queue.incoming.last_ids:
+            await until(engine, lambda: first_id not in engine.queue.incoming.last_ids)
     outcome.warnings += service.notifier.warnings(each.spec for each in requests) + service.logout_risk.warnings()
     for text in {_shell_text(batch.spec, blobs) for batch in requests}:
         if warning := container_warning(text):
@@ -107,8 +111,8 @@ def _shell_text(spec: Spec, blobs: Blobs) -> bytes:
     return blobs.get(spec.script_text or b"") or spec.command or b""
 
 
-def _named(outcome: Outcome) -> list[NewJob]:
-    return [NewJob(job.id, job.name) for job in outcome.done]
+async def _named(outcome: Outcome) -> list[NewJob]:
+    return [NewJob(job.id, job.name) async for job in paced(outcome.done)]
 
 
 def preview_reply(request: web.Request, outcome: Outcome) -> web.Response | None:
@@ -137,7 +141,7 @@ async def submit_batch(request: web.Request) -> web.Response:
     if len(jobs) > MAX_JOBS_PER_BATCH:
         raise TooLarge(f"Batch size exceeds maximum of {MAX_JOBS_PER_BATCH} jobs")
     outcome = await _submit(request, [(job, None) for job in jobs])
-    return reply(_named(outcome), 201) if (preview := preview_reply(request, outcome)) is None else preview
+    return reply(await _named(outcome), 201) if (preview := preview_reply(request, outcome)) is None else preview
 
 
 @routes.post("/submissions")
@@ -148,4 +152,4 @@ async def submit_tasks(request: web.Request) -> web.Response:
     if (preview := preview_reply(request, outcome)) is not None:
         return preview
     group = outcome.done[0].spec.group if outcome.done else None
-    return reply(Submitted(_named(outcome), None if group is None else uuid.UUID(group), outcome.warnings), 201)
+    return reply(Submitted(await _named(outcome), None if group is None else uuid.UUID(group), outcome.warnings), 201)

@@ -25,6 +25,7 @@ _REASONS = {
     "cpu_slot": "WaitingForResources",
     "drain": "WaitingForResources",
     "quota": "WaitingForQuota",
+    "budget": "WaitingForQuota",
     "held": None,
     "starting": None,
 }
@@ -216,9 +217,9 @@ def _standing(job: Job, explainer: Explainer | None) -> tuple[Reason, str | None
 
 def job_form(job: Job, explainer: Explainer | None, by: Actor) -> JobForm:
     """A job from a dry run is not in the queue, so it has no explainer."""
-    spec, task = job.spec, job.task
+    spec, task, dependencies = job.spec, job.task, job.dependencies
     reason, waiting_for, detail = _standing(job, explainer)
-    ids = list(dict.fromkeys(dependency.job for dependency in spec.dependencies if not dependency.sweep))
+    ids = list(dict.fromkeys(dependency.job for dependency in dependencies if not dependency.sweep))
     warning, may_read_log = spec.warning, rights.may_read_log(job, by)
     has_metrics = may_read_log and bool(spec.metrics or spec.stop_if or job.results)
     return JobForm(
@@ -231,7 +232,7 @@ def job_form(job: Job, explainer: Explainer | None, by: Actor) -> JobForm:
         run_dir=readable(spec.directory),
         depends_on=ids[0] if len(ids) == 1 else None,
         depends_on_ids=ids,
-        dependency_mode="Any" if spec.any_dependency else "All" if spec.dependencies else None,
+        dependency_mode="Any" if spec.any_dependency else "All" if dependencies else None,
         auto_cancel_on_dependency_failure=spec.auto_cancel,
         task_id=task.index,
         gpu_sharing_mode="Shared" if spec.shared else "Exclusive",
@@ -262,7 +263,7 @@ def job_form(job: Job, explainer: Explainer | None, by: Actor) -> JobForm:
         sweep=job.sweep,
         attempt=job.attempt,
         replaced_by=job.replaced_by,
-        dependencies=list(map(str, spec.dependencies)),
+        dependencies=list(map(str, dependencies)),
         arguments=list(map(readable, spec.arguments)),
         output=_text(spec.output),
         warning_signal=wire.Signal(warning.signal, warning.lead_secs, warning.main_only) if warning else None,

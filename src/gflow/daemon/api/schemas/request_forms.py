@@ -10,6 +10,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from gflow import resource_limits
 from gflow.daemon.api.schemas import plain_options, wire
 from gflow.daemon.api.schemas.wire import U32, Text, bytes_of, seconds_of
+from gflow.daemon.jobs.pacing import paced
 from gflow.daemon.service import Service
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.job import LOCAL, Dependency, SlurmOrigin, Snapshot, Spec, Task, WarningSignal
@@ -210,12 +211,12 @@ def _task_of(task: TaskRequest, job: JobRequest) -> Task:
     return Task(name, index, parameters_of(parameters) or None, command)
 
 
-def tasks_of(tasks: list[TaskRequest], job: JobRequest) -> list[Task]:
+async def tasks_of(tasks: list[TaskRequest], job: JobRequest) -> list[Task]:
     """Each gets a copy of the job's own parameters."""
     if job.parameters:
         size = sum(len(name) + len(bytes_of(value)) for name, value in job.parameters.items())
         check_bulk(values=len(tasks) * len(job.parameters), size=len(tasks) * size)
-    return [_task_of(task, job) for task in tasks]
+    return [_task_of(task, job) async for task in paced(tasks)]
 
 
 def _check_it_can_be_filled(spec: Spec, task: Task) -> None:

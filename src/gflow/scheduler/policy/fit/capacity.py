@@ -19,6 +19,7 @@ class PendingReason(Enum):
     CPUS = "cpus"
     GROUP = "group"
     QUOTA = "quota"
+    BUDGET = "budget"
     CPU_SLOT = "cpu_slot"
     GPUS = "gpus"
     RESERVATION = "reservation"

@@ -78,11 +78,12 @@ class Inventory:
     @cached_property
     def wanted_whole(self) -> set[int]:
         """The GPUs for which a job waits that does not share them."""
-        wanted, tracker = set[int](), self._queue.quota_tracker
+        wanted, tracker, budgets = set[int](), self._queue.quota_tracker, self._queue.budgets
         for kind in self._queue.ready.kinds.values():
             shape = kind.shape
             firsts = (next(iter(lane))[1].shape for lane in kind.lanes.values())
-            if shape.gpus and not shape.shared and any(not tracker.blocks(first, JobCounts()) for first in firsts):
+            may_start = (not (tracker.blocks(first, JobCounts()) or budgets.in_the_way(first)) for first in firsts)
+            if shape.gpus and not shape.shared and any(may_start):
                 wanted |= self.devices.matching(shape.gpu_model, shape.gpus)
         return wanted
 

@@ -1,0 +1,85 @@
+"""The time for which jobs had this machine's GPUs, inside a period. Pruned jobs leave their sums for each hour."""
+
+import json
+import sqlite3
+from collections.abc import Collection, Iterator
+from math import ceil
+from typing import Any, NamedTuple
+
+from gflow.store import rows
+
+_HOUR = 3600
+_PAGE = 1000
+_NEVER = 1e18
+_END = "coalesce(finished_at, 1e18)"  # as the index has it
+_SELECT = f"SELECT {_END}, id, user, project, started_at, gpu_ids, preempted_runs, measured FROM jobs"
+_HAD_GPUS = "(gpu_ids <> '' OR preempted_runs IS NOT NULL)"
+
+
+class GpuTime(NamedTuple):
+    """In GPU-seconds, spread evenly from start to end."""
+
+    user: str
+    project: str | None
+    start: float
+    end: float
+    held: float
+    watched: float = 0
+    """Held while the load could be read."""
+    used: float = 0
+    """That, weighted by load."""
+
+    def inside(self, since: float, until: float) -> "GpuTime":
+        start, end = max(self.start, since), min(self.end, until)
+        part = (end - start) / (self.end - self.start) if end > start else 0
+        return GpuTime(self.user, self.project, start, end, part * self.held, part * self.watched, part * self.used)
+
+
+def _runs(row: tuple[Any, ...], now: float | None) -> Iterator[GpuTime]:
+    end, _, user, project, start, gpu_ids, past_runs, measured = row
+    for run in rows.decode_runs(past_runs) if past_runs else ():
+        yield GpuTime(user, project, run.start, run.end, len(run.gpus) * (run.end - run.start))
+    end = now if end == _NEVER else end
+    if gpu_ids and start is not None and end is not None:
+        figures = rows.decode_measured(measured) if measured else None
+        load = (figures.watched_gpu_secs, figures.busy_gpu_secs) if figures else (0, 0)
+        yield GpuTime(user, project, start, end, (gpu_ids.count(",") + 1) * (end - start), *load)
+
+
+def inside(connection: sqlite3.Connection, since: float, until: float, now: float | None) -> Iterator[GpuTime]:
+    """Running jobs count up to `now`, or with None not at all. The database may change between any two results."""
+    return (whole.inside(since, until) for whole in _around(connection, since, until, now))
+
+
+def _around(connection: sqlite3.Connection, since: float, until: float, now: float | None) -> Iterator[GpuTime]:
+    by_end = f"{_SELECT} INDEXED BY jobs_by_gpu_use WHERE {_HAD_GPUS}"
+    live = connection.execute(f"{by_end} AND {_END} = ?", (_NEVER,)).fetchall()
+    live_ids = {row[1] for row in live}
+    for row in live:
+        yield from _runs(row, now)
+    sums = "SELECT * FROM pruned_gpu_time WHERE hour > ? AND hour < ?"
+    for hour, user, project, *figures in connection.execute(sums, (since - _HOUR, until)).fetchall():
+        yield GpuTime(user, project or None, hour, hour + _HOUR, *figures)
+    after = (since, 0)
+    later = f"{by_end} AND {_END} >= ?1 AND {_END} < ?3 AND ({_END} > ?1 OR id > ?2) ORDER BY {_END}, id LIMIT {_PAGE}"
+    while page := connection.execute(later, (*after, _NEVER)).fetchall():
+        after = page[-1][:2]
+        for row in page:
+            if row[1] not in live_ids:
+                yield from _runs(row, now)
+
+
+def keep_sums(connection: sqlite3.Connection, ids: Collection[int]) -> None:
+    """Within the transaction that deletes these jobs."""
+    found = connection.execute(f"{_SELECT} WHERE id {rows.AMONG} AND {_HAD_GPUS}", (json.dumps(list(ids)),)).fetchall()
+    connection.executemany(
+        "INSERT INTO pruned_gpu_time VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (hour, user, project) DO UPDATE"
+        " SET held = held + excluded.held, watched = watched + excluded.watched, used = used + excluded.used",
+        (
+            (hour, run.user, run.project or "", part.held, part.watched, part.used)
+            for row in found
+            for run in _runs(row, None)
+            for hour in range(int(run.start // _HOUR * _HOUR), ceil(run.end), _HOUR)
+            if (part := run.inside(hour, hour + _HOUR)).held > 0
+        ),
+    )

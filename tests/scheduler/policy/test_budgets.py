@@ -1,0 +1,113 @@
+"""Budgets of GPU-hours."""
+
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from gflow.model.quotas import QuotaLimits, Quotas, Scope
+from gflow.model.rules import ClusterPolicy
+from gflow.model.text.times import period_around
+from gflow.scheduler import events
+from gflow.store import maintenance
+from tests.support.core import DAY, HOUR, Core
+
+BERLIN = ZoneInfo("Europe/Berlin")
+U1 = (Scope.USER, "u1")
+
+
+def at(*moment):
+    return datetime(*moment, tzinfo=BERLIN).timestamp()
+
+
+def with_budget(hours=10, per=None, gpus=2, over_budget="wait", **policy):
+    quotas = Quotas(users={"u1": QuotaLimits(gpu_hours=hours, per=per)}, over_budget=over_budget)
+    core = Core(gpus=gpus, quotas=quotas, timezone="Europe/Berlin", **policy)
+    core.now = at(2026, 3, 25)  # a Wednesday, and the clocks change on the Sunday
+    return core
+
+
+def used(core):
+    return core.queue.budget_of(U1, core.now).used_hours
+
+
+def test_periods_follow_the_calendar_of_the_time_zone():
+    assert period_around(at(2026, 3, 29, 23), "week", BERLIN) == (at(2026, 3, 23), at(2026, 3, 30))
+    assert period_around(at(2026, 12, 31, 23), "month", BERLIN) == (at(2026, 12, 1), at(2027, 1, 1))
+    assert period_around(at(2028, 2, 1), "month", BERLIN) == (at(2028, 2, 1), at(2028, 3, 1))
+
+
+@pytest.mark.parametrize(("per", "renewed"), [("week", (2026, 3, 30)), (None, (2026, 4, 1))])
+def test_past_its_budget_a_job_waits_for_the_next_period_and_a_running_one_goes_on(per, renewed):
+    core = with_budget(per=per)
+    running = core.submit(gpus=1)
+    core.advance(11 * HOUR)
+    waiting, without_gpu, anothers = core.submit(gpus=1), core.submit(), core.submit(gpus=1, user="u2")
+    assert core.state(running, waiting, without_gpu, anothers) == ["Running", "Queued", "Running", "Running"]
+    assert not core.stopping
+    core.exit(running)
+    assert core.wait(waiting)[:2] == (
+        "budget",
+        f"user 'u1' has used 11.0 of its 10 GPU-hours for this {per or 'month'},"
+        f" and the next begins on {datetime(*renewed):%Y-%m-%d}",
+    )
+    assert core.now + core.starts_in(waiting) == at(*renewed)
+    core.advance(10 * DAY)
+    assert core.job(waiting).started_at == at(*renewed)
+
+
+def test_a_run_counts_in_each_period_for_the_time_inside_it():
+    core = with_budget(1000, "week")
+    job = core.submit(gpus=2)
+    core.advance(at(2026, 3, 30, 3) - core.now)
+    assert used(core) == 6
+    core.exit(job)
+    assert used(core) == 6
+    core.restart()
+    assert used(core) == 6
+
+
+def test_what_was_used_before_the_budget_was_set_counts_and_pruning_keeps_it():
+    core = with_budget(None)
+    core.advance(1800)
+    core.run_for(3 * HOUR, gpus=2, project="p")
+    maintenance.delete_jobs(core.store, [1])
+    core.do(events.SetQuota(Scope.DEFAULT_PROJECT, "", QuotaLimits(gpu_hours=5)))
+    job = core.submit(gpus=1, user="u2", project="p")
+    assert core.wait(job).cause.startswith("project 'p' has used 6.0 of its 5 GPU-hours")
+    core.do(events.SetQuota(Scope.PROJECT, "p", QuotaLimits(gpu_hours="unlimited")))
+    assert core.state(job) == "Running"
+
+
+def test_with_last_such_jobs_get_only_gpus_that_nobody_else_wants():
+    core = with_budget(0, over_budget="last")
+    first, second = core.submit(gpus=1), core.submit(gpus=1)
+    assert core.state(first, second) == ["Running", "Running"]
+    third = core.submit(gpus=1, priority=100)
+    wide = core.submit(gpus=2, user="u2")
+    core.exit(first)
+    assert core.state(third, wide) == ["Queued", "Queued"]
+    assert "only GPUs that nobody else wants" in core.wait(third).cause
+    core.exit(second)
+    assert core.state(third, wide) == ["Queued", "Running"]
+    core.exit(wide)
+    assert core.state(third) == "Running"
+
+
+def test_a_cluster_is_outside_the_budget():
+    core = with_budget(0, clusters=(ClusterPolicy("hpc"),))
+    assert core.job(core.submit(gpus=1, cluster="auto")).remote.cluster == "hpc"
+
+
+def test_one_notice_comes_at_80_percent_and_one_at_100_without_any_other_event():
+    core = with_budget()
+    began, notices = core.now, []
+    core.submit(gpus=2)
+    while len(notices) < 2:
+        core.now = core.scheduler.next_wake(core.now)
+        found = core.handle(events.Schedule()).budget_notices
+        notices += [(round((core.now - began) / HOUR, 3), notice.percent) for notice in found]
+        core.restart()
+        assert not core.handle(events.Schedule()).budget_notices
+    assert notices == [(4, 80), (5, 100)]
+    assert "until then its GPU jobs wait" in core.do(events.Submit([core.request(gpus=1)])).warnings[0]
