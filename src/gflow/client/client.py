@@ -276,13 +276,16 @@ class ApiClient:
 
         def read() -> Iterator[bytes]:
             nonlocal offset, first, last
-            query = {"first": first, "last": last, "offset": offset, "follow": follow}
-            with self._stream(f"/jobs/{job_id}/log/raw", None, not follow, **query) as connection:
-                offset, last = int(connection.headers["x-log-offset"]), None
-                for chunk in self._chunks(connection):
-                    offset += len(chunk)
-                    first = first and first - len(line_ends(chunk))
-                    yield chunk
+            while True:  # a follower's reply stops where output was dropped, so that the offset stays true
+                query = {"first": first, "last": last, "offset": offset, "follow": follow, "contiguous": follow}
+                with self._stream(f"/jobs/{job_id}/log/raw", None, not follow, **query) as connection:
+                    offset, last = int(connection.headers["x-log-offset"]), None
+                    for chunk in self._chunks(connection):
+                        offset += len(chunk)
+                        first = first and first - len(line_ends(chunk))
+                        yield chunk
+                if not follow or first == 0 or offset == query["offset"]:
+                    return
 
         return filter(None, reconnecting(read, lambda error: follow and is_outage(error)))
 

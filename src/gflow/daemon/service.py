@@ -63,6 +63,7 @@ class Service:
             enforce_memory=limits.enforce_memory,
             isolate_gpus=limits.isolate_gpus,
             max_processes=limits.max_processes,
+            max_log_bytes=checked.max_log_bytes,
             scratch_directory=self.settings.scratch.dir,
             scratch_as_tmpdir=self.settings.scratch.as_tmpdir,
         )
@@ -82,7 +83,9 @@ class Service:
             on_fault=lambda cluster, fault: self.engine.post(ClusterSeen(cluster, fault)),
             on_ending=self._run_ended,
         )
-        clusters = SlurmBackend(self.settings.clusters, state, self._instance, listeners, self._owners_bound_for)
+        clusters = SlurmBackend(
+            self.settings.clusters, state, self._instance, listeners, self._owners_bound_for, checked.max_log_bytes
+        )
         self.backend: Backend = Router(
             {
                 LOCAL: local,

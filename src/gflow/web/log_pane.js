@@ -159,8 +159,8 @@ export class LogPane {
 
   async #catchUp(size) {
     const added = size - this.#end <= MOST_NEW_BYTES && (await this.#pieces.range(this.#end, size));
-    if (added && this.#canAdd(added)) {
-      this.#append(added, this.#isAtBottom);
+    if (added?.start === this.#end && this.#canAdd(added.bytes)) {
+      this.#append(added.bytes, this.#isAtBottom);
     } else if (this.#isAtBottom) {
       this.#show(await this.#pieces.before(size), true);
     } else {

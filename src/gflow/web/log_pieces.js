@@ -18,15 +18,18 @@ function lineEnds(bytes) {
 const isMostlyProgress = (bytes) => bytes.includes(CR) && lineEnds(bytes).length < ENOUGH_LINES;
 const firstBreak = (bytes) => bytes.indexOf(LF) + 1 || bytes.indexOf(CR) + 1;
 
-/** What a job writes from an offset on. It ends with the job, in a hidden tab, and when too much is left untaken. */
+const startOf = (response) => Number(response.headers.get("x-log-offset"));
+
+/** What a job writes from an offset on. It ends with the job, in a hidden tab, at a gap, and when much is untaken. */
 class Tail {
   isOpen = true;
   #stop = new AbortController();
   #chunks = [];
   #untaken = 0;
 
-  constructor(url, signal, onNews) {
+  constructor(url, offset, signal, onNews) {
     const gather = async (response) => {
+      if (startOf(response) !== offset) return;
       for (const reader = response.body.getReader(); this.#untaken <= MOST_NEW_BYTES; onNews()) {
         const { done, value } = await reader.read();
         if (done) return;
@@ -53,6 +56,9 @@ class Tail {
 }
 
 export class LogPieces {
+  /** The offsets between which limits.max_log_size has dropped the output, as of the last piece. */
+  #gap = [0, 0];
+
   constructor(jobId, signal) {
     this.path = `/jobs/${jobId}/log`;
     this.signal = signal;
@@ -66,10 +72,12 @@ export class LogPieces {
     return found?.size ?? null;
   }
 
-  /** The route sends all that follows an offset, so this hangs up when it has enough. */
-  range(start, end) {
+  /** The route sends all that follows an offset, so this hangs up when it has enough. A piece never spans the gap. */
+  range(wanted, end) {
     const take = async (response) => {
-      const [bytes, reader] = [new Uint8Array(end - start), response.body.getReader()];
+      this.#gap = (response.headers.get("x-log-dropped") ?? "0-0").split("-").map(Number);
+      const start = startOf(response);
+      const [bytes, reader] = [new Uint8Array(Math.max(0, end - start)), response.body.getReader()];
       let filled = 0;
       while (filled < bytes.length) {
         const { done, value } = await reader.read();
@@ -79,37 +87,51 @@ export class LogPieces {
         filled += part.length;
       }
       await reader.cancel();
-      return bytes.subarray(0, filled);
+      return { start, bytes: bytes.subarray(0, filled) };
     };
-    return call(withQuery(`${this.path}/raw`, { offset: start }), take, { signal: this.signal, patience: 60_000 });
+    const url = withQuery(`${this.path}/raw`, { offset: wanted, contiguous: true });
+    return call(url, take, { signal: this.signal, patience: 60_000 });
   }
 
   tail(offset, onNews) {
-    return new Tail(withQuery(`${this.path}/raw`, { offset, follow: true }), this.signal, onNews);
+    const url = withQuery(`${this.path}/raw`, { offset, follow: true, contiguous: true });
+    return new Tail(url, offset, this.signal, onNews);
+  }
+
+  async #upTo(end, length) {
+    const piece = await this.range(Math.max(0, end - length), end);
+    const [from, to] = this.#gap;
+    if (from < end && end <= to) return this.#upTo(from, length);
+    return piece.start < from && to < end ? this.range(to, end) : piece;
+  }
+
+  async #onFrom(start, size, length) {
+    const piece = await this.range(start, Math.min(size, start + length));
+    return piece.start > start && piece.start < size ? this.#onFrom(piece.start, size, length) : piece;
+  }
+
+  #beginsALine(start) {
+    return start === 0 || start === this.#gap[1];
   }
 
   async before(end) {
-    let start = Math.max(0, end - PAGE_BYTES);
-    let bytes = await this.range(start, end);
-    if (start && isMostlyProgress(bytes)) {
-      start = Math.max(0, end - MOST_BYTES);
-      bytes = await this.range(start, end);
-    }
+    let { start, bytes } = await this.#upTo(end, PAGE_BYTES);
+    if (start && isMostlyProgress(bytes)) ({ start, bytes } = await this.#upTo(end, MOST_BYTES));
     const ends = lineEnds(bytes).filter((at) => at < bytes.length);
-    const cut = ends.at(-PAGE_LINES) ?? (start ? firstBreak(bytes.subarray(0, PAGE_BYTES / 2)) : 0);
+    const cut = ends.at(-PAGE_LINES) ?? (this.#beginsALine(start) ? 0 : firstBreak(bytes.subarray(0, PAGE_BYTES / 2)));
     return { start: start + cut, bytes: bytes.subarray(cut) };
   }
 
   /** With `midLine`, the offset is anywhere, and the page begins with the next line. */
-  async from(start, size, midLine = false) {
-    let bytes = await this.range(start, Math.min(size, start + PAGE_BYTES));
+  async from(wanted, size, midLine = false) {
+    let { start, bytes } = await this.#onFrom(wanted, size, PAGE_BYTES);
     if (start + PAGE_BYTES < size && isMostlyProgress(bytes)) {
-      bytes = await this.range(start, Math.min(size, start + MOST_BYTES));
+      ({ start, bytes } = await this.#onFrom(start, size, MOST_BYTES));
     }
     const ends = lineEnds(bytes);
-    const first = midLine && start ? firstBreak(bytes.subarray(0, PAGE_BYTES / 2)) : 0;
-    const last =
-      ends[PAGE_LINES - 1] ?? (start + bytes.length < size && ends.at(-1) > first ? ends.at(-1) : bytes.length);
+    const first = midLine && !this.#beginsALine(start) ? firstBreak(bytes.subarray(0, PAGE_BYTES / 2)) : 0;
+    const goesOn = start + bytes.length < size && start + bytes.length !== this.#gap[0];
+    const last = ends[PAGE_LINES - 1] ?? (goesOn && ends.at(-1) > first ? ends.at(-1) : bytes.length);
     return { start: start + first, bytes: bytes.subarray(first, last) };
   }
 }

@@ -38,8 +38,8 @@ def test_reads_that_hang_are_given_up_and_hold_few_threads_and_no_other_owner(tm
         with dead, sound:
             results = await asyncio.gather(*(dead.do(hang) for _ in range(50)), return_exceptions=True)
             assert ({type(result) for result in results}, len(entered)) == ({Unavailable}, 8)
-            assert await sound.do(sound.read, 0) == b"text"
+            assert (await sound.do(sound.part, 0)).data == b"text"
             answered.set()
-            assert await dead.do(dead.size) == 4
+            assert (await dead.do(dead.layout)).size == 4
 
     asyncio.run(read_both())

@@ -143,7 +143,7 @@ def test_little_space_is_a_warning_and_next_to_none_a_problem():
 def test_the_safeguards_that_are_off_are_named(server):
     server.start('limits.max_processes = 4096\nretention.jobs = "730d"')
     line = next(line for line in server.out("gflow", "doctor", code=None).splitlines() if "safeguards" in line)
-    assert [key in line for key in ("backup.every", "max_processes", "retention")] == [True, False, False]
+    assert [key in line for key in ("backup.every", "max_log_size", "max_processes", "retention")] == [1, 1, 0, 0]
 
 
 def test_only_old_shared_memory_that_nobody_uses_is_left_behind(tmp_path):

@@ -213,6 +213,23 @@ def test_a_log_of_gigabytes_is_read_by_pages(busy, visit):
         assert lines.count() <= 1001
 
 
+def test_a_log_at_its_limit_is_followed_and_paged_across_what_was_dropped(lab, visit):
+    lab.start('limits.max_log_size = "1M"')
+    flood = "seq -f 'line %0500.0f'"
+    job = lab.submit(f"{flood} 4000; until [ -e go ]; do sleep 0.02; done; {flood} 4001 20000; sleep 600")
+    page = visit(lab, f"/jobs/{job}")
+    lines = page.locator(".screen > div").filter(has_text=re.compile("."))
+    expect(lines.last).to_have_text(f"line {4000:0500}")
+    (lab.work / "go").touch()
+    expect(lines.last).to_have_text(f"line {20000:0500}")
+    button(page, "Start").click()
+    expect(lines.first).to_have_text(f"line {1:0500}")
+    button(page, "Later").click()
+    expect(lines.first).to_contain_text("bytes of output were dropped here")
+    button(page, "Earlier").click()
+    expect(lines.first).to_have_text(f"line {1:0500}")
+
+
 def test_another_account_sees_the_job_and_is_told_what_it_may_not_do(busy, visit):
     token = busy.http("POST", "/tokens", {"user": "nobody"})[1]["token"]
     visit.page.set_extra_http_headers({"Authorization": f"Bearer {token}"})

@@ -1,10 +1,14 @@
 """What the daemon does for its disk by itself."""
 
+import re
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from tests.support.lab import until
 from tests.support.receivers import Receiver
+from tests.support.server import Server
 
 
 def test_old_logs_and_then_old_jobs_go_but_not_those_of_live_jobs(queue):
@@ -39,6 +43,22 @@ def test_a_backup_that_fails_is_notified(lab):
         webhook = f'[notifications]\nenabled = true\n[[notifications.webhooks]]\nurl = "{hook.url}"'
         lab.start(f'backup.every = "1d"\nbackup.dir = "/dev/null/x"\n{webhook}\nevents = ["disk_problem"]')
         assert "/dev/null/x failed" in until(lambda: hook.posts, "a notification")[0].body["warning"]["text"]
+
+
+@pytest.mark.parametrize(("megabytes", "status", "verdict"), [(500, "ok", "warning"), (40, "low_space", "problem")])
+def test_little_space_is_told_by_health_doctor_and_a_notification(megabytes, status, verdict):
+    small_disk = ("mount", "-t", "tmpfs", "-o", f"size={megabytes}m,mode=755", "none", "/var/lib")
+    with closing(Receiver()) as hook, closing(Server([small_disk])) as server:
+        server.start(f'[notifications]\nenabled = true\n[[notifications.webhooks]]\nurl = "{hook.url}"')
+        warning = hook.wait("disk_problem")["warning"]
+        assert warning["kind"] == "low_space"
+        assert re.match(r"Only [0-9]+ MiB are free at /var/lib/gflow, .* gctl prune", warning["text"])
+        health = server.get("/health")
+        assert (health["status"], "MiB are free at /var/lib/gflow" in health["detail"]) == (status, True)
+        line = next(line for line in server.out("gflow", "doctor", code=None).splitlines() if "MiB free" in line)
+        assert (verdict in line, "gctl prune" in line) == (True, True)
+        assert server.ended(server.submit("true"))["state"] == "Finished"
+        assert len(hook.bodies("disk_problem")) == 1
 
 
 def test_an_age_without_a_unit_and_a_backup_without_a_place_are_refused(lab):

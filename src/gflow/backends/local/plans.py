@@ -45,6 +45,7 @@ class Options(NamedTuple):
     enforce_memory: bool
     isolate_gpus: bool
     max_processes: int | None = None
+    max_log_bytes: int | None = None
     scratch_directory: str = "/tmp"
     scratch_as_tmpdir: bool = False
 
@@ -185,6 +186,7 @@ def limits_for(job: Job, machine: Machine, mark: str, options: Options) -> RunLi
         "oom_adjustment": oom.adjustment_for(memory_mb, host.memory_mb()) if memory_mb else 0,
         "resource_limits": dict(spec.resource_limits),
         "max_processes": options.max_processes,
+        "max_log_bytes": options.max_log_bytes,
         "cores": list(job.cpu_ids or ()),
         "own_devices": own_devices,
         "hidden_devices": hidden_devices,

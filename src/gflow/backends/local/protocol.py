@@ -50,6 +50,7 @@ class RunLimits(TypedDict):
     hidden_devices: list[str]
     oom_adjustment: NotRequired[int]
     max_processes: NotRequired[int | None]
+    max_log_bytes: NotRequired[int | None]
     resource_limits: NotRequired[dict[str, int]]
 
 

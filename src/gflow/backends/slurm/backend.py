@@ -44,7 +44,9 @@ class SlurmBackend(Backend):
         instance: str,
         listeners: Listeners,
         waiting_owners: Callable[[str], Collection[int]],
+        max_log_bytes: int | None,
     ) -> None:
+        self._log_place = logs.LogPlace(state.logs, max_log_bytes)
         self._state, self._instance, self._listeners, self._waiting_owners = state, instance, listeners, waiting_owners
         self._tasks = BackgroundTasks()
         self._monitors = {name: self._monitor(name, cluster) for name, cluster in clusters.items()}
@@ -161,7 +163,7 @@ class SlurmBackend(Backend):
     def _take(self, job: Job, phase: Phase) -> tuple[Run, _Agent]:
         run, uid = Run(job, self._instance, phase), job.spec.uid
         if (run.cluster, uid) not in self._agents:
-            session = OwnerSession(self._monitors[run.cluster], uid, self._instance, self._state.logs, self._listeners)
+            session = OwnerSession(self._monitors[run.cluster], uid, self._instance, self._log_place, self._listeners)
             self._agents[run.cluster, uid] = _Agent(session)
         agent = self._agents[run.cluster, uid]
         agent.session.runs[job.id] = run

@@ -7,12 +7,14 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from gflow.backends.slurm import shell
 from gflow.backends.slurm.cluster_paths import ClusterPaths
 from gflow.backends.slurm.cluster_shell import ClusterShell
 from gflow.backends.slurm.run import Run
 from gflow.backends.slurm.settings import Cluster
+from gflow.machine import limited_log
 from gflow.machine.run_as import is_another
 from gflow.model.job import Job
 
@@ -30,11 +32,20 @@ def copy_path(logs: str, job: Job) -> str:
     return os.path.join(logs, f"{job.id}.log")
 
 
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+class LogPlace(NamedTuple):
+    directory: str
+    max_bytes: int | None
+
+
 class LogCopies:
     """A copy's size says how far it has got, so nothing else needs to survive the daemon."""
 
-    def __init__(self, cluster: Cluster, line: ClusterShell, logs: str) -> None:
-        self._cluster, self._shell, self._logs = cluster, line, logs
+    def __init__(self, cluster: Cluster, line: ClusterShell, place: LogPlace) -> None:
+        self._cluster, self._shell, (self._logs, self._max_bytes) = cluster, line, place
         self._copying = asyncio.Lock()
 
     def set_aside_old(self, job: Job) -> None:
@@ -45,7 +56,8 @@ class LogCopies:
 
     def size(self, job: Job) -> int:
         try:
-            return os.lstat(copy_path(self._logs, job)).st_size
+            with open(copy_path(self._logs, job), "rb", opener=_private) as copy:
+                return limited_log.layout_of(copy.fileno()).size
         except OSError:
             return 0
 
@@ -65,15 +77,12 @@ class LogCopies:
         return {run for run in runs if "more" in facts[run.name] and not run.log_is_lost}
 
     def _append(self, fetched: list[tuple[Run, str]]) -> None:
-        def private(path: str, flags: int) -> int:
-            return os.open(path, flags | os.O_NOFOLLOW, 0o600)
-
         for run, data in fetched:
             try:
-                with open(copy_path(self._logs, run.job), "ab", opener=private) as copy:
+                with open(copy_path(self._logs, run.job), "a+b", opener=_private) as copy:
                     if is_another(run.job.spec.uid):
                         os.fchown(copy.fileno(), run.job.spec.uid, -1)
-                    copy.write(binascii.a2b_base64(data))
+                    limited_log.append(copy.fileno(), binascii.a2b_base64(data), self._max_bytes)
             except (OSError, ValueError) as error:
                 run.log_is_lost = True
                 log.error("The log of job %d stays on its cluster, in runs/%s: %s", run.job.id, run.name, error)

@@ -11,7 +11,7 @@ from gflow.backends.slurm import shell
 from gflow.backends.slurm.cluster_monitor import ClusterMonitor
 from gflow.backends.slurm.cluster_paths import ClusterPaths, Login
 from gflow.backends.slurm.cluster_shell import ClusterError, ShellReply
-from gflow.backends.slurm.logs import LogCopies
+from gflow.backends.slurm.logs import LogCopies, LogPlace
 from gflow.backends.slurm.run import Phase, Run
 from gflow.machine.accounts import Account, name_of
 from gflow.machine.run_as import is_another
@@ -26,7 +26,7 @@ class Listeners(NamedTuple):
 
 
 class OwnerSession:
-    def __init__(self, monitor: ClusterMonitor, uid: int, instance: str, logs: str, listeners: Listeners) -> None:
+    def __init__(self, monitor: ClusterMonitor, uid: int, instance: str, logs: LogPlace, listeners: Listeners) -> None:
         self.monitor, self.uid, self._instance, self._listeners = monitor, uid, instance, listeners
         self.login_shell = monitor.login_shell(uid)
         self.logs = LogCopies(monitor.cluster, self.login_shell, logs)

@@ -51,6 +51,8 @@ _KEYS = (
          "What a GPU job gets if it gives no --memory.", "64G", advanced=True),
     _Key("limits.interactive_idle_timeout", "Idle timeout", "none",
          "Ends allocations and services that have been idle this long.", "2h", advanced=True),
+    _Key("limits.max_log_size", "Largest log", "none",
+         "A job's log that grows beyond this keeps its beginning and its end.", "1G", advanced=True),
     _Key("retention.logs", "Keep logs for", "none", "Older logs of ended jobs are removed.", "90d", advanced=True),
 )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""Reading parts of a log that may be gigabytes long."""
+"""Reading parts of a log that may be gigabytes long. Offsets and sizes count what `limited_log` has dropped too."""
 
 import asyncio
 import errno
@@ -12,7 +12,9 @@ from io import FileIO
 from typing import Self, TypeVar
 
 from gflow.backends.interface import Backend
+from gflow.machine import limited_log
 from gflow.machine.background import in_own_thread
+from gflow.machine.limited_log import Layout, Part
 from gflow.machine.run_as import open_as
 from gflow.model.errors import Unavailable
 from gflow.model.job import Job
@@ -79,25 +81,24 @@ class LogFile:
         if status.st_uid != owner and status.st_nlink == 1 and not os.path.islink(self.path):
             os.fchown(self.descriptor, owner, -1)
 
-    def size(self) -> int:
-        return os.fstat(self.descriptor).st_size
+    def layout(self) -> Layout:
+        return limited_log.between_cuts(self.descriptor, lambda _: None)[0]
 
-    def read(self, offset: int, max_lines: int | None = None) -> bytes:
-        data = os.pread(self.descriptor, _CHUNK, offset)
-        ends = [] if max_lines is None else line_ends(data)
-        return data[: ends[max_lines - 1]] if max_lines and len(ends) >= max_lines else data
-
-    def size_and_part(self, offset: int, most: int) -> tuple[int, bytes]:
-        size = self.size()
-        return size, os.pread(self.descriptor, min(most, size - offset), offset) if size > offset else b""
+    def part(self, offset: int, most: int = _CHUNK, max_lines: int | None = None) -> Part:
+        part = limited_log.read_part(self.descriptor, offset, most)
+        ends = [] if max_lines is None else line_ends(part.data)
+        return part._replace(data=part.data[: ends[max_lines - 1]]) if max_lines and len(ends) >= max_lines else part
 
     def end(self, not_before: int = 0) -> bytes:
-        size = self.size()
-        return self.read(max(not_before if not_before <= size else 0, size - _END_BYTES))
+        size = self.layout().size
+        return self.part(max(not_before if not_before <= size else 0, size - _END_BYTES)).data
 
     def start_of_last(self, lines: int) -> int:
-        size = self.size()
-        end = size - 1  # a final line end closes the last line and begins none
+        layout, position = limited_log.between_cuts(self.descriptor, partial(self._position_of_last, lines))
+        return layout.offset_of(position)
+
+    def _position_of_last(self, lines: int, layout: Layout) -> int:
+        end = layout.file_size - 1  # a final line end closes the last line and begins none
         while end > 0 and lines:
             start = max(0, end - _CHUNK)
             before = min(start, 1)  # whether a carriage return ends a line depends on both its neighbours
@@ -106,19 +107,22 @@ class LogFile:
             if len(ends) >= lines:
                 return ends[-lines]
             lines, end = lines - len(ends), start
-        return 0 if lines else size
+        return 0 if lines else layout.file_size
 
     def excerpt(self, lines: int, max_bytes: int) -> tuple[int, bool, bytes]:
-        """The file's size, whether anything was cut, and its end, cut as gflow does."""
-        size = self.size()
-        start = max(0, size - max_bytes)
-        data = os.pread(self.descriptor, size - start, start)
-        if start and b"\n" in data:
+        """The log's size, whether anything was cut, and its end, cut as gflow does."""
+
+        def last_bytes(layout: Layout) -> bytes:
+            length = min(max_bytes, layout.file_size)
+            return os.pread(self.descriptor, length, layout.file_size - length)
+
+        layout, data = limited_log.between_cuts(self.descriptor, last_bytes)
+        if layout.file_size > max_bytes and b"\n" in data:
             data = data.partition(b"\n")[2]
         all_lines = data.removesuffix(b"\n").split(b"\n")
         if len(all_lines) > lines:
-            return size, True, b"\n".join(all_lines[-lines:])
-        return size, start > 0, data
+            return layout.size, True, b"\n".join(all_lines[-lines:])
+        return layout.size, layout.file_size > max_bytes or layout.dropped > 0, data
 
 
 async def open_log(backend: Backend, logs_directory: str, job: Job) -> LogFile | None:

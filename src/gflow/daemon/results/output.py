@@ -59,7 +59,7 @@ class RunOutput:
         for source in (LOG, ERROR_LOG):
             with suppress(OSError, GflowError):
                 if file := await self._file(source):
-                    found.append((await file.do(file.size_and_part, self._starts[source], _BEGINNING_BYTES))[1])
+                    found.append((await file.do(file.part, self._starts[source], _BEGINNING_BYTES)).data)
         return found
 
     async def _file(self, source: int) -> LogFile | None:
@@ -76,8 +76,8 @@ class RunOutput:
         return self._files.get(source)
 
     async def _read_on(self, file: LogFile, source: int, is_final: bool) -> bool:
-        offset = self.progress.offsets[source]
-        size, data = await file.do(file.size_and_part, offset, _MOST_BYTES_HERE)
+        offset, data, size = await file.do(file.part, self.progress.offsets[source], _MOST_BYTES_HERE)
+        self.progress.offsets[source] = offset
         stretch = Stretch(self.progress, source, self._names, size, is_final)
         if size < offset:  # somebody has emptied it
             self.progress.offsets[source] = 0

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from gflow.daemon.results.parsing import Progress, read_json_lines, read_text
 from gflow.interpreter import module_command
+from gflow.machine.limited_log import read_part
 
 LOG, ERROR_LOG, JSON_LINES = range(3)
 _CHUNK_BYTES, _STRETCH_BYTES = 1 << 20, 32 << 20
@@ -55,8 +56,10 @@ def main() -> None:
     offsets, source = stretch.progress.offsets, stretch.source
     end = min(stretch.size, offsets[source] + _STRETCH_BYTES)
     while offsets[source] < end:
-        data = os.pread(descriptor, min(_CHUNK_BYTES, stretch.size - offsets[source]), offsets[source])
-        if not stretch.take(data, len(data) == _CHUNK_BYTES):
+        offsets[source], data, _ = read_part(
+            descriptor, offsets[source], min(_CHUNK_BYTES, stretch.size - offsets[source])
+        )
+        if not stretch.take(data, is_full=offsets[source] + len(data) < stretch.size):
             break
     sys.stdout.buffer.write(msgspec.msgpack.encode(stretch.progress))
 

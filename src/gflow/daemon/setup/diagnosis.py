@@ -70,6 +70,7 @@ def check_safeguards(chosen: settings.Settings) -> Iterator[Finding]:
     values = {
         "limits.memory_per_gpu": limits.memory_per_gpu or limits.default_memory,
         "limits.max_processes": limits.max_processes,
+        "limits.max_log_size": limits.max_log_size,
         "limits.interactive_idle_timeout": limits.interactive_idle_timeout,
         "retention.logs": retention.logs or retention.jobs,
         "backup.every": chosen.backup.every,

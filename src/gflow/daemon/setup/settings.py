@@ -19,7 +19,7 @@ from gflow.daemon.maintenance.housekeeping import Chores
 from gflow.daemon.notifications import settings as notification_settings
 from gflow.daemon.server.access import AccessRules
 from gflow.daemon.server.listeners import Endpoints
-from gflow.machine import host
+from gflow.machine import host, limited_log
 from gflow.machine.gpus.watcher import WatchSettings
 from gflow.model.errors import Invalid
 from gflow.model.gpus import Machine
@@ -83,6 +83,7 @@ class LimitSettings(Struct, frozen=True):
     cpus_per_gpu: _Positive | None = None
     interactive_idle_timeout: str | int | None = None
     max_processes: _Positive | None = None
+    max_log_size: str | int | None = None
     enforce_memory: bool = True
     isolate_gpus: bool = True
 
@@ -186,6 +187,7 @@ class CheckedSettings(Struct, frozen=True):
     admission: AccessRules
     endpoints: Endpoints
     chores: Chores
+    max_log_bytes: int | None
 
     @property
     def for_import(self) -> ImportSettings:
@@ -258,7 +260,10 @@ def check(config: Config) -> CheckedSettings:
     if chores.backup_every_secs is not None and chores.backup_directory is None:
         raise Invalid("backup.every needs backup.dir, best on another disk")
     allowed_gpus = read("daemon.gpus", parse_allowed)
-    return CheckedSettings(settings, policy, allowed_gpus, warnings, machine, admission, endpoints, chores)
+    max_log_bytes = read("limits.max_log_size", _parse_log_size)
+    return CheckedSettings(
+        settings, policy, allowed_gpus, warnings, machine, admission, endpoints, chores, max_log_bytes
+    )
 
 
 def _cluster_policy(name: str, cluster: Cluster) -> ClusterPolicy:
@@ -271,6 +276,13 @@ def _parse_offered_memory(text: str) -> int:
     if not (megabytes := parse_memory(text)):
         raise Invalid("no job could ask for any; give a size such as 500G")
     return megabytes
+
+
+def _parse_log_size(text: str) -> int:
+    size = parse_memory(text, "size") << 20
+    if size < limited_log.SMALLEST_LIMIT:
+        raise Invalid("give at least 1M, or remove the key for no limit")
+    return size
 
 
 def parse_allowed(text: str) -> tuple[int, ...] | None:

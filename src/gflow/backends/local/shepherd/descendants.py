@@ -1,10 +1,12 @@
 """Finding and signalling everything beneath this process."""
 
 import ctypes
+import errno
 import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 
 from gflow.backends.local.protocol import STEP_NAME
 from gflow.machine import procfs
@@ -20,6 +22,27 @@ def adopt_orphans() -> None:
     if _prctl is not None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         _prctl(_PR_SET_NAME, b"gflow-shepherd", 0, 0, 0)
+
+
+def start_outside(name: bytes, work: Callable[[], None]) -> None:
+    """In a new process that is no descendant of this one. Only while this one has none, or they could escape too."""
+    if _prctl is not None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+    try:
+        if (parent := os.fork()) == 0:
+            status = errno.EAGAIN
+            try:
+                if os.fork() == 0:
+                    if _prctl is not None:
+                        _prctl(_PR_SET_NAME, name, 0, 0, 0)
+                    work()
+                status = 0
+            finally:
+                os._exit(status)
+        if os.waitpid(parent, 0)[1]:
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+    finally:
+        adopt_orphans()
 
 
 def allow_debuggers() -> None:

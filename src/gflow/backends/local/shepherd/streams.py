@@ -7,11 +7,13 @@ import stat
 import struct
 import termios
 import time
+from contextlib import suppress
 
 from gflow import sockets
 from gflow.backends.local.protocol import RunPlan
 from gflow.backends.local.shepherd.program import CannotStart
 from gflow.backends.local.shepherd.spawning import Streams
+from gflow.machine import limited_log
 
 _LENDER_PATIENCE_SECS = 30
 _BACKLOG_BYTES = 1 << 15
@@ -46,7 +48,27 @@ def open_output(plan: RunPlan, path: str, is_own: bool = False) -> int:
     except OSError as error:
         raise CannotStart(f"cannot write its output to {path}: {error.strerror}") from None
     os.set_blocking(log, True)
+    status = os.fstat(log)
+    may_have_been_cut = status.st_size > limited_log.SHORTEST_BEGINNING
+    if stat.S_ISREG(status.st_mode) and (plan["limits"].get("max_log_bytes") or may_have_been_cut):
+        _make_readable(log, path)
     return log
+
+
+def _make_readable(log: int, path: str) -> None:
+    with suppress(OSError):
+        again = os.open(path, os.O_RDWR | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK)
+        if os.path.sameopenfile(log, again):
+            os.set_blocking(again, True)
+            os.dup2(again, log, inheritable=False)
+        os.close(again)
+
+
+def written_so_far(log: int) -> int:
+    try:
+        return limited_log.layout_of(log).size
+    except OSError:  # it may only be written
+        return os.fstat(log).st_size
 
 
 def sync(log: int) -> None:

@@ -23,6 +23,7 @@ from gflow.backends.local.shepherd import conda, descendants, session_variables,
 from gflow.backends.local.shepherd.capture import Capture
 from gflow.backends.local.shepherd.confinement import Confinement
 from gflow.backends.local.shepherd.execs import Execs
+from gflow.backends.local.shepherd.log_writer import LogWriter, can_be_limited
 from gflow.backends.local.shepherd.program import CannotStart, Program, enter_directory, is_in_a_repository
 from gflow.backends.local.shepherd.spawning import Streams
 from gflow.machine.accounts import ACCOUNT_EXPIRED, Account
@@ -90,6 +91,7 @@ class Shepherd:
         self._execs = Execs(plan["directory"], self._confinement.enter)
         self._limit_notices = terminals.LimitNotices(plan["limit"])
         self._logs: list[int] = []
+        self._log_writer: LogWriter | None = None
         self._spare_directory: str | None = None
         self._add_peer(daemon)
 
@@ -134,7 +136,7 @@ class Shepherd:
             lent, standard_streams = self._open_streams(log)
             environment = self._environment(account)
             self._program = Program(plan, environment, confinement.enter if confinement.needs_entering else None)
-            facts: Message = {"log_starts": [os.fstat(each).st_size for each in self._logs]}
+            facts: Message = {"log_starts": [streams.written_so_far(each) for each in self._logs]}
             self._main = self._program.spawn(standard_streams)
             facts |= {"program": self._program.path, "in_repository": is_in_a_repository(plan["directory"])}
         for descriptor in lent:
@@ -152,14 +154,25 @@ class Shepherd:
             enter_directory(plan)
             return lent, borrowed
         enter_directory(plan)
-        log = streams.open_output(plan, plan["log"] or "") if log is None else log
-        self._terminal = streams.Terminal(log) if plan["terminal"] == "own" else None
-        chosen: Streams = dict(self._terminal.streams) if self._terminal else {1: log, 2: log}
-        self._logs = [log]
+        self._logs = [streams.open_output(plan, plan["log"] or "") if log is None else log]
         if plan["error_log"] not in (None, plan["log"]):
-            chosen[2] = errors = streams.open_output(plan, plan["error_log"] or "")
-            self._logs.append(errors)
+            self._logs.append(streams.open_output(plan, plan["error_log"] or ""))
+        output, *errors = self._within_their_limit(self._logs)
+        self._terminal = streams.Terminal(output) if plan["terminal"] == "own" else None
+        chosen: Streams = dict(self._terminal.streams) if self._terminal else {1: output, 2: output}
+        if errors:
+            chosen[2] = errors[0]
         return [], chosen
+
+    def _within_their_limit(self, logs: list[int]) -> list[int]:
+        """What the job is to write to, for each."""
+        limit = self._plan["limits"].get("max_log_bytes")
+        if not limit or not (limited := list(filter(can_be_limited, logs))):
+            return logs
+        if os.path.sameopenfile(logs[0], logs[-1]):  # under two names; two pipes would disturb the order of its lines
+            logs = limited = limited[:1]
+        self._log_writer = LogWriter(limited, limit)
+        return [self._log_writer.inputs.get(log, log) for log in logs]
 
     def _environment(self, account: Account | None) -> dict[str, str]:
         plan, capture = self._plan, Capture(self._confinement.enter, self._check_for_stop)
@@ -367,6 +380,8 @@ class Shepherd:
                 self._program.clean_up()
         if self._spare_directory:
             self._remove_spare_directory(self._spare_directory)
+        if self._log_writer:
+            self._log_writer.finish()
         for log in self._logs:
             streams.sync(log)
         if not self._is_stopping and (complaint := self._confinement.out_of_memory(inf, at_the_end=True)):

@@ -1,5 +1,6 @@
 """Routes that read a job's log."""
 
+from functools import partial
 from typing import Annotated
 
 from aiohttp import web
@@ -34,6 +35,7 @@ class _RawQuery(Struct):
     last: _Count | None = None
     offset: _Count = 0
     follow: bool = False
+    contiguous: bool = False
 
 
 class LogContent(Struct):
@@ -103,15 +105,20 @@ async def log_bytes(request: web.Request) -> web.StreamResponse:
         raise NotFound(f"Log for job {job.id} is not available: {cause}")
     with log:
         start = wanted.offset if wanted.last is None else await log.do(log.start_of_last, wanted.last)
-        response = await stream(request, "application/octet-stream", {"x-log-offset": str(start)})
-        at, lines_left = start, wanted.first
-        end = None if wanted.follow else await log.do(log.size)
-        while lines_left != 0 and (end is None or at < end):
+        layout = await log.do(log.layout)
+        at, lines_left, gap = start, wanted.first, layout.gap
+        if at in gap:
+            at = gap.stop
+        headers = {"x-log-offset": str(at)} | ({"x-log-dropped": f"{gap.start}-{gap.stop}"} if gap else {})
+        response = await stream(request, "application/octet-stream", headers)
+        while lines_left != 0 and (wanted.follow or at < layout.size):
             was_live = may_grow()
-            data = await log.do(log.read, at, lines_left)
+            start, data, _ = await log.do(partial(log.part, at, max_lines=lines_left))
+            if start > at and wanted.contiguous:
+                break
             if data:
                 await response.write(data)
-                at += len(data)
+                at = start + len(data)
                 lines_left = lines_left and lines_left - len(line_ends(data))
             elif was_live:
                 await until_ended(engine, [job.id], _GROWTH_EVERY_SECS)
