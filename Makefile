@@ -36,7 +36,7 @@ chaos: install
 
 # The recipes for resumable jobs, with the real libraries in an environment of their own.
 recipes: install .tools/recipes/installed
-	$(BIN)/pytest -v examples/resumable/test_recipes.py
+	$(BIN)/pytest -v examples/resumable
 
 # pip, since uv would overlook a CPU build of torch that pip's configuration offers.
 .tools/recipes/installed: examples/resumable/requirements.txt | .venv/installed

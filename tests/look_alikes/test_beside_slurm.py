@@ -1,6 +1,8 @@
 """The same commands, given to a real Slurm and to the look-alikes."""
 
 import re
+import string
+from functools import partial
 
 from gflow.cli.slurm import cluster_info
 from tests.support.lab import until
@@ -37,6 +39,22 @@ QUESTIONS = [
 JOB_KEYS = ("JobId", "ArrayJobId", "ArrayTaskId", "JobState", "Requeue", "Restarts", "TimeLimit", "NumCPUs", "NumTasks")
 
 
+SETTINGS_IN_VARIABLES = [
+    ({"SQUEUE_FORMAT": "%i|%j", "SQUEUE_SORT": "i"}, ("squeue",)),
+    ({"SQUEUE_FORMAT": "%i|%j"}, ("squeue", "-o", "%t", "-j", "1")),
+    ({"SQUEUE_FORMAT2": "jobid:4,name", "SQUEUE_STATES": "R"}, ("squeue",)),
+    ({"SQUEUE_NAMES": "wrap", "SQUEUE_FORMAT": "%i"}, ("squeue",)),
+    ({"SINFO_FORMAT": "%a %l"}, ("sinfo",)),
+    ({"SLURM_TIME_FORMAT": "day %F"}, ("squeue", "-j", "1", "-o", "%V")),
+]
+HEADINGS = [
+    ("squeue", "-t", "S", "-o", "|".join(f"%{letter}" for letter in string.ascii_letters)),
+    ("sinfo", "-t", "down", "-o", "|".join(f"%{letter}" for letter in "abcdefghlmnoprstuvwzABCDEFGHILMNOPRSTUVXYZ")),
+    ("squeue", "-t", "S", "-O", "sct,groupname,tres-per-task,eligibletime,exit_code"),
+    ("sinfo", "-R"),
+]
+
+
 def observe(run, directory, host):
     """`run` takes a command, and runs it in the directory."""
 
@@ -50,6 +68,9 @@ def observe(run, directory, host):
         "parsable": run("sbatch", "--parsable", "-p", "gpu", "-H", "-a", "1-3,7%2", "--wrap=true").stdout,
     }
     until((directory / "ready").exists, "the job", timeout=60)
+    for variables, question in SETTINGS_IN_VARIABLES:
+        seen[(*variables, *question)] = run(*question, env=variables).stdout
+    seen |= {question: run(*question).stdout.partition("\n")[0] for question in HEADINGS}
     for question in QUESTIONS:
         result = run(*question)
         seen[question] = result.returncode, plain(result.stdout)
@@ -61,6 +82,7 @@ def observe(run, directory, host):
         found = variables_in(plain((directory / name).read_text()), ("SLURM", "CUDA_VISIBLE"))
         assert found.pop("SLURM_CLUSTER_NAME")
         assert found.pop("SLURM_SUBMIT_HOST")
+        found.pop("SLURM_TMPDIR", None)  # which sites add
         seen |= {(name, key): value for key, value in found.items() if not re.match(ONLY_SLURMS, key)}
     return seen
 
@@ -68,10 +90,48 @@ def observe(run, directory, host):
 def test_output_and_variables_are_slurms(own_node, tmp_path):
     (theirs := tmp_path / "theirs").mkdir()
     with Slurm() as slurm:
-        expected = observe(lambda *words: slurm.run(*words, code=None, cwd=theirs), theirs, "n1")
+        expected = observe(partial(slurm.run, code=None, cwd=theirs), theirs, "n1")
     own_node.env["USER"] = expected["batch", "SLURM_JOB_USER"]
     own_node.start(SETTINGS)
-    found = observe(lambda *words: own_node.run(*words, code=None), own_node.work, cluster_info.node_name())
+    found = observe(partial(own_node.run, code=None), own_node.work, cluster_info.node_name())
     assert not [
         (key, found.get(key), expected.get(key)) for key in found | expected if found.get(key) != expected.get(key)
     ]
+
+
+STEPS = """#!/bin/bash
+#SBATCH --ntasks=2 --cpus-per-task=1 --mem=400M --wait --output=steps.out
+cat > step <<'END'
+touch "in-$1-$2"
+until [ "$(ls in-"$1"-* | wc -l)" -ge "$3" ]; do sleep 0.05; done
+echo "$1 $(($(ls in-"$1"-* | wc -l) - $(ls out-"$1"-* 2>/dev/null | wc -l)))" >> at-once
+sleep 1  # its work
+touch "out-$1-$2"
+END
+for n in 1 2 3; do srun -n1 -c1 --mem=100M sh step cpus $n 2 & done; wait
+for n in 1 2; do srun -n1 -c1 --mem=300M sh step memory $n 1 & done; wait
+srun -n1 --mem=500M true; echo "refused $?" >> at-once
+"""
+
+
+def test_steps_take_turns_and_salloc_answers_as_in_slurm(own_node, tmp_path):
+    def play(run, directory):
+        run("sbatch", input=STEPS)
+        lines = [line.split() for line in (directory / "at-once").read_text().splitlines()]
+        most = {kind: max(int(count) for each, count in lines if each == kind) for kind, _ in lines}
+        allocated = run("salloc", "-n2", "sh", "-c", "srun printenv SLURM_NTASKS; exit 3", code=3)
+        tested = run("sbatch", "--test-only", "-p", "gpu", "-G1", "-c2", "--wrap=true")
+        text = re.sub(r"\d{4}-[-\dT:]+|(?<=nodes )\S+|(?<=Job )\d+", "X", tested.stdout + tested.stderr)
+        return (
+            most,
+            allocated.stdout,
+            re.findall("salloc: (?:Gr|Rel).*", allocated.stderr),
+            text,
+            run("squeue", "-htPD").stdout,
+        )
+
+    (theirs := tmp_path / "theirs").mkdir()
+    with Slurm() as slurm:
+        expected = play(partial(slurm.run, cwd=theirs), theirs)
+    assert expected[0] == {"cpus": 2, "memory": 1, "refused": 1}
+    assert play(own_node.start(SETTINGS).run, own_node.work) == expected

@@ -9,14 +9,15 @@ def test_the_package_alone_adds_no_slurm_command():
     assert not set(COMMANDS) & set(os.listdir(BIN))
 
 
-def test_install_writes_nine_marked_files_and_can_be_repeated(own_node):
+def test_install_writes_marked_files_and_can_be_repeated(own_node):
     assert "export PATH" not in own_node.out("gflow", "slurm", "install", own_node.bin)
     assert sorted(os.listdir(own_node.bin)) == sorted(COMMANDS)
-    assert len(COMMANDS) == 9
     for name in COMMANDS:
         assert b"gflow slurm look-alike" in (own_node.bin / name).read_bytes()[:200]
         assert "GFLOW_REAL_SLURM" in own_node.refused(name, "--version", env={"GFLOW_REAL_SLURM": ""})
-    assert own_node.out("sacctmgr", "-n", "list", "user") == own_node.out("sshare", "-U") == ""
+    # Snakemake asks these, and takes no account to mean that any will do.
+    assert own_node.out("sacctmgr", "-n", "-s", "list", "user", "u1", "format=account%256") == ""
+    assert own_node.out("sshare", "-U", "--format", "Account%256", "--noheader") == ""
 
 
 def test_install_never_overwrites_anything_else(own_node):

@@ -89,6 +89,8 @@ def test_a_stronger_source_replaces_the_alternatives_of_a_weaker():
         ("-G 2 --ntasks-per-gpu=2 --cpus-per-gpu=3 --mem-per-gpu=100", 4, 6, 2, None, 200),
         ("-G 4 --gpus-per-task=2", 2, None, 4, None, None),
         ("-n 3 --ntasks-per-gpu=2", 3, None, 2, None, None),
+        ("--gres=lscratch:10 -G 2", None, None, 2, None, None),
+        ("--gres=lscratch:10,gpu:k80:1", None, None, 1, "k80", None),
         ("--gres=gpu", None, None, 1, None, None),
         ("--gres=gpu:a100 --mem=0", None, None, 1, "a100", 0),
         ("--gres=gres/gpu:3090:2 --gpus-per-node=2", None, None, 2, "3090", None),
@@ -105,7 +107,7 @@ def test_resources(text, tasks, cpus, gpus, model, memory):
     ("text", "named"),
     [
         ("-N 2", "--nodes=2"), ("-N 2-4", "--nodes"), ("-N x", "--nodes"), ("-n 0", "--ntasks"), ("-n 513", "512"),
-        ("-n 4 --ntasks-per-node=2", "several nodes"), ("--gres=fpga:1", "--gres=fpga:1"),
+        ("-n 4 --ntasks-per-node=2", "several nodes"), ("--gres=shard:1", "--gres=shard:1"),
         ("--gres=gpu:1 -G 2", "different numbers"), ("-G a100:1,h100:1", "second model"), ("-G x", "--gpus"),
         ("-G 1 -n 2 --gpus-per-task=1", "--gpus-per-task"), ("--mem=1G --mem-per-cpu=1G", "exclude each other"),
         ("-c 1 --cpus-per-gpu=1", "exclude each other"), ("--mem=lots", "--mem"),

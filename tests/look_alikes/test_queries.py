@@ -107,7 +107,7 @@ def test_filters_of_squeue_and_scancel(node):
     assert left("--job", f"{first},{first + 3},999999") == left(f"-j{first},{first + 3}") == [0, 3]
     assert node.out("squeue", "-hO", "jobid:|,name:.5,state", "-j", first) == f"{first}|  a.b{'PENDING':20}\n"
     assert "Invalid job id" in node.refused("squeue", "-j", 999999)
-    assert "no field '%z'" in node.refused("squeue", "-o%z")
+    assert "no field '%!'" in node.refused("squeue", "-o%!")
     assert "No job identification" in node.refused("scancel")
     assert "Invalid job id" in node.refused("scancel", "-sUSR1", 999999)
     assert "Only Running jobs" in node.refused("scancel", "-sUSR1", first)

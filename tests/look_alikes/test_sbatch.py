@@ -160,15 +160,14 @@ def test_a_job_requeues_itself_and_no_poll_sees_it_end(node):
     assert "--no-requeue" in node.refused("scontrol", "requeue", fixed)
 
 
-def test_gbatch_reads_resource_lines_and_sets_no_variable(node):
-    lines = "#!/bin/sh\n#SBATCH -J named --gres=gpu:2 -c 2 --mem=1G -t 90 -p gpu\n#SBATCH -a 0-3\n#SBATCH --novel\n"
-    result = node.run("gbatch", "--parsable", "--gpus", "1", input=f"{lines}env; srun -n2 printenv SLURM_PROCID\n")
+def test_gbatch_runs_a_script_that_takes_only_resources_from_slurm_as_an_ordinary_job(node):
+    lines = "#!/bin/sh\n#SBATCH -J named --gres=gpu:2 -c 2 --mem=1G -t 90 -p gpu\n#SBATCH --novel\n"
+    result = node.run("gbatch", "--parsable", "--gpus", "1", input=f"{lines}env\n")
     job, output = node.ended(int(result.stdout)), node.output(int(result.stdout))
     assert [job[key] for key in ("name", "gpus", "cpus", "memory_limit_mb", "task_id")] == ["named", 1, 2, 1024, None]
     assert seconds(job["time_limit"]) == 5400
-    assert "line 4 is skipped: unrecognized option '--novel'" in result.stderr
-    assert "does not apply #SBATCH --array;" in result.stderr
-    assert (variables_in(output), sorted(output.split()[-2:])) == ({}, ["0", "1"])
+    assert "line 3 is skipped: unrecognized option '--novel'" in result.stderr
+    assert variables_in(output) == {}
 
     own = node.job(node.submit("--hold", input=f"{lines}# GFLOW --time 1\ntrue\n"))
     assert (own["gpus"], own["name"], seconds(own["time_limit"])) == (0, None, 60)

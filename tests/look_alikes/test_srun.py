@@ -164,7 +164,7 @@ def test_outside_a_job_it_queues_and_blocks(node):
         assert process.stdout.readline() == "up\n"
         process.terminate()
         assert process.wait(30) == 128 + signal.SIGTERM
-    assert "--jobid cannot be honoured" in node.refused("srun", "--jobid", blocker, "true")
+    assert "only inside a running job" in node.refused("srun", "--jobid", blocker, "true")
 
 
 def test_a_shell_with_a_gpu(node):

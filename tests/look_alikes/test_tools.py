@@ -9,7 +9,11 @@ import pytest
 from tests.support.lab import seconds
 
 pytestmark = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ("submitit", "hydra", "dask_jobqueue", "snakemake_executor_plugin_slurm"))),
+    not all(
+        map(
+            importlib.util.find_spec, ("submitit", "hydra", "dask_jobqueue", "parsl", "snakemake_executor_plugin_slurm")
+        )
+    ),
     reason="the dependency group slurm-tools is not installed",
 )
 
@@ -157,6 +161,33 @@ def test_dask_scales_up_computes_and_scales_down(node, new_jobs):
     first, second = new_jobs()
     assert output.splitlines() == [f"{first['id']} {second['id']}", "55"]
     assert {first["state"], second["state"]} <= {"Cancelled", "Finished"}
+
+
+def test_parsl_runs_its_apps_in_a_block_and_gives_it_up(node, new_jobs):
+    output = run_python(
+        node,
+        """
+        import parsl
+        from parsl.executors import HighThroughputExecutor
+        from parsl.launchers import SrunLauncher
+        from parsl.providers import SlurmProvider
+
+        @parsl.python_app
+        def where():
+            import os
+            return os.environ["SLURM_JOB_ID"], os.environ["CUDA_VISIBLE_DEVICES"]
+
+        provider = SlurmProvider(
+            exclusive=False, cores_per_node=1, scheduler_options="#SBATCH --gpus=1", launcher=SrunLauncher()
+        )
+        executor = HighThroughputExecutor(provider=provider, address="127.0.0.1", max_workers_per_node=1)
+        with parsl.load(parsl.Config(executors=[executor], usage_tracking=0)):
+            print(*where().result())
+        """,
+    )
+    (job,) = new_jobs()
+    assert (output, job["gpus"], job["cpus"]) == (f"{job['id']} 0\n", 1, 1)
+    assert node.ended(job["id"])["state"] in ("Cancelled", "Finished")
 
 
 def snakemake(node, rules, code):

@@ -22,7 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gflow.client import wire
 
-_DOES_NOTHING = "sleep 2000000000"
+AS_ALLOCATION: wire.JobRequest = {"command": "sleep 2000000000", "allocation": True}
 
 
 def _parser() -> Parser:
@@ -56,7 +56,7 @@ def _run(parser: Parser, words: list[str]) -> int:
     request = job_of(options)
     request.setdefault("run_name", "alloc")
     environment = environment_for(options, request)
-    reply = submit_or_start(client, request | {"command": _DOES_NOTHING, "allocation": True}, None, environment)
+    reply = submit_or_start(client, request | AS_ALLOCATION, None, environment)
     program.warn(reply["warnings"])
     job_id = reply["jobs"][0]["id"]
     if options.detach:

@@ -449,6 +449,7 @@ class Info(TypedDict):
     cpus_free: int
     clusters: list[ClusterForm]
     enforcement: dict[str, Means]
+    gpu_aliases: dict[str, str]
     known_projects: list[str]
     require_project: bool
 

@@ -87,6 +87,7 @@ class StateDir:
         self.runs = os.path.join(self.root, "runs")
         self.lingering = os.path.join(self.root, "lingering")
         self.steps = os.path.join(self.root, "steps")
+        self.look_alikes = os.path.join(self.root, "look-alikes")
         self.snapshots = os.path.join(self.root, "snapshots")
         self.mirrors = os.path.join(self.root, "mirrors")
 

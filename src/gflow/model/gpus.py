@@ -6,9 +6,10 @@ stands today: the cards in the driver's order, then the instances.
 
 import re
 from enum import StrEnum
-from functools import lru_cache
 
 from msgspec import Struct
+
+from gflow.model.text.gpu_models import is_model
 
 _PROFILE = re.compile(r"(?:\d+c\.)?\d+g\.\d+gb[\w+.-]*")
 _ANY_INSTANCE = "mig"
@@ -157,13 +158,3 @@ def matching_gpus(machine: Machine, wanted: str | None, count: int = 1) -> list[
     model = text.replace(profile or _ANY_INSTANCE, "").strip("_- ") or None
     instances = (gpu for gpu in usable if gpu.instance_of is not None and count == 1)
     return [gpu for gpu in instances if profile in (None, gpu.profile) and is_model(model, gpu.model)]
-
-
-@lru_cache(maxsize=1024)
-def is_model(wanted: str | None, model: str | None) -> bool:
-    """By whole words, so `a10` is not an A100; but `rtx4090` is an RTX 4090, and `a100-80gb` an A100-SXM4-80GB."""
-    if wanted is None:
-        return True
-    words, parts = (re.findall("[a-z0-9]+", text.lower()) for text in (model or "", wanted))
-    phrases = {"".join(words[first:last]) for last in range(len(words) + 1) for first in range(last)}
-    return bool(parts) and phrases.issuperset(parts)

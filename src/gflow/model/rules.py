@@ -32,6 +32,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     half_life_secs: int = 604800
     strategy: Strategy = "sequential"
     gpu_order: tuple[int, ...] = ()
+    gpu_aliases: dict[str, str] = {}
+    """What the names of other sites' models stand for here."""
     max_cpu_jobs: int = 16
     max_jobs_per_gpu: int = 16
     shared_start_gap_secs: int = 3

@@ -14,7 +14,7 @@ from tests.support.stock import stock_bin
 
 # Each step is a command line. "until ID STATE" waits, and a leading ! expects a refusal, whose words are not compared.
 SCENARIO = """
-gbatch -n ok.job -P vision -t 1:30 -m 1G echo hello world
+gbatch -n ok.job -P vision -t 1:30 -m 1G bash ok.sh hello world
 gbatch --max-retries 1 bash fail.sh
 gbatch -g 2 -p 200 -t 10:00:00 -n wide sleep 600
 until 1 Finished
@@ -111,6 +111,8 @@ def play(lab, clients, daemon):
     lab.configure('[executor]\ntype = "process"\n[daemon]\nhost = "127.0.0.1"\ngpu_poll_interval_secs = 1\n')
     if daemon is BIN:
         lab.config_file.write_text(lab.config_file.read_text() + '[scheduler]\npolicy = "greedy"\n')
+    # Neither ends at once, since on a busy machine gflow has left such a job unfinished.
+    (lab.work / "ok.sh").write_text('echo "$@"; sleep 0.5\n')
     (lab.work / "fail.sh").write_text("echo first\necho last\nsleep 0.5; exit 3\n")
     (lab.work / "job.sh").write_text("#!/bin/bash\n# GFLOW --gpus=1 --time=5\n# GFLOW -p 3\ntrue\n")
     (lab.work / "p.csv").write_text("opt\nadam\nsgd\n")

@@ -185,7 +185,9 @@ class LocalBackend(Backend):
         limits = plans.limits_for(job, self._machine(), run.mark, self._options)
         plan = plans.plan_for(job, variables, script_text, run.path, self._state.logs, limits, self._options)
         variables[SCRATCH_VARIABLE] = run.scratch = scratch.make(self._options.scratch_directory, run.mark, run.uid)
-        if self._options.scratch_as_tmpdir:
+        if job.spec.slurm is not None:  # Slurm always gives a job a TMPDIR, and many sites the other
+            variables["SLURM_TMPDIR"] = run.scratch
+        if self._options.scratch_as_tmpdir or (job.spec.slurm is not None and not variables.get("TMPDIR")):
             variables["TMPDIR"] = run.scratch
         run.tmux_home = run.tmux_home and run.tmux_home._replace(directory=variables.get("TMUX_TMPDIR"))
         self._runs[job.id] = run

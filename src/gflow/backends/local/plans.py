@@ -142,7 +142,7 @@ def _output_path(job: Job, pattern: str) -> str:
 
 def output_name(job: Job, pattern: str) -> str:
     if job.spec.slurm is not None:
-        return slurm_names.expand(pattern, _slurm_fields(job))
+        return fill_text(slurm_names.expand(pattern, _slurm_fields(job)), job.parameters)
     fields = {"j": job.id, "A": job.sweep, "a": job.task.index or 0, "x": job.name, "%": "%"}
     return fill_text(re.sub(r"%([jAax%])", lambda match: str(fields[match[1]]), pattern), job.parameters)
 

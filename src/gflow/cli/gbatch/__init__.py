@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gflow.cli import program
 from gflow.cli.gbatch import directives
@@ -147,10 +147,17 @@ def _tell(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def _submit(client: ApiClient, options: Namespace, work: Work, job: wire.JobRequest, tasks: Tasks) -> wire.Submitted:
+def _submit(
+    client: ApiClient,
+    options: Namespace,
+    work: Work,
+    job: wire.JobRequest,
+    tasks: Tasks,
+    environment: Mapping[bytes, bytes],
+) -> wire.Submitted:
     if not options.snapshot:
-        return submit_or_start(client, job, tasks, os.environb)
-    reply, directory = submit_in_snapshot(client, job, tasks, os.environb, _directory(options), work.path, _tell)
+        return submit_or_start(client, job, tasks, environment)
+    reply, directory = submit_in_snapshot(client, job, tasks, environment, _directory(options), work.path, _tell)
     _tell(f"Snapshot: runs in {printable(directory)}")
     if client.transport.ssh is None:
         _tell("  New files stay there, except in directories that exist now and that git ignores.")
@@ -195,10 +202,17 @@ def _run(parser: Parser, words: list[str]) -> int:
     through_ssh = client.transport.ssh is not None
     job_directory = _directory(options) if options.chdir and (options.snapshot or not through_ssh) else None
     work = Work() if options.commands is not None else work_of(command, working_directory(), job_directory)
-    if work.text is not None:
-        directives.apply(parser, options, work.text, command[0] if work.path else "standard input")
+    origin = command[0] if work.path else "standard input"
+    of_sbatch = None if work.text is None else directives.apply(parser, options, work.text, origin)
     tasks = tasks_of(options, work)
     job = _job(options, work, is_many=tasks is not None, through_ssh=through_ssh)
+    environment: Mapping[bytes, bytes] = os.environb
+    if of_sbatch is not None:
+        from gflow.cli.gbatch.sbatch_lines import as_from_sbatch
+
+        job, environment = as_from_sbatch(
+            client, of_sbatch, job, os.path.basename(work.path or "sbatch"), work.text or ""
+        )
     wire_tasks = None if tasks is None else [task.request(options.name_template) for task in tasks]
     if options.dry_run:
         _show_dry_run(options, work, tasks)
@@ -206,7 +220,7 @@ def _run(parser: Parser, words: list[str]) -> int:
             job["run_dir"] = "/"
         _warn_as_the_daemon_would(client, job, wire_tasks)
         return 0
-    reply = _submit(client, options, work, job, wire_tasks)
+    reply = _submit(client, options, work, job, wire_tasks, environment)
     program.warn(reply["warnings"])
     _announce(reply, options.parsable)
     if not options.wait:

@@ -4,6 +4,7 @@ import re
 import shlex
 from argparse import Namespace
 
+from gflow.cli import program
 from gflow.cli.parser import Parser
 from gflow.model.errors import GflowError, Invalid, TooLarge
 from gflow.model.limits import MAX_DIRECTIVE_BYTES, MAX_DIRECTIVES
@@ -48,15 +49,22 @@ def _read(parser: Parser, text: str, origin: str) -> Namespace:
     return found
 
 
-def apply(parser: Parser, options: Namespace, text: str, origin: str) -> None:
-    """Fills in the options that the command line left open."""
+def apply(parser: Parser, options: Namespace, text: str, origin: str) -> dict[str, str] | None:
+    """Fills in the options that the command line left open. Returns sbatch's, if the script must run as from that."""
     text = text.replace("\xa0", " ")  # as copied from a web page
     if "# GFLOW" not in text or not re.search(r"(?m)^# GFLOW(\s|$)", text):
         if "#SBATCH" in text:
             from gflow.cli.gbatch import sbatch_lines
 
-            sbatch_lines.apply(options, text, origin)
-        return
+            return sbatch_lines.apply(options, text, origin)
+        return None
+    if "\n#SBATCH" in text and options.cluster is None:
+        from gflow.cli.gbatch.sbatch_lines import relies_on_slurm
+
+        if relies_on_slurm(text):
+            program.warn(
+                [f"{origin} has # GFLOW lines, so its #SBATCH lines are skipped and no SLURM_ variable is set"]
+            )
     found = vars(_read(parser, text, origin))
     given = vars(options)
     for names in _ALTERNATIVES:
@@ -71,3 +79,4 @@ def apply(parser: Parser, options: Namespace, text: str, origin: str) -> None:
             "param"
         ]
     given.update({name: value for name, value in found.items() if given.get(name) is None})
+    return None

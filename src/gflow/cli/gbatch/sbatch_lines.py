@@ -1,57 +1,103 @@
-"""`#SBATCH` lines, as far as gbatch reads them: the resources and the name."""
+"""`#SBATCH` lines in a script that is given to gbatch.
+
+One that takes only resources and a name from Slurm is an ordinary job. Any other runs as the look-alike sbatch runs it.
+"""
+
+from __future__ import annotations
 
 from argparse import Namespace
 
 from gflow.cli import program
+from gflow.cli.gbatch.sweep import parse_array
 from gflow.cli.slurm.arguments import Given
-from gflow.cli.slurm.submit.job_options import (
-    HARMLESS,
-    RESOURCES,
-    asks_for_requeue,
-    directive_lines,
-    merged,
-    read_directive,
-)
+from gflow.cli.slurm.submit import job_options, script_warnings, variables
+from gflow.cli.slurm.submit.job_options import HARMLESS, RESOURCES, Options
+from gflow.cli.slurm.submit.request import SlurmSubmission
 from gflow.cli.slurm.submit.resources import Resources, time_limit
+from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid
 
-_QUIETLY = {
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gflow.client import wire
+
+_ORDINARY = {
     "job-name", "partition", "account", "comment", "requeue", "no-requeue",
     *(name for entry in f"{RESOURCES} {HARMLESS}".split() for name in entry.rstrip("=?").split(",")),
 }  # fmt: skip
 
 
-def apply(options: Namespace, text: str, origin: str) -> None:
-    """Fills in what the command line left open, and names each line that would have made a difference in Slurm."""
+def relies_on_slurm(text: str) -> bool:
+    code = script_warnings.without_comments(text)
+    return "SLURM_" in code or script_warnings.calls_slurm(code)
+
+
+def _read(text: str, origin: str) -> Given:
     given: Given = []
-    warnings = []
-    for number, line in directive_lines(text):
+    for number, line in job_options.directive_lines(text):
         try:
-            given += read_directive(line)
+            given += job_options.read_directive(line)
         except Invalid as error:  # gflow ran such scripts, so they still run
-            warnings.append(f"{origin}, line {number} is skipped: {str(error).partition(';')[0]}")
-    found = merged(given)
+            program.warn([f"{origin}, line {number} is skipped: {str(error).partition(';')[0]}"])
+    return given
+
+
+def apply(options: Namespace, text: str, origin: str) -> Options | None:
+    """Fills in what the command line left open. Returns sbatch's options, if the script must run as from sbatch."""
+    found = job_options.merged(given := _read(text, origin))
     try:
         resources, limit = Resources(found), time_limit(found.get("time", "0"))
     except Invalid as error:
         if options.cluster is None:
             raise Invalid(f"{origin}, in its #SBATCH lines: {error}") from None
         program.warn([f"gbatch does not apply the #SBATCH lines of {origin}, which no single node could meet"])
-        return
-    skipped = [name for name in found if name not in _QUIETLY]
-    if (resources.tasks or 1) > 1:
-        skipped.append("ntasks")
-    if resources.memory_mb == 0 or resources.has_token_memory:
-        skipped.append("mem")
-    if skipped:
-        warnings.append(f"gbatch does not apply #SBATCH --{', --'.join(skipped)}; gflow slurm install gives an sbatch")
-    program.warn(warnings)
+        return None
+    special = [name for name in found if name not in _ORDINARY]
+    special += ["ntasks"] * ((resources.tasks or 1) > 1) + ["gres"] * bool(resources.site_resources)
+    special += ["mem"] * (resources.memory_mb == 0 or resources.has_token_memory)
+    if options.cluster is None and (special or (given and relies_on_slurm(text))):
+        return _overruled(given, options, resources)
+    if special:
+        program.warn([f"with --cluster, gbatch does not apply #SBATCH --{', --'.join(special)}"])
     values = {
         "gpus": resources.gpus and (resources.gpus, resources.gpu_model),
         "cpus": resources.cpus,
-        "memory": None if "mem" in skipped else resources.memory_mb,
+        "memory": None if "mem" in special else resources.memory_mb,
         "time": limit,
-        "requeue": asks_for_requeue(found),
+        "requeue": job_options.asks_for_requeue(found),
         "name": None if options.name_template else found.get("job-name"),
     }
     vars(options).update({name: value for name, value in values.items() if value and getattr(options, name) is None})
+    if "gpu" in found.get("partition", "").lower() and not options.gpus:
+        program.warn([f"the job asks for no GPU, so it gets none in partition {found['partition']}; add --gpus 1"])
+    return None
+
+
+def _overruled(given: Given, options: Namespace, resources: Resources) -> Options:
+    """By gbatch's own options, so that Slurm's variables tell the truth."""
+    own = {
+        "gpus": options.gpus and ":".join(map(str, filter(lambda part: part is not None, reversed(options.gpus)))),
+        "cpus-per-task": options.cpus and max(1, options.cpus // (resources.tasks or 1)),
+        "mem": options.memory,
+        "job-name": options.name,
+        "array": options.array,
+    }
+    found = job_options.merged(given, [(name, str(value)) for name, value in own.items() if value])
+    if found.get("array"):
+        options.array = job_options.array_of(found)
+    options.chdir = options.chdir or found.get("chdir")
+    return found
+
+
+def as_from_sbatch(
+    client: ApiClient, found: Options, job: wire.JobRequest, name: str, text: str
+) -> tuple[wire.JobRequest, dict[bytes, bytes]]:
+    """Takes the job that gbatch's options describe. Returns it whole, and its environment."""
+    if client.transport.ssh is not None:
+        raise Invalid("This script needs Slurm's variables or commands; run gbatch on the server itself")
+    request = SlurmSubmission(client, found | {"chdir": ""}, name, lambda warning: program.warn([warning]))
+    request.add_script_options()
+    if found.get("array"):
+        request.variables |= variables.of_the_array(parse_array(job_options.array_of(found))[0])
+    environment = request.environment(text, is_installed=False)
+    return request.job | job, environment

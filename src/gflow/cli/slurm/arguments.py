@@ -1,8 +1,9 @@
 """Command lines as getopt_long reads them. Neither argparse nor `getopt` has its optional values."""
 
+import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gflow import __version__
 from gflow.model.errors import Invalid
@@ -112,6 +113,13 @@ def _next_word(left: list[str], option: str) -> str:
     if not left:
         raise Invalid(f"option '{option}' needs a value")
     return left.pop()
+
+
+def with_variables(given: Given, prefix: str, names: Mapping[str, str]) -> Given:
+    """Takes the option that each variable stands for. The command line overrules them."""
+    typed = dict(given)
+    found = ((name, os.environ.get(prefix + key)) for key, name in names.items() if name not in typed)
+    return [(name, value) for name, value in found if value] + given
 
 
 def listed(given: Given, name: str) -> list[str]:

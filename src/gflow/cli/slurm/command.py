@@ -7,6 +7,12 @@ from importlib import import_module
 from gflow.model.errors import GflowError
 from gflow.model.text.encoding import printable
 
+_INSTEAD = {
+    "sstat": "gjob show ID has what a running job uses",
+    "sprio": "gjob why ID gives a job's place in the queue and the reason for it",
+    "sreport": "gstats --since 2026-01-01 --until now --by user reports the GPU time of a period",
+}
+
 
 def say(message: str) -> None:
     sys.stderr.write(f"{os.path.basename(sys.argv[0])}: {printable(message)}\n")
@@ -14,8 +20,9 @@ def say(message: str) -> None:
 
 def run(name: str) -> int:
     """As in Slurm, every refusal exits with 1."""
-    if name in ("sacctmgr", "sshare"):  # there are no accounts to list, and tools go on when told of none
-        return 0
+    if name in _INSTEAD:
+        say(f"error: gflow has no {name}; {_INSTEAD[name]}")
+        return 1
     for descriptor, stream in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, stream) is None:  # closed, so the next file opened would be taken for it
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)

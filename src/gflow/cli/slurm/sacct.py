@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-import sys
 import time
 from collections.abc import Callable
 from copy import copy
 
 from gflow.cli.slurm import cluster_info
-from gflow.cli.slurm.arguments import Given, Grammar, listed
-from gflow.cli.slurm.query import lookup
+from gflow.cli.slurm.arguments import Given, Grammar, listed, with_variables
+from gflow.cli.slurm.query import listing, lookup
 from gflow.cli.slurm.query.layout import clock, date, size, width_of
 from gflow.cli.slurm.query.records import UNFINISHED, SlurmJob, bundled, states_named
 from gflow.client.client import ApiClient
@@ -26,9 +25,9 @@ _GRAMMAR = Grammar(
     "sacct [OPTIONS]",
     """j,jobs= o,format,fields= b,brief l,long e,helpformat P,parsable2 p,parsable delimiter= n,noheader X,allocations
     u,user,uid= a,allusers name= r,partition= A,account,accounts= q,qos= N,nodelist= s,state= S,starttime= E,endtime=
-    array""",
+    array units=""",
     "M,clusters,cluster= L,allclusters local federation noconvert c,completion v,verbose",
-    "D,duplicates T,truncate json? yaml? B,batch-script units= g,gid,group= W,wckeys=",
+    "D,duplicates T,truncate json? yaml? B,batch-script g,gid,group= W,wckeys=",
 )
 _DEFAULT_FORMAT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _FORMATS = {
@@ -99,6 +98,19 @@ _FIELDS: dict[str, tuple[int, Callable[[SlurmJob], object]]] = {
     "StdOut": (20, lambda job: job.path_of("output")),
     "StdErr": (20, lambda job: job.path_of("error_output")),
 }
+_UNRECORDED = """
+    AdminComment AssocID AveCPU AveCPUFreq AveDiskRead AveDiskWrite AvePages AveRSS AveVMSize BlockID ConsumedEnergy
+    ConsumedEnergyRaw Container DBIndex Extra FailedNode Flags GID Group Layout Licenses MaxDiskRead MaxDiskReadNode
+    MaxDiskReadTask MaxDiskWrite MaxDiskWriteNode MaxDiskWriteTask MaxPages MaxPagesNode MaxPagesTask MaxRSSNode
+    MaxRSSTask MaxVMSize MaxVMSizeNode MaxVMSizeTask McsLabel MinCPU MinCPUNode MinCPUTask Planned PlannedCPU
+    PlannedCPURAW QOSRAW ReqCPUFreq ReqCPUFreqGov ReqCPUFreqMax ReqCPUFreqMin ReqNodes Reservation ReservationId
+    Reserved ResvCPU ResvCPURAW StdIn SubmitLine Suspended SystemComment SystemCPU TRESUsageInAve TRESUsageInMax
+    TRESUsageInMaxNode TRESUsageInMaxTask TRESUsageInMin TRESUsageInMinNode TRESUsageInMinTask TRESUsageInTot
+    TRESUsageOutAve TRESUsageOutMax TRESUsageOutMaxNode TRESUsageOutMaxTask TRESUsageOutMin TRESUsageOutMinNode
+    TRESUsageOutMinTask TRESUsageOutTot UID UserCPU WCKeyID
+""".split()  # noqa: SIM905
+_ALL_FIELDS = _FIELDS | dict.fromkeys(_UNRECORDED, (10, lambda job: ""))
+_UNITS = "KMGTP"
 
 
 def _columns(items: list[str]) -> list[tuple[str, int]]:
@@ -107,13 +119,14 @@ def _columns(items: list[str]) -> list[tuple[str, int]]:
     for item in items:
         typed, percent, width = item.lower().partition("%")
         names = sorted((name for name in _FIELDS if name.lower().startswith(typed)), key=len)
+        names = names or sorted((name for name in _UNRECORDED if name.lower().startswith(typed)), key=len)
         if typed == "all":
             columns += [(name, usual) for name, (usual, _) in _FIELDS.items()]
         elif not typed or not names or (percent and not re.fullmatch("-?[0-9]+", width)):
             raise Invalid(f"Invalid field requested: {item!r}; sacct --helpformat lists them")
         else:
             own = width_of(width.lstrip("-")) * (-1 if width.startswith("-") else 1)
-            columns.append((names[0], own or _FIELDS[names[0]][0]))
+            columns.append((names[0], own or _ALL_FIELDS[names[0]][0]))
     return columns
 
 
@@ -125,9 +138,9 @@ def _time(text: str) -> float:
         return now + parse_seconds(offset[2] or "0", "time") * (-1 if offset[1] == "-" else 1)
     word = {"midnight": "today", "noon": "12:00"}.get(word, word)
     if re.fullmatch(r"[0-9]{1,2}(:[0-9]{2}){1,2}", word):
-        word = f"{date(now)[:10]}T{'0' * (word[1] == ':')}{word}"
+        word = f"{time.strftime('%F')}T{'0' * (word[1] == ':')}{word}"
     elif day := re.fullmatch(r"([0-9]{2})[/.]?([0-9]{2})(?:[/.]?([0-9]{2}))?(?:-([0-9:]+))?", word):
-        word = f"{f'20{day[3]}' if day[3] else date(now)[:4]}-{day[1]}-{day[2]}T{day[4] or '00:00'}"
+        word = f"{f'20{day[3]}' if day[3] else time.strftime('%Y')}-{day[1]}-{day[2]}T{day[4] or '00:00'}"
     return parse_since(word, now)
 
 
@@ -179,22 +192,12 @@ def _with_steps(jobs: list[SlurmJob], steps: list[str], for_all: bool) -> list[S
     return rows
 
 
-def _cell(text: str, width: int) -> str:
-    text = text if len(text) <= abs(width) else text[: abs(width) - 1] + "+"
-    return text.rjust(width) if width > 0 else text.ljust(-width)
-
-
-def _show(rows: list[SlurmJob], columns: list[tuple[str, int]], options: dict[str, str]) -> None:
-    is_parsable, bar = "parsable" in options or "parsable2" in options, options.get("delimiter", "|")
-    lines = [[printable(str(_FIELDS[name][1](row))) for name, _ in columns] for row in rows]
-    if "noheader" not in options:
-        lines[:0] = [[name for name, _ in columns], ["-" * abs(width) for _, width in columns]][: 2 - is_parsable]
-    for cells in lines:
-        if is_parsable:
-            sys.stdout.write(bar.join(cells) + bar * ("parsable2" not in options) + "\n")
-        else:
-            fitted = (_cell(cell, width) for cell, (_, width) in zip(cells, columns, strict=True))
-            sys.stdout.write(" ".join(fitted) + " \n")
+def _value(name: str, row: SlurmJob, units: str) -> str:
+    text = printable(str(_ALL_FIELDS[name][1](row)))
+    if units and name in ("MaxRSS", "ReqMem") and text[-1:].isalpha():
+        number = int(text[:-1]) * 1024 ** (_UNITS.index(text[-1]) - _UNITS.index(units))
+        return f"{number:.2f}".removesuffix(".00") + units
+    return text
 
 
 def main(words: list[str]) -> int:
@@ -203,8 +206,12 @@ def main(words: list[str]) -> int:
     if others:
         raise Invalid(f"Unknown arguments: {' '.join(others)}")
     if "helpformat" in options:
-        print("\n".join(sorted(_FIELDS)))
+        print("\n".join(sorted(_ALL_FIELDS)))
         return 0
+    if options.get("units", "K").upper() not in tuple(_UNITS):
+        raise Invalid(f"Invalid --units {options['units']!r}; use one of {', '.join(_UNITS)}")
+    if options.keys().isdisjoint(_FORMATS):
+        given = with_variables(given, "SACCT_", {"FORMAT": "format"})
     usual = [name for option, text in _FORMATS.items() if option in options for name in text.split(",")]
     columns = _columns(usual + listed(given, "format") or _DEFAULT_FORMAT.split(","))
     names, client = {name for name, _ in columns}, cluster_info.connect()
@@ -217,5 +224,6 @@ def main(words: list[str]) -> int:
     if "allocations" not in options:
         steps = listed(given, "jobs") if any("." in text for text in ids) else []
         jobs = _with_steps(jobs, steps, for_all="MaxRSS" in names)
-    _show(jobs, columns, options)
+    units = options.get("units", "").upper()
+    listing.show([[_value(name, job, units) for name, _ in columns] for job in jobs], columns, options)
     return 0

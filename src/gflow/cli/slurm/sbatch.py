@@ -43,8 +43,8 @@ def _read_script(path: str | None) -> str:
     return from_bytes(data)
 
 
-def _options_and_work(words: list[str]) -> tuple[Options, wire.JobRequest, str]:
-    """The work is fields of the request, and comes with its default name."""
+def _options_and_work(words: list[str]) -> tuple[Options, wire.JobRequest, str, str]:
+    """The work is fields of the request, and comes with its default name and its script."""
     given, rest = SBATCH.parse(words, stop_at_word=True)
     wrapped, path = dict(given).get("wrap"), rest[0] if rest else None
     if wrapped is not None:
@@ -64,16 +64,7 @@ def _options_and_work(words: list[str]) -> tuple[Options, wire.JobRequest, str]:
         "arguments": list(map(to_wire, rest[1:])),
         "command": to_wire(shown),
     }
-    return job_options.merged(directives, job_options.from_variables("SBATCH_"), given), work, name
-
-
-def _streams(options: Options) -> wire.JobRequest:
-    if options.get("input", "none") not in ("none", os.devnull):
-        raise Invalid("--input cannot be honoured by gflow; redirect the input in the script")
-    default = "slurm-%A_%a.out" if options.get("array") else "slurm-%j.out"
-    output, error = (os.devnull if text == "none" else text for text in (options.get("output"), options.get("error")))
-    fields: wire.JobRequest = {"output": to_wire(output or default)}
-    return fields | {"error_output": to_wire(error)} if error else fields
+    return job_options.merged(directives, job_options.from_variables("SBATCH_"), given), work, name, script
 
 
 def _wait(client: ApiClient, ids: str) -> int:
@@ -86,21 +77,22 @@ def _wait(client: ApiClient, ids: str) -> int:
 
 
 def main(words: list[str]) -> int:
-    options, work, name = _options_and_work(words)
+    options, work, name, script = _options_and_work(words)
     client = cluster_info.connect()
     tasks: list[wire.TaskRequest] | None = None
     request = SlurmSubmission(client, options, name)
-    request.job |= work | _streams(options)
-    request.job["login_environment"] = "get-user-env" in options or variables.starts_from_login(
-        options.get("export", "")
-    )
+    request.job |= work
+    request.add_script_options()
     if options.get("array"):
         from gflow.cli.gbatch.sweep import parse_array
 
-        indices, request.job["max_concurrent"] = parse_array(options["array"].strip("[]").removesuffix("%0"))
+        indices, request.job["max_concurrent"] = parse_array(job_options.array_of(options))
         request.variables |= variables.of_the_array(indices)
         tasks = [{"task_id": index} for index in indices]
-    reply = submit_or_start(client, request.job, tasks, request.environment())
+    environment = request.environment(script)
+    if "test-only" in options:
+        return request.test(tasks)
+    reply = submit_or_start(client, request.job, tasks, environment)
     for warning in reply["warnings"]:
         request.warn(warning)
     first, last = reply["jobs"][0]["id"], reply["jobs"][-1]["id"]

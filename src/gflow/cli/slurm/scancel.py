@@ -2,7 +2,7 @@
 
 from gflow.cli.slurm import cluster_info
 from gflow.cli.slurm.acting import act, report_unknown
-from gflow.cli.slurm.arguments import Grammar, listed
+from gflow.cli.slurm.arguments import Grammar, listed, with_variables
 from gflow.cli.slurm.query import lookup
 from gflow.cli.slurm.query.records import states_named
 from gflow.model.errors import Invalid
@@ -16,11 +16,13 @@ _GRAMMAR = Grammar(
     "M,clusters,cluster= ctld H,hurry v,verbose",
     "i,interactive R,reservation= wckey= sibling= cron",
 )
+_VARIABLES = {name.upper(): name for name in ("account", "name", "partition", "qos", "state", "user")}
 _KILL = 9
 
 
 def main(words: list[str]) -> int:
     given, others = _GRAMMAR.parse(words)
+    given = with_variables(given, "SCANCEL_", _VARIABLES)
     options, client = dict(given), cluster_info.connect()
     number = parse_signal(options["signal"])[0] if "signal" in options else _KILL
     if any("." in word for word in others):

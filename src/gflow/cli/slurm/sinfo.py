@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import time
 
 from gflow.cli.slurm import cluster_info
-from gflow.cli.slurm.arguments import Grammar, listed, no_words
-from gflow.cli.slurm.query.layout import Table, clock
+from gflow.cli.slurm.arguments import Given, Grammar, listed, no_words, with_variables
+from gflow.cli.slurm.query.layout import Table, clock, repeat, unrecorded
 from gflow.cli.slurm.query.node import Node
 
 TYPE_CHECKING = False
@@ -16,9 +15,10 @@ if TYPE_CHECKING:
 
 _GRAMMAR = Grammar(
     "sinfo [OPTIONS]",
-    "h,noheader o,format= O,Format= l,long N,Node s,summarize p,partition= t,states= n,nodes=",
+    """h,noheader o,format= O,Format= l,long N,Node s,summarize p,partition= t,states= n,nodes= i,iterate=
+    R,list-reasons""",
     "a,all e,exact r,responding S,sort= M,clusters,cluster= local federation noconvert hide v,verbose",
-    "d,dead R,list-reasons T,reservation i,iterate= json? yaml?",
+    "d,dead T,reservation json? yaml?",
 )
 _SHORT = {"mixed": "mix", "allocated": "alloc", "draining": "drng", "drained": "drain"}
 
@@ -53,10 +53,20 @@ _FIELDS: dict[str, Field] = {
     "f": ("features", "AVAIL_FEATURES", lambda node: "(null)"),
     "b": ("features_act", "ACTIVE_FEATURES", lambda node: "(null)"),
     "used": ("gresused", "GRES_USED", lambda node: f"gpu:{node.busy_gpus}"),
+    "allocated": ("allocmem", "ALLOCMEM", lambda node: node.info["memory_total_mb"] - node.info["memory_free_mb"]),
+    **unrecorded("""
+        d,disk,TMP_DISK g,groups,GROUPS h,oversubscribe,OVERSUBSCRIBE p,prioritytier,PRIO_TIER r,root,ROOT
+        s,size,JOB_SIZE u,user,USER U,userlong,USER v,version,VERSION w,weight,WEIGHT z,socketcorethread,S:C:T
+        B,maxcpuspernode,MAX_CPUS_PER_NODE H,timestamp,TIMESTAMP I,priorityjobfactor,PRIO_JOB_FACTOR
+        M,preemptmode,PREEMPT_MODE S,allocnodes,ALLOCNODES X,sockets,SOCKETS Y,cores,CORES Z,threads,THREADS
+        comment,COMMENT extra,EXTRA port,PORT statecomplete,STATECOMPLETE
+    """),
 }
 
 
 def _layout(options: dict[str, str], name: str) -> str:
+    if "list-reasons" in options:
+        return "%20E %9u %19H %N"
     if "Node" in options:
         rest = "%.11T %.4c %.6m %20E" if "long" in options else "%6t"
         return f"%{max(8, len(name))}N %.6D %.9P {rest}"
@@ -68,6 +78,12 @@ def _layout(options: dict[str, str], name: str) -> str:
 def main(words: list[str]) -> int:
     given, others = _GRAMMAR.parse(words)
     no_words(others)
+    given = with_variables(given, "SINFO_", {"PARTITION": "partition", "FORMAT": "format"})
+    repeat(dict(given), lambda: _show(given))
+    return 0
+
+
+def _show(given: Given) -> None:
     options, name = dict(given), cluster_info.node_name()
     layout = options.get("Format") or options.get("format") or _layout(options, name)
     table = Table(layout, _FIELDS, by_name=bool(options.get("Format")))
@@ -75,7 +91,6 @@ def main(words: list[str]) -> int:
     nodes = [Node(partition) for partition in listed(given, "partition") or [cluster_info.PARTITION]]
     if (states := {state.lower() for state in listed(given, "states")}) and "all" not in states:
         nodes = [node for node in nodes if states & {node.state, _SHORT.get(node.state)}]
-    if "long" in options and "noheader" not in options:
-        print(time.asctime())
+    if "list-reasons" in options:
+        nodes = [node for node in nodes[:1] if node.info["draining"]]
     table.show(nodes if name in (listed(given, "nodes") or [name]) else [], "noheader" not in options)
-    return 0

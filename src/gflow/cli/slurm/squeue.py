@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from gflow.cli.slurm import cluster_info
-from gflow.cli.slurm.arguments import Grammar, listed
+from gflow.cli.slurm.arguments import Given, Grammar, listed, with_variables
 from gflow.cli.slurm.query import lookup
-from gflow.cli.slurm.query.layout import Table, clock, date, size
+from gflow.cli.slurm.query.layout import Table, clock, date, repeat, size, unrecorded
 from gflow.cli.slurm.query.records import SHORT_STATES, UNFINISHED, SlurmJob, bundled, states_named
 from gflow.model.errors import Invalid, NotFound
 
@@ -18,9 +19,9 @@ if TYPE_CHECKING:
 _GRAMMAR = Grammar(
     "squeue [OPTIONS]",
     """h,noheader o,format= O,Format= l,long start S,sort= t,states= j,jobs? u,user,users= me n,name= p,partition=
-    A,account= q,qos= w,nodelist= r,array only-job-state""",
-    "a,all M,clusters,cluster= local federation noconvert hide v,verbose",
-    "s,steps? i,iterate= json? yaml? R,reservation= L,licenses= P,priority",
+    A,account= q,qos= w,nodelist= r,array only-job-state i,iterate=""",
+    "a,all M,clusters,cluster= local federation noconvert hide v,verbose P,priority array-unique",
+    "s,steps? json? yaml? R,reservation= L,licenses=",
 )
 _FORMATS = {
     "start": "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R",
@@ -79,7 +80,30 @@ _FIELDS: dict[str, Field] = {
     "stdout": ("stdout", "STDOUT", lambda job: job.path_of("output")),
     "stderr": ("stderr", "STDERR", lambda job: job.path_of("error_output")),
     "cluster": ("cluster", "CLUSTER", lambda job: cluster_info.CLUSTER),
+    "cpus-per-task": ("cpus-per-task", "CPUS_PER_TASK", lambda job: max(1, job.cpus // job.tasks)),
+    **unrecorded("""
+        d,mintmpdisk,MIN_TMP_DISK g,groupname,GROUP G,groupid,GROUP h,oversubscribe,OVER_SUBSCRIBE n,reqnodes,REQ_NODES
+        s,selectjobinfo, x,excnodes,EXC_NODES y,nice,NICE z,sct,S:C:T H,sockets,SOCKETS_PER_NODE
+        I,cores,CORES_PER_SOCKET J,threads,THREADS_PER_CORE O,contiguous,CONTIGUOUS U,userid,UID W,licenses,LICENSES
+        X,corespec,CORE_SPEC accruetime,ACCRUE_TIME admin_comment,ADMIN_COMMENT allocnodes,ALLOC_NODES
+        allocsid,ALLOC_SID associd,ASSOC_ID batchflag,BATCH_FLAG boardspernode,BOARDS_PER_NODE burstbuffer,BURST_BUFFER
+        burstbufferstate,BURST_BUFFER_STATE clusterfeature,CLUSTER_FEATURES container,CONTAINER
+        cpus-per-tres,CPUS_PER_TRES deadline,DEADLINE delayboot,DELAY_BOOT derivedec,DERIVED_EC
+        eligibletime,ELIGIBLE_TIME exit_code,EXIT_CODE hetjobid,HET_JOB_ID hetjobidset,HET_JOB_ID_SET
+        hetjoboffset,HET_JOB_OFFSET lastschedeval,LAST_SCHED_EVAL maxcpus,MAX_CPUS maxnodes,MAX_NODES mcslabel,MCSLABEL
+        mem-per-tres,MEM_PER_TRES mintime,TIME_MIN network,NETWORK ntperboard,NTASKS_PER_BOARD ntpercore,NTASKS_PER_CORE
+        ntpernode,NTASKS_PER_NODE ntpersocket,NTASKS_PER_SOCKET origin,ORIGIN originraw,ORIGIN_RAW
+        pendingtime,PENDING_TIME preempttime,PREEMPT_TIME prefer,PREFER profile,PROFILE reboot,REBOOT
+        reqswitch,REQ_SWITCH requeue,REQUEUE resizetime,RESIZE_TIME siblingsactive,ACTIVE_SIBLINGS
+        siblingsactiveraw,ACTIVE_SIBLINGS_RAW siblingsviable,VIABLE_SIBLINGS siblingsviableraw,VIABLE_SIBLINGS_RAW
+        sperboard,SOCKETS_PER_BOARD stdin,STDIN system_comment,SYSTEM_COMMENT tres-bind,TRES_BIND tres-freq,TRES_FREQ
+        tres-per-job,TRES_PER_JOB tres-per-socket,TRES_PER_SOCKET tres-per-task,TRES_PER_TASK
+    """),
 }
+_VARIABLES = {
+    "ACCOUNT": "account", "ARRAY": "array", "NAMES": "name", "PARTITION": "partition", "QOS": "qos", "SORT": "sort",
+    "STATES": "states", "USERS": "user",
+}  # fmt: skip
 
 
 def _rank(job: SlurmJob, letter: str) -> tuple[float, str]:
@@ -101,6 +125,16 @@ def _sort(jobs: list[SlurmJob], keys: list[str]) -> None:
 
 def main(words: list[str]) -> int:
     given, others = _GRAMMAR.parse(words)
+    given = with_variables(given, "SQUEUE_", _VARIABLES)
+    if dict(given).keys().isdisjoint(("format", "Format", *_FORMATS)):
+        given = with_variables(
+            given, "SQUEUE_", {"FORMAT": "format"} if "SQUEUE_FORMAT" in os.environ else {"FORMAT2": "Format"}
+        )
+    repeat(dict(given), lambda: _show(given, others))
+    return 0
+
+
+def _show(given: Given, others: list[str]) -> None:
     options, client = dict(given), cluster_info.connect()
     ids = [value for name, value in given if name == "jobs"] + others
     layout = options.get("format") or next((_FORMATS[name] for name in _FORMATS if name in options), _DEFAULT_FORMAT)
@@ -116,7 +150,4 @@ def main(words: list[str]) -> int:
     jobs = [job for job in jobs if job.state in states and wanted.passes(job)]
     jobs = jobs if "array" in options else bundled(jobs)
     _sort(jobs, listed(given, "sort") or ["P", "t", "-p"])
-    if "long" in options and "noheader" not in options:
-        print(time.asctime())
     table.show(jobs, "noheader" not in options)
-    return 0

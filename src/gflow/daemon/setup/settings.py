@@ -118,6 +118,10 @@ class SchedulerSettings(Struct, frozen=True):
     shared_start_gap_secs: _Seconds = _DEFAULT.shared_start_gap_secs
 
 
+class SlurmSettings(Struct, frozen=True):
+    gpu_aliases: dict[str, str] = {}
+
+
 class Projects(Struct, frozen=True):
     known_projects: tuple[str, ...] | str = ()
     require_project: bool = False
@@ -166,6 +170,7 @@ class Settings(Struct, frozen=True):
     tls: Tls = Tls()
     gpu_watch: GpuWatch = GpuWatch()
     clusters: dict[str, Cluster] = {}
+    slurm: SlurmSettings = SlurmSettings()
     scratch: Scratch = Scratch()
     hooks: HookSettings = HookSettings()
     retention: Retention = Retention()
@@ -236,6 +241,7 @@ def check(config: Config) -> CheckedSettings:
         known_projects=tuple(name for name in config.names("projects", "known_projects") if name),
         require_project=settings.projects.require_project,
         project_members=settings.projects.members,
+        gpu_aliases={name.lower(): model for name, model in settings.slurm.gpu_aliases.items()},
         quotas=settings.quota,
         timezone=settings.timezone,
         max_priority=usual_priority if access.max_priority is None else access.max_priority,

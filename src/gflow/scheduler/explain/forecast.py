@@ -3,13 +3,13 @@
 The forecast is the scheduler itself, run ahead on a copy of the running jobs and the head of the queue.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import islice
 from math import inf
 from typing import NamedTuple
 
-from gflow.model.job import Stop
+from gflow.model.job import Job, Stop
 from gflow.model.states import State
 from gflow.scheduler.events import Outcome, Schedule
 from gflow.scheduler.handlers import dispatch
@@ -29,9 +29,10 @@ class ExpectedRun(NamedTuple):
 class Forecast:
     """It runs only as far ahead as it is asked to."""
 
-    def __init__(self, queue: QueueState, now: float) -> None:
-        if len(queue.jobs) - len(queue.allocations) <= DEPTH:
-            waiting = [job for job in queue.jobs.values() if not job.is_placed]
+    def __init__(self, queue: QueueState, now: float, new_jobs: Sequence[Job] = ()) -> None:
+        """The `new_jobs` are from a dry run. They are covered only if the whole queue is."""
+        if len(queue.jobs) - len(queue.allocations) + len(new_jobs) <= DEPTH:
+            waiting = [*(job for job in queue.jobs.values() if not job.is_placed), *new_jobs]
         else:
             waiting = list(islice(queue.ready.in_order(queue.order(now)), DEPTH))
         jobs = [copy(job) for job in (*(allocation.job for allocation in queue.allocations.values()), *waiting)]

@@ -13,6 +13,7 @@ from gflow.model.job import ANYWHERE, After, Dependency, Job, Spec, Task
 from gflow.model.limits import MAX_PROJECT_BYTES, check_dependency_count
 from gflow.model.quotas import Scope
 from gflow.model.text.encoding import from_bytes
+from gflow.model.text.gpu_models import aliased
 from gflow.model.text.metrics import MAX_METRICS, parse_early_stop, parse_metric
 from gflow.model.text.references import format_ids
 from gflow.model.text.templates import check_values_stay_text
@@ -40,6 +41,8 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         raise Invalid("--per-gpu and --gpu-memory exclude each other; give one of them")
     if "gpu_memory_auto" in changed and spec.gpu_memory_auto:
         changes["gpu_memory_mb"] = None
+    if "gpu_model" in changed and spec.gpu_model and spec.cluster is None:
+        changes["gpu_model"] = aliased(spec.gpu_model, policy.gpu_aliases)
     if "time_limit" in changed and spec.time_limit is None and (policy.default_time or policy.max_time):
         changes["time_limit"] = float(policy.default_time or policy.max_time or 0)
     if "memory_mb" in changed and spec.memory_mb is None and policy.default_memory_mb:
@@ -209,7 +212,8 @@ def _check_gpus(queue: QueueState, spec: Spec) -> None:
         raise Invalid(f"{asks}, but a job can have only one MIG instance, as CUDA would use no more")
     if spec.gpus > len(alike) and spec.gpu_model is not None and gpus:
         models = ", ".join(f"{n} {model}" for model, n in Counter(gpu.model or "unknown" for gpu in gpus).items())
-        raise Invalid(f"{asks} of model {spec.gpu_model!r}, but this machine has {models}")
+        hint = "" if alike else "; slurm.gpu_aliases in gflow.toml can map that name to one of them"
+        raise Invalid(f"{asks} of model {spec.gpu_model!r}, but this machine has {models}{hint}")
     if spec.gpus > len(alike):
         remedy = "ask for fewer" if gpus else "drop --gpus, or declare some with resources.gpus in gflow.toml"
         if len(cards) < len(machine.gpus):

@@ -56,6 +56,10 @@ def find_bash(environment: dict[str, str]) -> str:
     return find_program("bash", environment) or find_program("bash", {}) or "/bin/sh"
 
 
+def _is_login(interpreter: list[str]) -> bool:
+    return any(re.fullmatch(r"--login|-[a-z]*l[a-z]*", word) for word in interpreter[1:])
+
+
 class Program:
     def __init__(self, plan: RunPlan, environment: dict[str, str], enter: Enter | None) -> None:
         self._plan, self._environment, self._enter = plan, environment, enter
@@ -122,9 +126,14 @@ class Program:
         text = on_disk or b"" if script["text"] is None else os.fsencode(script["text"])
         interpreter = self._interpreter(text)
         shell = os.path.basename(os.path.realpath(find_program(interpreter[0], self._environment) or ""))
+        spare, can_be_sourced = script["spare_path"], shell == "bash" and not _ASKS_IF_SOURCED.search(text)
+        # A profile, such as Lmod's, may replace the BASH_ENV that would put Slurm's look-alikes back on PATH.
+        loses_path = "GFLOW_LOOK_ALIKES" in self._environment and _is_login(interpreter)
+        if can_be_sourced and loses_path and self._write_copy(spare, text):
+            return [*interpreter, "-c", f"PATH=$GFLOW_LOOK_ALIKES:$PATH; . {shlex.quote(spare)}", path or spare]
         if text == on_disk and shell not in SHELLS:
             return [*interpreter, path]
-        if text == on_disk and shell == "bash" and not _ASKS_IF_SOURCED.search(text):
+        if text == on_disk and can_be_sourced:
             # Sourcing reads the whole file at once, so editing it does not change the running job.
             return [*interpreter, "-c", '. "$0"', path]
         # A copy beside the original finds its neighbours in whatever way its language does that. Dash has only $0.
@@ -132,7 +141,6 @@ class Program:
         beside = os.path.join(directory, f".gflow-{os.getpid()}-{name[-50:]}")
         if path and shell != "dash" and self._write_copy(beside, text):
             return [*interpreter, beside]
-        spare = script["spare_path"]
         if not self._write_copy(spare, text):
             raise CannotStart(f"cannot write its script to {spare}")
         if path and shell in ("bash", "dash"):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 
+from gflow.cli.slurm.arguments import count
 from gflow.model.errors import Invalid
 from gflow.model.text.encoding import printable
 
@@ -33,7 +35,38 @@ def clock(seconds: float | None, brief: bool = False, none: str = "UNLIMITED") -
 
 
 def date(seconds: float | None, none: str = "Unknown") -> str:
-    return none if seconds is None else time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(seconds))
+    if seconds is None:
+        return none
+    pattern = os.environ.get("SLURM_TIME_FORMAT", "")
+    pattern = _relative_pattern(seconds) if pattern == "relative" else pattern
+    return time.strftime(pattern if "%" in pattern else "%Y-%m-%dT%H:%M:%S", time.localtime(seconds))
+
+
+def _relative_pattern(seconds: float) -> str:
+    import datetime
+
+    days = (datetime.date.fromtimestamp(seconds) - datetime.date.today()).days
+    near = {-1: "Ystday %H:%M", 0: "%H:%M:%S", 1: "Tomorr %H:%M"}
+    return near.get(days) or ("%a %H:%M" if 0 < days < 7 else "%-d %b %Y" if abs(days) > 365 else "%-d %b %H:%M")
+
+
+def unrecorded(text: str) -> dict[str, Field]:
+    """Slurm's columns for which we have no value, each as `LETTER,name,HEADING` or `name,HEADING`."""
+    entries = (entry.split(",") for entry in text.split())
+    return {entry[0]: (entry[-2], entry[-1], lambda row: "") for entry in entries}
+
+
+def repeat(options: Mapping[str, str], show: Callable[[], None]) -> None:
+    """Once, or with `--iterate` until it is interrupted."""
+    seconds = count(options["iterate"], "iterate") if "iterate" in options else 0
+    while True:
+        if "noheader" not in options and (seconds or "long" in options):
+            print(time.asctime())
+        show()
+        if not seconds:
+            return
+        print(flush=True)
+        time.sleep(seconds)
 
 
 def size(megabytes: int | None, none: str = "0") -> str:
@@ -58,6 +91,8 @@ class Table:
     def __init__(self, text: str, fields: Mapping[str, Field], by_name: bool = False) -> None:
         self._columns: list[tuple[Field, bool, int, str]] = []
         self._lead = ""
+        if text.lower() in ("%all", "all"):
+            text, by_name = "|".join(f"%{key}" for key in sorted(fields, key=str.swapcase) if len(key) == 1), False
         if by_name:
             named = {name: field for field in fields.values() for name in field[0].split()}
             for item in text.split(","):

@@ -16,6 +16,7 @@ from gflow.model.errors import Invalid
 from gflow.model.text.encoding import from_bytes
 
 _TRY_EVERY_SECS = 0.05
+_MEMORY_PARTS = 6720  # which divides evenly among most numbers of steps
 _SET_FOR_A_RUN = ("GFLOW_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES")
 
 
@@ -51,8 +52,11 @@ class EnclosingJob:
         else:  # it came from gbatch
             name = environment.get("GFLOW_JOB_NAME", "")
             submitted = variables.of_the_node(name, int(cpus or 1), environment.get("PWD", ""))
+            submitted["SLURM_TMPDIR"] = environment.get("GFLOW_TMPDIR", "/tmp")
         self.environment = submitted | environment | dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), self.job_id)
         """The caller's, with what it had deleted of the job's."""
+        self.memory_mb = int(self.environment.get(variables.MEMORY, 0))
+        """0 if it has no limit."""
         self._ledger: int | None = None
 
     @classmethod
@@ -75,14 +79,17 @@ class EnclosingJob:
         except OSError:  # with no home to write to, the tasks can still run
             return 0
 
-    def claim(self, gpus: int, cpus: int) -> list[int]:
+    def claim(self, gpus: int, cpus: int, memory_mb: int) -> list[int]:
         """Waits until the job's other steps leave that many. Returns positions in `self.gpus`, ours until we exit."""
-        if self._ledger is None or not (gpus or cpus):
+        parts = min(self.memory_mb, _MEMORY_PARTS)
+        own_parts = max(1, memory_mb * parts // self.memory_mb) if parts and memory_mb else 0
+        if self._ledger is None or not (gpus or cpus or own_parts):
             return list(range(gpus))
         first_cpu, all_cpus = 1 + len(self.gpus), int(self.environment["SLURM_CPUS_ON_NODE"])
         fcntl.lockf(self._ledger, fcntl.LOCK_EX, 1)  # one gathers at a time, so no two hold half of what they need
         places = self._gather(self._ledger, range(1, first_cpu), gpus)
         self._gather(self._ledger, range(first_cpu, first_cpu + all_cpus), min(cpus, all_cpus))
+        self._gather(self._ledger, range(first_cpu + all_cpus, first_cpu + all_cpus + parts), own_parts)
         fcntl.lockf(self._ledger, fcntl.LOCK_UN, 1)
         return sorted(place - 1 for place in places)
 

@@ -3,6 +3,7 @@
 import os
 
 from gflow.cli.slurm.arguments import count
+from gflow.cli.slurm.command import say
 from gflow.cli.slurm.steps.enclosing_job import EnclosingJob
 from gflow.cli.slurm.steps.task_streams import TaskStreams
 from gflow.cli.slurm.steps.tasks import Tasks
@@ -23,6 +24,7 @@ _KEPT_FOR_TASKS = (
     "NVIDIA_VISIBLE_DEVICES",
     "MASTER_PORT",
     "OMP_NUM_THREADS",
+    "TMPDIR",
 )
 _FLAG_VARIABLES = {"SLURM_LABELIO": "label", "SLURM_KILL_BAD_EXIT": "kill-on-bad-exit", "SLURM_OVERLAP": "overlap"}
 
@@ -55,18 +57,26 @@ class _Step:
                 f"Unable to create step for job {allocation.job_id}: it asks for {plural(resources.gpus or 0, 'GPU')},"
                 f" and the job has {len(allocation.gpus)}"
             )
+        if 0 < allocation.memory_mb < (resources.memory_mb or 0):
+            raise Invalid(
+                f"Unable to create step for job {allocation.job_id}: it asks for {resources.memory_mb}M of memory,"
+                f" and the job has {allocation.memory_mb}M"
+            )
+        if self.size > 1 and options.get("mpi", "none") != "none" and "quiet" not in options:
+            say("warning: --mpi has no effect, so each task of an MPI program would be alone; start that with mpirun")
         self._allocation, self.number = allocation, allocation.next_step()
         self._positions = self._claim(given)
         self._shared = self._shared_environment(given)
 
     def _claim(self, given: Options) -> list[int]:
-        """Steps that ask for GPUs, or for exactly their CPUs, take turns. One inside a task shares that task's."""
+        """Steps that ask for GPUs, CPUs or memory take turns. One inside a task shares that task's."""
         allocation, resources = self._allocation, self._resources
-        gpus = len(allocation.gpus) if resources.gpus is None else resources.gpus
+        asked = min(len(allocation.gpus), int(allocation.environment.get(variables.ASKED_GPUS, len(allocation.gpus))))
+        gpus = asked if resources.gpus is None else resources.gpus
         if "overlap" in self.options or "SLURM_STEP_ID" in allocation.environment:
             return list(range(gpus))
-        cpus = 0 if given.keys().isdisjoint(("exact", "exclusive")) else resources.counted_cpus
-        return allocation.claim(resources.gpus or 0, cpus) or list(range(gpus))
+        cpus = 0 if given.keys().isdisjoint(("exact", "exclusive", "cpus-per-task")) else resources.counted_cpus
+        return allocation.claim(resources.gpus or 0, cpus, resources.memory_mb or 0) or list(range(gpus))
 
     def _shared_environment(self, given: Options) -> Variables:
         job, size = self._allocation.environment, str(self.size)

@@ -15,32 +15,38 @@ RESOURCES = """
 """
 _OF_BOTH = f"""
     {RESOURCES} J,job-name= o,output= e,error= i,input= open-mode= D,chdir= export= d,dependency= b,begin= H,hold
-    gpu-bind= signal= exclusive? nice? p,partition= A,account= comment= mail-type= mail-user= Q,quiet
+    gpu-bind= signal= exclusive? nice? p,partition= A,account= comment= mail-type= mail-user= Q,quiet C,constraint=
+    L,licenses= O,overcommit
 """
 # They choose among nodes or within a site's accounts, or place tasks that the kernel places well enough.
 HARMLESS = """
-    q,qos= wckey= C,constraint= prefer= w,nodelist= x,exclude= F,nodefile= M,clusters,cluster= cluster-constraint=
+    q,qos= wckey= prefer= w,nodelist= x,exclude= F,nodefile= M,clusters,cluster= cluster-constraint=
     reservation= mcs-label= cpu-bind,cpu_bind= mem-bind= gres-flags= hint= m,distribution=
     threads-per-core= ntasks-per-core= ntasks-per-socket= sockets-per-node= cores-per-socket= B,extra-node-info=
     S,core-spec= thread-spec= cpu-freq= gpu-freq= contiguous spread-job switches= use-min-nodes network= tmp= time-min=
-    O,overcommit s,oversubscribe k,no-kill? profile= acctg-freq= propagate? delay-boot= v,verbose
+    s,oversubscribe k,no-kill? profile= acctg-freq= propagate? delay-boot= v,verbose
 """
 _IMPOSSIBLE = """
-    bb= bbf= container= container-image= deadline= gid= uid= gpus-per-socket= priority= reboot tres-per-task= test-only
-    tres-bind= L,licenses=
+    bb= bbf= container= container-image= deadline= gid= uid= gpus-per-socket= priority= reboot tres-per-task= tres-bind=
 """
 
 SBATCH = Grammar(
     "sbatch [OPTIONS] [SCRIPT [ARGS...]]",
-    f"{_OF_BOTH} a,array= wrap= parsable W,wait requeue no-requeue kill-on-invalid-dep= get-user-env?",
+    f"{_OF_BOTH} a,array= wrap= parsable W,wait requeue no-requeue kill-on-invalid-dep= get-user-env? test-only",
     f"{HARMLESS} wait-all-nodes= ignore-pbs",
     f"{_IMPOSSIBLE} export-file=",
 )
 SRUN = Grammar(
     "srun [OPTIONS] COMMAND [ARGS...]",
-    f"{_OF_BOTH} l,label K,kill-on-bad-exit? W,wait= pty overlap exact jobid= mpi=",
+    f"{_OF_BOTH} l,label K,kill-on-bad-exit? W,wait= pty overlap exact jobid= mpi= test-only",
     f"{HARMLESS} u,unbuffered E,preserve-env X,disable-status r,relative= T,threads= whole quit-on-interrupt",
     f"{_IMPOSSIBLE} I,immediate? multi-prog prolog= epilog= task-prolog= task-epilog= bcast? x11? het-group=",
+)
+SALLOC = Grammar(
+    "salloc [OPTIONS] [COMMAND [ARGS...]]",
+    f"{_OF_BOTH} no-shell",
+    f"{HARMLESS} wait-all-nodes= K,kill-command? bell no-bell",
+    f"{_IMPOSSIBLE} I,immediate? x11?",
 )
 
 # Within each set, what a stronger source gives replaces all that a weaker one gives.
@@ -56,9 +62,9 @@ _VARIABLES = {
     **{
         name.upper().replace("-", "_"): name
         for name in (
-            "account", "cpus-per-gpu", "error", "exclusive", "export", "gpus", "gpus-per-node", "gpus-per-task", "gres",
-            "input", "job-name", "mem-per-cpu", "mem-per-gpu", "no-requeue", "open-mode", "output", "partition", "qos",
-            "requeue", "signal", "wait", "wckey",
+            "account", "constraint", "cpus-per-gpu", "error", "exclusive", "export", "gpus", "gpus-per-node",
+            "gpus-per-task", "gres", "input", "job-name", "mem-per-cpu", "mem-per-gpu", "no-requeue", "open-mode",
+            "output", "partition", "qos", "requeue", "signal", "wait", "wckey",
         )
     },
 }  # fmt: skip
@@ -122,6 +128,11 @@ def merged(*sources: Given) -> Options:
                 options.pop("no-requeue", None)
             options[name] = value
     return options
+
+
+def array_of(options: Options) -> str:
+    """As `gbatch --array` takes it."""
+    return options["array"].strip("[]").removesuffix("%0")
 
 
 def asks_for_requeue(options: Options) -> bool:

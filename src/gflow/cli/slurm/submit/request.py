@@ -8,16 +8,16 @@ import sys
 import time
 from collections.abc import Callable
 
-from gflow.cli.slurm import cluster_info
+from gflow.cli.slurm import cluster_info, programs
 from gflow.cli.slurm.command import say
-from gflow.cli.slurm.submit import variables
+from gflow.cli.slurm.submit import script_warnings, variables
 from gflow.cli.slurm.submit.job_options import Options, appends, asks_for_requeue
 from gflow.cli.slurm.submit.resources import TOKEN_MEMORY_MB, Resources, time_limit
 from gflow.client.client import ApiClient
 from gflow.client.submitting import job_request, with_a_daemon, working_directory
 from gflow.model.errors import Invalid
-from gflow.model.text.encoding import printable
-from gflow.model.text.units import is_count
+from gflow.model.text.encoding import printable, to_wire
+from gflow.model.text.units import is_count, plural
 from gflow.model.text.values import parse_signal
 
 TYPE_CHECKING = False
@@ -42,11 +42,14 @@ _MAIL_EVENTS = {
 class SlurmSubmission:
     """`job` lacks only what to run, and `variables` what is particular to an array."""
 
-    def __init__(self, client: ApiClient, options: Options, default_name: str) -> None:
+    def __init__(
+        self, client: ApiClient, options: Options, default_name: str, warn: Callable[[str], None] | None = None
+    ) -> None:
         self._client, self._options = client, options
         self._info: wire.Info | None = None
-        self.warn: Callable[[str], None] = lambda text: None if "quiet" in options else say(f"warning: {text}")
+        self.warn = warn or (lambda text: None if "quiet" in options else say(f"warning: {text}"))
         resources = Resources(options)
+        self._warn_of_site_options(resources)
         name, here = options.get("job-name") or default_name, working_directory()
         limit = time_limit(options.get("time", "0"))
         values = {
@@ -71,14 +74,75 @@ class SlurmSubmission:
             **variables.of_the_node(name, sizes["cpus"] or resources.counted_cpus, here, partition),
             **variables.of_the_options(options, resources),
             "SLURM_JOB_USER": client.user,
+            **({variables.MEMORY: str(sizes["memory"])} if sizes["memory"] else {}),
+            **({variables.ASKED_GPUS: str(resources.gpus)} if "exclusive" in options and resources.gpus else {}),
         }
 
-    def environment(self) -> dict[bytes, bytes]:
-        export = self._options.get("export", "")
-        environment = variables.environment_of(export, self.variables)
-        if self.job.get("login_environment") and b"PATH" not in environment:
-            environment[b"GFLOW_SLURM_BIN"] = os.fsencode(os.path.dirname(os.path.abspath(sys.argv[0])))
-        return environment
+    def add_script_options(self) -> None:
+        """Those that only a job from a script has."""
+        options = self._options
+        if options.get("input", "none") not in ("none", os.devnull):
+            raise Invalid("--input cannot be honoured by gflow; redirect the input in the script")
+        output, error = (os.devnull if text == "none" else text for text in map(options.get, ("output", "error")))
+        self.job["output"] = to_wire(output or ("slurm-%A_%a.out" if options.get("array") else "slurm-%j.out"))
+        if error:
+            self.job["error_output"] = to_wire(error)
+        self.job["login_environment"] = "get-user-env" in options or variables.starts_from_login(
+            options.get("export", "")
+        )
+
+    def environment(self, script: str = "", is_installed: bool = True) -> dict[bytes, bytes]:
+        """Without `is_installed`, this process is no look-alike, so they may not be on the submitter's PATH."""
+        environment = variables.environment_of(self._options.get("export", ""), self.variables)
+        added: variables.Variables = {}
+        try:
+            directory = programs.directory_for_jobs()
+            added = programs.for_login_shells(directory, os.fsdecode(environment.get(b"BASH_ENV", b"")))
+            added |= {} if is_installed else {"GFLOW_SLURM_BIN": directory}
+        except OSError as error:
+            self.warn(f"the job may not find srun, since {error.filename} cannot be written: {error.strerror}")
+        if is_installed and self.job.get("login_environment") and b"PATH" not in environment:
+            added["GFLOW_SLURM_BIN"] = os.path.dirname(os.path.abspath(sys.argv[0]))
+        for warning in script_warnings.warnings(script, environment):
+            self.warn(warning)
+        return environment | {os.fsencode(name): os.fsencode(value) for name, value in added.items()}
+
+    def test(self, tasks: list[wire.TaskRequest] | None = None) -> int:
+        """`--test-only`."""
+        from gflow.cli.slurm.query.layout import date
+        from gflow.cli.slurm.query.records import SlurmJob
+
+        reply = with_a_daemon(self._client, lambda: self._client.preview(self.job, tasks))
+        for warning in reply["warnings"]:
+            self.warn(warning)
+        job = SlurmJob(reply["jobs"][0], node := cluster_info.node_name())
+        say(
+            f"Job {job.raw_id} to start at {date(job.start)} using {job.cpus} processors on nodes {node}"
+            f" in partition {job.partition}"
+        )
+        return 0
+
+    def _warn_of_site_options(self, resources: Resources) -> None:
+        options = self._options
+        if resources.site_resources:
+            named = ",".join(resources.site_resources)
+            self.warn(
+                f"--gres={named} is ignored, since this machine has only gpu; for scratch space use $SLURM_TMPDIR"
+            )
+        if options.get("licenses"):
+            self.warn(f"--licenses={options['licenses']} is ignored, since this machine counts none")
+        if "gpu" in options.get("partition", "").lower() and resources.gpus is None and "exclusive" not in options:
+            self.warn(f"the job asks for no GPU, so it gets none in partition {options['partition']}; add --gpus=1")
+
+    def _gpu_model(self, resources: Resources, has_gpus: bool) -> str | None:
+        if not (constraint := self._options.get("constraint")):
+            return resources.gpu_model if has_gpus else None
+        from gflow.cli.slurm.submit.constraints import model_for
+
+        info = self._machine()
+        models = {gpu["model"] for gpu in info["gpus"] if gpu["model"] and has_gpus}
+        chosen = model_for(constraint, models, info.get("gpu_aliases", {}), self.warn)
+        return resources.gpu_model or chosen if has_gpus else None
 
     def _machine(self) -> wire.Info:
         self._info = self._info or with_a_daemon(self._client, self._client.info)
@@ -100,10 +164,15 @@ class SlurmSubmission:
             memory = None
         elif memory == 0:
             memory = self._machine()["memory_total_mb"]
+        if cpus is None and (tasks := resources.tasks or 1) > 1 and "overcommit" not in self._options:
+            cpus = min(tasks, self._machine()["cpus_total"])
+            if cpus < tasks:
+                self.warn(f"{tasks} tasks will share the {plural(cpus, 'CPU')} of this machine")
+        model = self._gpu_model(resources, bool(gpus))
         if "exclusive" in self._options:
             cpus = max(cpus or 0, self._machine()["cpus_total"])
-            gpus = gpus if resources.gpu_model else max(gpus or 0, len(cluster_info.usable_gpus(self._machine())))
-        return {"gpus": gpus, "gpu_model": resources.gpu_model if gpus else None, "cpus": cpus, "memory": memory}
+            gpus = gpus if model else max(gpus or 0, len(cluster_info.usable_gpus(self._machine())))
+        return {"gpus": gpus, "gpu_model": model, "cpus": cpus, "memory": memory}
 
     def _project(self) -> str | None:
         account = printable(self._options.get("account", ""))

@@ -17,6 +17,8 @@ class Resources:
         self._options = options
         _check_one_node(options.get("nodes", "1"))
         self.gpu_model: str | None = None
+        self.site_resources = [item for item in _gres_items(options.get("gres", "")) if not _is_gpu(item)]
+        """Such as `lscratch:10`."""
         total = self._total_gpus()
         self.gpus_per_task = self._gpus("gpus-per-task")
         self.tasks_per_gpu = self._count("ntasks-per-gpu")
@@ -38,7 +40,7 @@ class Resources:
 
     @property
     def counted_cpus(self) -> int:
-        """Slurm gives each task a CPU unasked. Here they are counted, but only those asked for are set aside."""
+        """Slurm gives each task a CPU unasked. Here a lone task's is counted, but not set aside."""
         return self.cpus or self.tasks or 1
 
     @property
@@ -52,7 +54,7 @@ class Resources:
         if name not in self._options:
             return None
         text, total = self._options[name], 0
-        for item in _gres_items(text) if name == "gres" else text.split(","):
+        for item in _gpu_items(text) if name == "gres" else text.split(","):
             try:
                 number, model = parse_gpus(item)
             except Invalid as error:
@@ -64,6 +66,8 @@ class Resources:
 
     def _total_gpus(self) -> int | None:
         totals = {name: self._gpus(name) for name in ("gpus", "gres", "gpus-per-node") if name in self._options}
+        if self.site_resources and not totals["gres"]:
+            del totals["gres"]
         if len(set(totals.values())) > 1:
             raise Invalid(f"--{' and --'.join(totals)} ask for different numbers of GPUs on one node; give one")
         return next(iter(totals.values()), None)
@@ -129,13 +133,20 @@ def _check_one_node(text: str) -> None:
 
 
 def _gres_items(text: str) -> list[str]:
-    items = []
-    for item in [] if text.strip().lower() in ("", "none") else text.split(","):
-        name, *rest = item.strip().removeprefix("gres").lstrip(":/").split(":")
-        if name.lower() != "gpu":
-            raise Invalid(f"--gres={item} cannot be honoured, since gpu is the only generic resource here")
-        items.append(":".join(rest if rest and is_count(rest[-1]) else [*rest, "1"]))
-    return items
+    items = [] if text.strip().lower() in ("", "none") else text.split(",")
+    return [item.strip().removeprefix("gres").lstrip(":/") for item in items]
+
+
+def _is_gpu(item: str) -> bool:
+    name = item.partition(":")[0].lower()
+    if name in ("mps", "shard"):
+        raise Invalid(f"--gres={item} cannot be honoured by gflow; ask for gpu:1, or share one with gbatch --per-gpu")
+    return name == "gpu"
+
+
+def _gpu_items(text: str) -> list[str]:
+    parts = (item.split(":")[1:] for item in _gres_items(text) if _is_gpu(item))
+    return [":".join(rest if rest and is_count(rest[-1]) else [*rest, "1"]) for rest in parts]
 
 
 def time_limit(text: str) -> int | None:

@@ -65,6 +65,7 @@ class Info(Struct, kw_only=True):
     cpus_free: int
     clusters: list[ClusterForm]
     enforcement: Enforcement
+    gpu_aliases: dict[str, str]
     known_projects: tuple[str, ...]
     require_project: bool
 
@@ -175,6 +176,7 @@ async def info(request: web.Request) -> web.Response:
                 if r.count and r.start <= now
             ],
             placement=queue.policy.strategy,
+            gpu_aliases=queue.policy.gpu_aliases,
             known_projects=queue.policy.known_projects,
             require_project=queue.policy.require_project,
             cpus_total=queue.machine.cpus,

@@ -1,6 +1,7 @@
 """Routes that make jobs."""
 
 import os
+import time
 import uuid
 from typing import Any
 
@@ -10,6 +11,7 @@ from msgspec import UNSET, Struct, UnsetType, structs
 from gflow.daemon.api.applying import DryRunQuery, apply, is_dry_run
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, encode, reply
+from gflow.daemon.api.schemas import wire
 from gflow.daemon.api.schemas.job_forms import JobForm, job_form
 from gflow.daemon.api.schemas.request_forms import (
     Blobs,
@@ -30,6 +32,7 @@ from gflow.model.job import Spec
 from gflow.model.limits import MAX_JOBS_PER_BATCH, MAX_SUBMISSION_BYTES, check_job_count
 from gflow.model.text.containers import container_warning
 from gflow.scheduler.events import JobBatch, Outcome, Submit
+from gflow.scheduler.explain.forecast import Forecast
 
 routes = web.RouteTableDef()
 
@@ -122,6 +125,9 @@ def preview_reply(request: web.Request, outcome: Outcome) -> web.Response | None
         forms.append(form := job_form(job, None, identity.caller(request)))
         if (size := size + len(encode(form))) > _PREVIEW_BYTES:
             break
+    if forms and (first := outcome.previews[0]).spec.slurm is not None:  # for sbatch --test-only
+        start = Forecast(request.app[SERVICE].engine.queue, time.time(), outcome.previews).start_of(first.id)
+        forms[0].estimated_start = None if start is None else wire.time_of(start)
     return reply(Previewed(len(outcome.previews), forms, outcome.warnings)) if forms else None
 
 

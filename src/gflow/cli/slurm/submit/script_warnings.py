@@ -1,0 +1,32 @@
+"""What a script from a cluster takes for granted, and would get otherwise here without a word."""
+
+import re
+from collections.abc import Container, Iterator
+
+from gflow.cli.slurm.programs import COMMANDS
+
+_SET_FOR_THE_JOB = ("TMPDIR", "SLURM_TMPDIR", "GFLOW_TMPDIR")
+_OTHER_LOGIN_SHELL = r"\b(?:sh|dash|zsh|ksh|t?csh|fish) +(?:-[a-z]{0,9}l|--login)"
+_NEW_PATH = r"(?m)^[ \t]*(?:(?:source|\.) +/etc/profile(?!\.)|(?:export +)?PATH=(?![^\n]{0,999}\$\{?PATH))"
+
+
+def without_comments(script: str) -> str:
+    """Of those that are whole lines. The first line stays."""
+    return re.sub(r"(?m)^[ \t]*#(?!!).*", "", script)
+
+
+def calls_slurm(code: str) -> bool:
+    return bool(re.search(rf"(?<![\w/.-])(?:{'|'.join(COMMANDS)})(?![\w.-])", code))
+
+
+def warnings(script: str, environment: Container[bytes]) -> Iterator[str]:
+    code = without_comments(script)
+    if (found := re.search(_OTHER_LOGIN_SHELL, code) or re.search(_NEW_PATH, code)) and calls_slurm(code):
+        yield (
+            f"{found[0].strip()!r} may take srun and the other look-alikes off PATH;"
+            " after it, write PATH=$GFLOW_LOOK_ALIKES:$PATH"
+        )
+    assigned = {*re.findall(r"\b(\w+)=", code), *_SET_FOR_THE_JOB}
+    places = (name for name in re.findall(r"\$\{?(\w+)\b(?![:-])", code) if "SCRATCH" in name or "TMP" in name)
+    if unset := sorted({name for name in places if name not in assigned and name.encode() not in environment}):
+        yield f"the script uses ${', $'.join(unset[:5])}, which is not set here; its scratch directory is $SLURM_TMPDIR"
