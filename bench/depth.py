@@ -10,7 +10,7 @@ import msgspec
 from bench.figures import duration, print_table, ratio, verdict
 from bench.http_submission import submissions
 from bench.load import add_history, others_wait
-from bench.queues import Gflow, HttpQueue, Ours, busy, present
+from bench.queues import Gflow, HttpQueue, Ours, busy, post, present
 from bench.series import stamped
 from tests.compat.old_states import SAMPLES, save
 
@@ -72,6 +72,15 @@ def _of_gflow(queued: int, ended: int) -> list[tuple[float, float]]:
         return [listing, _long_request(queue, "gstats", "-a")]
 
 
+def _memory_if_all_differ(count: int) -> int:
+    with busy(Ours) as queue, queue.connect() as connection:
+        for first in range(0, count, 1000):
+            numbers = range(first, first + 1000)
+            jobs = [queue.job(command=f"python train.py --seed {n}", memory_limit_mb=100 + n % 20_000) for n in numbers]
+            post(connection, "/jobs/batch", jobs)
+        return queue.memory_mb()
+
+
 def run(quick: bool) -> None:
     queued, ended = (5000, 20_000) if quick else (100_000, 1_000_000)
     with busy(Ours) as empty, busy(Ours) as full:
@@ -91,8 +100,10 @@ def run(quick: bool) -> None:
         header = ["Measure", "Empty", f"{queued:,} queued, {ended:,} ended", "Ratio", "Target"]
         print_table(header, list(_flatness(empty, full)))
     print()
+    varied_mb = _memory_if_all_differ(queued)
     rows = [
         ["Memory with them queued, and no history", f"{without_history_mb} MiB", "", ""],
+        ["The same, each with its own command and size", f"{varied_mb} MiB", "", verdict("130 MB", varied_mb <= 130)],
         ["Memory with the history too", f"{memory_mb} MiB", "", verdict("under 150 MB", memory_mb < _MEMORY_MB)],
         ["`gflowd restart`", duration(restart_secs), "", verdict("under 3 s", restart_secs < _RESTART_SECS)],
     ]
@@ -104,5 +115,12 @@ def run(quick: bool) -> None:
         rows.append([what, duration(secs), *beside])
         waits = verdict("under 100 ms", wait < _WAIT_SECS)
         rows.append(["Others wait meanwhile, at most", duration(wait), duration(other[1]) if other else "", waits])
-    rows.append(["The first `gstats` of a history that has no digests yet", duration(first[0]), "", ""])
+    rows.append(
+        [
+            "The first `gstats` of a history that has no digests yet",
+            duration(first[0]),
+            "",
+            verdict("1 s", first[0] < 1),
+        ]
+    )
     print_table(["Measure", Ours.name, Gflow.name, "Target"], rows)

@@ -17,14 +17,15 @@ INSERT INTO jobs (
     id, sweep, submitted_at, attempt, spec, state, dependencies_met, backend, run, gpu_ids, started_at, finished_at,
     exit_code, gpus, user, name, name_suffix, measured
 )
-SELECT n + 1, n + 1, at, 1, 1, iif(n % 7, 'Finished', 'Failed'), 0, 'local', 1, '0', at, at + n * 7919 % 5999 / 100.0,
+SELECT n + 1, n + 1, at, 1, 1, iif(n % 7, 'Finished', 'Failed'), 0, 'local', 1, CAST(n % 8 AS TEXT),
+    at, at + n * 7919 % 5999 / 100.0,
     n % 7 = 0, 1, 'u' || (n % 10), CAST('train' AS BLOB), 'train',
     '{"cpu_secs":31.5,"peak_memory_mb":2048,"watched_gpu_secs":20.0,"busy_gpu_secs":15.0}' FROM starts
 """
 
 
 def add_history(queue: Ours, count: int) -> None:
-    """After its first job: a one-GPU job for each minute up to now, written straight into the database."""
+    """After its first job: a job on one of 8 GPUs for each minute up to now, written straight into the database."""
     queue.time("gflowd", "stop")
     with closing(sqlite3.connect(queue.lab.state / "gflow.db")) as database, database:
         database.execute(_HISTORY, {"count": count, "now": time.time() - 60})

@@ -21,9 +21,10 @@ import psutil
 from tests.support.lab import BIN, Lab, until
 from tests.support.nvml import Nvml
 from tests.support.slurm import SYSTEM_PATH, Slurm, system_program
-from tests.support.stock import VERSION, stock_bin
+from tests.support.stock import VERSION, peer_bin, stock_bin
 
 _TIMEOUT_SECS = 300
+_HYPERQUEUE = "0.27.0"
 _PUEUE = Path(__file__).parents[1] / ".tools" / "pueue" / "bin"
 Kind = TypeVar("Kind", bound="Queue")
 
@@ -198,6 +199,40 @@ class TaskSpooler(Queue):
     def start(self) -> None:
         self.lab.env |= {"TS_SOCKET": str(self.lab.root / "tsp.sock"), "TMPDIR": str(self.lab.root)}
         self.time(self.submit[0], "-S", str(self.slots))
+
+
+class HyperQueue(Queue):
+    """Its package has no commands, so one process is its server, worker and client."""
+
+    name = f"HyperQueue {_HYPERQUEUE}"
+    _ALONE = ("unshare", "--map-root-user", "--net", "--uts")
+
+    @classmethod
+    @cache
+    def why_missing(cls) -> str | None:
+        if not shutil.which("unshare") or subprocess.run([*cls._ALONE, "true"], capture_output=True).returncode:
+            return "it cannot be given a network of its own"
+        try:
+            cls._python()
+        except SkipTest as reason:
+            return str(reason)
+        return None
+
+    @staticmethod
+    def _python() -> str:
+        return str(peer_bin(f"hyperqueue-{_HYPERQUEUE}", f"hyperqueue=={_HYPERQUEUE}") / "python")
+
+    def start(self) -> None:
+        self.lab.env["TMPDIR"] = str(self.lab.root)
+
+    def occupy(self) -> None:
+        """Its worker starts only once all jobs are queued."""
+
+    def submit_many(self, count: int, *command: str) -> None:
+        self._words = (str(self.slots), str(count), *command)
+
+    def vacate(self) -> None:
+        self.time(*self._ALONE, self._python(), "-P", str(Path(__file__).with_name("hyperqueue_run.py")), *self._words)
 
 
 class Pueue(Queue):

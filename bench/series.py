@@ -5,13 +5,20 @@ from itertools import pairwise
 from statistics import median
 
 from bench.figures import duration, percentile, print_table, ratio, verdict
-from bench.queues import Gflow, Ours, Pueue, Queue, RealSlurm, TaskSpooler, busy, present
+from bench.queues import Gflow, HyperQueue, Ours, Pueue, Queue, RealSlurm, TaskSpooler, busy, present
 
 _PATIENCE_SECS = 180  # without tmux, gflow takes 10 s to notice each exit
 _LOOK_SECS = 0.1
 _ROUNDS = 3
 # The jobs of one round, on one slot and on eight. The quick queues take turns, so that both meet the same noise.
-_COUNTS = {Ours: (300, 800), TaskSpooler: (300, 800), Pueue: (20, 160), RealSlurm: (10, 120), Gflow: (6, 24)}
+_COUNTS = {
+    Ours: (300, 800),
+    TaskSpooler: (300, 800),
+    HyperQueue: (300, 800),
+    Pueue: (20, 160),
+    RealSlurm: (10, 120),
+    Gflow: (6, 24),
+}
 
 
 def stamped(queue: Queue, count: int, *options: str) -> list[float]:
@@ -39,7 +46,7 @@ def _rounds(kinds: list[type[Queue]], slots: int, quick: bool) -> dict[type[Queu
     found: dict[type[Queue], list[list[float]]] = {kind: [] for kind in kinds}
     for number in range(1 if quick else _ROUNDS):
         for kind in kinds:
-            if number == 0 or kind in (Ours, TaskSpooler):
+            if number == 0 or kind in (Ours, TaskSpooler, HyperQueue):
                 count = _COUNTS[kind][slots > 1]
                 found[kind].append(_starts(kind, slots, max(2 * slots + 1, count // 4) if quick else count))
     return found
@@ -53,7 +60,7 @@ def _in_series(kinds: list[type[Queue]], quick: bool) -> None:
     ours = median(gaps[Ours])
     targets = {kind: verdict("ours is shorter", ours < median(each)) for kind, each in gaps.items()} | {Ours: ""}
     if TaskSpooler in gaps:
-        targets[TaskSpooler] = verdict("ours is at most 4x", ours <= 4 * median(gaps[TaskSpooler]))
+        targets[TaskSpooler] = verdict("ours is at most 2x", ours <= 2 * median(gaps[TaskSpooler]))
     rows = (
         [
             kind.name,
@@ -73,7 +80,11 @@ def _side_by_side(kinds: list[type[Queue]], quick: bool) -> None:
         kind: median((len(starts) - 8) / (starts[-1] - starts[0]) for starts in rounds)
         for kind, rounds in _rounds(kinds, 8, quick).items()
     }
-    wanted = {TaskSpooler: ("ours is at least a third", 1 / 3), RealSlurm: ("ours is at least 20x", 20)}
+    wanted = {
+        TaskSpooler: ("ours is at least 0.7x", 0.7),
+        HyperQueue: ("ours is more", 1),
+        RealSlurm: ("ours is at least 20x", 20),
+    }
     targets = {
         kind: verdict(text, rates[Ours] >= factor * rates[kind])
         for kind, (text, factor) in wanted.items()
@@ -89,7 +100,8 @@ def run(quick: bool) -> None:
     print()
     _side_by_side(kinds, quick)
     print(
-        "\nThe GPUs are a stand-in NVML that answers at once; task-spooler and pueue have slots. Slurm has no"
-        " accounting and no scheduling delay. gflow is shown at its best: it polls the GPUs each second (its default"
+        "\nThe GPUs are a stand-in NVML that answers at once; task-spooler, HyperQueue and pueue have slots."
+        " Slurm has no accounting and no scheduling delay. gflow is shown at its best:"
+        " it polls the GPUs each second (its default"
         f" is 10 s), and gets an event every {_LOOK_SECS} s, without which it can stall beside an idle GPU."
     )

@@ -10,31 +10,37 @@ from unittest import SkipTest
 
 VERSION = "0.4.18"
 _TOOLS = Path(__file__).parents[2] / ".tools"
-_VENV = _TOOLS / f"gflow-{VERSION}"
 _TIMEOUT_SECS = 150
 
 
-@cache
 def stock_bin() -> Path:
-    """The directory of its programs. pytest takes the `SkipTest` of a machine that cannot install it as a skip."""
+    """The directory of its programs."""
+    return peer_bin(f"gflow-{VERSION}", f"runqd=={VERSION}")
+
+
+@cache
+def peer_bin(name: str, requirement: str) -> Path:
+    """Installs it if need be. pytest takes the `SkipTest` of a machine that cannot do that as a skip."""
     _TOOLS.mkdir(exist_ok=True)
-    with open(_TOOLS / "gflow.lock", "w") as lock:
+    venv = _TOOLS / name
+    with open(_TOOLS / "peers.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # parallel workers may get here together
-        if not (_VENV / "bin" / "gbatch").exists():
-            _install()
-    return _VENV / "bin"
+        if not (venv / "installed").exists():
+            _install(venv, requirement)
+            (venv / "installed").touch()
+    return venv / "bin"
 
 
-def _install() -> None:
-    python, requirement = _VENV / "bin" / "python", f"runqd=={VERSION}"
+def _install(venv: Path, requirement: str) -> None:
+    python = venv / "bin" / "python"
     if uv := shutil.which("uv", path=_TOOLS / "uv" / "bin"):
         steps = [
-            [uv, "venv", "--allow-existing", "--python", sys.executable, _VENV],
+            [uv, "venv", "--allow-existing", "--python", sys.executable, venv],
             [uv, "pip", "install", "--only-binary", ":all:", "--python", python, requirement],
         ]
     else:
         steps = [
-            [sys.executable, "-m", "venv", _VENV],
+            [sys.executable, "-m", "venv", venv],
             [python, "-m", "pip", "install", "--only-binary", ":all:", requirement],
         ]
     try:

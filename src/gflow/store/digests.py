@@ -2,7 +2,8 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from gflow.model.states import LIVE
 from gflow.store.database import Store
@@ -10,6 +11,10 @@ from gflow.store.rows import AMONG
 
 BLOCK = 1024
 """Block N has the ids from N times this."""
+
+
+PEAKS = "peaks"
+"""The setting that has the most GPUs in use at once. It is a cache too."""
 
 
 def stored(store: Store, block: int) -> bytes | None:
@@ -34,10 +39,21 @@ def settled_ids(store: Store, block: int) -> list[int] | None:
 
 
 def save(store: Store, block: int, body: bytes) -> None:
-    try:
+    with _if_there_is_room(store):
         store.write().execute("INSERT OR REPLACE INTO digests VALUES (?, ?)", (block, body))
+
+
+def save_peaks(store: Store, peaks: object) -> None:
+    with _if_there_is_room(store):
+        store.save_setting(PEAKS, peaks)
+
+
+@contextmanager
+def _if_there_is_room(store: Store) -> Iterator[None]:
+    try:
+        yield
         store.commit()
-    except sqlite3.OperationalError:  # a full disk
+    except sqlite3.OperationalError:
         store.rollback()
 
 

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Collection, Iterator
+from itertools import chain
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class GpuTime(NamedTuple):
     """Held while the load could be read."""
     used: float = 0
     """That, weighted by load."""
+    gpu_ids: str = ""
 
     def inside(self, since: float, until: float) -> "GpuTime":
         start, end = max(self.start, since), min(self.end, until)
@@ -38,28 +40,38 @@ class GpuTime(NamedTuple):
 def _runs(row: tuple[Any, ...], now: float | None) -> Iterator[GpuTime]:
     end, _, user, project, start, gpu_ids, past_runs, measured = row
     for run in rows.decode_runs(past_runs) if past_runs else ():
-        yield GpuTime(user, project, run.start, run.end, len(run.gpus) * (run.end - run.start))
+        yield GpuTime(
+            user,
+            project,
+            run.start,
+            run.end,
+            len(run.gpus) * (run.end - run.start),
+            gpu_ids=",".join(map(str, run.gpus)),
+        )
     end = now if end == _NEVER else end
     if gpu_ids and start is not None and end is not None:
         figures = rows.decode_measured(measured) if measured else None
-        load = (figures.watched_gpu_secs, figures.busy_gpu_secs) if figures else (0, 0)
-        yield GpuTime(user, project, start, end, (gpu_ids.count(",") + 1) * (end - start), *load)
+        watched, used = (figures.watched_gpu_secs, figures.busy_gpu_secs) if figures else (0, 0)
+        yield GpuTime(user, project, start, end, (gpu_ids.count(",") + 1) * (end - start), watched, used, gpu_ids)
 
 
 def inside(connection: sqlite3.Connection, since: float, until: float, now: float | None) -> Iterator[GpuTime]:
     """Running jobs count up to `now`, or with None not at all. The database may change between any two results."""
-    return (whole.inside(since, until) for whole in _around(connection, since, until, now))
+    sums = connection.execute("SELECT * FROM pruned_gpu_time WHERE hour > ? AND hour < ?", (since - _HOUR, until))
+    pruned = (
+        GpuTime(user, project or None, at, at + _HOUR, held, watched, used)
+        for at, user, project, held, watched, used in sums.fetchall()
+    )
+    return (whole.inside(since, until) for whole in chain(pruned, runs_since(connection, since, now)))
 
 
-def _around(connection: sqlite3.Connection, since: float, until: float, now: float | None) -> Iterator[GpuTime]:
+def runs_since(connection: sqlite3.Connection, since: float, now: float | None) -> Iterator[GpuTime]:
+    """All the runs of the jobs that had not ended by then."""
     by_end = f"{_SELECT} INDEXED BY jobs_by_gpu_use WHERE {_HAD_GPUS}"
     live = connection.execute(f"{by_end} AND {_END} = ?", (_NEVER,)).fetchall()
     live_ids = {row[1] for row in live}
     for row in live:
         yield from _runs(row, now)
-    sums = "SELECT * FROM pruned_gpu_time WHERE hour > ? AND hour < ?"
-    for hour, user, project, *figures in connection.execute(sums, (since - _HOUR, until)).fetchall():
-        yield GpuTime(user, project or None, hour, hour + _HOUR, *figures)
     after = (since, 0)
     later = f"{by_end} AND {_END} >= ?1 AND {_END} < ?3 AND ({_END} > ?1 OR id > ?2) ORDER BY {_END}, id LIMIT {_PAGE}"
     while page := connection.execute(later, (*after, _NEVER)).fetchall():

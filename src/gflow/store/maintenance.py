@@ -133,6 +133,7 @@ def delete_jobs(store: Store, ids: Collection[int]) -> None:
     with _deleting(store) as connection:
         store.spend_ids(store.next_id - 1)
         block_digests.forget(store, ids)
+        connection.execute("DELETE FROM settings WHERE key = ?", (block_digests.PEAKS,))
         gpu_time.keep_sums(connection, ids)
         connection.execute(f"DELETE FROM jobs WHERE id {AMONG}", (json.dumps(list(ids)),))
         connection.execute(f"DELETE FROM curves WHERE job {AMONG}", (json.dumps(list(ids)),))

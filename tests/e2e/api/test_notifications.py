@@ -3,12 +3,15 @@
 import json
 import re
 import sqlite3
+import time
 from contextlib import ExitStack, closing
+from email.utils import formatdate
 from urllib.parse import quote
 
 import pytest
 
 from gflow import __version__
+from gflow.daemon.notifications.endpoint import asked_wait
 from tests.support.lab import Lab, free_port, until
 from tests.support.nvml import Nvml
 from tests.support.receivers import HANG, PASSWORD, USER, MailServer, Receiver, certified
@@ -103,7 +106,7 @@ def test_payload_and_headers_are_gflows(site, everything):
     (site.work / "train.sh").write_text("echo $API_KEY; exit 3\n")
     job = site.submit("--gpus", 1, "--name", "big", "train.sh", env={"API_KEY": "k3y"})
     failed = everything.wait("job_failed", job)
-    assert failed.keys() == {"event", "id", "timestamp", "scheduler", "job"}
+    assert failed.keys() == {"event", "text", "id", "timestamp", "scheduler", "job"}
     times = [failed["timestamp"], *(failed["job"].pop(f"{name}_at") for name in ("submitted", "started", "finished"))]
     assert all(re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ", moment) for moment in times)
     assert re.fullmatch(r"00:00:\d\d", failed["job"].pop("runtime"))
@@ -263,16 +266,15 @@ def test_sweep_that_asks_for_everything_still_gets_few_mails(site, mail):
     assert titles == ["30 jobs submitted", "30 jobs released", "2 jobs started", "Sweep ended"]
 
 
-def test_thousands_at_once_are_one_message(site, everything, mail):
+def test_thousands_at_once_are_few_messages(site, everything, mail):
     first = site.submit("--array", "1-5000", "--hold", "--notify-email", OWNER, "true")
     single = {"command": "true", "hold": True, "submitted_by": "u1", "notifications": {"emails": ["u5@example.org"]}}
     last = [site.http("POST", "/jobs", single)[1]["id"] for _ in range(11)][-1]
     site.run("gcancel", f"{first}-{last}")
     settle(site)
-    assert [(body["event"], body["jobs"]["ids"]) for body in everything.bodies(job=first)] == [
-        ("job_submitted", f"{first}-{first + 4999}"),
-        ("job_cancelled", f"{first}-{last}"),
-    ]
+    assert everything.bodies("job_submitted", first)[0]["jobs"]["ids"] == f"{first}-{first + 4999}"
+    cancelled = [body["jobs"]["count"] for body in everything.bodies("job_cancelled") if body["job"]["id"] >= first]
+    assert (len(cancelled), sum(cancelled)) == (3, 5011)
     assert [each.subject.endswith(": 5,000 cancelled") for each in mail.sent_to(OWNER)] == [True]
     assert [each.subject.startswith("[lab] 11 jobs cancelled") for each in mail.sent_to("u5@example.org")] == [True]
 
@@ -442,3 +444,30 @@ def test_a_budget_that_runs_out_is_announced_listed_and_given_as_the_reason(lab)
     ]
     lab.run("gctl", "quota", "set", "--user", "u1", "--gpu-hours", "unlimited")
     assert lab.ended(running + 1)["state"] == "Finished"
+
+
+def test_a_webhook_that_needs_text_gets_it_in_real_events_as_in_the_test(lab, opened):
+    receiver = opened(Receiver())
+    lab.start(config(hook(receiver)))
+    lab.run("gctl", "notify", "test")
+    job = lab.submit("false '<!channel>'")
+    assert receiver.wait("job_failed", job)["text"].startswith(f"Job failed: job #{job}")
+    assert all(body["text"] and "<!channel>" not in body["text"] for body in receiver.bodies())
+
+
+def test_a_long_message_comes_in_parts_and_being_told_to_wait_is_no_failure(lab, opened):
+    chat = opened(Receiver(script=[200, 429]))
+    mattermost = f"mmost://127.0.0.1:{chat.port}/t0ken"  # which takes 4,000 characters
+    lab.start(config(table("apprise", url=mattermost, events=["job_failed"], max_retries=0, timeout_secs=60)))
+    first = lab.submit("--param", "n=1:20", *(f"--param={name}={'x' * 90}" for name in "abcd"), "false")
+    until(lambda: any("Version:" in body["text"] for body in chat.bodies()), "the last part", 90)
+    taken, refused, *rest = chat.posts
+    assert (rest[0].body, rest[0].at - refused.at >= 2) == (refused.body, True)
+    texts = [post.body["text"] for post in (taken, *rest)]
+    assert max(map(len, texts)) <= 4000
+    assert re.findall(r"(?m)^Job (\d+):", "\n".join(texts)) == [str(first + n) for n in range(20)]
+
+
+def test_retry_after_in_seconds_or_as_a_date():
+    assert [asked_wait(text) for text in ("3", "0.5", "-1", "nan", "soon", "", "1e9")] == [3, 0.5, 0, 0, 0, 0, 3600]
+    assert asked_wait(formatdate(time.time() + 100, usegmt=True)) == pytest.approx(100, abs=10)

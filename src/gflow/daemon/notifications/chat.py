@@ -2,22 +2,16 @@
 
 import asyncio
 import json
-import re
 from contextlib import suppress
 
 from gflow.daemon.notifications import wording
-from gflow.daemon.notifications.endpoint import Endpoint, Undelivered
+from gflow.daemon.notifications.endpoint import Endpoint, Undelivered, asked_wait
 from gflow.daemon.notifications.notices import OutboxMessage
 from gflow.daemon.notifications.settings import AppriseSettings
 from gflow.interpreter import module_command
 from gflow.model.states import State
 
 _TONES = {State.FINISHED: "success", State.FAILED: "failure", State.TIMEOUT: "failure"}
-
-
-def _inert(text: str) -> str:
-    """So that a job's name cannot call on `@everyone` or `<!channel>`, or dress up a link."""
-    return re.sub(r"(@|<(?=[!#@]|\w+:)|\](?=\())", "\\1\u200b", text)
 
 
 class Chat(Endpoint):
@@ -32,8 +26,9 @@ class Chat(Endpoint):
         job = notice.sweep.failures[0] if notice.sweep and notice.sweep.failures else notice.job
         order = {
             "url": self._url,
-            "title": _inert(wording.subject(notice)),
-            "body": _inert(wording.body(notice)),
+            "title": wording.for_chat(wording.subject(notice)),
+            "body": wording.for_chat(wording.body(notice)),
+            "parts_sent": message.parts_sent,
             "tone": "warning" if notice.warning else _TONES.get(job.state, "info") if job else "info",
         }
         child = await asyncio.create_subprocess_exec(
@@ -51,5 +46,7 @@ class Chat(Endpoint):
             raise Undelivered(f"Apprise ended with status {child.returncode}")
         result = json.loads(answer)
         if not result["sent"]:
-            raise Undelivered(result["text"], result["is_final"])
+            raise Undelivered(
+                result["text"], result["is_final"], asked_wait(result["retry_after"]), parts_sent=result["parts_sent"]
+            )
         return str(result["text"])

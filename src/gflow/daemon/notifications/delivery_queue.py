@@ -5,11 +5,10 @@ import logging
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable
-from itertools import count
 
 import msgspec
 
-from gflow.daemon.notifications.endpoint import Endpoint, Undelivered
+from gflow.daemon.notifications.endpoint import LONGEST_WAIT_SECS, Endpoint, Undelivered
 from gflow.daemon.notifications.notices import OutboxMessage
 from gflow.store import outbox
 from gflow.store.database import Store
@@ -50,6 +49,7 @@ class DeliveryQueue:
         self._done: list[tuple[str, int]] = []
         self._complaints: dict[str, float] = {}
         self._is_stopped = False
+        self._not_before = 0.0
 
     def post(self, messages: list[OutboxMessage]) -> None:
         """Stores them in the engine's open transaction. They are sent only after it has been committed."""
@@ -111,21 +111,29 @@ class DeliveryQueue:
         self._strike_off(number)
 
     async def _deliver(self, message: OutboxMessage) -> None:
-        for attempt in count(1):
+        failures, began = 0, time.monotonic()
+        while True:
             try:
                 async with self._own_limit:
+                    while (pause := self._not_before - time.monotonic()) > 0:  # noqa: ASYNC110
+                        await asyncio.sleep(pause)
                     tail = None if message.log_of is None else await self._log_tail(message.log_of)
                     async with self._shared_limit:
                         await self.endpoint.attempt(message, tail)
                 return
             except Undelivered as failure:
-                if failure.is_final or attempt > self.endpoint.max_retries:
-                    self._complain("lost", f"gave up on {message.notice.event} at attempt {attempt}: {failure}")
+                # To be told when to come back is no failure, for a time. It holds for the other messages too.
+                now = time.monotonic()
+                self._not_before = max(self._not_before, now + failure.wait_secs * (not failure.is_final))
+                is_put_off = failure.wait_secs > 0 and not failure.is_final and now - began < LONGEST_WAIT_SECS
+                failures += not is_put_off
+                if failure.is_final or failures > self.endpoint.max_retries:
+                    self._complain("lost", f"gave up on {message.notice.event} at attempt {failures}: {failure}")
                     return
                 self._complain("late", f"will try {message.notice.event} again: {failure}")
-                message = msgspec.structs.replace(message, to=failure.left or message.to)
-                wait = max(backoff_secs(attempt), failure.wait_secs)
-            await asyncio.sleep(wait)
+                parts_sent = max(message.parts_sent, failure.parts_sent)
+                message = msgspec.structs.replace(message, to=failure.left or message.to, parts_sent=parts_sent)
+            await asyncio.sleep(0 if is_put_off else backoff_secs(failures))
 
     def _strike_off(self, number: int) -> None:
         if not self._done:

@@ -4,20 +4,29 @@ import asyncio
 import os
 import socket
 import ssl
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from email.utils import mktime_tz, parsedate_tz
 
 from gflow import sockets
 from gflow.daemon.notifications.notices import OutboxMessage
 from gflow.daemon.notifications.settings import Subscription
 from gflow.model.notifications import EVENTS
 
+LONGEST_WAIT_SECS = 3600
+
 
 class Undelivered(Exception):
     """Its text goes into logs and replies, so it never holds a URL, a host or a password."""
 
     def __init__(
-        self, cause: str, is_final: bool = False, wait_secs: float = 0, left: tuple[str, ...] | None = None
+        self,
+        cause: str,
+        is_final: bool = False,
+        wait_secs: float = 0,
+        left: tuple[str, ...] | None = None,
+        parts_sent: int = 0,
     ) -> None:
         super().__init__(cause)
         self.is_final = is_final
@@ -25,6 +34,17 @@ class Undelivered(Exception):
         """As long as the other side asked for."""
         self.left = left
         """The addresses to try again, if not all."""
+        self.parts_sent = parts_sent
+
+
+def asked_wait(retry_after: str) -> float:
+    """Takes that header, which has seconds or a date."""
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        date = parsedate_tz(retry_after)
+        seconds = 0 if date is None else mktime_tz(date) - time.time()
+    return min(seconds, LONGEST_WAIT_SECS) if seconds > 0 else 0
 
 
 def event_set(names: Iterable[str], default: Iterable[str] = EVENTS) -> frozenset[str]:

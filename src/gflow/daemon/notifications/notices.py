@@ -121,6 +121,8 @@ class OutboxMessage(_Part, frozen=True, kw_only=True):
     to: tuple[str, ...] = ()
     log_of: int | None = None
     """The job whose log's end goes with it. The log is read at delivery, and is never stored."""
+    parts_sent: int = 0
+    """Of a message that is too long for its service, by earlier attempts."""
 
 
 def new_id() -> str:

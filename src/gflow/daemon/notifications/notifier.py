@@ -128,7 +128,7 @@ class Notifier:
 
         async def try_one(endpoint: Endpoint, key: str) -> Trial:
             now, began = time.time(), time.monotonic()
-            notice = self._routing.notice("test", now, text=self._greeting("gflow test notification", now))
+            notice = self._routing.notice("test", now)
             message = OutboxMessage(notice=notice, to=to or endpoint.to)
             try:
                 ok, detail = True, await asyncio.wait_for(endpoint.attempt(message), _LONGEST_TRIAL_SECS)

@@ -7,14 +7,19 @@ import aiohttp
 import msgspec
 
 from gflow import __version__, sockets
-from gflow.daemon.notifications.endpoint import Endpoint, Undelivered, connection_fault
-from gflow.daemon.notifications.notices import OutboxMessage
+from gflow.daemon.notifications import wording
+from gflow.daemon.notifications.endpoint import Endpoint, Undelivered, asked_wait, connection_fault
+from gflow.daemon.notifications.notices import Notice, OutboxMessage
 from gflow.daemon.notifications.settings import WebhookSettings
-from gflow.model.text.units import is_count
 
 _HEADERS = {"Content-Type": "application/json", "User-Agent": f"gflow/{__version__}/webhooks"}
 _TOO_MANY_REQUESTS = 429
-_LONGEST_WAIT_SECS = 300
+
+
+def _with_text(notice: Notice) -> Notice:
+    """Slack and its like show that key, and refuse a message without it."""
+    text = notice.text or wording.for_chat(f"{wording.subject(notice)}\n{wording.body(notice)}".rstrip())
+    return msgspec.structs.replace(notice, text=text)
 
 
 class Webhook(Endpoint):
@@ -44,7 +49,7 @@ class Webhook(Endpoint):
         try:
             async with self._session.post(
                 self._settings.url.strip(),
-                data=msgspec.json.encode(message.notice),
+                data=msgspec.json.encode(_with_text(message.notice)),
                 headers=self._headers,
                 allow_redirects=False,  # it would take the headers elsewhere, or turn the POST into a GET
                 proxy=self._proxy,
@@ -60,5 +65,5 @@ class Webhook(Endpoint):
         raise Undelivered(
             f"HTTP {status}" + ("; redirects are not followed" if status < 400 else ""),
             is_final=status < 500 and status != _TOO_MANY_REQUESTS,
-            wait_secs=min(int(asked), _LONGEST_WAIT_SECS) if is_count(asked) else 0,
+            wait_secs=asked_wait(asked),
         )

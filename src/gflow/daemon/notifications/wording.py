@@ -1,5 +1,6 @@
 """A notice in words, for mail and chat. Users' text never begins a line, so it cannot pass for ours."""
 
+import re
 from collections.abc import Iterator
 
 from gflow.daemon.notifications.notices import JobPart, Notice, SweepPart, clipped
@@ -21,6 +22,11 @@ _Lines = Iterator[tuple[str, object]]
 
 def one_line(text: str) -> str:
     return " ".join(printable(text).split())  # which also takes Unicode's line separators
+
+
+def for_chat(text: str) -> str:
+    """So that a job's name cannot call on `@everyone` or `<!channel>`, or dress up a link."""
+    return re.sub(r"(@|<(?=[!#@]|\w+:)|\](?=\())", "\\1\u200b", text)
 
 
 def _counts(sweep: SweepPart) -> str:

@@ -2,6 +2,7 @@
 
 Blocks of ended jobs are summed once, in the background, so a question costs the number of blocks and not that of jobs.
 Only the peak cannot be added up: the blocks give a lower bound, which is the answer if it is every GPU that was used.
+Otherwise it comes from `peaks.py`, or for the jobs since some time from reading those.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from gflow.daemon.jobs.pacing import paced
+from gflow.daemon.stats import peaks
 from gflow.daemon.stats.sums import JobSums, Peaks
 from gflow.model.limits import MAX_ID
 from gflow.model.states import State
@@ -51,9 +53,9 @@ def _digest(store: Store, block: int) -> None:
     parts: defaultdict[tuple[str, str | None], JobSums] = defaultdict(JobSums)
     users: defaultdict[str, JobSums] = defaultdict(JobSums)
     projects: defaultdict[str | None, JobSums] = defaultdict(JobSums)
-    peaks: Peaks[tuple[str, str | None]] = Peaks()
-    peaks.add((job[1:3], run) for job in facts for run in parts[job[1:3]].count(job, now=0))
-    for _ in peaks.raise_in(lambda key: (parts[key], users[key[0]], projects[key[1]], total)):
+    runs: Peaks[tuple[str, str | None]] = Peaks()
+    runs.add((job[1:3], run) for job in facts for run in parts[job[1:3]].count(job, now=0))
+    for _ in runs.raise_in(lambda key: (parts[key], users[key[0]], projects[key[1]], total)):
         pass
     digest = _Digest(
         min((job[5] for job in facts), default=inf),
@@ -74,6 +76,8 @@ async def keep_digests(store: Store) -> None:
             if digests.stored(store, block) is None:
                 _digest(store, block)
             await asyncio.sleep(4 * (time.monotonic() - began))  # nobody waits for this
+        if store.next_id > digests.BLOCK:
+            await peaks.of_all_time(store)
         await asyncio.sleep(_DIGEST_EVERY_SECS)
 
 
@@ -144,6 +148,12 @@ async def survey(store: Store, user: str | None, since: float | None, by: statis
     quick = _Survey(store, query, by, now)
     total, groups = await _run(quick, with_digests=True)
     unsure = [name for name, tally in groups.items() if tally.could_peak_higher]
+    if quick.used_digests and since is None and (total.could_peak_higher or unsure):
+        known = await peaks.of_all_time(store)
+        total.peak_gpus = known.get((user, False, None), 0)
+        for name, tally in groups.items():
+            tally.peak_gpus = known.get((name, False, None) if by == "user" else (user, by == "project", name), 0)
+        return UsageReport(total, groups)
     if quick.used_digests and (total.could_peak_higher or (unsure and by == "project")):
         return await _run(_Survey(store, query, by, now), with_digests=False)
     if quick.used_digests and unsure:

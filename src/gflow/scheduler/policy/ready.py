@@ -7,6 +7,7 @@ batches in order. A `Batch` has jobs that differ only in when they arrived, such
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
+from functools import lru_cache
 from heapq import heappop, heappush, merge
 from itertools import chain, islice
 from math import inf
@@ -14,29 +15,51 @@ from math import inf
 from gflow.model.job import Job, Spec
 from gflow.model.rules import Policy
 from gflow.scheduler.policy.demand import Shape, Size, demand_of
-from gflow.scheduler.policy.estimates import Estimate, Keys, RunTimes, is_in_sweep, keys_of
+from gflow.scheduler.policy.estimates import Estimate, RunTimes, is_in_sweep, keys_of
 from gflow.scheduler.policy.lane import JobLane
 from gflow.scheduler.policy.order import Order, Rank, arrival_of, cost_of, prefix_of, priority_of
 
 _REVISED_AT_ONCE = 16
 
 
-class Batch:
-    __slots__ = ("cost", "identity", "is_sorted", "jobs", "key", "keys", "prefix", "shape", "size", "work")
+@lru_cache(maxsize=4096)
+def _shared(shape: Shape) -> Shape:
+    """One copy for all batches."""
+    return shape
 
-    def __init__(self, identity: Hashable, job: Job, keys: Keys, shape: Shape, size: Size) -> None:
-        self.identity, self.keys, self.shape, self.size = identity, keys, shape, size
-        self.jobs: OrderedDict[int, Job] = OrderedDict({job.id: job})
+
+class Batch:
+    __slots__ = ("_jobs", "cost", "identity", "is_sorted", "key", "prefix", "shape", "size", "work")
+
+    def __init__(self, identity: Hashable, job: Job, shape: Shape, size: Size) -> None:
+        self.identity, self.shape, self.size = identity, shape, size
+        self._jobs: Job | OrderedDict[int, Job] = job
+        """Many batches never have a second job, and a dictionary would take more memory than the job."""
         self.is_sorted = True
         self.key = 0
         """Its head's, from when it enters its lane."""
 
     def __iter__(self) -> Iterator[Job]:
-        return iter(self.jobs.values())
+        return iter((self._jobs,) if isinstance(self._jobs, Job) else self._jobs.values())
+
+    def __len__(self) -> int:
+        return 1 if isinstance(self._jobs, Job) else len(self._jobs)
 
     @property
     def head(self) -> Job:
         return next(iter(self))
+
+    @property
+    def jobs(self) -> OrderedDict[int, Job]:
+        """For changing them."""
+        if isinstance(self._jobs, Job):
+            self._jobs = OrderedDict({self._jobs.id: self._jobs})
+        return self._jobs
+
+    def sort(self, policy: Policy) -> None:
+        if not self.is_sorted:
+            self._jobs = OrderedDict((job.id, job) for job in sorted(self, key=lambda job: arrival_of(job, policy)))
+            self.is_sorted = True
 
     def set_estimate(self, estimate: Estimate, policy: Policy) -> None:
         """It must be out of its lane meanwhile."""
@@ -95,7 +118,7 @@ class ReadyQueue:
 
     def add(self, job: Job) -> None:
         spec, last, policy = job.spec, self._last, self._policy
-        if last and last[0] is spec and last[1] == job.sweep and last[2].jobs and not job.preempted_runs:
+        if last and last[0] is spec and last[1] == job.sweep and len(last[2]) and not job.preempted_runs:
             batch = last[2]  # a sweep's tasks come in a row
         else:
             batch = self._batch_for(job)
@@ -103,7 +126,7 @@ class ReadyQueue:
         self._batch_of[job.id] = batch
         if spec.resumable and job.preempted_runs:
             self.resumed[job.id] = job
-        if job.id in batch.jobs:
+        if batch.head is job:
             self._enter(batch)
             return
         arrival = arrival_of(job, policy)
@@ -127,7 +150,7 @@ class ReadyQueue:
         self._leave(batch)
         del batch.jobs[job.id]
         if batch.jobs:
-            self._sort(batch)
+            batch.sort(self._policy)
             self._enter(batch)
             return
         del (own := self._batches[batch.shape.user])[batch.identity]
@@ -144,7 +167,7 @@ class ReadyQueue:
         for batch in list(islice(own.values(), _REVISED_AT_ONCE)):
             own.move_to_end(batch.identity)
             job = batch.head
-            estimate = self._run_times.estimate(job, batch.keys)
+            estimate = self._run_times.estimate(job)
             prefix = prefix_of(job, cost_of(job, estimate, self._policy), self._policy)
             if prefix != batch.prefix or min(batch.size.limit, estimate.cautious_secs) != batch.size.expected:
                 self._leave(batch)
@@ -153,7 +176,7 @@ class ReadyQueue:
 
     def jobs_of(self, batch: Batch) -> Iterator[Job]:
         """In order."""
-        self._sort(batch)
+        batch.sort(self._policy)
         return iter(batch)
 
     def batches(self) -> Iterator[Batch]:
@@ -189,20 +212,15 @@ class ReadyQueue:
         """A new batch has the job in it already."""
         spec, keys = job.spec, keys_of(job)
         shape, size = demand_of(job, self._policy, estimate := self._run_times.estimate(job, keys))
-        related = job.sweep if is_in_sweep(job) else keys[0]
-        identity = job.id if job.preempted_runs else (shape, size[:-1], spec.priority, spec.parent, related)
+        shape, related = _shared(shape), job.sweep if is_in_sweep(job) else hash(keys[0])
+        identity = job.id if job.preempted_runs else (shape, *size[:-1], spec.priority, spec.parent, related)
         own = self._batches.setdefault(spec.user, OrderedDict())
         if (batch := own.get(identity)) is None:
-            batch = own[identity] = Batch(identity, job, keys, shape, size)
+            batch = own[identity] = Batch(identity, job, shape, size)
             batch.set_estimate(estimate, self._policy)
             if spec.parent is not None:
                 self.children.setdefault(spec.parent, {})[batch] = None
         return batch
-
-    def _sort(self, batch: Batch) -> None:
-        if not batch.is_sorted:
-            batch.jobs = OrderedDict((job.id, job) for job in sorted(batch, key=lambda j: arrival_of(j, self._policy)))
-            batch.is_sorted = True
 
     def _enter(self, batch: Batch) -> None:
         shape, job = batch.shape, batch.head
@@ -215,7 +233,7 @@ class ReadyQueue:
                 del kind.heads[bisect_left(kind.heads, (lane.head,))]
             insort(kind.heads, (batch.key, lane))
         lane.add(batch.key, batch, batch.size)
-        self.work[batch.shape.gpus] += batch.work * len(batch.jobs)
+        self.work[batch.shape.gpus] += batch.work * len(batch)
 
     def _leave(self, batch: Batch) -> None:
         shape = batch.shape
@@ -231,7 +249,7 @@ class ReadyQueue:
             del kind.lanes[shape.owner]
         if not kind.lanes:
             del self.kinds[shape.request]
-        self.work[batch.shape.gpus] -= batch.work * len(batch.jobs)
+        self.work[batch.shape.gpus] -= batch.work * len(batch)
 
     def check(self) -> None:
         batches = []
@@ -253,6 +271,6 @@ class ReadyQueue:
                 assert (shape, size[:-1]) == (batch.shape, batch.size[:-1])
                 assert (job.id in self.resumed) == bool(job.spec.resumable and job.preempted_runs)
         assert self.resumed.keys() <= self._batch_of.keys()
-        assert self.work.total() == sum(batch.work * len(batch.jobs) for batch in batches)
+        assert self.work.total() == sum(batch.work * len(batch) for batch in batches)
         with_parent = {(batch.head.spec.parent, batch) for batch in batches if batch.head.spec.parent is not None}
         assert with_parent == {(parent, batch) for parent, own in self.children.items() for batch in own}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from math import ceil
 from operator import attrgetter
 
 from aiohttp import web
@@ -91,7 +92,8 @@ async def _with_its_effects(engine: Engine, outcome: Outcome) -> Outcome:
 
 async def _apply_to_many(request: web.Request, make: _Maker, ids: list[int], blobs: Blobs, dry_run: bool) -> Outcome:
     engine = request.app[SERVICE].engine
-    events = [make(ids[at : at + JOBS_PER_TURN]) for at in range(0, len(ids), JOBS_PER_TURN)]
+    size = ceil(len(ids) / ceil(len(ids) / JOBS_PER_TURN))  # equal parts, so that each is a single notification
+    events = [make(ids[at : at + size]) for at in range(0, len(ids), size)]
     if isinstance(events[0], Update):
         check_new_parameters(events[0], len(ids))
     if dry_run:

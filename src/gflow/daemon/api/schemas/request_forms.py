@@ -1,7 +1,8 @@
 """What callers send to make or change a job, and its translation into the model."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
+from sys import intern
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
@@ -26,6 +27,7 @@ from gflow.store.database import digest_of
 Resolver = Callable[[list[str]], list[Dependency]]
 _SoftLimit = Annotated[int, Meta(ge=resource_limits.UNLIMITED, le=2**63 - 1)]
 RetryOn = list[Literal["failure", "timeout"]]
+_PLAIN_TASK = Task()
 
 
 class SnapshotRequest(Struct):
@@ -164,6 +166,12 @@ def parameters_of(parameters: dict[str, Text]) -> dict[str, bytes]:
     return {name: bytes_of(value, "value of a parameter") for name, value in parameters.items()}
 
 
+@lru_cache(maxsize=64)
+def _shared(value: bytes) -> bytes:
+    """One copy for the jobs that are submitted one after another."""
+    return value
+
+
 def _optional(text: Text | None, what: str) -> bytes | None:
     return None if text is None else bytes_of(text, what) or None
 
@@ -208,7 +216,8 @@ def _task_of(task: TaskRequest, job: JobRequest) -> Task:
         raise Invalid("The job has neither a command nor a script; give one")
     parameters = {**job.parameters, **task.parameters} if job.parameters else task.parameters
     index = job.task_id if task.task_id is None else task.task_id
-    return Task(name, index, parameters_of(parameters) or None, command)
+    own = Task(name, index, parameters_of(parameters) or None, command)
+    return _PLAIN_TASK if own == _PLAIN_TASK else own
 
 
 async def tasks_of(tasks: list[TaskRequest], job: JobRequest) -> list[Task]:
@@ -241,14 +250,14 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
     spec = Spec(
         **plain_options.to_spec(partial(getattr, job)),
         uid=uid,
-        user=job.submitted_by,
+        user=intern(job.submitted_by),
         project=(job.project or "").strip() or None,
         command=_command(job.command),
         script=_optional(job.script, "script's path"),
         script_text=None if script_text is None else blobs.keep(script_text),
         arguments=_arguments(job.arguments),
-        directory=bytes_of(job.run_dir, "directory"),
-        environment=None if environment is None else blobs.keep(environment),
+        directory=_shared(bytes_of(job.run_dir, "directory")),
+        environment=None if environment is None else _shared(blobs.keep(environment)),
         parent=service.parent_of(environment or b""),
         umask=job.umask,
         resource_limits=_resource_limits(job.resource_limits),
