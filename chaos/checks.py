@@ -6,6 +6,7 @@ from typing import Any
 
 from chaos.evidence import Evidence
 from chaos.workload import RUNNING_QUOTA, Order
+from tests.support.lab import seconds
 
 
 def _last_attempts(seen: Evidence, order: Order) -> Iterator[dict[str, Any]]:
@@ -31,11 +32,17 @@ def none_lost(seen: Evidence) -> Iterator[str]:
                 yield f"job {job['id']} of {order.mark} is Finished, but never wrote its last line"
 
 
+def _may_run_again(job: dict[str, Any]) -> int:
+    """After giving way, and once after failing on a card that went bad."""
+    on_a_bad_card = any("Xid" in warning for warning in job["warnings"])
+    return int(job["preemptions"] * (job["preemptible"] or job["resumable"]) + on_a_bad_card)
+
+
 def none_run_twice(seen: Evidence) -> Iterator[str]:
     starts = Counter(line.job for line in seen.journal if line.kind == "in")
     for job_id, times in starts.items():
         job = seen.jobs.get(job_id)
-        if times > (1 + job["preemptions"] * (job["preemptible"] or job["resumable"]) if job else 0):
+        if times > (1 + _may_run_again(job) if job else 0):
             yield f"job {job_id} began {times} times"
 
 
@@ -60,6 +67,30 @@ def results_are_true(seen: Evidence) -> Iterator[str]:
                 yield f"job {job_id} exited with {line.value}, but has {job['exit_code']}: {job['detail']}"
         elif job["state"] == "Failed" and (acts.get(job["name"]) != "grow" or "out of memory" not in job["detail"]):
             yield f"job {job_id} was cut short: {job['detail']}"
+
+
+def metrics_are_true(seen: Evidence) -> Iterator[str]:
+    watched = {order.mark for order in seen.orders if "metric" in order.fields}
+    for job_id, job in seen.jobs.items():
+        if (
+            job["name"] in watched
+            and job["state"] == "Finished"
+            and job["metrics"].get("score", {}).get("last") != job_id
+        ):
+            yield f"job {job_id} printed its id as its score, but has {job['metrics']}"
+
+
+def commands_ran_inside_their_jobs(seen: Evidence) -> Iterator[str]:
+    for job_id, user, said in seen.entered:
+        if said != f"{job_id} {seen.uids[user]}":
+            yield f"a command of {user} in job {job_id} saw {said!r}"
+
+
+def none_started_on_a_drained_card(seen: Evidence) -> Iterator[str]:
+    for index, start, end in seen.drained:
+        for job in seen.jobs.values():
+            if index in (job["gpu_ids"] or ()) and start < seconds(job["started_at"]) < end:
+                yield f"job {job['id']} started on GPU {index} while that was drained"
 
 
 def no_gpu_or_core_shared(seen: Evidence) -> Iterator[str]:
@@ -122,6 +153,9 @@ CHECKS: tuple[Callable[[Evidence], Iterator[str]], ...] = (
     none_run_twice,
     none_submitted_twice,
     results_are_true,
+    metrics_are_true,
+    commands_ran_inside_their_jobs,
+    none_started_on_a_drained_card,
     no_gpu_or_core_shared,
     dependencies_came_first,
     quotas_held,

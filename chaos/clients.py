@@ -79,7 +79,7 @@ class Client:
                 self._seen.orders.append(order)
                 order.ids = await (self._by_command if order.by_command else self._over_http)(order)
                 if order.ends_as == "Cancelled":
-                    cancellations.create_task(self._cancel(order.ids[0], self._random.uniform(0, 2)))
+                    cancellations.create_task(self._cancel(order, self._random.uniform(0, 2)))
 
     async def _over_http(self, order: Order) -> list[int]:
         job = order.fields | {
@@ -109,8 +109,21 @@ class Client:
             if "took effect" in errors and (found := await self.call("GET", f"/jobs?name={order.mark}")):
                 return [found[0]["id"]]
 
-    async def _cancel(self, job_id: int, after_secs: float) -> None:
-        await asyncio.sleep(after_secs)
+    async def _enter(self, job_id: int) -> None:
+        """The command leaves a process behind, which must end with the job."""
+        command = 'setsid sleep 3600 >/dev/null 2>&1 </dev/null & echo "$GFLOW_JOB_ID $UID"'
+        while (state := (await self.call("GET", f"/jobs/{job_id}"))["state"]) in ("Queued", "Running"):
+            if state == "Running":
+                process = self._stage.spawn(self._user, "gjob", "exec", job_id, "--", command)
+                output, _ = await asyncio.to_thread(process.communicate)
+                if process.returncode == 0:
+                    self._seen.entered.append((job_id, self._user, output.strip()))
+                    return
+            await asyncio.sleep(10 * _AGAIN_SECS)
+
+    async def _cancel(self, order: Order, after_secs: float) -> None:
+        job_id = order.ids[0]
+        await (self._enter(job_id) if order.is_entered else asyncio.sleep(after_secs))
         await self.call("POST", f"/jobs/{job_id}/cancel", accepted=(200, 409))
 
 

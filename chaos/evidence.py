@@ -34,6 +34,10 @@ class Evidence:
     """The daemon's account of them, at the end."""
     bereft: set[int] = field(default_factory=set)
     """The jobs whose shepherd was killed."""
+    entered: list[tuple[int, str, str]] = field(default_factory=list)
+    """For each `gjob exec`: the job, its owner, and the job id and uid that the command saw."""
+    drained: list[tuple[int, float, float]] = field(default_factory=list)
+    """A GPU, and a span of time in which the daemon had it drained."""
     left_over: list[str] = field(default_factory=list)
     database_faults: list[str] = field(default_factory=list)
     mishaps: list[str] = field(default_factory=list)

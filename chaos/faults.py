@@ -2,25 +2,29 @@
 
 import asyncio
 import signal
+import time
 from contextlib import suppress
 from random import Random
 
 import psutil
 
+from chaos.clients import Client
 from chaos.evidence import Evidence
 from chaos.stage import Stage
-from chaos.workload import GPUS
+from chaos.workload import GPUS, OUTSIDERS_GPU
 from gflow.backends.local.record import read_record
 from tests.support.lab import until
 from tests.support.nvml import GPU_IS_LOST, HANG, STALL
 
 _LAUNCHER = "gflow.backends.local.launcher"
+_UNCORRECTABLE_ERROR, _LOOKS = 48, 30
 
 
 class Faults:
     def __init__(self, stage: Stage, seen: Evidence, seed: int) -> None:
         self._stage, self._seen = stage, seen
         self._random = Random(f"{seed} faults")
+        self._admin = Client(stage, seen, "root", seed)
 
     async def kill_daemon(self, within_secs: float) -> None:
         """At some moment of the time given, and starts the next one."""
@@ -45,8 +49,9 @@ class Faults:
 
     async def harass(self) -> None:
         """The lesser faults, in turn, until it is cancelled."""
+        faults = self._kill_launcher, self._kill_shepherd, self._upset_nvml, self._spoil_a_card
         while True:
-            for fault in self._random.sample([self._kill_launcher, self._kill_shepherd, self._upset_nvml], 3):
+            for fault in self._random.sample(faults, len(faults)):
                 await asyncio.sleep(self._random.uniform(0, 2))
                 with suppress(psutil.Error):  # it has just ended
                     await fault()
@@ -88,3 +93,19 @@ class Faults:
             await asyncio.sleep(self._random.uniform(0, 0.5))
         finally:
             self._stage.mend_nvml()
+
+    async def _spoil_a_card(self) -> None:
+        """It reports an Xid, stays drained for a while, and is resumed."""
+        index, nvml = self._random.randrange(OUTSIDERS_GPU), self._stage.nvml
+        nvml.xid(index, _UNCORRECTABLE_ERROR)
+        try:
+            for _ in range(_LOOKS):
+                if (await self._admin.call("GET", "/info"))["gpus"][index].get("drained"):
+                    began = time.time()
+                    await asyncio.sleep(self._random.uniform(0.5, 2))
+                    self._seen.drained.append((index, began, time.time()))
+                    break
+                await asyncio.sleep(0.1)
+        finally:
+            nvml.gpu(index, xids="")
+        await self._admin.call("POST", "/gpus/resume", {"gpus": list(range(OUTSIDERS_GPU))}, accepted=(200, 409))

@@ -29,5 +29,6 @@ case $act in
   grow) printf -v ballast '%*s' 200000000 '' ;;
 esac
 [ "$seconds" = 0 ] || sleep "$seconds"
+echo "score=$GFLOW_JOB_ID"
 say out $code
 exit $code

@@ -131,4 +131,5 @@ class Run:
             retries=sum(job["attempt"] > 1 for job in seen.jobs.values()),
             preemptions=sum(job["preemptions"] for job in seen.jobs.values()),
         )
+        seen.tally.update({"commands run inside jobs": len(seen.entered), "cards drained": len(seen.drained)})
         seen.tally.update(job["state"] for job in seen.jobs.values())

@@ -29,6 +29,8 @@ class Order:
     after: "Order | None" = None
     ends_as: str = "Finished"
     by_command: bool = False
+    is_entered: bool = False
+    """Its owner runs a command inside it, before it is cancelled."""
     ids: list[int] = field(default_factory=list)
     """As the daemon answered."""
 
@@ -54,6 +56,8 @@ def _kinds(random: Random) -> list[dict[str, Any]]:
         {"fields": gpus(1, memory_limit_mb=64), "tasks": random.randint(1, 4)},
         {"fields": gpus(1, 2, preemptible=True, priority=1), "seconds": 0.4, "tasks": 2},
         {"fields": gpus(1, 2, resumable=True, priority=1), "seconds": 0.4, "tasks": 2},
+        {"fields": gpus(0, 1, metric=["score"]), "tasks": random.randint(1, 6)},
+        {"fields": gpus(0), "seconds": FOR_EVER, "ends_as": "Cancelled", "is_entered": True},
         {"fields": gpus(0, 1, max_retries=2), "act": "flaky", "tasks": random.randint(1, 3)},
         {"fields": gpus(1), "act": "fail", "ends_as": "Failed"},
         {"fields": gpus(1), "act": "litter"},

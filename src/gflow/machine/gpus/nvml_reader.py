@@ -10,6 +10,7 @@ import select
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_void_p, cast
@@ -92,7 +93,9 @@ def _open_card_nodes() -> set[int]:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, send: Callable[[Reading], None]) -> None:
+        self._send, self._sending = send, threading.Lock()
+        self._is_reading, self._asked_at = threading.Event(), 0.0
         self._session: _Session | None = None
         self._released: frozenset[int] = frozenset()
         self._minors: dict[int, int | None] = {}
@@ -100,20 +103,22 @@ class _Reader:
         """Those of sessions that have been closed."""
         self._taking_xids = threading.Lock()
 
-    def answer(self, question: Question, send: Callable[[Reading], None]) -> None:
-        is_read = threading.Event()
-
-        def send_xids_meanwhile() -> None:
-            while not is_read.wait(_INTERIM_EVERY_SECS):
-                if xids := self._take_xids():
-                    send(Reading(xids=xids, is_interim=True))
-
-        sender = threading.Thread(target=send_xids_meanwhile, daemon=True)
-        sender.start()
+    def answer(self, question: Question) -> None:
+        self._asked_at = time.monotonic()
+        self._is_reading.set()
         reading = self._reading(question)
-        is_read.set()
-        sender.join()
-        send(msgspec.structs.replace(reading, xids=self._take_xids()))
+        with self._sending:
+            self._is_reading.clear()
+            self._send(msgspec.structs.replace(reading, xids=self._take_xids()))
+
+    def send_xids_meanwhile(self) -> None:
+        """For a thread of its own. Starting one for each reading would delay every hand-off."""
+        while self._is_reading.wait():
+            time.sleep(_INTERIM_EVERY_SECS)
+            with self._sending:
+                is_slow = self._is_reading.is_set() and time.monotonic() - self._asked_at >= _INTERIM_EVERY_SECS
+                if is_slow and (xids := self._take_xids()):
+                    self._send(Reading(xids=xids, is_interim=True))
 
     def _take_xids(self) -> tuple[tuple[int, int], ...]:
         with self._taking_xids:
@@ -170,9 +175,10 @@ def main() -> None:
         answers.write(msgspec.json.encode(reading) + b"\n")
         answers.flush()
 
-    reader = _Reader()
+    reader = _Reader(send)
+    threading.Thread(target=reader.send_xids_meanwhile, daemon=True).start()
     for line in sys.stdin.buffer:
-        reader.answer(msgspec.json.decode(line, type=Question), send)
+        reader.answer(msgspec.json.decode(line, type=Question))
 
 
 if __name__ == "__main__":
