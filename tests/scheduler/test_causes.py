@@ -124,3 +124,9 @@ def test_the_daemons_record_names_what_no_log_does(ending, kind):
 def test_the_cause_has_the_rights_of_the_log():
     cause = cause_of("KeyError: 'secret'", may_read_log=False)
     assert (cause.kind, cause.summary, cause.evidence) == ("unknown", "it exited with code 1", None)
+
+
+def test_what_srun_adds_does_not_hide_the_programs_last_words_but_names_a_lack_of_memory():
+    ending, report = Ending(at=0, exit_code=1), "srun: error: n1: task 0: Exited with exit code 1"
+    assert causes.of_ending(ending, [["bad input", report]]).evidence == "bad input"
+    assert causes.of_ending(ending, [["srun: error: n1: task 3: Out Of Memory"]]).kind == "host_out_of_memory"

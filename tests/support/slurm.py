@@ -74,7 +74,9 @@ class Slurm:
             self.start_controller()
             for node in NODES:
                 self._launch(node, "slurmd", "-D", "-N", node)
-            self._until(lambda: self.out("sinfo", "-hN", "-o%T").split() == ["idle"] * len(NODES), "idle nodes")
+            self._until(
+                lambda: self.out("sinfo", "-pgpu", "-hN", "-o%T").split() == ["idle"] * len(NODES), "idle nodes"
+            )
         except BaseException:
             self.__exit__()
             raise

@@ -73,6 +73,9 @@ Host {HOST}
     def logins(self):
         return self._log().count("Accepted publickey")
 
+    def refusals(self):
+        return self._log().count("Connection closed by authenticating user")
+
     def start(self):
         if os.geteuid() == 0:  # root's sshd insists on it, and the system's service makes it likewise
             subprocess.run([*self._inside, "mkdir", "-p", "/run/sshd"], check=True)

@@ -124,6 +124,8 @@ def _notes(info: wire.Info) -> Iterator[str]:
     for cluster in info.get("clusters", ()):
         condition = "answers" if cluster["answering"] else f"does not answer ({cluster['detail']})"
         yield f"Cluster {cluster['name']} {condition}: {cluster['running']} running, {cluster['queued']} queued there."
+        for user, reason in cluster.get("paused", {}).items():
+            yield f"Cluster {cluster['name']} takes no jobs of {user} for now: {reason}."
     for entry in info["reserved_counts"]:
         yield f"Reserved by count: {plural(entry['count'], 'GPU')} for {entry['user']} {_time_left(entry)}."
     if info["draining"] or info.get("drain_notice"):

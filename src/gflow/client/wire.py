@@ -426,6 +426,14 @@ class ClusterForm(TypedDict):
     detail: str | None
     queued: int
     running: int
+    paused: dict[str, str]
+
+
+class ClusterCheck(TypedDict):
+    name: str
+    ok: bool
+    detail: str
+    seconds: float
 
 
 class Means(TypedDict):

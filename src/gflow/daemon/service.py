@@ -32,7 +32,15 @@ from gflow.machine.background import BackgroundTasks
 from gflow.machine.gpus.watcher import Watcher
 from gflow.machine.logins import LogoutRisk
 from gflow.model.job import LOCAL, REMOTE, Dependency, Ending, Job
-from gflow.scheduler.events import ClusterSeen, Configure, Exited, RemoteSeen, ShuttingDown
+from gflow.scheduler.events import (
+    ClusterLoginRefused,
+    ClusterPaused,
+    ClusterSeen,
+    Configure,
+    Exited,
+    RemoteSeen,
+    ShuttingDown,
+)
 from gflow.store.database import Store
 
 log = logging.getLogger(__name__)
@@ -81,15 +89,17 @@ class Service:
         listeners = Listeners(
             on_seen=lambda *news: self.engine.post(RemoteSeen(*news)),
             on_fault=lambda cluster, fault: self.engine.post(ClusterSeen(cluster, fault)),
+            on_pause=lambda *news: self.engine.post(ClusterPaused(*news)),
+            on_refusal=lambda *news: self.engine.post(ClusterLoginRefused(*news)),
             on_ending=self._run_ended,
         )
-        clusters = SlurmBackend(
+        self.clusters = SlurmBackend(
             self.settings.clusters, state, self._instance, listeners, self._owners_bound_for, checked.max_log_bytes
         )
         self.backend: Backend = Router(
             {
                 LOCAL: local,
-                REMOTE: clusters,
+                REMOTE: self.clusters,
                 inherited.NAME: inherited.InheritedBackend(traces, state.logs, grace, self._run_ended),
             }
         )

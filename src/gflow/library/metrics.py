@@ -16,7 +16,7 @@ def log(step: SupportsFloat | None = None, **values: SupportsFloat) -> None:
         return
     named = values if step is None else {"step": step, **values}
     line = json.dumps({name: _number(name, value) for name, value in named.items()})
-    if path is None:  # on a cluster, where --metric finds it in the output
+    if path is None:  # on a cluster, under an older daemon; --metric finds it in the output
         print(line, flush=True)
         return
     with suppress(OSError), open(path, "ab", buffering=0) as file:  # a full disk must not end the training

@@ -81,6 +81,7 @@ class JobOptions(JobChanges, total=False):
     cwd: Path | None
     env: Mapping[str, str | None] | None
     nodes: int | None
+    task_per_gpu: bool | None
     export: str | Iterable[str] | None
     snapshot: bool | None
     auto_close: bool | None

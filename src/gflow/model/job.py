@@ -135,6 +135,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     cluster: str | None = None
     """A cluster's name, or `ANYWHERE`."""
     nodes: int = 1
+    task_per_gpu: bool = False
+    """Otherwise `srun` starts one task on each node."""
     exports: tuple[str, ...] = ()
     """The variables that go along to a cluster that is reached over SSH."""
 
@@ -170,6 +172,14 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
     def is_packed(self) -> bool:
         """It shares GPUs by a claim that the queue works out."""
         return self.gpu_memory_auto or self.per_gpu is not None
+
+    @property
+    def problem_with_tasks(self) -> str | None:
+        if not self.task_per_gpu or (self.nodes > 1 and self.gpus and self.gpus % self.nodes == 0):
+            return None
+        return (
+            "--task-per-gpu needs --nodes 2 or more, and --gpus that they can share evenly, such as --nodes 2 --gpus 8"
+        )
 
     @property
     def objective(self) -> tuple[str, bool] | None:
@@ -241,7 +251,7 @@ class Remote(Struct, frozen=True, omit_defaults=True):
     sent_at: float
     id: str | None = None
     reason: str | None = None
-    """The cluster's own word for why it waits."""
+    """The cluster's own word for why it waits, or for a state out of the ordinary."""
 
 
 class Job(Struct, kw_only=True, gc=False):
@@ -394,7 +404,7 @@ class Ending(Struct, frozen=True, kw_only=True):
     abandoned: bool = False
     """The terminal that it was attached to went away."""
     interrupted: bool = False
-    """A shutdown or a power cut ended it, so its exit code says nothing about its work."""
+    """A shutdown, a power cut or a cluster ended it, so its exit code says nothing about its work."""
     out_of_memory: bool = False
     """Of the host's."""
     cause: Cause | None = None

@@ -18,6 +18,7 @@ EVENTS = (
     "gpu_available",
     "gpu_problem",
     "disk_problem",
+    "cluster_problem",
     "budget_warning",
     "scheduler_online",
 )

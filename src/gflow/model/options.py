@@ -262,6 +262,8 @@ GROUPS = {
                label="Cluster", update=True, clear="cluster"),
         Option("nodes", "--nodes", Kind("N", bounds=(1, 100_000)), "nodes of the cluster (default 1)",
                spec="nodes", default=1, label="Nodes"),
+        Option("task_per_gpu", "--task-per-gpu", SWITCH, "on several nodes, srun starts one task for each GPU",
+               spec="task_per_gpu", default=False, label="TaskPerGPU"),
         Option("export", "--export", _list_of("NAMES", values.parse_variable_names), "variables to take over SSH"),
     ),
 }

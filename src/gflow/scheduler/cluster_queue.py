@@ -15,6 +15,8 @@ class ClusterQueue:
         """Jobs that may still start on this machine first."""
         self.sent: set[int] = set()
         self.fault: str | None = None
+        self.paused: dict[str, str] = {}
+        """For each user whose jobs it does not take for now, the reason."""
 
     def takes(self, job: Job) -> bool:
         wanted = job.spec.cluster

@@ -54,6 +54,8 @@ _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
     events.StopEarly: results.stop_early,
     events.RemoteSeen: clusters.seen,
     events.ClusterSeen: clusters.cluster_seen,
+    events.ClusterPaused: clusters.paused,
+    events.ClusterLoginRefused: lambda queue, event, now: None,
     events.CreateToken: controls.create_token,
     events.RevokeToken: controls.revoke_token,
     events.Configure: controls.configure,

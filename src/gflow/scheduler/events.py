@@ -257,6 +257,21 @@ class ClusterSeen(Event, frozen=True):
     """Why it does not answer. Nothing is sent to it meanwhile."""
 
 
+class ClusterPaused(Event, frozen=True):
+    cluster: str
+    user: str
+    reason: str | None
+    """Why it takes none of this user's jobs for now. None when it may be tried again."""
+
+
+class ClusterLoginRefused(Event, frozen=True):
+    """Only for notifications."""
+
+    cluster: str
+    uid: int
+    text: str
+
+
 class Configure(Event, frozen=True):
     """The daemon has started with this `daemon.gpus`, and perhaps with a `--gpus` flag."""
 

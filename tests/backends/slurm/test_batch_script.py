@@ -21,8 +21,9 @@ def start(tmp_path):
             (tmp_path / name).touch()
         plan = {"_run": tmp_path, "_directory": tmp_path, "_words": ["bash", "-c", command]} | plan
         script = shell.assign(**plan) + "find_real() { false; }\n" + shell.source("job.sh")
-        env = {"PATH": os.environ["PATH"], "SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1"} | dict(env)
-        started.append(subprocess.Popen(["bash", "-c", script], env=env, start_new_session=True))
+        variables = {"PATH": os.environ["PATH"], "SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1", "TMPDIR": tmp_path}
+        variables |= dict(env)
+        started.append(subprocess.Popen(["bash", "-c", script], env=variables, start_new_session=True))
         return started[-1]
 
     yield start
@@ -59,6 +60,14 @@ def test_the_status_is_kept_when_all_are_told_to_end_at_once(start, tmp_path):
     until(lambda: log(tmp_path))
     os.killpg(job.pid, signal.SIGTERM)
     assert (job.wait(), record(tmp_path)["status"]) == (5, "5")
+
+
+def test_a_program_may_go_on_saving_after_its_shell_has_died_and_then_its_scratch_goes(start, tmp_path):
+    program = "trap 'sleep 0.3; ls $GFLOW_TMPDIR; exit' TERM; touch $GFLOW_TMPDIR/saved; echo ready; sleep 600 & wait"
+    job = start(f'bash -c "{program}"; exit')
+    until(lambda: log(tmp_path))
+    os.killpg(job.pid, signal.SIGTERM)
+    assert (job.wait(), log(tmp_path), list(tmp_path.glob("gflow-*"))) == (143, "ready\nsaved\n", [])
 
 
 def test_a_second_job_for_one_run_does_nothing(start, tmp_path):

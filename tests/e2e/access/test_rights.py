@@ -34,6 +34,7 @@ TABLE = {
     ("POST", "/jobs"): (EVERYONE, None, JOB),
     ("POST", "/jobs/batch"): (EVERYONE, None, [JOB]),
     ("POST", "/submissions"): (EVERYONE, None, {"job": JOB}),
+    ("POST", "/clusters/check"): (EVERYONE, None, {"cluster": "hpc"}),
     ("POST", "/tokens"): (EVERYONE, None, {}),
     ("DELETE", "/tokens/{id}"): (OWNER_OR_ADMIN, "token", None),
     ("PATCH", "/jobs/{id}"): (OWNER_OR_ADMIN, "Hold", {"priority": 5}),

@@ -74,10 +74,10 @@ def test_endings_are_known_after_slurm_has_forgotten_them(lab):
         lab.start(table)
         wait = "until [ -e go ]; do sleep 0.05; done"
         good, bad = send(lab, f"{wait}; echo fine"), send(lab, f"{wait}; exit 7")
-        cancelled, never = send(lab, "sleep 600"), send(lab, "--nodes", 2, "--cpus", 16, "true")
+        cancelled, never = send(lab, "echo begun; sleep 600"), send(lab, "--nodes", 2, "--cpus", 16, "true")
         dropped = send(lab, wait)
         after = lab.submit("-d", good, "echo after")
-        lab.until_state(cancelled, "Running")
+        lab.until_logged(cancelled, "begun")
         slurm_id(lab, dropped)
         ids = [slurm_id(lab, job_id) for job_id in (cancelled, never)]
         lab.kill_daemon()

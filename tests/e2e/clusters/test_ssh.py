@@ -117,7 +117,7 @@ def test_one_owners_broken_login_does_not_take_the_cluster_from_the_others(serve
         astray = send(server, "true", user="admin")  # by itself, this looks like an outage
         until(lambda: "does not answer" in server.out("gjob", "why", astray))
         keyless, sound = send(server, "true", user="other"), send(server, "id -un", user="owner")
-        assert "other cannot log in" in server.until_state(keyless, "Failed")["detail"]
+        until(lambda: "other cannot log in" in server.out("gjob", "why", keyless))
         assert server.output(sound) == "owner\n"
         assert "Connection refused" in server.until_state(astray, "Failed")["detail"]
         assert fault(server) is None
@@ -125,13 +125,3 @@ def test_one_owners_broken_login_does_not_take_the_cluster_from_the_others(serve
         for path in (socket, socket.parent):
             status = os.stat(path)
             assert (status.st_uid, stat.S_IMODE(status.st_mode) & 0o077) == (UIDS["owner"], 0)
-
-
-def test_with_a_personal_daemon_a_refused_login_is_an_outage(server):
-    with Slurm(inside=server.inside) as slurm, Sshd({"LANG": "C"}, server.inside) as sshd:
-        server.configure(cluster_table(server, slurm, sshd))
-        server.run("gflowd", "start", user="owner")
-        job_id = send(server, "id -un", user="owner")
-        until(lambda: "Permission denied" in server.out("gjob", "why", job_id, user="owner"))
-        sshd.admit("owner", UIDS["owner"])
-        assert server.out("gjob", "log", job_id, "--follow", user="owner") == "owner\n"

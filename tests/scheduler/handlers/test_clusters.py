@@ -6,7 +6,18 @@ from gflow.model.errors import Invalid
 from gflow.model.job import Ending
 from gflow.model.quotas import QuotaLimits, Quotas
 from gflow.model.rules import ClusterPolicy
-from gflow.scheduler.events import Cancel, ClusterSeen, Drain, Exited, Hold, Launch, RemoteSeen, Terminate, Update
+from gflow.scheduler.events import (
+    Cancel,
+    ClusterPaused,
+    ClusterSeen,
+    Drain,
+    Exited,
+    Hold,
+    Launch,
+    RemoteSeen,
+    Terminate,
+    Update,
+)
 from tests.support.core import Core, after
 
 
@@ -54,6 +65,18 @@ def test_job_that_will_have_a_preempted_ones_place_is_not_sent():
     assert core.queue.sent == {}
     core.exit(low)
     assert set(core.running) == {high}
+
+
+def test_while_a_cluster_takes_no_jobs_of_one_user_those_of_others_go_and_theirs_may_start_here():
+    core = with_cluster()
+    here = core.submit(gpus=1)
+    core.do(ClusterPaused("hpc", "u1", "a limit"))
+    bound, anywhere = core.submit(cluster="hpc"), core.submit(cluster="auto", gpus=1)
+    other = core.submit(cluster="hpc", user="u2")
+    assert (set(core.queue.sent), core.wait(bound).cause) == ({other}, "cluster hpc does not take it for now (a limit)")
+    core.exit(here)
+    core.do(ClusterPaused("hpc", "u1", None))
+    assert (set(core.running), set(core.queue.sent)) == ({anywhere}, {other, bound})
 
 
 def test_max_jobs_is_filled_in_queue_order():

@@ -6,10 +6,11 @@ import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
-from gflow.backends.interface import Backend
+from gflow.backends.interface import Backend, RunFacts
 from gflow.backends.local import plans
-from gflow.backends.slurm import logs, sender
+from gflow.backends.slurm import checks, logs, sender
 from gflow.backends.slurm.cluster_monitor import ClusterMonitor
 from gflow.backends.slurm.cluster_shell import ClusterError
 from gflow.backends.slurm.owner_session import Listeners, OwnerSession
@@ -18,6 +19,7 @@ from gflow.backends.slurm.run import Phase, Run
 from gflow.backends.slurm.settings import Cluster
 from gflow.config.paths import StateDir
 from gflow.machine.background import BackgroundTasks
+from gflow.model.errors import NotFound
 from gflow.model.job import Audience, Ending, Job
 from gflow.model.text.encoding import to_bytes
 
@@ -34,6 +36,7 @@ class _Agent:
     def __init__(self, session: OwnerSession) -> None:
         self.session, self.poller = session, Poller(session)
         self.is_sending = self.is_following = False
+        self.pausing: asyncio.Task[None] | None = None
 
 
 class SlurmBackend(Backend):
@@ -46,7 +49,7 @@ class SlurmBackend(Backend):
         waiting_owners: Callable[[str], Collection[int]],
         max_log_bytes: int | None,
     ) -> None:
-        self._log_place = logs.LogPlace(state.logs, max_log_bytes)
+        self._places = logs.CopyPlaces(state.logs, os.path.join(state.runs, "clusters"), max_log_bytes)
         self._state, self._instance, self._listeners, self._waiting_owners = state, instance, listeners, waiting_owners
         self._tasks = BackgroundTasks()
         self._monitors = {name: self._monitor(name, cluster) for name, cluster in clusters.items()}
@@ -77,6 +80,7 @@ class SlurmBackend(Backend):
                 log.warning("Job %d is on cluster %s, which is not configured", job.id, job.remote.cluster)
                 reason = "unknown (the cluster is no longer configured)"
                 self._listeners.on_seen(job.id, job.run, job.remote.id, reason, None)
+        self._places.remove_all_but(run for run, _ in self._runs.values())
 
     def terminate(self, job: Job) -> None:
         if job.remote is not None and job.remote.cluster not in self._monitors:
@@ -105,18 +109,49 @@ class SlurmBackend(Backend):
 
     def forget(self, job_id: int, run: int) -> None:
         over, agent = self._runs.pop((job_id, run), (None, None))
+        if over:
+            self._places.remove(over)
         if over and agent and over.may_have_files and not over.log_is_lost:
             agent.poller.stale_directories.append(over.name)
             self._wake(agent)
 
     def log_path(self, job: Job) -> bytes | None:
-        copy = logs.copy_path(self._state.logs, job)
+        copy = self._places.log(job)
         if job.spec.output is None or os.path.exists(copy):
             return to_bytes(copy)
-        monitor = self._monitors.get(job.remote.cluster) if job.remote else None
-        is_in_place = job.started_at is not None and not (monitor and logs.is_copied(job, monitor.cluster))
-        path = plans.log_path(job, self._state.logs) if is_in_place else None
+        path = plans.log_path(job, self._state.logs) if self._is_read_in_place(job) else None
         return None if path is None else to_bytes(path)
+
+    def error_log_path(self, job: Job) -> bytes | None:
+        if self._is_read_in_place(job):
+            path = plans.error_log_path(job)
+        else:
+            found = self._runs.get((job.id, job.run))
+            path = self._places.errors(found[0]) if found else None
+        return None if path is None else to_bytes(path)
+
+    def run_facts(self, job: Job) -> RunFacts | None:
+        run, agent = self._runs.get((job.id, job.run), (None, None))
+        if run is None or agent is None:
+            return RunFacts()
+        if run.log_starts is None and agent.session.runs.get(job.id) is run:
+            return None
+        return RunFacts(log_starts=run.log_starts or (), metrics_path=self._places.metrics(run))
+
+    async def try_now(self, cluster: str, uid: int) -> list[checks.Check]:
+        """Logs in, even after a refusal. If all is well, the owner's jobs go on at once."""
+        if cluster not in self._monitors:
+            known = f"use {' or '.join(self._monitors)}" if self._monitors else "none is set up under [clusters]"
+            raise NotFound(f"Unknown cluster {cluster[:100]!r}; {known}")
+        agent = self._agent(cluster, uid)
+        agent.session.login_shell.allow_login()
+        results = await checks.run_all(agent.session)
+        if all(result.ok for result in results):
+            await agent.session.monitor.test_as(uid)
+            agent.session.resume()
+            agent.poller.poll_now()
+            self._wake(agent)
+        return results
 
     def close(self) -> None:
         self._tasks.close()
@@ -155,17 +190,23 @@ class SlurmBackend(Backend):
             )
             return {*present, *self._waiting_owners(name)}
 
+        on_fault, on_refusal = partial(self._listeners.on_fault, name), partial(self._listeners.on_refusal, name)
         sockets = os.path.join(self._state.root, "ssh")
-        return ClusterMonitor(
-            name, cluster, sockets, self._tasks.start, lambda fault: self._listeners.on_fault(name, fault), owners
-        )
+        return ClusterMonitor(name, cluster, sockets, self._tasks.start, on_fault, on_refusal, owners)
+
+    def _is_read_in_place(self, job: Job) -> bool:
+        monitor = self._monitors.get(job.remote.cluster) if job.remote else None
+        return job.started_at is not None and (monitor is None or logs.shares_files(monitor.cluster))
+
+    def _agent(self, cluster: str, uid: int) -> _Agent:
+        if (cluster, uid) not in self._agents:
+            session = OwnerSession(self._monitors[cluster], uid, self._instance, self._places, self._listeners)
+            self._agents[cluster, uid] = _Agent(session)
+        return self._agents[cluster, uid]
 
     def _take(self, job: Job, phase: Phase) -> tuple[Run, _Agent]:
-        run, uid = Run(job, self._instance, phase), job.spec.uid
-        if (run.cluster, uid) not in self._agents:
-            session = OwnerSession(self._monitors[run.cluster], uid, self._instance, self._log_place, self._listeners)
-            self._agents[run.cluster, uid] = _Agent(session)
-        agent = self._agents[run.cluster, uid]
+        run = Run(job, self._instance, phase)
+        agent = self._agent(run.cluster, job.spec.uid)
         agent.session.runs[job.id] = run
         self._runs[job.id, job.run] = run, agent
         return run, agent
@@ -191,6 +232,8 @@ class SlurmBackend(Backend):
                     if run.phase is Phase.UNSENT:
                         session.fail(run, f"it could not be sent ({error!r})")
             self._wake(agent)
+            if session.pause is not None and (agent.pausing is None or agent.pausing.done()):
+                agent.pausing = self._tasks.start(_resume_later(session))
         agent.is_sending = False
 
     async def _follow(self, agent: _Agent) -> None:
@@ -202,3 +245,13 @@ class SlurmBackend(Backend):
                 log.exception("Jobs on cluster %s cannot be followed", monitor.name)
                 await asyncio.sleep(monitor.pause_after(1))
         agent.is_following = False
+
+
+async def _resume_later(session: OwnerSession) -> None:
+    """Only another try shows whether the cluster takes jobs again. A refused login gets none."""
+    monitor = session.monitor
+    await asyncio.sleep(monitor.pause_after(session.pauses_in_a_row))
+    session.pauses_in_a_row += 1
+    while session.pause and session.uid in monitor.owners() and not await session.login_shell.may_connect():  # noqa: ASYNC110
+        await asyncio.sleep(monitor.pause_after(0))
+    session.resume()

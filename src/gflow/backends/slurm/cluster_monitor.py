@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Coroutine
 from typing import Any, NamedTuple
 
 from gflow.backends.slurm import shell
-from gflow.backends.slurm.cluster_shell import ClusterError, ClusterShell
+from gflow.backends.slurm.cluster_shell import ClusterError, ClusterShell, LoginRefused
 from gflow.backends.slurm.reports import Row, parse_rows
 from gflow.backends.slurm.settings import Cluster
 from gflow.config.paths import serves_everyone
@@ -34,11 +34,13 @@ class ClusterMonitor:
         sockets: str,
         spawn: Spawn,
         on_fault: Callable[[str | None], None],
+        on_refusal: Callable[[int, str], None],
         owners: Callable[[], Collection[int]],
     ) -> None:
         """`owners` are those who have a job there, or one that waits to go."""
         self.name, self.cluster, self._sockets = name, cluster, sockets
-        self._spawn, self._on_fault, self._owners = spawn, on_fault, owners
+        self._spawn, self._on_fault, self._on_refusal, self.owners = spawn, on_fault, on_refusal, owners
+        self._told_of_refusal: set[int] = set()
         self.fault: str | None = None
         self.answers = asyncio.Event()
         self.answers.set()
@@ -54,8 +56,9 @@ class ClusterMonitor:
         return self.cluster.ssh is not None and serves_everyone()
 
     def login_shell(self, uid: int) -> ClusterShell:
+        uid = uid if serves_everyone() else os.geteuid()
         if uid not in self._shells:
-            self._shells[uid] = ClusterShell(self.cluster, uid, self._sockets)
+            self._shells[uid] = ClusterShell(self.name, self.cluster, uid, self._sockets)
         return self._shells[uid]
 
     def pause_after(self, failures: int) -> float:
@@ -68,15 +71,17 @@ class ClusterMonitor:
             if (listing := self._listings.get(asker)) and listing.begun >= oldest:
                 return listing
             begun = self._asked_at = time.monotonic()
-            users = "" if self.cluster.ssh else ",".join(map(str, sorted({uid, *self._owners()})))
+            users = "" if self.cluster.ssh else ",".join(map(str, sorted({uid, *self.owners()})))
             reply = await self.login_shell(asker).run(shell.call("list_jobs", users))
             if failure := reply.facts["squeue"].get("failed"):
                 raise ClusterError(failure)
             listing = self._listings[asker] = QueueListing(begun, parse_rows(reply.rows, reply.skew))
+            self._told_of_refusal.discard(uid)
         return listing
 
     async def is_personal(self, uid: int, failure: ClusterError) -> bool:
         """Whether the error is this owner's alone. If it is not, the cluster has a fault from now on."""
+        self._tell_of_refusal(uid, failure)
         if failure.is_personal:
             return True
         answered = self._answered_owners(uid) if self.fault is None and self._has_a_login_for_each else ()
@@ -95,7 +100,7 @@ class ClusterMonitor:
     async def _check(self, caller: int) -> None:
         try:
             answered = self._answered_owners(None)
-            await self._test_as(answered[0] if answered else caller)
+            await self.test_as(answered[0] if answered else caller)
         finally:
             self._checking = None
 
@@ -107,10 +112,18 @@ class ClusterMonitor:
         try:
             await self.listing(uid)
         except ClusterError as failure:
+            self._tell_of_refusal(uid, failure)
             return failure
         return None
 
-    async def _test_as(self, uid: int) -> None:
+    def _tell_of_refusal(self, uid: int, failure: ClusterError) -> None:
+        """Once, and only to an owner whose jobs it holds up."""
+        if isinstance(failure, LoginRefused) and uid not in self._told_of_refusal and uid in self.owners():
+            self._told_of_refusal.add(uid)
+            log.warning("Cluster %s: %s", self.name, failure)
+            self._on_refusal(uid, str(failure))
+
+    async def test_as(self, uid: int) -> None:
         """A refused login is an answer too. It is for that owner's jobs to tell of it."""
         failure = await self._ask(uid)
         self._set_fault(None if failure is None or failure.is_personal else str(failure))
@@ -135,10 +148,10 @@ class ClusterMonitor:
         try:
             while self.fault is not None:
                 await asyncio.sleep(self.pause_after(failures))
-                owners = sorted(self._owners()) if self.fault else []
+                owners = sorted(self.owners()) if self.fault else []
                 failures = failures + 1 if owners else 0
                 for uid in owners if self._has_a_login_for_each else owners[:1]:
-                    await self._test_as(uid)
+                    await self.test_as(uid)
                     if self.fault is None:
                         break
         finally:

@@ -2,6 +2,9 @@
 
 Only a fixed stub is on a command line. The script follows on standard input once the stub has answered, so a connection
 that fails before that has certainly done nothing.
+
+A login that was refused is not tried again, since sites lock an account after a few. Until its owner asks for another
+try, only a connection that they have opened themselves is used.
 """
 
 import asyncio
@@ -30,12 +33,16 @@ _READY, _DONE = b"\ngflow ready\n", b"gflow done "
 # Fit for any login shell to pass on, csh and fish too. No option of the login's may print or export the script.
 _STUB = 'set +aeuvx; echo; echo gflow ready; IFS= read -r -d "" _script && eval "$_script"'
 _SSH_OPTIONS = (
-    "BatchMode=yes", "ControlMaster=auto", "ControlPath=%C", "ConnectTimeout=20", "ServerAliveInterval=15",
+    "BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=15",
     "ServerAliveCountMax=3", "ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no", "RemoteCommand=none",
     "LogLevel=ERROR",
 )  # fmt: skip
-_LOGIN_REFUSED = r"Permission denied|Host key verification failed|Too many authentication failures|Bad owner or perm"
-_GREETING_SECS, _SILENCE_SECS = 60, 300
+_LOGIN_REFUSED = (
+    r"(?im)^.*(?:Permission denied(?: \(|, please)|Host key verification failed|Bad owner or permissions"
+    r"|Too many authentication failures|Authentication failed|no supported authentication|Password change required"
+    r"|(?:account|password) (?:has |is )?(?:expired|locked|disabled)).*"
+)
+_CHECK_SECS, _GREETING_SECS, _SILENCE_SECS = 10, 60, 300
 _MAX_REPLY_BYTES = 64 << 20
 _TOLERATED_SKEW_SECS = 3
 
@@ -48,6 +55,13 @@ class ClusterError(Exception):
         self.is_personal = is_personal
         """It is known to be one owner's alone."""
         self.did_nothing = True
+
+
+class LoginRefused(ClusterError):
+    """Under a personal daemon there is nobody else whom the cluster could still serve."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, is_personal=serves_everyone())
 
 
 class ShellReply(NamedTuple):
@@ -79,8 +93,9 @@ def one_line(text: str) -> str:
 
 
 class ClusterShell:
-    def __init__(self, cluster: Cluster, uid: int, sockets: str) -> None:
-        self._cluster, self._uid, self._sockets = cluster, uid, os.path.join(sockets, str(uid))
+    def __init__(self, name: str, cluster: Cluster, uid: int, sockets: str) -> None:
+        self._name, self._cluster, self._uid, self._sockets = name, cluster, uid, os.path.join(sockets, str(uid))
+        self._refusal: str | None = None
         self._connecting = asyncio.Lock()  # two at once would each make a connection
 
     async def run(
@@ -91,6 +106,8 @@ class ClusterShell:
         script = f"{shell.source('login.sh')}{variables}{calls}\nprintf '{_DONE.decode()}%(%s)T\\n' -1\n\0"
         async with AsyncExitStack() as stack:
             async with self._connecting:
+                if not await self.may_connect():
+                    raise LoginRefused(self._refusal or "")
                 child = await stack.enter_async_context(self.child(self._command(needs_slurm)))
                 await self._greeting(child)
             try:
@@ -99,6 +116,18 @@ class ClusterShell:
                 failure = await self._failure(child, error)
                 failure.did_nothing = False
                 raise failure from None
+
+    def allow_login(self) -> None:
+        self._refusal = None
+
+    async def may_connect(self) -> bool:
+        """It asks only this machine."""
+        if self._refusal is None or self._cluster.ssh is None:
+            return True
+        with suppress(TimeoutError, ClusterError):
+            async with self.child(["ssh", *self._cluster.ssh_options, "-Ocheck", "--", self._cluster.ssh]) as check:
+                return await asyncio.wait_for(check.status(), _CHECK_SECS) == 0
+        return False
 
     @asynccontextmanager
     async def child(self, command: list[str]) -> AsyncIterator[Child]:
@@ -129,7 +158,8 @@ class ClusterShell:
         if cluster.ssh is None:
             return ["bash", "--norc", "-c", _STUB]
         persist = f"ControlPersist={max(60, round(3 * cluster.poll_interval_secs))}"
-        options = [f"-o{option}" for option in (*_SSH_OPTIONS, persist)]  # the first value of an option counts
+        sharing = ("ControlMaster=no",) if self._refusal else ("ControlMaster=auto", "ControlPath=%C", persist)
+        options = [f"-o{option}" for option in (*_SSH_OPTIONS, *sharing)]  # the first value of an option counts
         stub = shlex.join(["exec", "bash", "-l" if needs_slurm else "--norc", "-c", _STUB])
         return ["ssh", *cluster.ssh_options, *options, "-T", "--", cluster.ssh, stub]
 
@@ -154,17 +184,21 @@ class ClusterShell:
             async with asyncio.timeout(_GREETING_SECS):
                 await child.reader.readuntil(_READY)  # past whatever the login prints
         except (OSError, EOFError, asyncio.LimitOverrunError) as error:
-            raise await self._failure(child, error) from None
+            failure = await self._failure(child, error)
+            if self._cluster.ssh and (refusal := re.search(_LOGIN_REFUSED, child.complaint())):
+                self._refusal = (
+                    f"{name_of(self._uid)} cannot log in: {refusal[0].strip().rstrip('.')[:200]}. It is not tried again"
+                    f" until they run gctl cluster resume {self._name}, or open a shared SSH connection of their own"
+                )
+                failure = LoginRefused(self._refusal)
+            raise failure from None
 
     async def _failure(self, child: Child, error: Exception) -> ClusterError:
         if isinstance(error, TimeoutError):
             return ClusterError(child.complaint() or "no answer in time")
         with suppress(TimeoutError):
             await asyncio.wait_for(child.status(), 2)
-        cause = child.complaint() or "the connection was closed"
-        if self._cluster.ssh and serves_everyone() and re.search(_LOGIN_REFUSED, cause):
-            return ClusterError(f"{name_of(self._uid)} cannot log in: {cause}", is_personal=True)
-        return ClusterError(cause)
+        return ClusterError(child.complaint() or "the connection was closed")
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:

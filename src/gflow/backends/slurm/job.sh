@@ -1,5 +1,5 @@
-# The batch script, after the job's plan (request.py). It runs the command at most once, and records how that ended,
-# since Slurm soon forgets. Its names begin with _ because it has the job's variables; for the same reason, command -p.
+# The batch script, after variables.sh and the job's plan (request.py). It runs the command at most once, and records
+# how that ended, since Slurm soon forgets. It has the job's variables, so its names begin with _ and it uses command -p.
 
 set +eu
 _note() { printf '%s %s\n' "$1" "${2//$'\n'/ }" >>"$_run/record"; }
@@ -21,8 +21,12 @@ _redirect() {
   [[ $_output ]] && command -p ln -s "$_path" "$_run/log"
   [[ -f $_path ]] && from=$(command -p wc -c <"$_path")
   exec >>"$_path" || exit
+  if [[ $_error ]]; then
+    _open "$_error"
+    command -p ln -s "$_path" "$_run/errors"
+    [[ -f $_path ]] && _note errors_from "$(command -p wc -c <"$_path")"
+  fi
   _note from "$from"
-  [[ $_error ]] && _open "$_error"
   exec 2>>"$_path" || exit
 }
 
@@ -66,6 +70,8 @@ _choose_script() {
 
 _start() {
   trap '_note error "$_failure"' EXIT
+  _failure="its variables did not reach the node; the cluster must let sbatch --export=ALL pass them on"
+  [[ $_variables != lost ]] || exit
   _failure="its directory $_directory does not exist on node $SLURMD_NODENAME"
   [[ -d $_directory ]] || exit
   _failure="cannot enter its directory $_directory on node $SLURMD_NODENAME"
@@ -74,7 +80,14 @@ _start() {
   _redirect
   export SLURM_SUBMIT_DIR=$_directory MASTER_PORT=${MASTER_PORT:-${PET_MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}}
   export PET_MASTER_PORT=${PET_MASTER_PORT:-$MASTER_PORT}
-  ((SLURM_JOB_NUM_NODES > 1)) && export MASTER_ADDR=$(command -p uname -n)
+  _failure="cannot make its scratch directory $_scratch on node $SLURMD_NODENAME"
+  command -p mkdir -m 700 -- "$_scratch" || exit
+  export GFLOW_METRICS=$_run/metrics GFLOW_TMPDIR=$_scratch
+  if ((SLURM_JOB_NUM_NODES > 1)); then
+    export MASTER_ADDR=$(command -p uname -n)
+  else # With these, Lightning and others take the command for one of srun's tasks, and start no workers of their own.
+    unset SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_PROCID SLURM_LOCALID
+  fi
   [[ $SLURM_CPUS_PER_TASK ]] && export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
   _failure="the cluster's setup failed; see its log"
   eval "$_setup" || exit
@@ -115,6 +128,29 @@ _deliver() { # SIGNAL main|all|listeners
   kill -s "$1" "${chosen[@]:-${_pids[0]}}"
 }
 
+# As the queue stops a job. At a TERM srun would kill its tasks, so Slurm is asked to tell them.
+_ask_to_stop() {
+  local pid real srun=
+  _is_stopping=1
+  _note asked_to_stop 1
+  _descendants "$_minder"
+  for pid in "${_pids[@]}"; do
+    [[ $(<"/proc/$pid/comm") == srun ]] && srun=$(command -p readlink "/proc/$pid/exe") || kill -s TERM "$pid"
+  done
+  [[ $srun ]] && PATH=${srun%/*}:$PATH find_real scancel && "$real" --signal=TERM "$SLURM_JOB_ID"
+}
+
+# Slurm kills what is left when this script ends. A program whose shell has died of the TERM may still be saving.
+_has_others() {
+  local file line fields
+  for file in /proc/[0-9]*/stat; do
+    { read -r line <"$file"; } 2>/dev/null || continue
+    read -ra fields <<<"${line##*) }"
+    [[ ${fields[2]} == "$$" && ${fields[0]} != Z && ${line%% *} != "$$" ]] && return
+  done
+  return 1
+}
+
 _obey() {
   local orders order
   mapfile -t -s "$_obeyed" orders <"$_run/signals"
@@ -134,12 +170,17 @@ _mind() {
   [[ $_script ]] && command -p rm -f -- "$_beside"
 }
 
-_beside=${_script%/*}/.gflow-$SLURM_JOB_ID-${_script##*/} _obeyed=0 _status=1
-trap : HUP INT QUIT TERM USR1 USR2 # Slurm tells every process itself when the job is to end
+_scratch=${TMPDIR:-/tmp}/gflow-$SLURM_JOB_ID-${_run##*/}
+_beside=${_script%/*}/.gflow-$SLURM_JOB_ID-${_script##*/} _obeyed=0 _status=1 _is_stopping=
+trap : HUP INT QUIT USR1 USR2
+trap _is_stopping=1 TERM # Slurm tells every process itself when the job is to end
 trap '_obey 2>/dev/null' URG
 [[ $_warning ]] && trap '_deliver "${_warning[@]}" 2>/dev/null' WINCH
+[[ $_stops_in_time ]] && trap '_ask_to_stop 2>/dev/null' WINCH
 _mind &
 _minder=$!
 while kill -0 "$_minder" 2>/dev/null; do wait "$_minder"; done
+while [[ $_is_stopping ]] && _has_others; do command -p sleep 0.2; done
+command -p rm -rf -- "$_scratch"
 while read -r _key _value; do [[ $_key == status ]] && _status=$_value; done <"$_run/record"
 exit "$_status"

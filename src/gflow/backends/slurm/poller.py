@@ -69,7 +69,8 @@ class Poller:
         for run in session.in_phase(Phase.IN_DOUBT, Phase.ACCEPTED):
             session.saw(run, run.id, f"unknown ({failure})")
         self.stale_directories.clear()
-        await asyncio.sleep(self._monitor.pause_after(self._failures))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.woken.wait(), self._monitor.pause_after(self._failures))
         self._failures += 1
 
     async def _poll(self) -> None:
@@ -80,9 +81,9 @@ class Poller:
             for run in session.in_phase(Phase.IN_DOUBT, Phase.ACCEPTED):
                 row = listing.rows.get(run.token)
                 if row is not None and not row.has_ended:
-                    run.phase = Phase.ACCEPTED
+                    run.phase, run.last_state = Phase.ACCEPTED, row.state
                     run.cancel_is_due = run.is_stopping and row.state != "COMPLETING"
-                    session.saw(run, row.id, row.reason, row.started_at)
+                    session.saw(run, row.id, row.news, row.started_at)
                 elif row is not None or run.since < listing.begun:
                     gone[run] = row
         if gone:
@@ -103,8 +104,10 @@ class Poller:
             elif run in doubted:
                 self._settle(run, traces)
             else:
-                session.saw(run, row.id if row else run.id, None, reports.started_at(row, traces, reply.skew))
-                run.ending = reports.ending_of(row, traces, reply.skew, run.is_stopping, time.time())
+                started = reports.started_at(row, traces, reply.skew)
+                ending = reports.ending_of(row, traces, reply.skew, run.is_stopping, time.time(), run.last_state)
+                run.ending = reports.with_time_left(ending, run.job, started if "started" in traces else None)
+                session.saw(run, row.id if row else run.id, None, started)
                 run.enter(Phase.OVER)
 
     def _settle(self, run: Run, traces: dict[str, str]) -> None:
@@ -123,7 +126,7 @@ class Poller:
         cancelled, retimed = [run for run in runs if run.cancel_is_due], [run for run in runs if run.retime_is_due]
         signals = {run: run.signals for run in runs if run.signals}
         calls = [shell.call("cancel", *(run.id for run in cancelled))] if cancelled else []
-        calls += (shell.call("retime", run.name, run.id, request.time_limit(run.job.spec)) for run in retimed)
+        calls += (shell.call("retime", run.name, run.id, request.time_limit(run.job)) for run in retimed)
         for run, wanted in signals.items():
             calls += (shell.call("send_signal", run.name, run.id, request.signal_name(n), to) for n, to in wanted)
         if not calls:

@@ -19,15 +19,30 @@ from gflow.model.text.templates import fill_text
 # These describe this machine's GPUs, or a Slurm job that the submitter was in.
 _LEFT_BEHIND = (
     "SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "CUDA_VISIBLE_DEVICES", "GFLOW_GPU_", "GFLOW_METRICS", "GFLOW_TMPDIR",
-    "GFLOW_REAL_SLURM", "GFLOW_SLURM", "NVIDIA_VISIBLE_DEVICES",
+    "GFLOW_REAL_SLURM", "GFLOW_SLURM", "NVIDIA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL",
     "APPTAINERENV_CUDA_VISIBLE_DEVICES", "SINGULARITYENV_CUDA_VISIBLE_DEVICES",
 )  # fmt: skip
 _LONGEST_LEAD_SECS = 65535
+SIGNAL_SLACK_SECS = 60
 _SIGWINCH = 28  # job.sh turns it into the wanted signal; sbatch does not know it by name
 
 
-def time_limit(spec: Spec) -> str:
-    return "UNLIMITED" if spec.time_limit is None else str(max(1, ceil(spec.time_limit / 60)))
+def time_limit(job: Job) -> str:
+    return "UNLIMITED" if job.run_limit is None else str(max(1, ceil(job.run_limit / 60)))
+
+
+def stop_lead(job: Job) -> int | None:
+    """How long before Slurm's limit a resumable job gets its TERM, since Slurm's own grace may be too short to save in.
+
+    Slurm gives a job one such signal, and may send it a minute early.
+    """
+    lead, limit = job.spec.grace_or(0), job.run_limit
+    is_long_enough = limit is None or limit >= 2 * (lead + SIGNAL_SLACK_SECS)
+    return lead if job.spec.resumable and job.spec.warning is None and lead and is_long_enough else None
+
+
+def _tasks(spec: Spec) -> int:
+    return spec.gpus if spec.task_per_gpu else spec.nodes
 
 
 def signal_name(number: int) -> str:
@@ -37,20 +52,20 @@ def signal_name(number: int) -> str:
     return f"RTMIN+{number - 34}"
 
 
-def _resources(spec: Spec) -> list[str]:
+def _resources(job: Job) -> list[str]:
     """A spec has the job's totals, and Slurm wants each node's share."""
+    spec, limit = job.spec, job.run_limit
     nodes, model = spec.nodes, f"{spec.gpu_model}:" if spec.gpu_model else ""
-    options = [f"--nodes={nodes}", "--ntasks-per-node=1"]
+    options = [f"--nodes={nodes}", f"--ntasks-per-node={_tasks(spec) // nodes}"]
     if spec.gpus:
         options += [f"--gpus={model}{spec.gpus}" if spec.gpus % nodes else f"--gres=gpu:{model}{spec.gpus // nodes}"]
     if spec.cpus:
-        options += [f"--cpus-per-task={ceil(spec.cpus / nodes)}"]
+        options += [f"--cpus-per-task={ceil(spec.cpus / _tasks(spec))}"]
     if spec.memory_mb:
         options += [f"--mem={ceil(spec.memory_mb / nodes)}M"]
-    if spec.time_limit is not None:
-        options += [f"--time={time_limit(spec)}"]
-    if spec.warning is not None:
-        lead, limit = spec.warning.lead_secs, spec.time_limit
+    if limit is not None:
+        options += [f"--time={time_limit(job)}"]
+    if (lead := spec.warning.lead_secs if spec.warning else stop_lead(job)) is not None:
         lead = lead if limit is None or lead < limit else int(limit / 2)
         options += [f"--signal=B:{_SIGWINCH}@{min(lead, _LONGEST_LEAD_SECS)}"]
     return options
@@ -60,7 +75,7 @@ def sbatch_options(run: Run, cluster: Cluster) -> list[str]:
     """Of two values sbatch takes the later, so the job's own win over the cluster's."""
     named = {"partition": cluster.partition, "account": cluster.account, "qos": cluster.qos}
     chosen = [f"--{name}={value}" for name, value in named.items() if value]
-    return [*cluster.sbatch_options, *chosen, *_resources(run.job.spec), f"--job-name={run.slurm_name}"]
+    return [*cluster.sbatch_options, *chosen, *_resources(run.job), f"--job-name={run.slurm_name}"]
 
 
 def _variables(run: Run, submitted: dict[str, str], cluster: Cluster, paths: ClusterPaths) -> list[str]:
@@ -68,8 +83,8 @@ def _variables(run: Run, submitted: dict[str, str], cluster: Cluster, paths: Clu
     base = {name: value for name, value in submitted.items() if cluster.ssh is None or name in spec.exports}
     if "PYTHONPATH" in base:
         base["PYTHONPATH"] = ":".join(paths.there(entry, spec.snapshot) for entry in base["PYTHONPATH"].split(":"))
-    on_one_node = structs.replace(job, spec=structs.replace(spec, cpus=ceil(spec.cpus / spec.nodes)))
-    variables = plans.job_environment(on_one_node, base, run.mark, None)
+    one_task = structs.replace(job, spec=structs.replace(spec, cpus=ceil(spec.cpus / _tasks(spec))))
+    variables = plans.job_environment(one_task, base, run.mark, None)
     return [f"{name}={value}" for name, value in variables.items() if not name.startswith(_LEFT_BEHIND)]
 
 
@@ -114,8 +129,9 @@ def submission(run: Run, cluster: Cluster, paths: ClusterPaths, log_size: int) -
         # gbatch names the environment that is active here, which another machine need not have.
         _conda_is_optional=cluster.ssh is not None and spec.conda_env == submitted.get("CONDA_DEFAULT_ENV"),
         _warning=warning and [signal_name(warning.signal), "main" if warning.main_only else "listeners"],
+        _stops_in_time=stop_lead(job) is not None,
     )
     is_login = cluster.ssh is not None or plans.needs_login(job)
     return shell.assign(variables=_variables(run, submitted, cluster, paths), is_login=is_login) + shell.call(
-        "submit", run.name, directory, log_size, time_limit(spec), plan, *sbatch_options(run, cluster)
+        "submit", run.name, directory, log_size, time_limit(job), plan, *sbatch_options(run, cluster)
     )

@@ -32,6 +32,7 @@ class Run:
 
         self.id, self.reason, self.has_started = job.remote.id, job.remote.reason, job.started_at is not None
         """As last reported."""
+        self.last_state: str | None = None
         self.since = time.monotonic()
         """A listing that was begun before this says nothing about it."""
         self.may_be_fenced = False
@@ -44,6 +45,8 @@ class Run:
 
         self.log_is_due_at = 0.0
         self.log_is_lost = False
+        self.log_starts: tuple[int, int] | None = None
+        """Where its output begins in the log and the error log that are read here."""
 
     def enter(self, phase: Phase) -> None:
         self.phase, self.since, self.may_have_files = phase, time.monotonic(), True

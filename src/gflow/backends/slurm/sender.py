@@ -1,35 +1,43 @@
 """Handing one owner's runs to sbatch, many in a call."""
 
 import logging
+import re
 
 from gflow.backends.slurm import request, shell, snapshots
 from gflow.backends.slurm.cluster_paths import ClusterPaths
-from gflow.backends.slurm.cluster_shell import ClusterError, one_line
+from gflow.backends.slurm.cluster_shell import ClusterError, LoginRefused, one_line
 from gflow.backends.slurm.owner_session import OwnerSession
 from gflow.backends.slurm.run import Phase, Run
 
 log = logging.getLogger(__name__)
 
 _RUNS_AT_ONCE, _BYTES_AT_ONCE = 20, 1 << 20
+_NOISE = r"sbatch: (error: )?|Batch job submission failed: |, (sleeping and )?retrying\.?"
 
 
 async def send_next(session: OwnerSession) -> None:
-    """Sends some of the unsent runs. If the cluster cannot be reached, all of them go back to the queue or fail."""
-    monitor = session.monitor
+    """Sends some of the unsent runs. If the cluster cannot take them now, all of them go back to the queue or fail."""
+    monitor, error = session.monitor, None
     try:
-        if monitor.fault is None:
+        if monitor.fault is None and session.pause is None:
             await _send(session, await session.paths())
             return
-        error = None
     except ClusterError as failure:
-        # Such jobs would come back for ever, or hold the places that max_jobs gives to all owners.
-        is_personal = await monitor.is_personal(session.uid, failure)
-        error = f"it cannot be sent to cluster {monitor.name}: {failure}" if is_personal else None
+        if await monitor.is_personal(session.uid, failure):
+            if isinstance(failure, LoginRefused):
+                session.pause = str(failure)
+            else:  # such jobs would come back for ever, or hold the places that max_jobs gives to all owners
+                error = f"it cannot be sent to cluster {monitor.name}: {failure}"
+    if session.pause is not None:
+        session.put_off(session.in_phase(Phase.UNSENT), session.pause)
     for run in session.in_phase(Phase.UNSENT):
         session.fail(run, error) if error else session.give_back(run)
 
 
 async def _send(session: OwnerSession, paths: ClusterPaths) -> None:
+    for run in session.in_phase(Phase.UNSENT):
+        if problem := run.job.spec.problem_with_tasks:  # since an update
+            session.fail(run, problem)
     batch = session.in_phase(Phase.UNSENT)[:_RUNS_AT_ONCE]
     for snapshot in dict.fromkeys(run.job.spec.snapshot for run in batch):
         if snapshot and (error := await snapshots.copy(snapshot, session.login_shell, paths)):
@@ -44,9 +52,8 @@ async def _send(session: OwnerSession, paths: ClusterPaths) -> None:
             )
             sending.append(run)
     if sending:
-        await _submit(
-            session, sending, f"{shell.assign(job_sh=shell.source('job.sh'))}for _ in once; do\n{calls}done\n"
-        )
+        sources = shell.assign(variables_sh=shell.source("variables.sh"), job_sh=shell.source("job.sh"))
+        await _submit(session, sending, f"{sources}for _ in once; do\n{calls}done\n")
 
 
 async def _submit(session: OwnerSession, runs: list[Run], calls: str) -> None:
@@ -75,9 +82,12 @@ def _take_in(session: OwnerSession, run: Run, answer: dict[str, str]) -> Cluster
         log.info("Job %d is job %s of cluster %s", run.job.id, answer["id"], run.cluster)
         run.environment = run.script_text = None
         run.enter(Phase.ACCEPTED)
+        session.pauses_in_a_row = 0
         session.saw(run, answer["id"])
     elif "refused" in answer:
         session.fail(run, one_line(f"cluster {run.cluster}: {answer['refused'].replace('sbatch: error: ', '')}"))
+    elif "later" in answer:
+        session.put_off([run], one_line(re.sub(_NOISE, "", answer["later"])))
     elif "unsure" in answer:
         run.enter(Phase.IN_DOUBT)
         return ClusterError(answer["unsure"] or "sbatch gave no answer")

@@ -6,10 +6,12 @@ import re
 import sys
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 
 from gflow.cli import program
 from gflow.cli.parser import Parser, integer
+from gflow.model.text.units import parse_length
 from gflow.model.text.values import parse_name
 
 _Options = Callable[[Parser], None]
@@ -133,7 +135,26 @@ def _add_new_token(parser: Parser) -> None:
     parser.add_argument("--label", type=parse_name, metavar="TEXT", help="what it is for")
 
 
+def _add_cluster(parser: Parser) -> None:
+    parser.add_argument("cluster", type=parse_name, metavar="NAME", help="as in [clusters.NAME]")
+
+
+def _add_cluster_test(parser: Parser) -> None:
+    _add_cluster(parser)
+    add = parser.add_argument
+    add("--gpus", type=integer(), default=0, metavar="N", help="for a partition that takes no job without (default 0)")
+    add("--project", type=parse_name, help="if this queue requires one")
+    add(
+        "--timeout",
+        type=partial(parse_length, what="time"),
+        default=900,
+        metavar="TIME",
+        help="when to give up (default 15m)",
+    )
+
+
 _FAMILIES = {
+    "cluster": "try a Slurm cluster",
     "notify": "webhooks, mail and chat",
     "token": "call the daemon from another machine",
     "gpu": "take GPUs out of service, and bring them back",
@@ -161,6 +182,8 @@ _COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
     ("quota list", "quotas.list_all", None, "list limits and their use"),
     ("quota set", "quotas.set_limits", _add_quota, "set limits for one subject, and keep its others"),
     ("quota remove", "quotas.remove", _add_quota_subject, "go back to the config file's limits"),
+    ("cluster test", "clusters.test", _add_cluster_test, "run one small job there, and report each step"),
+    ("cluster resume", "clusters.resume", _add_cluster, "log in again after a refusal, and let your jobs go on"),
     ("notify test", "notify.test", _add_notify_test, "send a test message to each endpoint, and report"),
     ("token create", "tokens.create", _add_new_token, "print a new token"),
     ("token list", "tokens.list_all", None, "list your tokens, or as an administrator everyone's"),

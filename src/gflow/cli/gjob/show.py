@@ -35,7 +35,7 @@ _LAYOUT = {
     "Execution": "WorkingDir TmuxSession Output Error Program Snapshot Commit NotifyEmail NotifyOn",
     "Service": "Serves Port StopWithDependents",
     "Stopping": "StopIf EarlyStop FailFast IdleTimeout",
-    "Cluster": "Cluster Nodes SlurmID SlurmReason",
+    "Cluster": "Cluster Nodes TaskPerGPU SlurmID SlurmReason",
     "Dependencies": "DependsOn Mode AutoCancel TaskID",
     "Timing": "TimeLimit Grace WarningSignal BeginTime EstimatedStart Submitted Started Finished",
     "Usage": "GPULoad PeakGPUMemory CPUTime PeakMemory Warning",
@@ -102,7 +102,7 @@ def _facts(job: wire.JobForm) -> dict[str, object]:
         ]
     if remote := job["remote"]:
         lines["Cluster"], lines["SlurmID"] = remote["cluster"], remote["id"]
-        lines["SlurmReason"] = remote["reason"] if job["state"] == "Queued" else None
+        lines["SlurmReason"] = remote["reason"] if job["state"] in ("Queued", "Running") else None
     if usage := job["usage"]:
         lines["GPULoad"] = None if usage["gpu_load_percent"] is None else f"{usage['gpu_load_percent']:.0f}%"
         lines["PeakGPUMemory"] = _shown(MEMORY, usage["peak_gpu_memory_mb"])

@@ -12,6 +12,7 @@ from gflow.daemon.api.description import DESCRIPTIONS
 from gflow.daemon.api.exchange import BODY, SERVICE, error_reply
 from gflow.daemon.api.routes import (
     actions,
+    clusters,
     controls,
     dashboard,
     debug,
@@ -94,6 +95,7 @@ def make_app(service: Service) -> web.Application:
         listing,
         logs,
         status,
+        clusters,
         controls,
         gpu_service,
         inside,

@@ -170,6 +170,9 @@ class Notifier:
             if isinstance(event, events.DiskProblem):
                 warning = WarningPart(kind=event.kind, text=notices.clipped(event.text))
                 yield from routing.of_queue("disk_problem", now, warning=warning)
+            if isinstance(event, events.ClusterLoginRefused):
+                warning = WarningPart(kind="login", text=notices.clipped(f"Cluster {event.cluster}: {event.text}."))
+                yield from routing.of_owner("cluster_problem", now, self._specs_held_up(event), warning=warning)
             if reservation := outcome.reservation:
                 name = "reservation_created" if reservation.cancelled_at is None else "reservation_cancelled"
                 part = notices.reservation_part(reservation, now)
@@ -194,6 +197,14 @@ class Notifier:
             for index, is_free in availability.availability(self._engine.queue).items():
                 if is_free and not self._available.get(index):
                     yield from routing.of_queue("gpu_available", now, gpu=GpuPart(index=index, available=True))
+
+    def _specs_held_up(self, event: events.ClusterLoginRefused) -> Iterable[Spec]:
+        queue = self._engine.queue
+        cluster_queue = queue.cluster_queues[event.cluster]
+        own = (job for job in queue.jobs.values() if job.spec.uid == event.uid)
+        return {
+            id(job.spec): job.spec for job in own if job.id in cluster_queue.sent or cluster_queue.takes(job)
+        }.values()
 
     def _note_availability(self, step: Step) -> None:
         self._available = availability.availability(self._engine.queue)

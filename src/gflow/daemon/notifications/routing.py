@@ -82,6 +82,12 @@ class Routing:
             if event in party.events and party.endpoint.admits(user):
                 yield party.endpoint, OutboxMessage(notice=self.notice(event, now, **parts), to=party.to)
 
+    def of_owner(self, event: str, now: float, specs: Iterable[Spec], **parts: Any) -> Iterator[Addressed]:
+        """For what only the owner of these jobs can mend. Their own addresses get it, whatever events they named."""
+        parties = dict.fromkeys(party for spec in specs for party in self._parties(spec))
+        told = (party for party in parties if party.is_owner or event in party.events)
+        return _once_each((party, self.notice(event, now, **parts), None) for party in told)
+
     def of_jobs(self, news: JobEvent, now: float, summed_up: set[int]) -> Iterator[Addressed]:
         """Adds to `summed_up` the sweeps that this news has ended."""
         parties = self._interested(news) if self._mail or self.is_wanted(news.event) else {}

@@ -30,7 +30,7 @@ from gflow.scheduler.explain import causes
 from gflow.scheduler.policy.early_stop import Sibling, reason_to_stop
 from gflow.store import curves
 
-_FIRST_LOOK_SECS, _EVERY_SECS, _WITH_RULES_EVERY_SECS, _ON_CLUSTER_EVERY_SECS = 0.1, 1.0, 0.25, 15.0
+_FIRST_LOOK_SECS, _EVERY_SECS, _WITH_RULES_EVERY_SECS = 0.1, 1.0, 0.25
 _STORE_EVERY_SECS = 30
 _ENDING_WAITS_SECS = 1.0
 """After that the job ends and frees its GPUs, while the rest of its output is still being read."""
@@ -164,13 +164,11 @@ class Collector:
         every_secs = _WITH_RULES_EVERY_SECS if spec.stop_if or spec.early_stop else _EVERY_SECS
         await self._note_what_runs(job, facts, run.ending is None)
         while run.ending is None:
-            if job.remote is not None and spec.printed_metrics:
-                await self._engine.backend.refresh_log(job)
             has_more = await output.read_on(is_final=False)
             if self._engine.store_fault is None and self._tell(run, output.progress, is_whole=False):
                 self._judge(run, output.progress)
             if not has_more:
-                await self._pause(run, every_secs if job.remote is None else _ON_CLUSTER_EVERY_SECS)
+                await self._pause(run, every_secs)
         if causes.is_for_the_log_to_explain(run.ending):
             run.cause = causes.of_ending(run.ending, [plain_lines(data) for data in await output.ends()])
         run.stored_at = float("-inf")

@@ -44,7 +44,7 @@ _SIGNS = (
     _Sign(
         "host_out_of_memory",
         r"\b(?:_Array)?MemoryError\b|std::bad_alloc|can't allocate memory|Cannot allocate memory"
-        r"|killed by signal: Killed",
+        r"|killed by signal: Killed|Detected \d+ oom[-_]kill event|task \d+: Out Of Memory",
         _LESS_HOST_MEMORY,
         "out of host memory",
     ),
@@ -94,6 +94,7 @@ _ECHO = r"ChildFailedError|CalledProcessError|ProcessExitedException|DistBackend
 _TORCHRUN = r"^[WE]\d{4} .* torch/distributed/elastic/multiprocessing/"
 _HARMLESS = r"(?i)warn|^W\d{4} |^[-\d :.]+ [WI] "
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+_SRUN = re.compile(r"srun: |(?:\[[-\dT:.]+\] |slurmstepd[\w.-]*: )error: \*\*\* ")
 _RANK = re.compile(r"^(?:\[default\d+\]:)?(?:\[rank\d+\]: ?)?")
 _ANY_SIGN = re.compile("|".join(sign.pattern for sign in _SIGNS))
 _HINTS = {sign.cause: sign.hint for sign in _SIGNS} | {
@@ -139,9 +140,9 @@ def _ends_a_traceback(lines: Sequence[str], at: int) -> bool:
 
 
 def _last_words(lines: Sequence[str]) -> str | None:
-    """The program's own, which come before torchrun's report."""
+    """The program's own, which come before torchrun's or srun's report."""
     own = list(takewhile(lambda line: not re.search(_TORCHRUN, line[:_LINE_CHARS]), lines[-_LINES_SEARCHED:]))
-    return next((line.strip()[:_LINE_CHARS] for line in reversed(own) if line.strip()), None)
+    return next((line.strip()[:_LINE_CHARS] for line in reversed(own) if line.strip() and not _SRUN.match(line)), None)
 
 
 def is_for_the_log_to_explain(ending: Ending) -> bool:

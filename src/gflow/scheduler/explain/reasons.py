@@ -167,6 +167,8 @@ class Explainer:
         causes = (
             f"cluster {out.cluster.name} does not answer ({out.fault})"
             if out.fault
+            else f"cluster {out.cluster.name} does not take it for now ({out.paused[job.spec.user]})"
+            if job.spec.user in out.paused
             else f"cluster {out.cluster.name} has {plural(len(out.sent), 'job')} from here, the most at once (max_jobs)"
             for out in cluster_queues
         )

@@ -117,6 +117,8 @@ def _running(job: Job, explainer: Explainer) -> str:
         where = f" on cluster {job.remote.cluster}, as its job {job.remote.id},"
     limit = job.run_limit
     left = "It has no time limit." if limit is None else f"{format_span(limit - elapsed)} of its time limit is left."
+    if job.remote is not None and job.remote.reason:
+        left += f" Its state there is {job.remote.reason}."
     estimate = explainer.estimate(job)
     if estimate.basis in LIKE_JOBS:
         verb = "is" if job.earlier_secs + elapsed < estimate.secs else "was"

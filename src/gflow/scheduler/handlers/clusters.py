@@ -4,9 +4,8 @@ from collections.abc import Container
 
 from msgspec import structs
 
-from gflow.model.states import State
 from gflow.scheduler.cluster_queue import ClusterQueue
-from gflow.scheduler.events import ClusterSeen, RemoteSeen
+from gflow.scheduler.events import ClusterPaused, ClusterSeen, RemoteSeen
 from gflow.scheduler.policy.demand import Shape
 from gflow.scheduler.policy.quotas import JobCounts
 from gflow.scheduler.state import QueueState
@@ -28,7 +27,7 @@ def _fill(
     room, planned, chosen = cluster_queue.cluster.max_jobs - len(cluster_queue.sent), planned.copy(), []
 
     def is_blocked(shape: Shape) -> bool:
-        return queue.quota_tracker.blocks(shape, planned)
+        return shape.user in cluster_queue.paused or queue.quota_tracker.blocks(shape, planned)
 
     for job in cluster_queue.ready.in_order(queue.order(now), skip=is_blocked):
         if job.id not in starting_here:
@@ -44,8 +43,7 @@ def seen(queue: QueueState, event: RemoteSeen, now: float) -> None:
     job = queue.sent.get(event.job)
     if job is None or job.remote is None or job.run != event.run:
         return
-    has_started = event.started_at is not None or job.state is State.RUNNING
-    remote = structs.replace(job.remote, id=event.id or job.remote.id, reason=None if has_started else event.reason)
+    remote = structs.replace(job.remote, id=event.id or job.remote.id, reason=event.reason)
     started_at = event.started_at and min(max(event.started_at, remote.sent_at), now)  # the cluster has its own clock
     queue.update_remote(job, remote, started_at, now)
 
@@ -53,3 +51,10 @@ def seen(queue: QueueState, event: RemoteSeen, now: float) -> None:
 def cluster_seen(queue: QueueState, event: ClusterSeen, now: float) -> None:
     if cluster_queue := queue.cluster_queues.get(event.cluster):
         cluster_queue.fault = event.fault
+
+
+def paused(queue: QueueState, event: ClusterPaused, now: float) -> None:
+    if cluster_queue := queue.cluster_queues.get(event.cluster):
+        cluster_queue.paused.pop(event.user, None)
+        if event.reason is not None:
+            cluster_queue.paused[event.user] = event.reason

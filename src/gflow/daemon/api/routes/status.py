@@ -37,6 +37,8 @@ class ClusterForm(Struct):
     detail: str | None
     queued: int
     running: int
+    paused: dict[str, str]
+    """For each user whose jobs it does not take for now, the reason."""
 
 
 class InfoQuery(Struct):
@@ -102,6 +104,7 @@ def _cluster_form(queue: QueueState, cluster_queue: ClusterQueue) -> ClusterForm
         cluster_queue.fault,
         len(cluster_queue.sent) - running,
         running,
+        cluster_queue.paused,
     )
 
 

@@ -285,6 +285,8 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         notify_emails=job.notifications.emails,
         notify_events=job.notifications.events,
     )
+    if spec.problem_with_tasks:
+        raise Invalid(spec.problem_with_tasks)
     for task in tasks[:1]:
         _check_it_can_be_filled(spec, task)
     begin_at = None if job.scheduled_at is None else seconds_of(job.scheduled_at)
