@@ -19,10 +19,10 @@ _ROUTES = {
     "Timeline of 7 days": "timeline?back=302400&ahead=302400",
     "Queue": "jobs?sort=queue",
     "Queue of the user who has all its jobs": "jobs?sort=queue&user=u1",
-    "History": f"jobs?{_ENDED}&order=desc",
-    "History of one user": f"jobs?{_ENDED}&order=desc&user=u3",
+    "History": f"jobs?{_ENDED}&sort=ended&order=desc",
+    "History of one user": f"jobs?{_ENDED}&sort=ended&order=desc&user=u3",
     "History, sorted by run time": f"jobs?{_ENDED}&sort=runtime&order=desc",
-    "History, searched for a name that is not there": f"jobs?{_ENDED}&search=missing",
+    "History, searched for a name that is not there": f"jobs?{_ENDED}&sort=ended&order=desc&search=missing",
     "The sweep that the queued jobs form": "sweeps/{last}",
 }
 # By the page's own clock, which begins with the navigation.

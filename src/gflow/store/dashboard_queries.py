@@ -3,14 +3,17 @@
 Each is a generator that reads a bounded stretch of an index at a time, with no statement open in between.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from math import inf
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from gflow.model.job import PastRun
+from gflow.model import labels
+from gflow.model.job import PastRun, Task
 from gflow.model.limits import MAX_ID
-from gflow.model.states import State
+from gflow.model.states import ENDED, State
 from gflow.store import rows
 from gflow.store.database import Store
 
@@ -18,19 +21,22 @@ Column = Literal["id", "name", "user", "project", "state", "gpus", "started", "e
 
 _STRETCH = 2000
 _ROWS_AT_ONCE = 500
+_TEXTS_AT_ONCE = 200
 _COUNTED_AT_LEAST = 10_000
+# A job that shows nothing in a column of times comes last in either order, which `:blank` sees to.
 _KEYS: dict[Column, str] = {
     "id": "id",
-    "name": "lower(coalesce(name_suffix, ''))",
+    "name": "''",
     "user": "user",
     "project": "coalesce(project, '')",
-    "state": "state",
+    "state": "CASE WHEN stopped_early THEN 'Stopped early' ELSE state END",
     "gpus": "gpus",
-    "started": "coalesce(started_at, 0)",
-    "ended": "coalesce(finished_at, 0)",
-    "runtime": "coalesce(coalesce(finished_at, :now) - started_at, -1)",
+    "started": "coalesce(started_at, {expected}, :blank)",
+    "ended": "coalesce(finished_at, :blank)",
+    "runtime": "coalesce(coalesce(finished_at, :now) - started_at, :blank)",
 }
-_NAME = "lower('gjob-' || id || coalesce('-' || name_suffix, '') || ' ' || coalesce(CAST(name AS TEXT), ''))"
+_TEXT_COLUMNS = ("name", "user", "project")
+"""These are sorted here and not by SQLite, which knows the case of no letters but ASCII's."""
 # These two are spelled as in the index jobs_by_gpu_use.
 _LAST_USE = "coalesce(finished_at, 1e18)"
 _USED_A_GPU = "(gpu_ids <> '' OR preempted_runs IS NOT NULL)"
@@ -43,7 +49,7 @@ class PageFilter(Struct, frozen=True, kw_only=True):
     sweep: int | None = None
     """Its current jobs, without those that a retry or redo replaced."""
     text: str | None = None
-    """Part of the name, which holds the id."""
+    """Words, each of which is part of the id, the label or the parameters."""
 
 
 class _Stretch(NamedTuple):
@@ -61,8 +67,7 @@ def _stretches(
     span = f"FROM jobs INDEXED BY jobs_by_{(columns or ['state'])[0]} WHERE {' AND '.join(indexed)}"
     others = [f"{column} = :{column}" for column in columns[1:]]
     others += ["replaced_by IS NULL"] * (wanted.sweep is not None)
-    others += [f"instr({_NAME}, lower(:text))"] * bool(wanted.text)
-    values: dict[str, object] = {**given, "state": str(state), "text": wanted.text, "low": 1, "high": MAX_ID}
+    values: dict[str, object] = {**given, "state": str(state), "low": 1, "high": MAX_ID}
     find_edge = f"SELECT id {span} ORDER BY id {'DESC' if descending else 'ASC'} LIMIT 1 OFFSET {size - 1}"
     near, far, step = ("high", "low", -1) if descending else ("low", "high", 1)
     while True:
@@ -73,11 +78,61 @@ def _stretches(
         values[near] = edge[0] + step
 
 
+def _stretches_by_end(store: Store, states: Sequence[State], size: int, descending: bool) -> Iterator[_Stretch]:
+    order, ahead, behind = ("DESC", "<", ">=") if descending else ("ASC", ">", "<=")
+    span = f"FROM jobs INDEXED BY jobs_by_end WHERE (finished_at, id) {ahead} (:end, :id) AND finished_at IS NOT NULL"
+    find_edge = f"SELECT finished_at, id {span} ORDER BY 1 {order}, 2 {order} LIMIT 1 OFFSET {size - 1}"
+    source = span if set(states) == set(ENDED) else f"{span} AND {rows.state_in(states)}"
+    values: dict[str, object] = {"end": inf if descending else -inf, "id": 0}
+    while edge := store.connection.execute(find_edge, values).fetchone():
+        up_to_edge = f"{source} AND (finished_at, id) {behind} (:edge_end, :edge_id)"
+        yield _Stretch(up_to_edge, values | {"edge_end": edge[0], "edge_id": edge[1]})
+        values = {"end": edge[0], "id": edge[1]}
+    yield _Stretch(source, values)
+
+
+class _TextReader:
+    """Reads jobs with the text that the dashboard shows for them, and keeps those that have the wanted words."""
+
+    def __init__(self, store: Store, wanted: str | None) -> None:
+        self._store, self._words = store, labels.folded(wanted or "").split()
+        self._text = lru_cache(maxsize=64)(self._make_text)
+
+    def _make_text(
+        self, spec: int, name: bytes | None, index: int | None, parameters: bytes | None, command: bytes | None
+    ) -> str:
+        task = Task(name, index, rows.decode_parameters(parameters) if parameters else None, command)
+        return labels.searched_text(self._store.spec(spec), task)
+
+    def matches(self, stretch: _Stretch, key: str = "id") -> Iterator[tuple[Any, int, str]]:
+        """Each one's key, id and text. The name that the commands show, `gjob-ID-NAME`, is found too."""
+        columns = f"{key}, id, name_suffix, spec, name, task_index, parameters, command"
+        words, by_run_name = self._words, any(word.startswith("gjob-") for word in self._words)
+        for row in self._store.connection.execute(f"SELECT {columns} {stretch.source}", stretch.values).fetchall():
+            text = self._text(*row[3:])
+            whole = f"{labels.folded(f'gjob-{row[1]}-{row[2]}') if by_run_name else row[1]} {text}"
+            for word in words:
+                if word not in whole:
+                    break
+            else:
+                yield row[0], row[1], text
+
+
 def matching(store: Store, wanted: PageFilter) -> Iterator[list[int]]:
     """Pages of ids, state by state."""
+    reader = _TextReader(store, wanted.text)
     for state in wanted.states:
-        for source, values in _stretches(store, wanted, state, _ROWS_AT_ONCE):
-            yield [job_id for (job_id,) in store.connection.execute(f"SELECT id {source} ORDER BY id", values)]
+        for stretch in _stretches(store, wanted, state, _TEXTS_AT_ONCE if wanted.text else _ROWS_AT_ONCE):
+            select = f"SELECT id {stretch.source}"
+            found = reader.matches(stretch) if wanted.text else store.connection.execute(select, stretch.values)
+            yield sorted(row[0] for row in found)
+
+
+def cancelled_by(store: Store, causes: Sequence[int], limit: int, replaced_too: bool) -> list[int]:
+    """Jobs that were cancelled because one of these, on which they depended, went wrong."""
+    current = "" if replaced_too else "AND replaced_by IS NULL"
+    select = f"SELECT id FROM jobs WHERE failed_dependency {rows.AMONG} {current} LIMIT ?"
+    return [job_id for (job_id,) in store.connection.execute(select, (str(list(causes)), limit))]
 
 
 def count(store: Store, state: State) -> int:
@@ -89,8 +144,13 @@ def count(store: Store, state: State) -> int:
 class Ranking:
     """The first `needed` matches in the order of one column, with ties in the order of ids."""
 
-    def __init__(self, column: Column, descending: bool, needed: int, now: float) -> None:
-        self._column, self._descending, self._needed, self._now = column, descending, needed, now
+    def __init__(
+        self, column: Column, descending: bool, needed: int, now: float, expected_starts: Mapping[int, float] = {}
+    ) -> None:
+        self._column, self._descending, self._needed = column, descending, needed
+        cases = "".join(f" WHEN {job_id:d} THEN {start:f}" for job_id, start in expected_starts.items())
+        self._key = _KEYS[column].format(expected=f"CASE id{cases} END" if cases else "NULL")
+        self._values = {"now": now, "blank": -inf if descending else inf}
         self._best: list[tuple[Any, int]] = []
         self.total = 0
         self.total_is_exact = True
@@ -100,28 +160,57 @@ class Ranking:
         return list(dict.fromkeys(job_id for _, job_id in self._best))  # one that moved on meanwhile was seen twice
 
     def gather(self, store: Store, wanted: PageFilter) -> Iterator[None]:
-        """When sorted by id it stops once the page is full, so that its cost does not grow with the history."""
-        for state in wanted.states:
+        """Where an index has the order it stops once the page is full, so its cost does not grow with the history."""
+        reader = _TextReader(store, wanted.text) if wanted.text or self._column in _TEXT_COLUMNS else None
+        size = _TEXTS_AT_ONCE if reader else _STRETCH
+        is_most_of_history = State.FINISHED in wanted.states and set(wanted.states) <= set(ENDED)
+        by_end = (
+            self._column == "ended"
+            and is_most_of_history
+            and (wanted.user, wanted.project, wanted.sweep) == (None,) * 3
+        )
+        is_in_order = by_end or self._column == "id"
+        walks = [_stretches(store, wanted, state, size, self._descending) for state in wanted.states]
+        for walk in [_stretches_by_end(store, wanted.states, size, self._descending)] if by_end else walks:
             seen = 0
-            for stretch in _stretches(store, wanted, state, _STRETCH, self._descending):
-                matches = store.connection.execute(f"SELECT count(*) {stretch.source}", stretch.values).fetchone()[0]
-                if self._column == "id" and matches and seen >= max(self._needed, _COUNTED_AT_LEAST):
+            for source, values in walk:
+                stretch, may_rank = _Stretch(source, values | self._values), not is_in_order or seen < self._needed
+                matches = self._read_texts(reader, stretch) if reader else self._read(store, stretch, may_rank)
+                if is_in_order and matches and seen >= max(self._needed, _COUNTED_AT_LEAST):
                     self.total_is_exact = False
                     break
-                if matches and (self._column != "id" or seen < self._needed):
-                    self._take_best(store, stretch)
                 seen += matches
                 yield None
             self.total += seen
 
-    def _take_best(self, store: Store, stretch: _Stretch) -> None:
-        key, (order, ahead) = _KEYS[self._column], ("DESC", ">") if self._descending else ("ASC", "<")
-        values, beats_the_last = stretch.values | {"now": self._now}, ""
+    def _read(self, store: Store, stretch: _Stretch, may_rank: bool) -> int:
+        """Keeps the best of a stretch, and returns how many matches it has."""
+        matches: int = store.connection.execute(f"SELECT count(*) {stretch.source}", stretch.values).fetchone()[0]
+        if matches and may_rank:
+            order, ahead = ("DESC", ">") if self._descending else ("ASC", "<")
+            values, beats_the_last = dict(stretch.values), ""
+            if len(self._best) == self._needed:
+                values["key"], values["last"] = self._best[-1]
+                beats_the_last = f"AND ({self._key}, id) {ahead} (:key, :last)"
+            select = f"SELECT {self._key}, id {stretch.source} {beats_the_last} ORDER BY 1 {order}, 2 {order}"
+            self._keep(store.connection.execute(f"{select} LIMIT {self._needed}", values).fetchall())
+        return matches
+
+    def _read_texts(self, reader: _TextReader, stretch: _Stretch) -> int:
+        """As `_read`."""
+        found = list(reader.matches(stretch, self._key))
+        if self._column in _TEXT_COLUMNS:
+            texts = [text if self._column == "name" else key for key, _, text in found]
+            keys = {text: labels.sort_key(labels.folded(text)) for text in set(texts)}
+            self._keep([(keys[text], job_id) for text, (_, job_id, _) in zip(texts, found, strict=True)])
+        else:
+            self._keep([(key, job_id) for key, job_id, _ in found])
+        return len(found)
+
+    def _keep(self, found: list[tuple[Any, int]]) -> None:
         if len(self._best) == self._needed:
-            values["key"], values["last"] = self._best[-1]
-            beats_the_last = f"AND ({key}, id) {ahead} (:key, :last)"
-        select = f"SELECT {key}, id {stretch.source} {beats_the_last} ORDER BY 1 {order}, 2 {order}"
-        if found := store.connection.execute(f"{select} LIMIT {self._needed}", values).fetchall():
+            found = [each for each in found if (each > self._best[-1]) == self._descending]
+        if found:
             self._best = sorted(self._best + found, reverse=self._descending)[: self._needed]
 
 

@@ -173,6 +173,9 @@ class Store:
     def jobs(self, ids: Sequence[int]) -> dict[int, Job]:
         return {job.id: job for job in self._jobs(f"id {rows.AMONG}", str(list(ids)))} if ids else {}
 
+    def spec(self, spec_id: int) -> Spec:
+        return self._spec(spec_id)
+
     def sweep_failures(self, sweep: int) -> Sequence[int]:
         query = f"SELECT id FROM jobs WHERE sweep = ? AND state IN ({_UNSUCCESSFUL}) AND replaced_by IS NULL"
         return sorted(job_id for (job_id,) in self.connection.execute(f"{query} AND NOT stopped_early", (sweep,)))

@@ -1,6 +1,7 @@
 // The address bar holds all that a view needs, so every view can be bookmarked and sent.
 
 import { withQuery } from "./api.js";
+import { pushEntry } from "./place.js";
 
 export const params = () => Object.fromEntries(new URLSearchParams(location.search));
 
@@ -8,7 +9,8 @@ export const params = () => Object.fromEntries(new URLSearchParams(location.sear
 export const here = (changes) => withQuery(location.pathname, { ...params(), page: null, ...changes });
 
 export function go(url, { replace = false } = {}) {
-  history[replace ? "replaceState" : "pushState"](null, "", url);
+  if (replace) history.replaceState(history.state, "", url);
+  else pushEntry(url);
   dispatchEvent(new PopStateEvent("popstate"));
 }
 
@@ -20,11 +22,17 @@ export function steerByPage() {
     const target = event.target.closest("a[href^='/ui']")?.getAttribute("href");
     if (!target || event.button || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
     event.preventDefault();
-    event.target.closest(".pager")?.parentElement.scrollIntoView();
+    event.target.closest("footer.pager")?.parentElement.scrollIntoView();
     go(target);
   });
   let typing;
-  addEventListener("popstate", () => clearTimeout(typing));
+  addEventListener("popstate", ({ isTrusted: isBackOrForward }) => {
+    clearTimeout(typing);
+    // Drawing leaves the field that has the focus alone, since someone may be typing there.
+    const field = isBackOrForward ? document.querySelector("[data-param]:focus") : null;
+    if (field?.matches("input")) field.value = params()[field.dataset.param] ?? "";
+    else if (field) field.blur();
+  });
   document.addEventListener("input", ({ target }) => {
     if (!target.dataset.param) return;
     const fields = [...document.querySelectorAll("input[data-param]"), target];

@@ -42,8 +42,12 @@ const json = (response) => response.json();
 
 export const get = (path, query, settings) => call(withQuery(path, query), json, settings);
 
-export const post = (path, body) =>
-  call(path, json, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
+export const post = (path, body, headers) =>
+  call(path, json, {
+    method: "POST",
+    headers: { "Content-Type": "application/json", ...headers },
+    body: JSON.stringify(body),
+  });
 
 /** For `catch`, where something may rightly be missing. */
 export function nullIfMissing(error) {

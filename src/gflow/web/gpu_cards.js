@@ -1,24 +1,11 @@
-// A card for each GPU: who holds it, its load and memory, and what is wrong with it.
+// A card for each GPU: who holds it and until when, its load and memory, and what is wrong with it.
 
 import { h, svg } from "./dom.js";
-import { moment, number, percent, plural, runTime, seconds, span } from "./format.js";
-import { jobLink, labelOf, tint, userTag, warningList } from "./parts.js";
+import { moment, now, number, percent, plural, runTime, seconds, span } from "./format.js";
+import { jobLink, nameCells, tint, userTag, warningList } from "./parts.js";
 
 const MOST_HOLDERS = 3;
-
-/** The first thing that would keep a new job off it, as in ginfo. */
-function standing(gpu, info) {
-  if (gpu.jobs.length) return [gpu.jobs[0].shared ? "Shared" : "Busy", "running"];
-  if (gpu.drained) return ["Drained", "failed"];
-  if (gpu.fault) return ["Unreadable", "failed"];
-  if (gpu.not_ready) return ["Not ready", "failed"];
-  if (gpu.mig_mode) return ["Split", "cancelled"];
-  if (gpu.outside_pids.length) return ["Outside use", "timeout"];
-  if (gpu.restricted) return ["Restricted", "cancelled"];
-  if (gpu.reservation) return ["Reserved", "hold"];
-  if (info.draining) return ["Drained", "cancelled"];
-  return gpu.held_for == null ? ["Free", "finished"] : ["Held", "hold"];
-}
+const NAME_CHARS = 32;
 
 /** Shares from 0 to 1 as a line over an area, with gaps where nothing is known. */
 function chart(shares) {
@@ -57,27 +44,45 @@ function readings(gpu, series, stepSecs) {
   );
 }
 
-function holder({ id, run_name: name, user }, job) {
-  const label = job ? labelOf(job) : name;
+function holder({ id, run_name: name, user }, job, nameOf) {
   const limit = job?.time_limit && h("span.faint", ` / ${span(seconds(job.time_limit))}`);
   return h(
     "div.holder",
-    h("span.clip", { title: label }, jobLink(id, [h("span.faint", `${id} `), label])),
+    jobLink(id, [h("span.faint", `${id} `), job ? nameOf(job) : name]),
     userTag(user),
     job && h("span.number", span(runTime(job)), limit),
   );
 }
 
+/** When the last of its jobs should end. */
+function comesFree({ bars }) {
+  const running = bars.filter((bar) => bar.expected_end != null);
+  if (!running.length) return null;
+  const expected = moment(Math.max(...running.map((bar) => bar.expected_end)));
+  if (running.some((bar) => bar.is_guess)) return `No time limit; a guess is ${expected}`;
+  if (running.some((bar) => bar.end == null)) return `Free at about ${expected}; no time limit`;
+  const latest = moment(Math.max(now(), ...running.map((bar) => bar.end)));
+  return expected === latest ? `Free by ${latest}` : `Free at about ${expected}, by ${latest} at the latest`;
+}
+
+function reservedFor({ user, start, end, count }) {
+  const when = start > now() ? `from ${moment(start)} to ${moment(end)}` : `until ${moment(end)}`;
+  return `Reserved for ${user} ${when}${count ? ` (any ${plural(count, "GPU")})` : ""}`;
+}
+
 function notes(gpu) {
-  const { reservation, held_for: heldFor } = gpu;
+  const { lane, held_for: heldFor } = gpu;
+  const next = lane.bars.find((bar) => bar.kind === "Expected");
+  const followsAtOnce = next && lane.bars.some((bar) => Math.abs(next.start - bar.expected_end) < 60);
   return [
-    !gpu.jobs.length && !reservation && heldFor == null && !gpu.restricted && !gpu.mig_mode && "No job",
     gpu.mig_mode && "In MIG mode, with no instances",
     gpu.jobs.length > MOST_HOLDERS && `And ${plural(gpu.jobs.length - MOST_HOLDERS, "more job")}`,
-    reservation && `Reserved for ${reservation.user} until ${moment(seconds(reservation.end_time))}`,
-    heldFor != null && [gpu.jobs.length ? "Next: job " : "Kept for job ", jobLink(heldFor)],
+    gpu.jobs.length > 0 && comesFree(lane),
+    lane.reservation && reservedFor(lane.reservation),
+    next && ["Next: job ", jobLink(next.job), !followsAtOnce && ` at about ${moment(next.start)}`],
+    heldFor != null && heldFor !== next?.job && ["Held for job ", jobLink(heldFor)],
     gpu.restricted && "Not in the allowed set",
-  ].map((note) => note && h("p.note", note));
+  ].filter(Boolean);
 }
 
 function warnings(gpu) {
@@ -92,10 +97,10 @@ function modelOf({ model, mig_profile: profile, mig_instance_of: card }) {
 }
 
 /** `running` gives the times of those holders that it lists. */
-export function gpuCards(info, history, running) {
-  const jobs = new Map(running.map((job) => [job.id, job]));
+export function gpuCards(gpus, history, running) {
+  const [jobs, nameOf] = [new Map(running.map((job) => [job.id, job])), nameCells(running, NAME_CHARS)];
   const card = (gpu) => {
-    const [word, tone] = standing(gpu, info);
+    const { word, tone } = gpu.standing;
     const ownership = gpu.jobs.length > 0 && { class: "taken", style: tint(gpu.jobs[0].user) };
     return h(
       "article.gpu",
@@ -103,8 +108,8 @@ export function gpuCards(info, history, running) {
       h("header", h("h2", `GPU ${gpu.index}`), h("span.faint.clip", modelOf(gpu)), h(`span.badge.is-${tone}`, word)),
       h(
         "div.holders",
-        gpu.jobs.slice(0, MOST_HOLDERS).map((onGpu) => holder(onGpu, jobs.get(onGpu.id))),
-        notes(gpu),
+        gpu.jobs.slice(0, MOST_HOLDERS).map((onGpu) => holder(onGpu, jobs.get(onGpu.id), nameOf)),
+        notes(gpu).map((note) => h("p.note", note)),
         warningList(warnings(gpu)),
       ),
       readings(
@@ -114,7 +119,5 @@ export function gpuCards(info, history, running) {
       ),
     );
   };
-  const withInstances = new Set(info.gpus.map((gpu) => gpu.mig_instance_of));
-  const shown = info.gpus.filter((gpu) => !withInstances.has(gpu.index));
-  return h("section.gpu-cards", { "aria-label": "GPUs" }, shown.map(card));
+  return h("section.gpu-cards", { "aria-label": "GPUs" }, gpus.map(card));
 }

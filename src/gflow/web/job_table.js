@@ -1,7 +1,7 @@
 // Tables of jobs, and the filters, sorting and paging that the daemon does for them.
 
 import { jobActions } from "./actions.js";
-import { here, params } from "./address.js";
+import { go, here, params } from "./address.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { fullTime, metricValue, moment, now, number, runTime, seconds, sentence, span } from "./format.js";
@@ -11,9 +11,9 @@ import {
   choices,
   empty,
   jobLink,
-  labelOf,
+  labelled,
   meter,
-  parametersOf,
+  nameCells,
   remoteOf,
   stateName,
   table,
@@ -24,13 +24,16 @@ import {
 const PAGE = 50;
 const LAST_PAGE = 201; // the daemon's limit on an offset
 const SORT_PATIENCE_MS = 60_000;
+const NAME_CHARS = 56;
+
+export const loadJobs = (query, settings) => get("/dashboard/jobs", query, settings).then(labelled);
 
 const time = (value) => value && h("span", { title: fullTime(seconds(value)) }, moment(seconds(value)));
 
-function name(job) {
-  const task = parametersOf(job.parameters) || (job.task_id != null && `task ${job.task_id}`);
-  const title = [labelOf(job), task].filter(Boolean).join(" ");
-  return h("div.clip", { title }, jobLink(job.id, labelOf(job)), task && h("span.faint", ` ${task}`));
+/** The id beside it leads to the same page, so the keyboard passes over this link. */
+function nameColumn(jobs) {
+  const nameOf = nameCells(jobs, NAME_CHARS);
+  return (job) => h("a", { href: `/ui/jobs/${job.id}`, tabindex: -1 }, nameOf(job));
 }
 
 function elapsed(job) {
@@ -51,33 +54,33 @@ function status(job) {
   const parts = [sentence(remoteOf(job)), job.cause ? causeText(job.cause) : sentence(detail ?? placed)];
   const text = parts.filter(Boolean).join(". ");
   const title = [...new Set([text, job.cause?.evidence])].filter(Boolean).join("\n");
-  return [text && h("div.clamp", { title }, text), job.state === "Running" && warningList(job.warnings)];
+  return [text && h("div", { title }, text), job.state === "Running" && warningList(job.warnings)];
 }
 
 /** Of a job that has finished, the last value of its first metric. */
 function result(job) {
   const [name, figure] = Object.entries(job.metrics)[0] ?? [];
   const text = figure && job.state === "Finished" && `${name}=${metricValue(figure.last)}`;
-  return [text && h("div.clamp", { title: text }, text), status(job)];
+  return [text && h("div", text), status(job)];
 }
 
 export const COLUMNS = {
   id: { title: "Job", class: "id", sort: "id", cell: (job) => jobLink(job.id) },
-  name: { title: "Name", class: "name", sort: "name", cell: name },
+  name: { title: "Name", class: "name", sort: "name", cellAmong: nameColumn },
   user: { title: "User", sort: "user", cell: (job) => userTag(job.submitted_by) },
   project: { title: "Project", class: "optional project", sort: "project", cell: (job) => job.project },
   state: { title: "State", sort: "state", cell: badge },
   gpus: { title: "GPUs", class: "number gpus", sort: "gpus", cell: (job) => job.gpus || null },
-  priority: { title: "Priority", class: "number optional", cell: (job) => job.priority },
-  attempt: { title: "Attempt", class: "number optional", cell: (job) => job.attempt },
+  priority: { title: "Priority", class: "number optional", name: "priority", cell: (job) => job.priority },
+  attempt: { title: "Attempt", class: "number optional", name: "attempt", cell: (job) => job.attempt },
   time: { title: "Time", class: "number", sort: "runtime", cell: elapsed },
   progress: {
     title: "Of its limit",
     class: "optional progress",
     cell: (job) => job.time_limit && meter(runTime(job) / seconds(job.time_limit)),
   },
-  start: { title: "Start", class: "number", sort: "started", cell: start },
-  end: { title: "End", class: "number optional", sort: "ended", cell: (job) => time(job.finished_at) },
+  start: { title: "Start", class: "number", sort: "started", name: "start", cell: start },
+  end: { title: "End", class: "number", sort: "ended", name: "end", cell: (job) => time(job.finished_at) },
   status: { title: "Reason", class: "status", cell: status },
   result: { title: "Result", class: "status", cell: result },
   actions: { heading: { "aria-label": "Actions" }, class: "actions", cell: jobActions },
@@ -85,7 +88,11 @@ export const COLUMNS = {
 
 export const columnsOf = (names) => names.split(" ").map((key) => COLUMNS[key]);
 
-export const jobTable = (columns, jobs) => table(columns, jobs, (job) => job.id, "jobs");
+/** A column's `cellAmong(jobs)` makes its `cell`, where that depends on the other rows. */
+export function jobTable(columns, jobs) {
+  const made = columns.map((column) => ({ cell: column.cellAmong?.(jobs), ...column }));
+  return table(made, jobs, (job) => job.id, "jobs");
+}
 
 /** A list whose state is in the address. `usual` holds its `sort` and `order` where the address has none. */
 export function jobList(states, usual) {
@@ -102,13 +109,13 @@ export function jobList(states, usual) {
     return { ...column, heading, title: h("a", { href }, column.title) };
   }
 
-  function pager({ total, total_is_exact: isExact, jobs }) {
+  function pager(tag, { total, total_is_exact: isExact, jobs }) {
     const first = (page - 1) * PAGE;
     const hasMore = first + PAGE < total || !isExact;
     const step = (label, to, isThere) => h("a.button", { href: isThere && here({ page: to > 1 ? to : null }) }, label);
     const range = jobs.length ? `${number(first + 1)}–${number(first + jobs.length)} of ` : "";
     return h(
-      "footer.pager",
+      `${tag}.pager`,
       h("span", `${range}${isExact ? "" : "more than "}${number(total)}`),
       hasMore && page === LAST_PAGE && h("span.faint", "Filter or sort to see the others."),
       (page > 1 || hasMore) &&
@@ -126,24 +133,26 @@ export function jobList(states, usual) {
     });
 
   return {
-    load(signal, more = {}) {
+    async load(signal, more = {}) {
       const query = { state: state || states.join(), user, project, search, sort, order, ...more };
-      return get(
-        "/dashboard/jobs",
-        { ...query, offset: (page - 1) * PAGE, limit: PAGE },
-        { signal, patience: SORT_PATIENCE_MS },
-      );
+      const settings = { signal, patience: SORT_PATIENCE_MS };
+      const found = await loadJobs({ ...query, offset: (page - 1) * PAGE, limit: PAGE }, settings);
+      const last = Math.max(1, Math.ceil(found.total / PAGE));
+      if (page > last && !signal.aborted) go(here({ page: last > 1 ? last : null }), { replace: true });
+      return found;
     },
     stateChoices: () => choices("State", "state", [["", "All"], ...states.map((one) => [one, stateName(one)])], state),
     fields: () => [
-      field("search", "Name or id"),
+      field("search", "Search"),
       field("user", "User"),
       field("project", "Project"),
       given.sort && h("a.button", { href: here({ sort: null, order: null }) }, "Usual order"),
     ],
     draw(columns, found, whenEmpty) {
       if (!found.total) return empty(user || project || search || state ? "No job matches these filters." : whenEmpty);
-      return [jobTable(columns.map(sortable), found.jobs), pager(found)];
+      // The upper pager spares the keyboard a walk through every row.
+      const rows = jobTable(columns.map(sortable), found.jobs);
+      return [found.total > PAGE && pager("nav", found), rows, pager("footer", found)];
     },
   };
 }

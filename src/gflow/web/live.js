@@ -18,10 +18,12 @@ async function untilVisible() {
 /**
  * Runs `task` now, after each cue, and after `idleMs` without one, until `signal` aborts.
  * After each run it rests for several times as long as the run took, so a costly view refreshes less often.
+ * It goes by the quicker of the last two runs, since one slow reply says nothing about the cost.
  */
 export function keepFresh(task, { signal, idleMs, leastMs }) {
   let isDue = false;
   let isUrgent = false;
+  let lastMs = 0;
   let wake = () => {};
   const sleep = (ms, isOver) =>
     new Promise((resolve) => {
@@ -39,7 +41,9 @@ export function keepFresh(task, { signal, idleMs, leastMs }) {
       isDue = isUrgent = false;
       const began = performance.now();
       const succeeded = await task().catch(reportError);
-      const rest = succeeded ? Math.max(leastMs, REST_FACTOR * (performance.now() - began)) : RECONNECT_MS;
+      const tookMs = performance.now() - began;
+      const rest = succeeded ? Math.max(leastMs, REST_FACTOR * Math.min(tookMs, lastMs)) : RECONNECT_MS;
+      lastMs = succeeded ? tookMs : 0;
       await sleep(rest, () => isUrgent);
       if (succeeded) await sleep(idleMs, () => isDue);
       await untilVisible();

@@ -5,18 +5,21 @@ import { h } from "./dom.js";
 import { bytes as formatBytes } from "./format.js";
 import { keepFresh } from "./live.js";
 import { LogPieces, MOST_NEW_BYTES } from "./log_pieces.js";
-import { TerminalText } from "./terminal_text.js";
+import { recall, remember } from "./place.js";
+import { cssOf, PLAIN } from "./terminal_colours.js";
+import { TerminalText, textOf } from "./terminal_text.js";
 
 const MOST_LINES = 5000;
 const MOST_CHARACTERS = 1 << 20;
 const MOST_NEW_LINES = 2000;
 const SLIDER_STEPS = 1000;
 
-const drawRun = ({ text, style }) => (Object.keys(style).length ? h("span", { style }, text) : text);
+const drawRun = (run) => (run.style === PLAIN ? textOf(run) : h("span", { style: cssOf(run.style) }, textOf(run)));
 
 export class LogPane {
   #pieces;
   #cue;
+  #stream;
   #job;
   #size = 0;
   #start = 0;
@@ -26,7 +29,7 @@ export class LogPane {
   #tail = null;
   #isFollowing = true;
   #isSettled = false;
-  /** Fetches the page that the reader asked for. Only the refresh loop calls it, so reads never overlap. */
+  /** The page that the reader asked for: its `fetch`, and the `top` to scroll to. Only the refresh loop fetches. */
   #wanted = null;
 
   #screen = h("div.screen", { tabindex: 0, role: "region", "aria-label": "The log's text" });
@@ -34,16 +37,19 @@ export class LogPane {
   #place = h("span.faint");
   #slider = h("input", { type: "range", min: 0, max: SLIDER_STEPS, "aria-label": "Place in the log" });
   #buttons = {
-    Start: () => this.#pieces.from(0, this.#size),
-    Earlier: () => this.#pieces.before(this.#start),
-    Later: () => this.#pieces.from(Math.min(this.#end, this.#size), this.#size),
-    End: null,
+    Start: this.#pageFrom(() => 0),
+    Earlier: { fetch: () => this.#pieces.before(Math.min(this.#start, this.#size)), top: Infinity },
+    Later: this.#pageFrom(() => this.#end),
+    End: { fetch: () => this.#pieces.before(this.#size), top: Infinity },
   };
   #tools;
 
-  constructor(element, job, signal) {
-    this.#job = job;
-    this.#pieces = new LogPieces(job.id, signal);
+  constructor(element, job, stream, signal) {
+    [this.#job, this.#stream] = [job, stream];
+    this.#pieces = new LogPieces(job.id, stream, signal);
+    const place = recall(stream);
+    if (place) this.#wanted = { ...this.#pageFrom(() => place.start), top: place.top };
+    this.#screen.addEventListener("scroll", () => this.#screen.isConnected && this.#rememberPlace(), { signal });
     const buttons = Object.entries(this.#buttons).map(([label, wanted]) => {
       const button = h("button", { type: "button", name: label }, label);
       button.addEventListener("click", () => button.ariaDisabled !== "true" && this.#turnTo(wanted));
@@ -51,9 +57,10 @@ export class LogPane {
     });
     this.#slider.addEventListener("change", () => {
       const share = this.#slider.value / SLIDER_STEPS;
-      this.#turnTo(share < 1 ? () => this.#pieces.from(Math.floor(share * this.#size), this.#size, true) : null);
+      this.#turnTo(share < 1 ? this.#pageFrom(() => Math.floor(share * this.#size), true) : this.#buttons.End);
     });
-    const download = h("a.button", { href: `${this.#pieces.path}/raw`, download: `${job.id}.log` }, "Download");
+    const file = `${job.id}.${stream === "error" ? "err" : "log"}`;
+    const download = h("a.button", { href: this.#pieces.url(), download: file }, "Download");
     this.#tools = h("div.log-tools", this.#place, this.#slider, h("div.buttons", buttons, download));
     this.#tools.hidden = this.#screen.hidden = true;
     element.replaceChildren(this.#tools, this.#note, this.#screen);
@@ -68,9 +75,21 @@ export class LogPane {
     this.#job = job;
   }
 
+  /** If the log has been truncated to less than that offset, its last page is shown. */
+  #pageFrom(offset, midLine = false) {
+    const fetch = () =>
+      offset() < this.#size ? this.#pieces.from(offset(), this.#size, midLine) : this.#pieces.before(this.#size);
+    return { fetch, top: 0 };
+  }
+
+  #rememberPlace() {
+    const isAtEnd = this.#isFollowing && this.#isAtBottom;
+    remember(this.#stream, isAtEnd ? null : { start: this.#start, top: this.#screen.scrollTop });
+  }
+
   #turnTo(wanted) {
-    this.#wanted = wanted ?? (() => this.#pieces.before(this.#size));
-    this.#isFollowing = !wanted;
+    this.#wanted = wanted;
+    this.#pieces.interrupt();
     this.#cue({ urgent: true });
   }
 
@@ -86,8 +105,8 @@ export class LogPane {
       else this.#clear();
     } catch (error) {
       if (error instanceof Unreachable) return false;
-      if (!(error instanceof Refusal)) throw error;
       this.#say(error.message);
+      if (!(error instanceof Refusal)) throw error;
       this.#isSettled = error.status === 403;
       return this.#isSettled;
     }
@@ -108,6 +127,7 @@ export class LogPane {
       this.#describe();
     }
     if (fits && this.#tail.isOpen && !this.#wanted) return true;
+    if (this.#tail.wasEnded && this.#isAtBottom) this.#wanted ??= this.#buttons.End;
     this.#tail.stop();
     this.#tail = null;
     return false;
@@ -136,16 +156,17 @@ export class LogPane {
     const [wanted, wasCut] = [this.#wanted, size < this.#end];
     this.#size = size;
     if (wanted) {
-      const [page, shownFrom] = [await wanted(), this.#start];
-      this.#show(page, this.#isFollowing || page.start + page.bytes.length === shownFrom);
+      this.#isFollowing = wanted === this.#buttons.End;
+      this.#show(await wanted.fetch(), wanted.top);
       if (wanted === this.#wanted) this.#wanted = null;
     } else if (!this.#terminal || wasCut) {
       this.#isFollowing = true;
-      this.#show(await this.#pieces.before(size), true);
+      this.#show(await this.#pieces.before(size), Infinity);
     } else if (this.#isFollowing && size > this.#end) {
       await this.#catchUp(size);
     }
     this.#describe();
+    this.#rememberPlace();
   }
 
   #canAdd(added) {
@@ -162,7 +183,7 @@ export class LogPane {
     if (added?.start === this.#end && this.#canAdd(added.bytes)) {
       this.#append(added.bytes, this.#isAtBottom);
     } else if (this.#isAtBottom) {
-      this.#show(await this.#pieces.before(size), true);
+      this.#show(await this.#pieces.before(size), Infinity);
     } else {
       this.#isFollowing = false; // someone is reading further up, and keeps their place
     }
@@ -170,13 +191,14 @@ export class LogPane {
 
   #clear() {
     [this.#wanted, this.#isFollowing] = [null, true];
-    this.#show({ start: 0, bytes: new Uint8Array() });
+    this.#show({ start: 0, bytes: new Uint8Array() }, 0);
   }
 
-  #show({ start, bytes }, atBottom) {
+  #show({ start, bytes }, top) {
     [this.#start, this.#end, this.#terminal, this.#decoder] = [start, start, new TerminalText(), new TextDecoder()];
     this.#screen.replaceChildren();
-    this.#append(bytes, atBottom);
+    this.#append(bytes, false);
+    this.#screen.scrollTop = Math.min(top, this.#screen.scrollHeight);
   }
 
   #append(bytes, toBottom) {
@@ -196,9 +218,10 @@ export class LogPane {
     this.#place.textContent = `${atStart && atEnd ? "All" : part} of ${formatBytes(this.#size)}${following}`;
     this.#slider.hidden = atStart && atEnd;
     if (!this.#slider.matches(":focus")) this.#slider.value = SLIDER_STEPS * (atEnd ? 1 : this.#start / this.#size);
-    for (const button of this.#tools.querySelectorAll("button")) {
-      button.ariaDisabled = String(["Start", "Earlier"].includes(button.name) ? atStart : atEnd);
-      button.hidden = atStart && atEnd;
+    // Start and End also scroll, so they are of use on any page.
+    for (const [name, isOff] of Object.entries({ Earlier: atStart, Later: atEnd })) {
+      const button = this.#tools.querySelector(`[name=${name}]`);
+      [button.ariaDisabled, button.hidden] = [String(isOff), atStart && atEnd];
     }
   }
 }

@@ -23,6 +23,8 @@ const startOf = (response) => Number(response.headers.get("x-log-offset"));
 /** What a job writes from an offset on. It ends with the job, in a hidden tab, at a gap, and when much is untaken. */
 class Tail {
   isOpen = true;
+  /** The daemon ended it, so what follows in the file may not continue what came. */
+  wasEnded = false;
   #stop = new AbortController();
   #chunks = [];
   #untaken = 0;
@@ -32,6 +34,7 @@ class Tail {
       if (startOf(response) !== offset) return;
       for (const reader = response.body.getReader(); this.#untaken <= MOST_NEW_BYTES; onNews()) {
         const { done, value } = await reader.read();
+        this.wasEnded = done;
         if (done) return;
         this.#chunks.push(value);
         this.#untaken += value.length;
@@ -41,7 +44,8 @@ class Tail {
     // A quiet job looks like a dead tunnel, so the stream is renewed each minute.
     call(url, gather, { signal: AbortSignal.any([signal, this.#stop.signal]), patience: 60_000 })
       .catch(() => {})
-      .then(() => this.stop());
+      .then(() => this.stop())
+      .then(onNews);
   }
 
   stop() {
@@ -59,16 +63,34 @@ export class LogPieces {
   /** The offsets between which limits.max_log_size has dropped the output, as of the last piece. */
   #gap = [0, 0];
 
-  constructor(jobId, signal) {
-    this.path = `/jobs/${jobId}/log`;
-    this.signal = signal;
+  #reads = new AbortController();
+  #path;
+  #stream;
+  #signal;
+
+  /** `stream` is "output" or "error". */
+  constructor(jobId, stream, signal) {
+    [this.#path, this.#stream, this.#signal] = [`/jobs/${jobId}/log`, stream, signal];
+  }
+
+  url(query) {
+    return withQuery(`${this.#path}/raw`, { stream: this.#stream, ...query });
+  }
+
+  /** Gives up the reads that are under way. */
+  interrupt() {
+    this.#reads.abort();
+    this.#reads = new AbortController();
+  }
+
+  get #readSignal() {
+    return AbortSignal.any([this.#signal, this.#reads.signal]);
   }
 
   /** Null if there is no log. */
   async size() {
-    const found = await get(`${this.path}/content`, { tail: 1, max_bytes: 1 }, { signal: this.signal }).catch(
-      nullIfMissing,
-    );
+    const query = { stream: this.#stream, tail: 1, max_bytes: 1 };
+    const found = await get(`${this.#path}/content`, query, { signal: this.#readSignal }).catch(nullIfMissing);
     return found?.size ?? null;
   }
 
@@ -89,13 +111,11 @@ export class LogPieces {
       await reader.cancel();
       return { start, bytes: bytes.subarray(0, filled) };
     };
-    const url = withQuery(`${this.path}/raw`, { offset: wanted, contiguous: true });
-    return call(url, take, { signal: this.signal, patience: 60_000 });
+    return call(this.url({ offset: wanted, contiguous: true }), take, { signal: this.#readSignal, patience: 60_000 });
   }
 
   tail(offset, onNews) {
-    const url = withQuery(`${this.path}/raw`, { offset, follow: true, contiguous: true });
-    return new Tail(url, offset, this.signal, onNews);
+    return new Tail(this.url({ offset, follow: true, contiguous: true }), offset, this.#signal, onNews);
   }
 
   async #upTo(end, length) {

@@ -9,6 +9,8 @@ import { get, Refusal, Unreachable } from "./api.js";
 import { h, patch } from "./dom.js";
 import { moment, now, setClock } from "./format.js";
 import { followEvents, keepFresh } from "./live.js";
+import { empty } from "./parts.js";
+import { awaitPlace, keepPlaces, returnToPlace } from "./place.js";
 import { offerThemes } from "./theme.js";
 import { job } from "./views/job.js";
 import { history, queue } from "./views/lists.js";
@@ -44,7 +46,7 @@ function viewFor(path) {
 /** With no summary, the daemon is away. What was last known stays on the screen, dimmed. */
 function showCondition(summary) {
   const notice = (tone, text) => h(`p.notice.${tone}`, text);
-  const since = heardAt ? ` This is how things stood at ${moment(heardAt)}.` : "";
+  const since = shown.isDrawn ? ` This is how things stood at ${moment(heardAt)}.` : "";
   document.body.classList.toggle("stale", !summary);
   patch(byId("link"), summary ? "Live" : "Unreachable");
   byId("link").className = summary ? "is-finished" : "is-failed";
@@ -72,6 +74,14 @@ async function summarise(signal) {
   return summary;
 }
 
+/** In place of a view that cannot be drawn, so that the page is never blank and never shows another address's rows. */
+function showProblem(text, hasWayOut = true) {
+  const [href, label] = location.search ? [location.pathname, "Clear the filters"] : ["/ui", "Go to the overview"];
+  const wayOut = hasWayOut && href !== location.pathname + location.search && empty(h("a", { href }, label));
+  patch(byId("view"), h("section.panel", { "data-key": "problem" }, empty(text), wayOut));
+  shown.isDrawn = false;
+}
+
 async function refresh(view, signal) {
   const summarised = summarise(signal);
   try {
@@ -80,18 +90,22 @@ async function refresh(view, signal) {
     patch(byId("view"), view.draw(data, summary));
     view.drawn?.(data, signal, () => shown.cue({ urgent: true }));
     document.title = `${view.title} · ${summary.host} · gflow`;
+    shown.isDrawn = true;
   } catch (error) {
     if (signal.aborted) return false;
     if (error instanceof Unreachable) {
+      if (!shown.isDrawn) showProblem(`${view.title}: this view will appear when the daemon answers again.`, false);
       showCondition(null);
       return false;
     }
-    if (!(error instanceof Refusal)) throw error;
-    const [href, label] = location.search ? [location.pathname, "Clear the filters"] : ["/ui", "Go to the overview"];
-    const back = h("a", { href }, label);
-    patch(byId("view"), h("section.panel", { "data-key": "refusal" }, h("p.empty", error.message), h("p.empty", back)));
+    if (error instanceof Refusal) showProblem(error.message);
+    else {
+      showProblem(`This view could not be drawn, which is a bug in the dashboard: ${error}`);
+      reportError(error);
+    }
   }
   byId("view").ariaBusy = null;
+  returnToPlace();
   return true;
 }
 
@@ -99,18 +113,21 @@ function show() {
   const path = location.pathname.replace(/^\/ui|\/+$/g, "");
   if (shown?.path === path && shown.search === location.search) return;
   shown?.stop.abort();
+  awaitPlace();
   if (shown && shown.path !== path) {
-    byId("view").replaceChildren();
+    patch(byId("view"), h("p.empty.loading", "Loading."));
     byId("view").focus({ preventScroll: true });
   }
   for (const link of document.querySelectorAll(".top nav a"))
     link.ariaCurrent = link.pathname === `/ui${path}` ? "page" : null;
   byId("view").ariaBusy = "true";
   const [view, stop] = [viewFor(path), new AbortController()];
+  document.title = `${view.title} · gflow`;
   const cue = keepFresh(() => refresh(view, stop.signal), { signal: stop.signal, idleMs: 5000, leastMs: 500 });
-  shown = { path, search: location.search, stop, cue };
+  shown = { path, search: location.search, stop, cue, isDrawn: false };
 }
 
+keepPlaces();
 offerThemes(byId("theme"));
 steerByPage();
 performActions(

@@ -3,6 +3,7 @@
 import { here } from "./address.js";
 import { h } from "./dom.js";
 import { number, sentence } from "./format.js";
+import { shortener } from "./shorten.js";
 
 export const LIVE = ["Running", "Queued", "Hold"];
 export const ENDED = ["Finished", "Failed", "Timeout", "Cancelled"];
@@ -20,18 +21,14 @@ export const outcomeCounts = ({ states, stopped_early: early }) => ({
 export const stateName = (state) => ({ Hold: "Held", Early: "Stopped early" })[state] ?? state;
 export const stateClass = (state) => `is-${state.toLowerCase()}`;
 
-const HUES = [250, 175, 305, 70, 135, 345, 215, 45, 105, 278];
-const slots = new Map();
+// Each step is far round the colour wheel, so names that differ only in a last digit look least alike.
+const HUES = [250, 70, 175, 345, 110, 285, 40, 210, 140, 315];
+const CHROMAS = [0.11, 0.17];
 
-/** A user's colour. It follows from the name, unless someone on this screen already has that one. */
+/** A user's colour. It follows from the name alone, so it is the same in every view and every browser. */
 export function tint(user) {
-  if (!slots.has(user)) {
-    const taken = new Set(slots.values());
-    let slot = [...user].reduce((sum, char) => (sum * 31 + char.codePointAt(0)) % 9973, 0) % HUES.length;
-    while (taken.size < HUES.length && taken.has(slot)) slot = (slot + 1) % HUES.length;
-    slots.set(user, slot);
-  }
-  return { "--hue": HUES[slots.get(user)] };
+  const hash = [...user].reduce((sum, char) => (sum * 31 + char.codePointAt(0)) % 9973, 0);
+  return { "--hue": HUES[hash % HUES.length], "--chroma": CHROMAS[Math.floor(hash / HUES.length) % CHROMAS.length] };
 }
 
 export const userTag = (user) => h("span.user", { style: tint(user), title: user }, user);
@@ -41,15 +38,31 @@ export const badge = (job) =>
 
 export const jobLink = (id, text = id) => h("a", { href: `/ui/jobs/${id}` }, text);
 
-export const commandOf = (job) => (job.script ? [job.script, ...job.arguments].join(" ") : job.command);
-
-/** What people know a job by: its name, or else what it runs. */
-export const labelOf = (job) => job.name || commandOf(job)?.slice(0, 200) || job.run_name;
+/** A page of jobs from the daemon, each with its `label`: its name, or else what it runs. */
+export const labelled = (page) => ({ ...page, jobs: page.jobs.map((job) => ({ ...job, label: page.labels[job.id] })) });
 
 export const parametersOf = (parameters) =>
   Object.entries(parameters)
     .map((pair) => pair.join("="))
     .join(" ");
+
+/** What sets a job apart in its sweep. The daemon searches the same text. */
+export const taskOf = (job) =>
+  [job.task_id != null && `[${job.task_id}]`, parametersOf(job.parameters)].filter(Boolean).join(" ");
+
+export const isInSweep = (job) => Boolean(taskOf(job)) || job.sweep !== job.first_job_id;
+
+/** Returns a function that draws the name of any of these jobs, with each part in about `most` characters. */
+export function nameCells(jobs, most) {
+  const [label, task] = [(job) => job.label, taskOf].map((textOf) => shortener(jobs.map(textOf), most));
+  return (job) =>
+    h(
+      "span.job-name",
+      { title: `${job.label} ${taskOf(job)}`.trim() },
+      label(job.label),
+      taskOf(job) && h("span.faint", ` ${task(taskOf(job))}`),
+    );
+}
 
 export const figureOf = (job, name) => (Object.hasOwn(job.metrics, name) ? job.metrics[name] : null);
 
@@ -117,14 +130,14 @@ export function facts(rows) {
   );
 }
 
-/** A column is `{title, cell, class}`, and may have a `heading` element's attributes. */
+/** A column is `{title, cell, class}`. It may have a `heading` element's attributes, and a `name` for a phone's cards. */
 export function table(columns, rows, keyOf, kind) {
   const heading = (column) => h("th", { scope: "col", class: column.class, ...column.heading }, column.title);
   const line = (row) =>
     h(
       "tr",
       { "data-key": keyOf(row) },
-      columns.map((column) => h("td", { class: column.class }, column.cell(row))),
+      columns.map((column) => h("td", { class: column.class, "data-name": column.name }, column.cell(row))),
     );
   return h(
     "div.scroll",

@@ -6,10 +6,12 @@ import { curveChart, curveSource, scaleChoices } from "./curves.js";
 import { h, svg } from "./dom.js";
 import { metricValue, number, plural } from "./format.js";
 import { empty, figureOf, jobLink, outcomeOf, panel, parametersOf, picker, stateName } from "./parts.js";
+import { shortener } from "./shorten.js";
 
 const MOST_CURVES = 40;
 const MOST_RUNNING = 20;
 const LOOKS = ["series-1", "series-2", "series-3", "series-4", "series-5"];
+const PARAMETER_CHARS = 36;
 const DIVERGED_RATIO = 100;
 
 /** A run that diverges to 1e30 would press all the others flat. The best and each run's start always fit. */
@@ -25,13 +27,17 @@ const swatch = (look) =>
 
 function legend(series, metric) {
   const named = series.filter((each) => each.look !== "other");
+  const short = shortener(
+    named.map((each) => each.parameters),
+    PARAMETER_CHARS,
+  );
   const entry = ({ id, look, parameters, note, last }) =>
     h(
       "li",
       { "data-key": id },
       swatch(look),
       jobLink(id, `${look === "best" ? "★ " : ""}Job ${id}`),
-      h("span.clip.faint", { title: parameters }, [parameters, note].filter(Boolean).join(", ")),
+      h("span.job-name.faint", { title: parameters }, [short(parameters), note].filter(Boolean).join(", ")),
       h("b", { title: `The last ${metric}` }, last),
     );
   return h(

@@ -4,7 +4,9 @@ import { params } from "./address.js";
 import { h } from "./dom.js";
 import { metricValue } from "./format.js";
 import { outcomeOf, OUTCOMES, panel, parametersOf, picker, stateClass, stateName, table } from "./parts.js";
+import { shortener } from "./shorten.js";
 
+export const VALUE_CHARS = 28;
 const SHADES = 5;
 const MOST_WITH_FIGURES = 150;
 const IN_WORDS = new Intl.Collator("en", { numeric: true });
@@ -91,19 +93,23 @@ export function grid({ tasks, parameters }, results) {
   const others = varied.filter((each) => each !== rows);
   const columns = chosen("columns", others);
   if (!columns) return whole(null, h("div.squares.padded", tasks.map(square)));
+  const valuesOf = (parameter) => sortedValues(parameter).map(([value]) => value);
+  const [shortRow, shortColumn] = [rows, columns].map((parameter) => shortener(valuesOf(parameter), VALUE_CHARS));
   const column = (value) => ({
-    title: `${columns.name} = ${value}`,
+    title: h("span", { title: value }, `${columns.name} = ${shortColumn(value)}`),
     cell(row) {
       const own = tasks.filter((task) => task.parameters[rows.name] === row && task.parameters[columns.name] === value);
       return h("div.squares", own.map(square));
     },
   });
   const namesOf = (among) => among.map(({ name }) => name);
-  const valuesOf = (parameter) => sortedValues(parameter).map(([value]) => value);
   return whole(
     h("div.filters", picker("rows", namesOf(varied), rows.name), picker("columns", namesOf(others), columns.name)),
     table(
-      [{ title: rows.name, class: "value", cell: (row) => row }, ...valuesOf(columns).map(column)],
+      [
+        { title: rows.name, class: "value", cell: (row) => h("div", { title: row }, shortRow(row)) },
+        ...valuesOf(columns).map(column),
+      ],
       valuesOf(rows),
       (row) => row,
       "grid",

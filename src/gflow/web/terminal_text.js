@@ -1,68 +1,48 @@
 // What a terminal would show for a program's output: carriage returns, cursor moves, erasing and colours.
 // Every other control is dropped, links and titles among them.
 
+import { PLAIN, restyled } from "./terminal_colours.js";
+
 const WIDEST = 4000; // longer lines are broken, so that output without line ends is bounded like any other
 const REACH = 100; // lines that the cursor may go up
 const TOKEN =
-  /([^\x00-\x08\x0a-\x1f\x7f-\x9f]+)|\x1b\[([0-?]*)[ -/]*([@-~])|\x1b[\]PX^_][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[^]/g;
+  /([^\x00-\x1f\x7f-\x9f]+)|\x1b\[([0-?]*)[ -/]*([@-~])|\x1b[\]PX^_][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[^]/g;
 const UNFINISHED = /\x1b(?:\[[0-?]{0,64}|[ -/]{0,2}|[\]PX^_][^\x07\x1b\n]{0,2000}\x1b?)$/;
-const PLAIN = Object.freeze({});
-const SWITCHES = {
-  1: { "font-weight": "bold" },
-  2: { opacity: "0.7" },
-  3: { "font-style": "italic" },
-  4: { "text-decoration": "underline" },
-  22: { "font-weight": "", opacity: "" },
-  23: { "font-style": "" },
-  24: { "text-decoration": "" },
-  39: { color: "" },
-  49: { "background-color": "" },
-};
+const TAB = 8;
+const ONE_CELL_EACH = /^[\x20-\xac\xae-\u02ff\u2500-\u25fc]*$/;
+const CHARACTER = /\p{RI}{2}|[^](?:[\p{Mn}\p{Me}\p{Emoji_Modifier}]|\u200d\p{Extended_Pictographic}|\p{Cf})*/gu;
+const WIDE =
+  /^[\p{Emoji_Presentation}\u1100-\u115f\u2e80-\u303e\u3041-\ua4cf\uac00-\ud7a3\uf900-\ufaff\ufe30-\ufe6f\uff01-\uff60\uffe0-\uffe6\u{20000}-\u{3fffd}]/u;
 
-function indexedColour(index) {
-  if (index < 16) return `var(--ansi-${index})`;
-  if (index >= 232)
-    return `rgb(${Array(3)
-      .fill(8 + 10 * (index - 232))
-      .join(" ")})`;
-  const levels = [36, 6, 1].map((size) => Math.floor((index - 16) / size) % 6);
-  return `rgb(${levels.map((level) => level && 55 + 40 * level).join(" ")})`;
+/** A string if each of its units takes one cell. Otherwise an array, in which "" is a wide character's second cell. */
+function cellsOf(text) {
+  if (ONE_CELL_EACH.test(text)) return text;
+  return text.match(CHARACTER).flatMap((character) => (WIDE.test(character) ? [character, ""] : character));
 }
 
-/** Styles are CSS properties, made from numbers alone. */
-function restyled(style, parameters) {
-  const codes = parameters
-    .replace(/(38|48):2:\d*:(?=\d+:\d+:\d+)/g, "$1;2;")
-    .split(/[;:]/)
-    .map(Number);
-  while (codes.length) {
-    const code = codes.shift();
-    const property = Math.floor(code / 10) % 2 ? "color" : "background-color";
-    if (code === 0) style = PLAIN;
-    else if (code in SWITCHES) style = { ...style, ...SWITCHES[code] };
-    else if (code === 38 || code === 48) {
-      const colour = codes.shift() === 5 ? indexedColour(codes.shift()) : `rgb(${codes.splice(0, 3).join(" ")})`;
-      style = { ...style, [property]: colour };
-    } else if ([3, 4, 9, 10].includes(Math.floor(code / 10)) && code % 10 < 8) {
-      style = { ...style, [property]: indexedColour((code % 10) + (code >= 90 ? 8 : 0)) };
-    }
-  }
-  return style;
+/** Half of a wide character becomes a space. */
+function cut(cells, from, to) {
+  const part = cells.slice(from, to);
+  if (part.length && cells[from] === "") part[0] = " ";
+  if (part.length && cells[to] === "") part[part.length - 1] = " ";
+  return part;
 }
 
 function slice(runs, from, to) {
   const kept = [];
   let at = 0;
-  for (const { text, style } of runs) {
-    const part = text.slice(Math.max(0, from - at), Math.max(0, to - at));
-    if (part) kept.push({ text: part, style });
-    at += text.length;
+  for (const { cells, style } of runs) {
+    const part = cut(cells, Math.max(0, from - at), Math.max(0, to - at));
+    if (part.length) kept.push({ cells: part, style });
+    at += cells.length;
   }
   return kept;
 }
 
+export const textOf = ({ cells }) => (Array.isArray(cells) ? cells.join("") : cells);
+
 export class TerminalText {
-  /** Each is `{runs, length}`, and a run is `{text, style}`. */
+  /** Each is `{runs, length}`, and a run is `{cells, style}`. */
   lines = [{ runs: [], length: 0 }];
   #row = 0;
   #column = 0;
@@ -77,10 +57,11 @@ export class TerminalText {
     for (const [token, text, parameters, command] of output
       .slice(0, output.length - this.#pending.length)
       .matchAll(TOKEN)) {
-      if (text) this.#print(text);
+      if (text) this.#print(cellsOf(text));
       else if (command) this.#obey(command, parameters);
       else if (token === "\n") this.#lineFeed();
       else if (token === "\r") this.#column = 0;
+      else if (token === "\t") this.#column = Math.min(WIDEST, this.#column + TAB - (this.#column % TAB));
       else if (token === "\b") this.#column = Math.max(0, this.#column - 1);
       first = Math.min(first, this.#row);
     }
@@ -92,22 +73,23 @@ export class TerminalText {
     if (++this.#row === this.lines.length) this.lines.push({ runs: [], length: 0 });
   }
 
-  #print(text) {
-    for (let at = 0; at < text.length;) {
+  #print(cells) {
+    for (let at = 0; at < cells.length;) {
       if (this.#column >= WIDEST) this.#lineFeed();
-      const part = text.slice(at, at + WIDEST - this.#column);
+      const end = at + WIDEST - this.#column;
+      const part = cells.slice(at, cells[end] === "" ? end + 1 : end);
       this.#put(this.#column, part, this.#style);
       this.#column += part.length;
       at += part.length;
     }
   }
 
-  #put(column, text, style) {
+  #put(column, cells, style) {
     const line = this.lines[this.#row];
-    const end = column + text.length;
-    if (column > line.length) line.runs.push({ text: " ".repeat(column - line.length), style: PLAIN });
-    if (column >= line.length) line.runs.push({ text, style });
-    else line.runs = [...slice(line.runs, 0, column), { text, style }, ...slice(line.runs, end, line.length)];
+    const end = column + cells.length;
+    if (column > line.length) line.runs.push({ cells: " ".repeat(column - line.length), style: PLAIN });
+    if (column >= line.length) line.runs.push({ cells, style });
+    else line.runs = [...slice(line.runs, 0, column), { cells, style }, ...slice(line.runs, end, line.length)];
     line.length = Math.max(line.length, end);
   }
 

@@ -8,6 +8,7 @@ const TICK_SECS = [300, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 17280
 const MOST_TICKS = 12;
 const MOST_ROWS = 4; // a lane grows for this many bars at once; more are drawn thinner, without labels
 const MOST_USERS = 12;
+const FORECAST_SLACK_SECS = 10;
 const KEYS = {
   ran: "bar",
   failed: "bar.is-failed",
@@ -32,8 +33,10 @@ function ticks({ start, end }) {
 function stacked(bars) {
   let crowd = [];
   return bars.map((bar) => {
-    if (crowd.every((until) => until <= bar.start)) crowd = [];
-    const free = crowd.findIndex((until) => until <= bar.start);
+    // The forecast and the running jobs' ends are worked out a moment apart.
+    const isOver = (until) => until <= bar.start + (bar.kind === "Expected" ? FORECAST_SLACK_SECS : 0);
+    if (crowd.every(isOver)) crowd = [];
+    const free = crowd.findIndex(isOver);
     const row = free < 0 ? crowd.length : free;
     crowd[row] = bar.until - 0.001;
     return { ...bar, row, crowd };
@@ -55,14 +58,15 @@ function describe(bar, now) {
   if (bar.kind === "Many") return `${plural(bar.runs, "short run")}${bar.user && ` of ${bar.user}`}, from ${when}`;
   const limit = bar.end == null ? "with no time limit" : `until ${moment(bar.end)} at the latest`;
   const story = {
-    Expected: `expected to start at ${when}, ${limit}`,
+    Expected: `expected from about ${when} to ${moment(bar.end)}`,
     Running: `running for ${span(now - bar.start)}, ${limit}`,
   }[bar.kind];
-  const name = bar.name ? ` ${bar.name}` : "";
-  return `Job ${bar.job}${name} of ${bar.user}: ${story ?? `${bar.kind.toLowerCase()} after ${span(bar.end - bar.start)}, from ${when}`}`;
+  const past = `${bar.kind.toLowerCase()} after ${span(bar.end - bar.start)}, from ${when}`;
+  return `Job ${bar.job} ${bar.label ?? ""} of ${bar.user}: ${story ?? past}`;
 }
 
-export function timeline(data) {
+/** `gpus` are from `gpusOf`. */
+export function timeline(data, gpus) {
   const { start, now, end, lanes, reservations } = data;
   const share = (at) => (100 * (Math.min(end, Math.max(start, at)) - start)) / (end - start);
   const left = (at) => ({ left: `${share(at).toFixed(3)}%` });
@@ -75,8 +79,8 @@ export function timeline(data) {
     const done = bar.kind === "Running" && {
       "--done": `${((100 * (share(now) - share(bar.start))) / width).toFixed(2)}%`,
     };
-    const looks = [stateClass(bar.kind), bar.end == null && "endless", !bar.user && "mixed", width < 0.4 && "sliver"];
-    const label = bar.kind === "Many" ? `${number(bar.runs)} runs` : [h("b", bar.job), bar.name && ` ${bar.name}`];
+    const looks = [stateClass(bar.kind), bar.is_guess && "endless", !bar.user && "mixed", width < 0.4 && "sliver"];
+    const label = bar.kind === "Many" ? `${number(bar.runs)} runs` : [h("b", bar.job), bar.label && ` ${bar.label}`];
     return h(
       "a.bar",
       {
@@ -84,7 +88,7 @@ export function timeline(data) {
         class: looks.filter(Boolean).join(" "),
         title,
         "aria-label": title,
-        tabindex: bar.kind !== "Running" && -1, // the lists lead to the others, without hundreds of stops
+        tabindex: -1, // the cards and lists lead to the jobs, without hundreds of stops
         "data-key": `${bar.job} ${bar.kind}`,
         style: { ...extent(bar.start, bar.until), ...rowOf(bar), ...(bar.user && tint(bar.user)), ...done },
       },
@@ -100,9 +104,22 @@ export function timeline(data) {
     return h("div.reserved", { title, style }, h("span", text));
   }
 
+  /** What keeps jobs off a GPU that has none, from now on. A held one is kept until its next job starts. */
+  function drawObstacle({ standing, outside_pids: pids, held_for: heldFor }, bars) {
+    if (!standing.isOutOfUse && standing.word !== "Held") return null;
+    const until = (!standing.isOutOfUse && bars.find((bar) => bar.kind === "Expected")?.start) || end;
+    const detail = standing.isOutOfUse ? pids.length > 0 && `(pid ${pids.join(", ")})` : `for job ${heldFor}`;
+    const text = [standing.word, detail].filter(Boolean).join(" ");
+    return h(`div.obstacle.is-${standing.tone}`, { title: text, style: extent(now, until) }, h("span", text));
+  }
+
   function drawLane({ gpu, bars }) {
-    const until = (bar) => (bar.kind === "Running" ? Math.max(now + 1, bar.end ?? end) : (bar.end ?? end));
-    const beneath = reservations.filter((reservation) => reservation.gpus.includes(gpu)).map(drawReservation);
+    const until = (bar) => (bar.kind === "Running" ? Math.max(now + 1, bar.expected_end ?? now) : (bar.end ?? end));
+    const known = gpus.find(({ index }) => index === gpu);
+    const beneath = [
+      reservations.filter((reservation) => reservation.gpus.includes(gpu)).map(drawReservation),
+      known && drawObstacle(known, bars),
+    ];
     return lane(
       `GPU ${gpu}`,
       bars.map((bar) => ({ ...bar, until: until(bar) })),
@@ -113,7 +130,8 @@ export function timeline(data) {
 
   const byCount = reservations.filter((reservation) => reservation.count).sort((a, b) => a.start - b.start);
   const marks = ticks(data);
-  const users = [...new Set(lanes.flatMap((each) => each.bars.map((bar) => bar.user)))].filter(Boolean).sort();
+  const drawn = [...lanes.flatMap((each) => each.bars), ...reservations];
+  const users = [...new Set(drawn.map((each) => each.user))].filter(Boolean).sort();
   return h(
     "div.timeline",
     h(

@@ -17,6 +17,7 @@ READS = """
     /jobs /jobs/brief /jobs/{id} /jobs/{id}/why /jobs/wait?ids={id} /jobs/resolve-dependency?username=owner&shorthand=@
     /reservations /reservations/{id} /debug/state /debug/metrics /debug/jobs/{id}
     /ui /ui/{path} /dashboard/summary /dashboard/gpus /dashboard/timeline /dashboard/jobs /dashboard/sweeps/{id}
+    /dashboard/jobs/{id} /dashboard/jobs/{id}/affected?action=cancel
     /sweeps /sweeps/{id} /jobs/{id}/address
 """
 LOGS = "/jobs/{id}/log /jobs/{id}/log/content /jobs/{id}/log/raw /jobs/metrics?ids={id}"

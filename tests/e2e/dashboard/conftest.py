@@ -26,7 +26,7 @@ def visit(browser):
         page.goto(f"http://localhost:{lab.port}/ui{path}")
         return page
 
-    visit.page = page
+    visit.page, visit.faults = page, faults
     yield visit
     context.close()
     assert not faults

@@ -90,18 +90,18 @@ def test_lists_are_filtered_sorted_and_paged_through_their_address(busy, visit):
     expect_ids(page, [RUNNING, WAITING])
     expect(page.locator("td.status")).to_contain_text(["On GPU 0, 1", "It depends on 1"])
     page.get_by_label("User").fill("u3")
-    expect(page.locator(".pager")).to_contain_text("1–50 of 60")
+    expect(page.locator("nav.pager")).to_contain_text("1–50 of 60")
     expect(page.get_by_label("User")).to_be_focused()
     for order in ("ascending", "descending"):
         page.get_by_role("link", name="Job", exact=True).click()
         expect(page.locator("th.id")).to_have_attribute("aria-sort", order)
-    page.get_by_role("link", name="Next").click()
+    page.get_by_role("link", name="Next").last.click()
     expect_ids(page, range(MANY + 9, MANY - 1, -1))
     assert page.url.endswith("/ui/queue?user=u3&sort=id&order=desc&page=2")
     page.reload()
     expect_ids(page, range(MANY + 9, MANY - 1, -1))
     page.go_back()
-    expect(page.locator(".pager")).to_contain_text("1–50 of 60")
+    expect(page.locator("nav.pager")).to_contain_text("1–50 of 60")
     expect_ids(visit(busy, "/history?user=u2&state=Failed"), [6, 5])
     for path, text in (("/history?sort=size", "size"), ("/jobs/9999", "There is no job 9999."), ("/x", "no such page")):
         expect(visit(busy, path).locator("main")).to_contain_text(text)
@@ -143,7 +143,7 @@ def test_html_stays_text_and_nothing_outgrows_a_phone(busy, visit):
 def test_actions_by_keyboard(busy, visit):
     job = post(busy, dependencies=["1"], submitted_by="u5", run_name="mine")
     page = visit(busy, "/queue")
-    expect(page.locator(".pager")).to_be_visible()
+    expect(page.locator("footer.pager")).to_be_visible()
     page.keyboard.type("/mine")
     expect_ids(page, [job])
     button(page, f"Hold job {job}").press("Enter")
@@ -163,6 +163,7 @@ def test_actions_by_keyboard(busy, visit):
     assert busy.job(job)["state"] == "Cancelled"
 
     button(visit(busy, f"/jobs/{job}"), f"Redo job {job}").dblclick()
+    button(page, "Yes, redo").click()
     expect(region(page, "Attempts").locator("li")).to_have_text([f"{job}Cancelledfirst attempt", re.compile("redone")])
     assert [each["redone_from"] for each in busy.get("/jobs?user=u5")] == [None, None, job]
     expect(region(page, "Dependencies")).to_contain_text("1 trainRunningmust succeed")

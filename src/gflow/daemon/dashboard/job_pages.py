@@ -25,7 +25,9 @@ async def by_column(
     descending: bool,
     needed: int,
 ) -> Head:
-    ranking = dashboard_queries.Ranking(column, descending, needed, time.time())
+    now, shows_estimates = time.time(), column == "started" and State.QUEUED in wanted.states
+    runs = engine.scheduler.explainer(now).expected_runs() if shows_estimates else ()
+    ranking = dashboard_queries.Ranking(column, descending, needed, now, {run.job: run.start for run in runs})
     async for _ in paced(ranking.gather(engine.store, wanted)):
         pass
     return Head(ranking.ids, ranking.total, ranking.total_is_exact)

@@ -13,7 +13,7 @@ from gflow.model.text.units import format_memory, format_span, plural
 from gflow.scheduler.dependencies import DependencyStatus, WaitGroup
 from gflow.scheduler.explain import gpu_reasons
 from gflow.scheduler.explain.drain_notice import state_of_drain
-from gflow.scheduler.explain.forecast import Forecast
+from gflow.scheduler.explain.forecast import ExpectedRun, Forecast
 from gflow.scheduler.policy.demand import BRIEF_SECS, Shape, Size, could_fit, host_memory_mb, suitable_gpus
 from gflow.scheduler.policy.estimates import Estimate
 from gflow.scheduler.policy.fit import inventory
@@ -59,6 +59,10 @@ class Explainer:
 
     def estimated_start(self, job: Job) -> float | None:
         return self._forecast.start_of(job.id) if job.state is State.QUEUED else None
+
+    def expected_runs(self, horizon: float = inf) -> list[ExpectedRun]:
+        """Those that begin by then, from the same forecast as `estimated_start`."""
+        return self._forecast.runs_until(horizon)
 
     def position(self, job: Job) -> int | None:
         """Its place, from 1, among the jobs that wait for resources."""

@@ -22,12 +22,13 @@ import {
   badge,
   causeDetails,
   causeText,
-  commandOf,
   facts,
   figureOf,
+  isInSweep,
   isTelling,
   jobLink,
-  labelOf,
+  labelled,
+  nameCells,
   outcomeOf,
   panel,
   remoteOf,
@@ -38,6 +39,7 @@ import {
 
 const MOST_DEPENDENCIES = 30;
 const MOST_ATTEMPTS = 10;
+const NAME_CHARS = 40;
 const CONDITIONS = {
   afterok: "must succeed",
   afterany: "must end",
@@ -55,8 +57,9 @@ const commit = ({ commit: hash, dirty }) => [
 
 function dependenciesOf(job) {
   return job.dependencies.slice(0, MOST_DEPENDENCIES).map((text) => {
-    const [, kind = "afterok", sweep, id] = text.match(/^(?:(after\w*|ready):)?(sweep:)?(\d+)/);
-    return { kind, isSweep: Boolean(sweep), id: Number(id) };
+    const [, kind = "afterok", sweep, id, minutes] = text.match(/^(?:(?!sweep:)(\w+):)?(sweep:)?(\d+)(?:\+(\d+))?/);
+    const condition = minutes ? `must have started ${span(60 * minutes)} ago` : (CONDITIONS[kind] ?? kind);
+    return { condition, isSweep: Boolean(sweep), id: Number(id) };
   });
 }
 
@@ -71,15 +74,17 @@ async function chain(job, link, signal) {
   return found;
 }
 
-function request(job) {
+function request(job, command) {
   const parameters = Object.entries(job.parameters).map((pair) => h("code.chip", pair.join(" = ")));
   const sharing = job.gpu_sharing_mode === "Shared" && `shared, ${memory(job.gpu_memory_limit_mb)} each`;
   return facts([
-    [job.script ? "Script" : "Command", h("code.block", commandOf(job))],
+    [job.script ? "Script" : "Command", h("code.block", command)],
     ["Comment", job.comment],
     ["Parameters", parameters],
     ["Task", job.task_id],
     ["Directory", code(job.run_dir)],
+    ["Output", code(job.output)],
+    ["Error output", code(job.error_output)],
     ["Program", code(job.program)],
     ["Commit", job.code && commit(job.code)],
     ["Snapshot", job.snapshot && ["Of ", code(job.snapshot.source)]],
@@ -184,11 +189,21 @@ function metrics(job, curves) {
 
 const tie = (link, job, note) => h("li", link, job && badge(job), h("span.faint", note));
 
+const namedLink = (job, nameOf) => jobLink(job.id, [`${job.id} `, nameOf(job)]);
+
+function dependents({ jobs, total, total_is_exact: isExact }) {
+  const nameOf = nameCells(jobs, NAME_CHARS);
+  const line = (job) => tie(namedLink(job, nameOf), job, job.replaced_by && ["now job ", jobLink(job.replaced_by)]);
+  const more = total > jobs.length && h("li", `And ${isExact ? "" : "over "}${number(total - jobs.length)} more`);
+  return total > 0 && panel("Jobs that depend on it", null, h("ul.ties", jobs.map(line), more));
+}
+
 function dependencies(job, known) {
-  const line = ({ id, kind, isSweep }) => {
-    if (isSweep) return tie(h("a", { href: `/ui/sweeps/${id}` }, `Sweep ${id}`), null, CONDITIONS[kind]);
+  const nameOf = nameCells(known, NAME_CHARS);
+  const line = ({ id, condition, isSweep }) => {
+    if (isSweep) return tie(h("a", { href: `/ui/sweeps/${id}` }, `Sweep ${id}`), null, condition);
     const other = known.find((each) => each.id === id);
-    return tie(jobLink(id, `${id} ${other ? labelOf(other) : ""}`), other, CONDITIONS[kind]);
+    return tie(other ? namedLink(other, nameOf) : jobLink(id), other, condition);
   };
   const more = job.dependencies.length - MOST_DEPENDENCIES;
   const aside = job.dependency_mode === "Any" && h("span.faint", "Any one is enough");
@@ -206,38 +221,41 @@ function attempts(job, all) {
   return panel("Attempts", null, h("ul.ties", all.map(line)));
 }
 
+function logPanels(job) {
+  const log = (title, stream) =>
+    panel(title, null, h("div.log", { "data-own": true, "data-key": job.id, "data-stream": stream }));
+  return [log("Log", "output"), job.error_output && job.error_output !== job.output && log("Standard error", "error")];
+}
+
 export function job(id) {
-  let log;
+  const panes = new WeakMap();
   const loadCurves = curveSource();
   return {
     title: `Job ${id}`,
     async load(signal) {
       const found = await get(`/jobs/${id}`, {}, { signal }).catch(nullIfMissing);
       if (!found) throw new Refusal(404, `There is no job ${id}.`);
-      const ids = dependenciesOf(found)
-        .filter((each) => !each.isSweep)
-        .map((each) => each.id);
       return Promise.all([
         found,
         get(`/jobs/${id}/why`, {}, { signal }),
-        ids.length ? get("/jobs", { id: ids.join() }, { signal }) : [],
+        get(`/dashboard/jobs/${id}`, {}, { signal }),
         chain(found, (each) => each.retried_from ?? each.redone_from, signal),
         chain(found, (each) => each.replaced_by, signal),
         Object.keys(found.metrics).length ? loadCurves([found], signal) : [],
         found.port && get(`/jobs/${id}/address`, {}, { signal }).catch(() => null),
       ]);
     },
-    draw([found, why, known, earlier, later, [measured], address]) {
+    draw([found, why, details, earlier, later, [measured], address]) {
       const all = [...earlier.toReversed(), found, ...later];
-      const inSweep = found.task_id != null || Object.keys(found.parameters).length > 0 || all[0].sweep !== all[0].id;
+      const named = { ...found, label: details.label };
       const used = usage(found);
       const hasCause = found.cause && isTelling(why.cause);
       return [
         h(
           "div.heading",
-          h("h1.clip", { title: labelOf(found) }, h("span.faint", `Job ${id} `), labelOf(found)),
+          h("h1", h("span.faint", `Job ${id} `), nameCells([named], 2 * NAME_CHARS)(named)),
           badge(found),
-          inSweep && h("a", { href: `/ui/sweeps/${found.sweep}` }, `Part of sweep ${found.sweep}`),
+          isInSweep(found) && h("a", { href: `/ui/sweeps/${found.sweep}` }, `Part of sweep ${found.sweep}`),
           jobActions(found),
         ),
         hasCause && causeOf(found, why.cause),
@@ -246,27 +264,25 @@ export function job(id) {
         h(
           "div.job-page",
           { "data-key": "page" },
+          h("div.column.output", measured && metrics(found, measured.curves), logPanels(found)),
           h(
             "div.column",
             address && service(address),
-            panel("Request", null, request(found)),
+            found.dependencies.length > 0 && dependencies(found, labelled(details.dependencies).jobs),
+            dependents(labelled(details.dependents)),
+            panel("Request", null, request(found, details.command)),
             panel("Result", null, result(found)),
             used && panel("Usage", null, used),
-            found.dependencies.length > 0 && dependencies(found, known),
             all.length > 1 && attempts(found, all),
-          ),
-          h(
-            "div.column",
-            measured && metrics(found, measured.curves),
-            panel("Log", null, h("div.log", { "data-own": true, "data-key": id })),
           ),
         ),
       ];
     },
     drawn([found], signal) {
-      const element = document.querySelector(".log");
-      if (log?.element !== element) log = { element, pane: new LogPane(element, found, signal) };
-      log.pane.job = found;
+      for (const element of document.querySelectorAll(".log")) {
+        if (!panes.has(element)) panes.set(element, new LogPane(element, found, element.dataset.stream, signal));
+        panes.get(element).job = found;
+      }
     },
   };
 }

@@ -22,5 +22,5 @@ export function queue() {
 
 export function history() {
   const columns = "id name user project state gpus time start end result actions";
-  return listView("History", jobList(ENDED, { sort: "id", order: "desc" }), columns, "No job has ended yet.");
+  return listView("History", jobList(ENDED, { sort: "ended", order: "desc" }), columns, "No job has ended yet.");
 }

@@ -5,7 +5,8 @@ import { get } from "../api.js";
 import { h } from "../dom.js";
 import { memory, number, percent, plural } from "../format.js";
 import { gpuCards } from "../gpu_cards.js";
-import { columnsOf, jobTable } from "../job_table.js";
+import { gpusOf } from "../gpu_standing.js";
+import { columnsOf, jobTable, loadJobs } from "../job_table.js";
 import { choices, empty, panel } from "../parts.js";
 import { timeline } from "../timeline.js";
 
@@ -13,8 +14,15 @@ const SPANS = { "1h": 3600, "6h": 6 * 3600, "12h": 12 * 3600, "2d": 2 * 86400, "
 const ROWS = 7;
 const MOST_HOLDERS = 64;
 
-function figures(info, summary) {
-  const gpus = info.gpus.filter((gpu) => !gpu.mig_mode);
+/** Such as "5 busy, 1 reserved". */
+function whyNotFree(gpus) {
+  const words = gpus.filter((gpu) => !gpu.standing.isFree).map((gpu) => gpu.standing.word.toLowerCase());
+  return [...new Set(words)].map((word) => `${words.filter((each) => each === word).length} ${word}`).join(", ");
+}
+
+function figures(info, gpus, summary) {
+  const free = gpus.filter((gpu) => gpu.standing.isFree).length;
+  const ofAll = `of ${gpus.length}${free < gpus.length ? ` (${whyNotFree(gpus)})` : ""}`;
   const loads = gpus.map((gpu) => gpu.load_percent).filter((load) => load != null);
   const figure = (label, value, rest, href) =>
     h(href ? "a.figure" : "div.figure", { href }, h("span", label), h("b", value), rest && h("span.faint", rest));
@@ -23,7 +31,7 @@ function figures(info, summary) {
   return h(
     "section.figures",
     { "aria-label": "Figures" },
-    gpus.length > 0 && figure("GPUs in use", gpus.filter((gpu) => gpu.jobs.length).length, `of ${gpus.length}`),
+    gpus.length > 0 && figure("GPUs free", free, ofAll),
     loads.length > 0 && figure("Mean load", percent(loads.reduce((sum, load) => sum + load) / loads.length)),
     figure("Running", number(summary.running), null, "/ui/queue?state=Running"),
     figure("Queued", number(summary.queued), summary.held > 0 && `and ${number(summary.held)} held`, "/ui/queue"),
@@ -52,14 +60,14 @@ export function overview() {
         get("/info", {}, { signal }),
         get("/dashboard/gpus", {}, { signal }),
         get("/dashboard/timeline", { back: SPANS[span] / 2, ahead: SPANS[span] / 2 }, { signal }),
-        get("/dashboard/jobs", { state: "Running", limit: MOST_HOLDERS }, { signal }),
-        get("/dashboard/jobs", { state: "Queued,Hold", sort: "queue", limit: ROWS }, { signal }),
+        loadJobs({ state: "Running", limit: MOST_HOLDERS }, { signal }),
+        loadJobs({ state: "Queued,Hold", sort: "queue", limit: ROWS }, { signal }),
       ]),
-    draw: ([info, history, lanes, running, waiting], summary) => [
+    draw: ([info, history, lanes, running, waiting], summary, gpus = gpusOf(info, lanes)) => [
       h("h1.unseen", "Overview"),
-      figures(info, summary),
+      figures(info, gpus, summary),
       info.missing_gpus.map((missing) => h("p.notice.bad", missing.detail)),
-      info.gpus.length ? gpuCards(info, history, running.jobs) : noGpus(info),
+      info.gpus.length ? gpuCards(gpus, history, running.jobs) : noGpus(info),
       lanes.lanes.length > 0 &&
         panel(
           "Timeline",
@@ -69,7 +77,7 @@ export function overview() {
             Object.keys(SPANS).map((key) => [key, key]),
             span,
           ),
-          timeline(lanes),
+          timeline(lanes, gpus),
         ),
       h(
         "div.pair.brief",

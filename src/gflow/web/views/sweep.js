@@ -7,7 +7,6 @@ import { metricValue, number, percent, plural, span } from "../format.js";
 import { COLUMNS, columnsOf, jobList } from "../job_table.js";
 import {
   causeDetails,
-  commandOf,
   ENDED,
   figureOf,
   isTelling,
@@ -25,8 +24,9 @@ import {
   userTag,
   warningList,
 } from "../parts.js";
+import { shortener } from "../shorten.js";
 import { sweepCurves } from "../sweep_curves.js";
-import { grid, rankedValues, sortedValues } from "../sweep_grid.js";
+import { grid, rankedValues, sortedValues, VALUE_CHARS } from "../sweep_grid.js";
 
 const STATES = [...LIVE, ...ENDED];
 const MOST_COLUMNS = 8;
@@ -38,24 +38,31 @@ const FAILURE_WORDS = { Failed: "failed", Timeout: "timed out", Cancelled: "canc
 const count = (states, among) => among.reduce((sum, state) => sum + (states[state] ?? 0), 0);
 
 function actions(id, states, sample) {
-  const [ids, live] = [`sweep:${id}`, count(states, LIVE)];
+  const live = count(states, LIVE);
   const failed = count(states, ["Failed", "Timeout", "Cancelled"]);
   const redo = {
     label: "Redo unsuccessful",
-    failedOnly: true,
+    sweep: id,
     question: `Submit ${plural(failed, "job")} of sweep ${id} again?`,
   };
   return h(
     "div.buttons",
-    states.Queued > 0 && actionButton("hold", ids, sample, { label: "Hold queued" }),
-    states.Hold > 0 && actionButton("release", ids, sample, { label: "Release held" }),
-    failed > 0 && actionButton("redo", ids, sample, redo),
+    states.Queued > 0 && actionButton("hold", sample, { sweep: id, label: "Hold queued" }),
+    states.Hold > 0 && actionButton("release", sample, { sweep: id, label: "Release held" }),
+    failed > 0 && actionButton("redo", sample, redo),
     live > 0 &&
-      actionButton("cancel", ids, sample, {
+      actionButton("cancel", sample, {
+        sweep: id,
         label: "Cancel the rest",
         question: `Cancel ${plural(live, "job")} of sweep ${id}?`,
       }),
   );
+}
+
+/** As it was submitted, with its placeholders. A word is quoted where a shell would need that. */
+function templateOf({ script, arguments: words, command }) {
+  const quoted = (word) => (/^[\p{L}\p{N}_@%+=:,./{}-]+$/u.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+  return script ? [script, ...words.map(quoted)].join(" ") : command;
 }
 
 function best({ leaders: [leader], objective }, tasks) {
@@ -106,8 +113,12 @@ function breakdown(parameter, tasks, results) {
     const ran = count(states, ["Finished", "Failed", "Timeout"]);
     return ran > 0 && percent((100 * count(states, ["Finished"])) / ran);
   };
+  const short = shortener(
+    parameter.values.map(([value]) => value),
+    VALUE_CHARS,
+  );
   const columns = [
-    { title: "Value", class: "value", cell: ([value]) => h("div.clip", { title: value }, value) },
+    { title: "Value", class: "value", cell: ([value]) => h("div", { title: value }, short(value)) },
     { title: "Outcomes", class: "wide", cell: ([, outcomes]) => stateBar(outcomeCounts(outcomes)) },
     { title: "Jobs", class: "number", cell: ([, outcomes]) => number(count(outcomes.states, STATES)) },
     { title: "Success", class: "number", cell: ([, outcomes]) => succeeded(outcomes) },
@@ -125,17 +136,18 @@ function breakdown(parameter, tasks, results) {
 
 function parameterColumn({ name }) {
   const value = (job) => (Object.hasOwn(job.parameters, name) ? job.parameters[name] : null);
-  return {
-    title: name,
-    class: "value",
-    cell: (job) => h("div.clip", { title: value(job), "data-name": name }, value(job)),
+  const cellAmong = (jobs) => {
+    const short = shortener(jobs.map(value), VALUE_CHARS);
+    return (job) => value(job) && h("div", { title: value(job) }, short(value(job)));
   };
+  return { title: name, name, class: "value", cellAmong };
 }
 
+const indexColumn = { title: "Task", name: "task", class: "value", cell: (job) => job.task_id };
+
 function metricColumn(name) {
-  const cell = (job) =>
-    figureOf(job, name) && h("div.clip", { "data-name": name }, metricValue(figureOf(job, name).last));
-  return { title: h("div.clip", { title: name }, name), class: "value number", cell };
+  const cell = (job) => figureOf(job, name) && metricValue(figureOf(job, name).last);
+  return { title: h("div.clip", { title: name }, name), name, class: "value number", cell };
 }
 
 function idColumn(bestId) {
@@ -167,6 +179,7 @@ export function sweep(id) {
       const metrics = results.metric_names.filter((name) => page.jobs.some((job) => figureOf(job, name)));
       const columns = [
         idColumn(results.leaders[0]?.id),
+        ...(parameters.length && page.jobs.some((job) => job.task_id != null) ? [indexColumn] : []),
         ...(parameters.length ? parameters.map(parameterColumn) : [COLUMNS.name]),
         ...metrics.slice(0, MOST_METRIC_COLUMNS).map(metricColumn),
         ...columnsOf("state attempt time start status actions"),
@@ -181,7 +194,7 @@ export function sweep(id) {
           "section.panel.summary",
           best(results, found.tasks),
           results.comment && h("p", results.comment),
-          sample && h("code.block", commandOf(sample)),
+          sample && h("code.block", templateOf(sample)),
           stateBar(states),
           h("div.buttons", OUTCOMES.map(tally)),
           warningList(results.warnings),

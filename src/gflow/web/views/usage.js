@@ -1,7 +1,7 @@
 // Usage and quotas, by user and by project.
 
 import { params } from "../address.js";
-import { get, Unreachable, withQuery } from "../api.js";
+import { get, Refusal, Unreachable, withQuery } from "../api.js";
 import { h } from "../dom.js";
 import { day, now, number, percent, seconds, span } from "../format.js";
 import { keepFresh } from "../live.js";
@@ -10,18 +10,29 @@ import { choices, empty, meter, panel, table, tint, userTag } from "../parts.js"
 const PERIODS = { "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400, all: null };
 const SCOPES = ["user", "project"];
 const LIMITS = [
-  ["GPUs now", "running_gpus", "max_running_gpus"],
   ["Running", "running_jobs", "max_running_jobs"],
   ["Waiting", "queued_jobs", "max_queued_jobs"],
 ];
 
+function ofQuota(used, most) {
+  if (most == null) return used ? number(used) : h("span.faint", "0");
+  return h("span", { class: used >= most && "full" }, number(used), h("span.faint", ` / ${number(most)}`));
+}
+
 function quotaColumn([title, use, limit]) {
-  const cell = ({ quota }) => {
-    const [used, most] = [quota[use] ?? 0, quota.limits[limit]];
-    if (most == null) return used ? number(used) : h("span.faint", "0");
-    return h("span", { class: used >= most && "full" }, number(used), h("span.faint", ` / ${number(most)}`));
-  };
-  return { title, class: "number", cell };
+  return { title, class: "number", cell: ({ quota }) => quota && ofQuota(quota[use] ?? 0, quota.limits[limit]) };
+}
+
+/** A quota counts a GPU once for each job on it, and a cluster's GPUs too, so its count may be higher. */
+function gpuColumn(inUse) {
+  function cell({ name, quota }) {
+    if (!quota) return null;
+    const used = Object.hasOwn(inUse, name) ? inUse[name] : 0;
+    const [counted, most] = [quota.running_gpus ?? 0, quota.limits.max_running_gpus];
+    if (most == null || counted === used) return ofQuota(used, most);
+    return [number(used), h("span.faint", " (quota "), ofQuota(counted, most), h("span.faint", ")")];
+  }
+  return { title: "GPUs now", class: "number", cell };
 }
 
 const budgetColumn = {
@@ -53,7 +64,7 @@ function rowsOf(scope, quotas, groups = [], hours = []) {
   }));
 }
 
-function scopePanel(scope, quotas, { stats, report } = {}) {
+function scopePanel(scope, quotas, inUse, { stats, report, problem } = {}) {
   const rows = rowsOf(scope, quotas, stats?.groups, report?.groups);
   const time = (title, cell, kind = "number") => ({ title, class: kind, cell: (row) => row.time && cell(row.time) });
   const past = (title, cell, kind = "number") => ({ title, class: kind, cell: (row) => row.past && cell(row.past) });
@@ -79,19 +90,21 @@ function scopePanel(scope, quotas, { stats, report } = {}) {
     group.measured_gpu_hours > 0 && percent((100 * group.used_gpu_hours) / group.measured_gpu_hours);
   const columns = [
     { title: scope === "user" ? "User" : "Project", class: "subject", cell: name },
-    ...LIMITS.map(quotaColumn).map((column) => ({ ...column, cell: (row) => row.quota && column.cell(row) })),
+    gpuColumn(inUse),
+    ...LIMITS.map(quotaColumn),
     rows.some((row) => row.quota?.budget) && budgetColumn,
     time("GPU-hours", (group) => group.held_gpu_hours.toFixed(1)),
     time("Share", share, "wide optional"),
     report?.total.measured_gpu_hours > 0 && time("GPU load", load),
-    past("Jobs", (group) => number(group.total_jobs)),
+    past("Submitted", (group) => number(group.total_jobs)),
     past("Success", (group) => hasEnded(group) && percent(group.success_rate)),
     past("Mean wait", (group) => span(group.avg_wait_secs)),
     past("Mean time", (group) => span(group.avg_runtime_secs)),
   ].filter(Boolean);
-  const aside = h("span.faint", report ? `${number(report.total.held_gpu_hours)} GPU-hours` : "Adding up…");
+  for (const column of columns.slice(1)) column.name = column.title;
+  const aside = h("span.faint", report ? `${number(report.total.held_gpu_hours)} GPU-hours` : (problem ?? "Adding up…"));
   const content = rows.length
-    ? table(columns, rows, (row) => JSON.stringify(row.name))
+    ? table(columns, rows, (row) => JSON.stringify(row.name), "usage")
     : stats && empty("No jobs in this period.");
   return panel(`By ${scope}`, aside, content);
 }
@@ -113,14 +126,17 @@ export function usage() {
       return true;
     } catch (error) {
       if (error instanceof Unreachable) return false;
-      throw error;
+      if (!(error instanceof Refusal)) throw error;
+      for (const by of SCOPES) stats[by] = { problem: error.message };
+      redraw();
+      return true;
     }
   }
 
   return {
     title: "Usage",
     load: (signal) => get("/quotas", {}, { signal }),
-    draw: ({ quotas }) => [
+    draw: ({ quotas }, summary) => [
       h(
         "div.heading",
         h("h1", "Usage"),
@@ -131,10 +147,12 @@ export function usage() {
           period,
         ),
       ),
-      SCOPES.map((scope) => scopePanel(scope, quotas, stats[scope])),
+      SCOPES.map((scope) => scopePanel(scope, quotas, summary[`gpus_by_${scope}`], stats[scope])),
       h(
         "p.faint",
-        "The first three columns are as of now, with the quota after a slash. GPU-hours are those inside the period. Jobs, success and the means cover the jobs submitted in it.",
+        "The first three figures are as of now, with the quota after a slash. ",
+        "GPU-hours are those inside the period; as in budgets, each job on a shared GPU counts in full. ",
+        "Success and the means cover the jobs submitted in the period.",
       ),
     ],
     drawn(_, signal, redraw) {

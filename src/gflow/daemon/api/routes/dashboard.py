@@ -2,7 +2,9 @@
 
 import socket
 import time
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,17 +17,23 @@ from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, path_job, query, reply
 from gflow.daemon.api.schemas import wire
 from gflow.daemon.api.schemas.job_forms import JobForm, job_form
-from gflow.daemon.dashboard import gpu_history, job_pages, sweeps, timeline
+from gflow.daemon.dashboard import dependents, gpu_history, job_pages, sweeps, timeline
+from gflow.daemon.engine import Engine
+from gflow.daemon.jobs.pacing import paced
 from gflow.daemon.server import identity
+from gflow.machine.background import in_own_thread
+from gflow.model import labels
 from gflow.model.errors import Invalid, NotFound
+from gflow.model.job import Spec
 from gflow.model.states import LIVE, State, parse_states
 from gflow.scheduler.explain.drain_notice import drain_notice
 from gflow.scheduler.handlers import rights
-from gflow.store import dashboard_queries
+from gflow.store import dashboard_queries, search
 
 routes = web.RouteTableDef()
 
 _HISTORY = web.AppKey("gpu_history", gpu_history.GpuHistory)
+_MOST_NAMED = 30
 _Period = Annotated[int, Meta(ge=0, le=31 * 86400)]
 
 
@@ -50,6 +58,12 @@ class _SweepQuery(Struct):
     metric: wire.Name | None = None
 
 
+class _ActionQuery(Struct):
+    action: Literal["cancel", "redo"]
+    sweep: bool = False
+    """For the job's whole sweep: cancelling its live jobs, or redoing its unsuccessful ones."""
+
+
 class Summary(Struct):
     now: float
     host: str
@@ -60,6 +74,9 @@ class Summary(Struct):
     draining: bool
     drain_notice: str | None
     store_fault: str | None
+    gpus_by_user: dict[str, int]
+    """How many GPUs each one's jobs are on. A GPU counts once, however many of them share it."""
+    gpus_by_project: dict[str, int]
 
 
 class GpuReadings(Struct):
@@ -72,6 +89,38 @@ class JobPage(Struct):
     total_is_exact: bool
     """If not, there are more."""
     jobs: list[JobForm]
+    labels: dict[int, str]
+    """By id: each job's name, or else its command with the parameters filled in."""
+
+
+class JobDetails(Struct):
+    label: str
+    command: str
+    """With its parameters filled in."""
+    dependencies: JobPage
+    dependents: JobPage
+    """Those that still wait for it, and those that were cancelled because of it."""
+
+
+def _gpus_by(engine: Engine, name_in: Callable[[Spec], str | None]) -> dict[str, int]:
+    gpus = defaultdict[str | None, set[int]](set)
+    for allocation in engine.queue.allocations.values():
+        gpus[name_in(allocation.job.spec)].update(allocation.gpus)
+    return {name: len(indices) for name, indices in gpus.items() if name is not None}
+
+
+async def _page(request: web.Request, ids: Sequence[int], total: int, total_is_exact: bool) -> JobPage:
+    engine = request.app[SERVICE].engine
+    explainer, jobs = engine.scheduler.explainer(time.time()), engine.jobs(ids)
+    forms = [job_form(job, explainer, identity.caller(request)) for job in jobs]
+    return JobPage(
+        total, total_is_exact, forms, {job.id: labels.label(job.spec, job.task) async for job in paced(jobs)}
+    )
+
+
+async def _first_of(request: web.Request, ids: Sequence[int]) -> JobPage:
+    most = dependents.MOST_COUNTED
+    return await _page(request, ids[:_MOST_NAMED], min(len(ids), most), len(ids) <= most)
 
 
 def set_up(app: web.Application) -> None:
@@ -96,6 +145,8 @@ async def summary(request: web.Request) -> web.Response:
             draining=engine.queue.controls.draining,
             drain_notice=drain_notice(engine.queue.controls, time.time()),
             store_fault=engine.store_fault,
+            gpus_by_user=_gpus_by(engine, lambda spec: spec.user),
+            gpus_by_project=_gpus_by(engine, lambda spec: spec.project),
         )
     )
 
@@ -128,9 +179,35 @@ async def job_page(request: web.Request) -> web.Response:
         head = await job_pages.in_queue_order(engine, filters, needed)
     else:
         raise Invalid("The order of the queue is only for jobs that have not ended, and cannot be reversed")
-    explainer = engine.scheduler.explainer(time.time())
-    jobs = [job_form(job, explainer, identity.caller(request)) for job in engine.jobs(head.ids[wanted.offset :])]
-    return reply(JobPage(head.total, head.total_is_exact, jobs))
+    return reply(await _page(request, head.ids[wanted.offset :], head.total, head.total_is_exact))
+
+
+@routes.get("/dashboard/jobs/{id}")
+@described("A job's command as it runs, and the jobs that it is tied to", reply=JobDetails)
+async def job_details(request: web.Request) -> web.Response:
+    engine, job = request.app[SERVICE].engine, path_job(request)
+    needed = list(dict.fromkeys(each.job for each in job.dependencies if not each.sweep))
+    return reply(
+        JobDetails(
+            labels.label(job.spec, job.task),
+            await in_own_thread(partial(labels.command_line, job.spec, job.task)),  # a long one takes a while
+            await _first_of(request, needed),
+            await _first_of(request, dependents.direct(engine, job)),
+        )
+    )
+
+
+@routes.get("/dashboard/jobs/{id}/affected")
+@described(
+    "The other jobs that a cancel would end, or a redo with cascade would add", query=_ActionQuery, reply=JobPage
+)
+async def affected_jobs(request: web.Request) -> web.Response:
+    engine, job, wanted = request.app[SERVICE].engine, path_job(request), query(request, _ActionQuery)
+    if wanted.action == "cancel":
+        live = search.sweep_members(engine.store, job.sweep, LIVE, replaced_too=False) if wanted.sweep else [job.id]
+        return reply(await _first_of(request, await dependents.cancelled_with(engine.queue, live)))
+    failed = engine.store.sweep_failures(job.sweep) if wanted.sweep else [job.id]
+    return reply(await _first_of(request, await dependents.redone_with(engine, failed, identity.caller(request))))
 
 
 @routes.get("/dashboard/sweeps/{id}")

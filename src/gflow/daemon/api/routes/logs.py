@@ -1,7 +1,7 @@
 """Routes that read a job's log."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -10,8 +10,9 @@ from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, path_id, path_job, query, reply, stream
 from gflow.daemon.api.schemas import wire
 from gflow.daemon.jobs.waiting import until_ended
-from gflow.daemon.logs.log_file import LogFile
+from gflow.daemon.logs.log_file import LogFile, open_error_log
 from gflow.daemon.server import identity
+from gflow.daemon.service import Service
 from gflow.machine import run_as
 from gflow.model.errors import NotFound
 from gflow.model.job import Job
@@ -23,11 +24,14 @@ routes = web.RouteTableDef()
 
 _GROWTH_EVERY_SECS = 0.1
 _Count = Annotated[int, Meta(ge=0, le=2**62)]
+_Stream = Literal["output", "error"]
+"""`error` is the file of a job's --error."""
 
 
 class _ContentQuery(Struct):
     tail: wire.Count = 1000
     max_bytes: wire.Count = 262144
+    stream: _Stream = "output"
 
 
 class _RawQuery(Struct):
@@ -36,6 +40,7 @@ class _RawQuery(Struct):
     offset: _Count = 0
     follow: bool = False
     contiguous: bool = False
+    stream: _Stream = "output"
 
 
 class LogContent(Struct):
@@ -52,10 +57,16 @@ def _permitted(request: web.Request, job: Job) -> Job:
     return job
 
 
-async def _open(request: web.Request) -> LogFile | None:
+async def _open_stream(service: Service, job: Job, which: _Stream) -> LogFile | None:
+    if which == "output":
+        return await service.open_log(job)
+    return await open_error_log(service.backend, job) if job.run else None
+
+
+async def _open(request: web.Request, which: _Stream = "output") -> LogFile | None:
     service = request.app[SERVICE]
     job = service.engine.job(path_id(request))
-    return None if job is None else await service.open_log(_permitted(request, job))
+    return None if job is None else await _open_stream(service, _permitted(request, job), which)
 
 
 @routes.get("/jobs/{id}/log")
@@ -75,7 +86,7 @@ async def log_path(request: web.Request) -> web.Response:
 @described("The end of a job's log, as text", query=_ContentQuery, reply=LogContent)
 async def log_content(request: web.Request) -> web.Response:
     job_id, wanted = path_id(request), query(request, _ContentQuery)
-    log = await _open(request)
+    log = await _open(request, wanted.stream)
     if log is None:
         return reply(None, 404)
     lines, max_bytes = min(max(wanted.tail, 1), 20000), min(max(wanted.max_bytes, 1), 4 << 20)
@@ -94,7 +105,7 @@ async def log_bytes(request: web.Request) -> web.StreamResponse:
         return wanted.follow and job.id in engine.queue.jobs
 
     while True:
-        was_live, log = may_grow(), await service.open_log(job)
+        was_live, log = may_grow(), await _open_stream(service, job, wanted.stream)
         if log is not None or not was_live:
             break
         await until_ended(engine, [job.id], _GROWTH_EVERY_SECS)
@@ -113,8 +124,8 @@ async def log_bytes(request: web.Request) -> web.StreamResponse:
         response = await stream(request, "application/octet-stream", headers)
         while lines_left != 0 and (wanted.follow or at < layout.size):
             was_live = may_grow()
-            start, data, _ = await log.do(partial(log.part, at, max_lines=lines_left))
-            if start > at and wanted.contiguous:
+            start, data, size = await log.do(partial(log.part, at, max_lines=lines_left))
+            if wanted.contiguous and (start > at or size < at):  # output was dropped, or the file was truncated
                 break
             if data:
                 await response.write(data)

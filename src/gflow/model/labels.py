@@ -1,0 +1,72 @@
+"""The text by which the dashboard shows a job, and by which it searches and sorts."""
+
+import re
+import shlex
+import unicodedata
+from collections.abc import Callable, Mapping
+from itertools import islice
+
+from gflow.model.errors import TooLarge
+from gflow.model.job import Spec, Task
+from gflow.model.text.encoding import readable
+from gflow.model.text.templates import fill_command, fill_text
+
+MOST_CHARS = 1000
+"""Of a label, and of each value in it."""
+_MOST_VALUES = 50
+_WHOLE_NUMBER = re.compile(r"(?<![.\d])\d+")
+
+_Fill = Callable[[str, Mapping[str, str]], str]
+
+
+def _values(task: Task, most: int | None = MOST_CHARS) -> dict[str, str]:
+    pairs = islice((task.parameters or {}).items(), most and _MOST_VALUES)
+    return {name: readable(value[:most]) for name, value in pairs}
+
+
+def _command(spec: Spec, task: Task, script: bytes | None, most: int | None, fill: _Fill) -> str:
+    command, values = readable((task.command or spec.command or b"")[:most]), _values(task, most)
+    try:
+        if script is None and command:
+            return fill(command, values)[:most]
+        arguments = (fill_text(readable(each[:most]), values) for each in spec.arguments[: most and _MOST_VALUES])
+        return " ".join([shlex.quote(readable(script)) if script else "<stdin>", *map(shlex.quote, arguments)])[:most]
+    except TooLarge:  # which is why the job failed, or will
+        return readable(script) if script else command
+
+
+def command_line(spec: Spec, task: Task) -> str:
+    """All of what it runs, with its parameters filled in and quoted as for a shell."""
+    return _command(spec, task, spec.script or None, None, fill_command)
+
+
+def label(spec: Spec, task: Task, fill: _Fill = fill_command) -> str:
+    """Its name, or else what it runs, with a script's path as seen from the job's directory."""
+    if task.name:
+        return fill_text(readable(task.name[:MOST_CHARS]), _values(task))[:MOST_CHARS]
+    if spec.allocation:
+        return "galloc"
+    return _command(
+        spec, task, spec.script.removeprefix(spec.directory + b"/") if spec.script else None, MOST_CHARS, fill
+    )
+
+
+def task_text(task: Task) -> str:
+    """What sets it apart from the other jobs of its sweep."""
+    index = [] if task.index is None else [f"[{task.index}]"]
+    return " ".join([*index, *(f"{name}={value}" for name, value in _values(task).items())])
+
+
+def folded(text: str) -> str:
+    """Without differences of letter case, of how a letter is encoded, or of quoting."""
+    return unicodedata.normalize("NFKC", text).casefold().replace("'", "").replace('"', "")
+
+
+def searched_text(spec: Spec, task: Task) -> str:
+    """Quotes are dropped anyway, so the quick way to fill in values will do."""
+    return folded(f"{label(spec, task, fill_text)} {task_text(task)}")
+
+
+def sort_key(folded_text: str) -> str:
+    """Puts `seed=2` before `seed=10`."""
+    return _WHOLE_NUMBER.sub(lambda number: number[0].zfill(12), folded_text[:MOST_CHARS])
