@@ -1,5 +1,5 @@
 # The batch script, after variables.sh and the job's plan (request.py). It runs the command at most once, and records
-# how that ended, since Slurm soon forgets. It has the job's variables, so its names begin with _ and it uses command -p.
+# how that ended, since Slurm soon forgets. It has the job's variables, hence the _ of its names, and command -p.
 
 set +eu
 _note() { printf '%s %s\n' "$1" "${2//$'\n'/ }" >>"$_run/record"; }

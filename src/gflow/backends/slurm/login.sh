@@ -78,7 +78,8 @@ rename_variables() {
   local name entry entries=() count=0 unwanted=(GFLOW_REAL_SLURM SLURM_TIME_FORMAT) functions=()
   for name in "${command_env[@]%%=*}"; do [[ $name == SLURM* ]] || unwanted+=("$name"); done
   [[ $is_login ]] && for name in "${unwanted[@]}" TMPDIR; do [[ ${!name+set} ]] && entries+=("$name=${!name}"); done
-  unset TMPDIR HOSTNAME CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK # the node's to set
+  # These are for the node to set.
+  unset TMPDIR HOSTNAME CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK
   if [[ ! $is_login ]]; then # then what is here is the daemon's
     unset "${!GFLOW_@}"
     for name in $(compgen -e); do [[ $name == SLURM* ]] || unwanted+=("$name"); done
