@@ -2,6 +2,7 @@
 
 import os
 import signal
+from itertools import pairwise
 
 import pytest
 
@@ -36,6 +37,10 @@ def test_so_does_one_that_the_job_starts_and_the_users_bash_env_is_still_read(ow
         ("#!/bin/bash\nexport PATH=/opt/bin:/usr/bin\nsrun x", "'export PATH=' may take"),
         ("#!/bin/bash\ncp -r data $SCRATCH/data; cd ${SLURM_JOBTMP}", "uses $SCRATCH, $SLURM_JOBTMP, which is not set"),
         ("#!/bin/bash -l\n. /etc/profile.d/modules.sh\nPATH=/opt/bin:$PATH\nsrun x", None),
+        ("#!/bin/sh\n#SBATCH\n--mem=1G\n#SBATCH --gres=gpu:1\n", "line 4 is ignored"),
+        ("#!/bin/sh\ncat > next <<END\n#SBATCH -n1\nEND", None),
+        ("#!/bin/bash\nmodule load cuda", "the module command"),
+        ("#!/bin/bash -l\nmodule load cuda", None),
         ("#!/bin/sh -l\n# srun x\npython my-srun.py", None),
         ("#!/bin/bash\nMY_TMP=a; ls $MY_TMP $TMPDIR $SLURM_TMPDIR $SET_SCRATCH ${SCRATCH:-/tmp}", None),
     ],
@@ -96,7 +101,7 @@ def test_what_belongs_to_another_site_gets_a_warning(node, option, warning):
     ("constraint", "model", "is_warned"),
     [
         ("A100", "A100", False), ("[v100|t4]", "t4", False), ("a100|t4", None, False), ("a100*2&ib", "a100", True),
-        ("volta", "volta", False), ("h100", None, True),
+        ("volta", "volta", False), ("h100", None, True), ("!a100", None, True),
     ],
 )  # fmt: skip
 def test_constraints(constraint, model, is_warned):
@@ -113,6 +118,11 @@ def test_a_constraint_or_an_alias_chooses_the_model(own_node):
     own_node.start('[slurm.gpu_aliases]\nV100 = "a100"\nk80 = "any"\n', gpus=None)
     requests = (["-G1", "-CA100"], ["--gres=gpu:v100:1"], ["--gres=gpu:k80:2"])
     assert [own_node.ended(own_node.sbatch(*each, script="true"))["gpu_ids"] for each in requests] == [[1], [1], [0, 1]]
+    features = own_node.out("sinfo", "-ho%f").strip().split(",")
+    assert [own_node.ended(own_node.sbatch("-G1", "-C", each, script="true"))["gpu_ids"] for each in features] == [
+        [1],
+        [0],
+    ]
     assert "slurm.gpu_aliases" in own_node.refused("sbatch", "--gres=gpu:p100:1", "--wrap=true")
 
 
@@ -160,3 +170,19 @@ def test_what_people_type(node):
     assert [squeue.stdout.readline().strip() for _ in range(5)][1::3] == ["JOBID", "JOBID"]
     squeue.terminate()
     squeue.communicate()
+
+
+def test_scontrol_changes_a_waiting_array_and_squeue_sets_lost_tasks_apart(node):
+    first = node.sbatch("-H", "-a", "1-3", script="false")
+    second = node.sbatch("-a", "1-3", "-d", f"aftercorr:{first}", script="true")
+    node.run("scontrol", "release", f"{first}_2")
+    node.ended(first + 1)
+    assert node.lines("squeue", "-hj", second, "-Si", "-o", "%K %r") == ["1,3 Dependency", "2 DependencyNeverSatisfied"]
+    changes = f"Dependency=afterany:{first}_1", "NumCPUs=2", "MinMemoryNode=512", "ArrayTaskThrottle=1"
+    node.run("scontrol", "update", f"JobId={second}", *changes)
+    job = node.job(second + 1)
+    assert [job[key] for key in ("dependencies", "cpus", "memory_limit_mb")] == [[f"afterany:{first}"], 2, 512]
+    node.run("scontrol", "update", f"JobId={second}", "Dependency=")
+    runs = [node.ended(task) for task in range(second, second + 3)]
+    assert all(seconds(one["finished_at"]) <= seconds(other["started_at"]) for one, other in pairwise(runs))
+    assert "CUDA_VISIBLE_DEVICES itself" in node.run("sbatch", "-H", "--wrap=CUDA_VISIBLE_DEVICES=0 true").stderr

@@ -145,6 +145,7 @@ def _check_daemon(config_file: str | None) -> tuple[list[_Finding], wire.Info | 
         info: wire.Info | None = _get(client, "/info") if "incarnation" in status else None
         roots_state = status["state_dir"] if info and _is_roots(status) and client.transport.is_local else None
         found = found or [("ok", f"{status['version']}, PID {status['pid']}, at {address}")]
+        found += [("problem", f"{fault}; see backup.dir")] if (fault := status.get("backup_fault")) else []
         return (
             [*(("daemon", *each) for each in found), *([_run_a_job(client, info)] if info else [])],
             info,

@@ -66,6 +66,9 @@ def report_action(reply: wire.Acted, done: Callable[[int], str]) -> int:
     sys.stdout.write("".join(f"{done(job_id)}\n" for job_id in reply["done"]))
     sys.stdout.flush()
     warn(reply["warnings"])
+    ids_of: dict[str, list[int]] = {}
     for refusal in reply["refused"]:
-        complain(refusal["error"])
+        ids_of.setdefault(refusal["error"], []).append(refusal["id"])
+    for error, ids in ids_of.items():
+        complain(error if len(ids) == 1 else f"{error} (for {len(ids):,} jobs, from {ids[0]} to {ids[-1]})")
     return 1 if reply["refused"] else 0

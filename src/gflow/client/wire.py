@@ -356,6 +356,7 @@ class Status(TypedDict):
     incarnation: str
     state_dir: str
     takes_dry_run: bool
+    backup_fault: str | None
 
 
 class Health(TypedDict):

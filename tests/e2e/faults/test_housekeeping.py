@@ -65,3 +65,10 @@ def test_an_age_without_a_unit_and_a_backup_without_a_place_are_refused(lab):
     for setting, complaint in (('retention.jobs = "90"', "with units"), ('backup.every = "1d"', "needs backup.dir")):
         lab.configure(setting)
         assert complaint in lab.refused("gflowd", "start")
+
+
+def test_a_backup_that_fails_shows_in_health_and_doctor(lab):
+    (lab.root / "file").touch()
+    lab.start(f'backup.every = "1d"\nbackup.dir = "{lab.root}/file/copies"')
+    assert "the backup to" in until(lambda: lab.get("/health").get("detail"), "the failure")
+    assert "see backup.dir" in lab.run("gflow", "doctor", code=1).stdout

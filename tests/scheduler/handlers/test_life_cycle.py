@@ -252,3 +252,15 @@ def test_a_job_that_asks_for_no_memory_or_cpus_gets_its_gpus_share(asks, gets):
     core = Core(gpus=2, memory_per_gpu_mb=8000, cpus_per_gpu=2, default_memory_mb=500)
     spec = core.job(core.submit(**asks)).spec
     assert (spec.memory_mb, spec.cpus) == gets
+
+
+def test_shares_follow_the_number_of_gpus_and_stay_within_the_machine():
+    core = Core(gpus=4, memory_per_gpu_mb=20_000, cpus_per_gpu=3)
+    bare, own = core.submit(hold=True), core.submit(hold=True, gpus=1, memory_mb=100, cpus=1)
+
+    def sizes_with(gpus):
+        return [(job.spec.memory_mb, job.spec.cpus) for job in core.do(events.Update([bare, own], {"gpus": gpus})).done]
+
+    assert sizes_with(2) == [(40_000, 6), (100, 1)]
+    assert sizes_with(4) == [(64_000, 8), (100, 1)]
+    assert sizes_with(0) == [(None, 0), (100, 1)]

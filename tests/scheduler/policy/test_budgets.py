@@ -111,3 +111,9 @@ def test_one_notice_comes_at_80_percent_and_one_at_100_without_any_other_event()
         assert not core.handle(events.Schedule()).budget_notices
     assert notices == [(4, 80), (5, 100)]
     assert "until then its GPU jobs wait" in core.do(events.Submit([core.request(gpus=1)])).warnings[0]
+
+
+def test_a_budget_of_ones_own_does_not_take_the_defaults_period():
+    core = with_budget(500)
+    core.do(events.SetQuota(Scope.DEFAULT_USER, "", QuotaLimits(gpu_hours=100, per="week")))
+    assert [core.queue.budget_of((Scope.USER, user), core.now).per for user in ("u1", "u2")] == ["month", "week"]

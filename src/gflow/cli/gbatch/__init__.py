@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import sys
 from argparse import Namespace
@@ -22,6 +21,7 @@ from gflow.client.transport import NoDaemon, Unreachable
 from gflow.model.errors import GflowError, Invalid, Unavailable
 from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
 from gflow.model.text.encoding import printable, to_wire
+from gflow.model.text.shell import own_gpus_warnings
 from gflow.model.text.templates import fill_command, fill_text
 
 TYPE_CHECKING = False
@@ -72,10 +72,6 @@ def make_parser() -> Parser:
     return parser
 
 
-def _picks_its_own_gpus(text: str) -> bool:
-    return "CUDA_VISIBLE_DEVICES=" in text and bool(re.search(r"(?m)^[^#\n]*CUDA_VISIBLE_DEVICES=[\"']?\d", text))
-
-
 def _directory(options: Namespace) -> str:
     if options.chdir is None:
         return working_directory()
@@ -112,8 +108,7 @@ def _job(options: Namespace, work: Work, is_many: bool, through_ssh: bool) -> wi
         job["script"] = to_wire(work.path)
     if work.text is not None:
         job["script_text"], job["arguments"] = to_wire(work.text), list(map(to_wire, work.arguments))
-    if _picks_its_own_gpus(work.text or work.command):
-        program.warn(["the job sets CUDA_VISIBLE_DEVICES itself and may take another job's GPU; use --gpus alone"])
+    program.warn(own_gpus_warnings(work.text or work.command))
     return job
 
 

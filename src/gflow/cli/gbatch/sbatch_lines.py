@@ -5,6 +5,7 @@ One that takes only resources and a name from Slurm is an ordinary job. Any othe
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 
 from gflow.cli import program
@@ -68,6 +69,8 @@ def apply(options: Namespace, text: str, origin: str) -> Options | None:
         "name": None if options.name_template else found.get("job-name"),
     }
     vars(options).update({name: value for name, value in values.items() if value and getattr(options, name) is None})
+    if options.cluster is None:
+        program.warn(list(script_warnings.warnings(text, os.environb)))
     if "gpu" in found.get("partition", "").lower() and not options.gpus:
         program.warn([f"the job asks for no GPU, so it gets none in partition {found['partition']}; add --gpus 1"])
     return None

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from argparse import Namespace
 
 from gflow.cli import table
 from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid, NotFound
 from gflow.model.text.encoding import printable
-from gflow.model.text.times import format_local
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -90,5 +90,5 @@ def _budget_row(entry: wire.QuotaEntry, use: wire.BudgetUse) -> list[str]:
         f"{hours:.10g}",
         entry["limits"].get("per") or "month",
         *(["-", "-"] if is_default else [f"{used:.1f}", f"{max(0, hours - used):.1f}"]),
-        format_local(use["renews_at"]["secs_since_epoch"], "%Y-%m-%d %H:%M"),
+        time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(use["renews_at"]["secs_since_epoch"])),
     ]

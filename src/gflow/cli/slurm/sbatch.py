@@ -15,6 +15,7 @@ from gflow.client.submitting import submit_or_start
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_SCRIPT_BYTES
 from gflow.model.text.encoding import from_bytes, to_wire
+from gflow.model.text.shell import own_gpus_warnings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,9 +88,12 @@ def main(words: list[str]) -> int:
         from gflow.cli.gbatch.sweep import parse_array
 
         indices, request.job["max_concurrent"] = parse_array(job_options.array_of(options))
+        request.job["group_id"] = os.urandom(16).hex()  # so that ArrayTaskThrottle can be set later
         request.variables |= variables.of_the_array(indices)
         tasks = [{"task_id": index} for index in indices]
     environment = request.environment(script)
+    for warning in own_gpus_warnings(script):
+        request.warn(warning)
     if "test-only" in options:
         return request.test(tasks)
     reply = submit_or_start(client, request.job, tasks, environment)

@@ -1,21 +1,23 @@
-"""scontrol: requeue, hold and release jobs, change their time limits, and describe things."""
+"""scontrol: requeue, hold and release jobs, change them, and describe things."""
 
 import os
 import time
 
 from gflow.cli.slurm import cluster_info
 from gflow.cli.slurm.acting import act, report_unknown
-from gflow.cli.slurm.arguments import Grammar
+from gflow.cli.slurm.arguments import Grammar, count
 from gflow.cli.slurm.command import say
 from gflow.cli.slurm.query import lookup
 from gflow.cli.slurm.query.records import bundled
+from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid, NotFound
 from gflow.model.options import wire_duration
 from gflow.model.text.encoding import printable
 
+_UPDATED = "TimeLimit, Dependency, ArrayTaskThrottle, NumCPUs and MinMemoryNode"
 _GRAMMAR = Grammar(
     """scontrol requeue|hold|release JOBS
-       scontrol update JobId=JOBS TimeLimit=[+|-]TIME
+       scontrol update JobId=JOBS TimeLimit=[+|-]TIME|Dependency=|ArrayTaskThrottle=|NumCPUs=|MinMemoryNode=
        scontrol show config|job [JOBS]|partition|node|hostnames [LIST]
        scontrol ping""",
     "o,oneliner",
@@ -42,17 +44,44 @@ def _change(verb: str, texts: list[str]) -> int:
     return act(client, verb, found.values(), is_idempotent=verb != "requeue") or code
 
 
+def _changes(client: ApiClient, fields: dict[str, str]) -> dict[str, object]:
+    """For a job that waits."""
+    from gflow.cli.slurm.submit.dependencies import fields_of
+    from gflow.model.text.units import parse_memory
+
+    changes: dict[str, object] = {}
+    for key, value in fields.items():
+        if key == "dependency":
+            found = fields_of(client, value) if value else {}
+            if found.get("singleton"):
+                raise Invalid("singleton can be given only when a job is submitted")
+            changes |= {"dependencies": found.get("dependencies", []), "dependency_mode": found.get("dependency_mode")}
+        elif key == "arraytaskthrottle":
+            changes["max_concurrent"] = count(value, key, lowest=0) or None
+        elif key == "numcpus":
+            changes["cpus"] = count(value, key)
+        elif key == "minmemorynode":
+            changes["memory_limit_mb"] = parse_memory(value, key)
+        else:
+            raise Invalid(f"update {key} cannot be honoured by gflow, which can change {_UPDATED}")
+    return changes
+
+
 def _update(texts: list[str]) -> int:
     from gflow.cli.slurm.submit.resources import time_limit
 
     fields = {key.lower(): value for key, _, value in (text.partition("=") for text in texts)}
     words = lookup.id_words([fields.pop("jobid", "") or fields.pop("job", "")])
     text = fields.pop("timelimit", None)
+    if not words or not (text or fields):
+        raise Invalid(f"update takes JobId=JOBS and some of {_UPDATED}")
+    client, code = cluster_info.connect(), 0
     if fields:
-        raise Invalid(f"update {next(iter(fields))} cannot be honoured by gflow; see gjob update")
-    if not words or not text:
-        raise Invalid("update takes JobId=JOBS and TimeLimit=TIME")
-    client, sign = cluster_info.connect(), {"+": 1, "-": -1}.get(text[0], 0) if text != "-1" else 0
+        changes, found = _changes(client, fields), lookup.references(client, words)
+        code = report_unknown(words, found) or act(client, "update", found.values(), False, changes=changes)
+    if code or not text:
+        return code
+    sign = {"+": 1, "-": -1}.get(text[0], 0) if text != "-1" else 0
     seconds = time_limit(text[1:] if sign else text)
     jobs = lookup.named(client, words, state=lookup.LIVE_STATES)
     if not jobs:

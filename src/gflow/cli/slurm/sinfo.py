@@ -50,8 +50,8 @@ _FIELDS: dict[str, Field] = {
     "m": ("memory", "MEMORY", lambda node: node.info["memory_total_mb"]),
     "e": ("freemem", "FREE_MEM", lambda node: node.info["memory_free_mb"]),
     "G": ("gres", "GRES", lambda node: node.gres),
-    "f": ("features", "AVAIL_FEATURES", lambda node: "(null)"),
-    "b": ("features_act", "ACTIVE_FEATURES", lambda node: "(null)"),
+    "f": ("features", "AVAIL_FEATURES", lambda node: node.features),
+    "b": ("features_act", "ACTIVE_FEATURES", lambda node: node.features),
     "used": ("gresused", "GRES_USED", lambda node: f"gpu:{node.busy_gpus}"),
     "allocated": ("allocmem", "ALLOCMEM", lambda node: node.info["memory_total_mb"] - node.info["memory_free_mb"]),
     **unrecorded("""

@@ -39,6 +39,7 @@ class Housekeeping:
     def __init__(self, engine: Engine, state: StateDir, chores: Chores) -> None:
         self._engine, self._state, self._chores = engine, state, chores
         self.free_bytes: int | None = None
+        self.backup_fault: str | None = None
         self._is_warned = False
 
     @property
@@ -83,8 +84,10 @@ class Housekeeping:
                 pause_secs = await in_own_thread(partial(_newest_at, directory)) + every_secs - time.time()
                 if pause_secs <= 0:
                     await self._back_up(directory)
+                self.backup_fault = None
             except (GflowError, OSError, sqlite3.Error) as error:
-                self._report("backup", f"the backup to {printable(directory)} failed: {error}")
+                self.backup_fault = f"the backup to {printable(directory)} failed: {error}"
+                self._report("backup", self.backup_fault)
                 pause_secs = _RETRY_SECS
             await asyncio.sleep(min(max(1, pause_secs), _RETRY_SECS))
 

@@ -31,3 +31,9 @@ def plain_words(command: str) -> list[str] | None:
         else:
             words.append([])
     return ["".join(pieces) for pieces in words if pieces] or None
+
+
+def own_gpus_warnings(text: str) -> list[str]:
+    if "CUDA_VISIBLE_DEVICES=" in text and re.search(r"(?m)^[^#\n]*CUDA_VISIBLE_DEVICES=[\"']?\d", text):
+        return ["the job sets CUDA_VISIBLE_DEVICES itself and may take another job's GPU; use --gpus alone"]
+    return []

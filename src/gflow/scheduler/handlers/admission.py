@@ -47,9 +47,9 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         changes["time_limit"] = float(policy.default_time or policy.max_time or 0)
     if "memory_mb" in changed and spec.memory_mb is None and policy.default_memory_mb:
         changes["memory_mb"] = policy.default_memory_mb
-    if "memory_mb" in changed and spec.memory_mb is None and (share := _share(spec, policy.memory_per_gpu_mb)):
+    if "memory_mb" in changed and spec.memory_mb is None and (share := _shares(queue, spec)["memory_mb"]):
         changes["memory_mb"] = share
-    if "cpus" in changed and not spec.cpus and (share := _share(spec, policy.cpus_per_gpu)):
+    if "cpus" in changed and not spec.cpus and (share := _shares(queue, spec)["cpus"]):
         changes["cpus"] = share
     if "idle_timeout" in changed and spec.idle_timeout is None and (spec.allocation or spec.serves):
         changes["idle_timeout"] = policy.interactive_idle_timeout
@@ -85,11 +85,25 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
     return spec
 
 
-def _share(spec: Spec, for_each_gpu: int | None) -> int:
+def _shares(queue: QueueState, spec: Spec) -> dict[str, int]:
     """A job that shares GPUs by a claim of memory gets none, or only one such job would fit on each."""
-    if spec.cluster is not None or ((spec.shared or spec.gpu_memory_auto) and not spec.per_gpu):
-        return 0
-    return (for_each_gpu or 0) * spec.gpus // (spec.per_gpu or 1)
+    has_none = spec.cluster is not None or ((spec.shared or spec.gpu_memory_auto) and not spec.per_gpu)
+    gpus, policy, machine = 0 if has_none else spec.gpus, queue.policy, queue.machine
+    return {
+        "memory_mb": min(machine.memory_mb, (policy.memory_per_gpu_mb or 0) * gpus // (spec.per_gpu or 1)),
+        "cpus": min(machine.cpus, (policy.cpus_per_gpu or 0) * gpus // (spec.per_gpu or 1)),
+    }
+
+
+def shares_to_renew(queue: QueueState, spec: Spec) -> dict[str, int | None]:
+    """Before its number of GPUs changes: the fields that go by that number, each with its value when it is not set."""
+    policy, shares = queue.policy, _shares(queue, spec)
+    found: dict[str, int | None] = {}
+    if policy.memory_per_gpu_mb and spec.memory_mb == (shares["memory_mb"] or policy.default_memory_mb):
+        found["memory_mb"] = None
+    if policy.cpus_per_gpu and spec.cpus == shares["cpus"]:
+        found["cpus"] = 0
+    return found
 
 
 def _warn_if_its_service_leaves_no_room(queue: QueueState, spec: Spec) -> None:

@@ -192,6 +192,8 @@ def update(queue: QueueState, event: Update, now: float) -> None:
                 )
             if spec.resumable and any(event.changes.get(name) is False for name in ("preemptible", "requeue")):
                 queue.out.warn("a resumable job is still preempted and requeued; --no-resumable ends that")
+            if event.changes.get("max_concurrent") and spec.group is None:
+                queue.out.warn("--max-concurrent has no effect on a job that was submitted without it")
             task = updated_task(job.task, event)
             if not fields.isdisjoint(("command", "parameters")):
                 admission.check_parameters(spec, task)

@@ -136,8 +136,11 @@ class SpecEditor:
 
     def edited(self, spec: Spec) -> Spec:
         if id(spec) not in self._edited:
-            self._edited[id(spec)] = spec, self.finish(structs.replace(spec, **self._changes))
+            self._edited[id(spec)] = spec, self.finish(self.changed(spec))
         return self._edited[id(spec)][1]
+
+    def changed(self, spec: Spec) -> Spec:
+        return structs.replace(spec, **self._changes)
 
     def finish(self, spec: Spec) -> Spec:
         return spec
@@ -147,6 +150,11 @@ class AdmittingEditor(SpecEditor):
     def __init__(self, queue: QueueState, judged: Collection[str] = Spec.__struct_fields__, **changes: Any) -> None:
         super().__init__(**admission.with_one_claim(changes))
         self._queue, self._judged = queue, judged
+
+    def changed(self, spec: Spec) -> Spec:
+        renewed = admission.shares_to_renew(self._queue, spec) if "gpus" in self._changes else {}
+        self._judged = {*self._judged, *renewed}
+        return structs.replace(spec, **renewed | self._changes)
 
     def finish(self, spec: Spec) -> Spec:
         return admission.admitted(self._queue, spec, self._judged)

@@ -5,6 +5,8 @@ from functools import lru_cache
 from math import inf
 from typing import NamedTuple, TypeVar
 
+from msgspec import structs
+
 from gflow.model.job import Job
 from gflow.model.quotas import Hours, Limit, Period, QuotaLimits, Quotas, Scope
 from gflow.scheduler.policy.demand import Shape
@@ -92,7 +94,9 @@ class QuotaTracker(JobCounts):
         """Field by field: the named override, the named entry, the default override, the default entry."""
         default = {Scope.USER: Scope.DEFAULT_USER, Scope.PROJECT: Scope.DEFAULT_PROJECT}.get(scope, scope)
         named = self._overrides.entry(scope, name).over(self._configured.entry(scope, name))
-        return named.over(self._overrides.entry(default)).over(self._configured.entry(default))
+        limits = named.over(self._overrides.entry(default)).over(self._configured.entry(default))
+        # 500 hours for one user must not become 500 a week because the default budget is a weekly one.
+        return limits if named.gpu_hours is None else structs.replace(limits, per=named.per)
 
     def caps(self, subject: Subject) -> QuotaCaps:
         caps = self._caps.get(subject)

@@ -43,6 +43,12 @@ class Node:
     def gres(self) -> str:
         return f"gpu:{self.gpus}" if self.gpus else "(null)"
 
+    @property
+    def features(self) -> str:
+        """The models of its GPUs, as `--constraint` and `--gres` take them."""
+        models = {"_".join((gpu["model"] or "").lower().split()) for gpu in self.info["gpus"]}
+        return ",".join(sorted(models - {"", "declared"})) or "(null)"
+
     @cached_property
     def is_busy(self) -> bool:
         return bool(self.info and cluster_info.connect().jobs(state="Running", limit=1))

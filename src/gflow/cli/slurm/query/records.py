@@ -176,10 +176,11 @@ class SlurmJob:
 def bundled(records: Iterable[SlurmJob]) -> list[SlurmJob]:
     """With one record for those tasks of an array that have yet to run."""
     found: list[SlurmJob] = []
-    bundles: dict[tuple[int, str], SlurmJob] = {}
+    bundles: dict[tuple[int, str, bool], SlurmJob] = {}
     for record in records:
         if record.indices and record.job["state"] in (State.QUEUED, State.HOLD) and not record.job["restarts"]:
-            bundle = bundles.setdefault((record.array_id, record.job["state"]), record)
+            is_lost = record.reason == "DependencyNeverSatisfied"
+            bundle = bundles.setdefault((record.array_id, record.job["state"], is_lost), record)
             bundle.is_bundle = True
             if bundle is not record:
                 bundle.indices += record.indices

@@ -13,8 +13,9 @@ def model_for(
     chosen: str | None = None
     unknown: list[str] = []
     for part in re.split("[&,]", constraint):
-        features = re.findall(r"[\w.+-]+", re.sub(r"\*[0-9]+", "", part))  # alternatives, if there are several
+        features = re.findall(r"!?[\w.+-]+", re.sub(r"\*[0-9]+", "", part))  # alternatives, if there are several
         fitting = {name: {each for each in models if is_model(aliased(name, aliases), each)} for name in features}
+        fitting |= {name: set() for name in features if name.startswith("!")}  # to exclude a model is not possible
         here = [name for name in features if fitting[name]]
         if not here:
             unknown += features

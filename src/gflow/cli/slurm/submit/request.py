@@ -142,6 +142,8 @@ class SlurmSubmission:
         info = self._machine()
         models = {gpu["model"] for gpu in info["gpus"] if gpu["model"] and has_gpus}
         chosen = model_for(constraint, models, info.get("gpu_aliases", {}), self.warn)
+        if chosen and resources.gpu_model and chosen.lower() != resources.gpu_model.lower():
+            self.warn(f"--constraint={chosen} is ignored, since the job asks for GPUs of type {resources.gpu_model}")
         return resources.gpu_model or chosen if has_gpus else None
 
     def _machine(self) -> wire.Info:

@@ -19,6 +19,24 @@ def calls_slurm(code: str) -> bool:
     return bool(re.search(rf"(?<![\w/.-])(?:{'|'.join(COMMANDS)})(?![\w.-])", code))
 
 
+def _late_directive(script: str) -> int | None:
+    """The number of the first line that looks like one, and is none. Those of a here-document are for another job."""
+    has_begun = False
+    for number, line in enumerate(script.split("\n"), 1):
+        if has_begun and line.startswith("#SBATCH"):
+            return number
+        if line.strip() and not line.lstrip().startswith("#"):
+            has_begun = True
+            if "<<" in line:
+                break
+    return None
+
+
+def _may_have_modules(code: str, environment: Container[bytes]) -> bool:
+    is_set_up = re.search(r"\A#!.* -+l|(?:source|\.) +\S{0,200}(?:module|lmod|/etc/profile)", code)
+    return bool(is_set_up) or b"MODULEPATH" in environment or b"BASH_FUNC_module%%" in environment
+
+
 def warnings(script: str, environment: Container[bytes]) -> Iterator[str]:
     code = without_comments(script)
     if (found := re.search(_OTHER_LOGIN_SHELL, code) or re.search(_NEW_PATH, code)) and calls_slurm(code):
@@ -26,6 +44,10 @@ def warnings(script: str, environment: Container[bytes]) -> Iterator[str]:
             f"{found[0].strip()!r} may take srun and the other look-alikes off PATH;"
             " after it, write PATH=$GFLOW_LOOK_ALIKES:$PATH"
         )
+    if late := _late_directive(script):
+        yield f"line {late} is ignored, as in Slurm: #SBATCH lines count only before the first command"
+    if re.search(r"(?m)^[ \t]*(?:module|ml) +\w", code) and not _may_have_modules(code, environment):
+        yield "the script uses the module command, which your shell does not have; activate an environment instead"
     assigned = {*re.findall(r"\b(\w+)=", code), *_SET_FOR_THE_JOB}
     places = (name for name in re.findall(r"\$\{?(\w+)\b(?![:-])", code) if "SCRATCH" in name or "TMP" in name)
     if unset := sorted({name for name in places if name not in assigned and name.encode() not in environment}):

@@ -79,6 +79,7 @@ class Status(Struct, kw_only=True):
     executor: str
     gpu_total: int
     gpu_available: int
+    backup_fault: str | None
 
     draining: bool
     gpu_fault: str | None
@@ -123,7 +124,7 @@ async def health(request: web.Request) -> web.Response:
     housekeeping = request.app[SERVICE].housekeeping
     if (warning := housekeeping.disk_warning) and (housekeeping.free_bytes or 0) < TOO_LITTLE_BYTES:
         return reply(Health("low_space", os.getpid(), warning))
-    return reply(Health("ok", os.getpid(), warning or UNSET))
+    return reply(Health("ok", os.getpid(), warning or housekeeping.backup_fault or UNSET))
 
 
 @routes.get("/status")
@@ -133,6 +134,7 @@ async def status(request: web.Request) -> web.Response:
     gpus = availability.availability(service.engine.queue)
     return reply(
         Status(
+            backup_fault=service.housekeeping.backup_fault,
             version=f"{__version__} (pygflow)",
             pid=os.getpid(),
             uptime_secs=int(time.monotonic() - service.started_at),
