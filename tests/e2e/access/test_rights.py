@@ -13,7 +13,7 @@ EVERYONE, OWNER_OR_ADMIN, ADMIN = {"owner", "other", "admin"}, {"owner", "admin"
 SECRET = "a-value-of-the-environment"
 
 READS = """
-    / /health /status /info /whoami /openapi.json /metrics /events /stats /quotas /gpu-processes /tokens
+    / /health /status /info /whoami /openapi.json /metrics /events /stats /stats/gpu-time /quotas /gpu-processes /tokens
     /jobs /jobs/brief /jobs/{id} /jobs/{id}/why /jobs/wait?ids={id} /jobs/resolve-dependency?username=owner&shorthand=@
     /reservations /reservations/{id} /debug/state /debug/metrics /debug/jobs/{id}
     /ui /ui/{path} /dashboard/summary /dashboard/gpus /dashboard/timeline /dashboard/jobs /dashboard/sweeps/{id}

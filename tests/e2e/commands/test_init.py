@@ -71,7 +71,7 @@ def test_a_bad_value_is_refused_even_if_a_variable_hides_it(lab, option, value, 
 
 
 def test_the_wizard_asks_again_after_a_bad_answer(lab):
-    answers = ["", "http", "5900", "1", "", "", "tmux", "", "2h", "1h", "", "", "", "1G", "90d", ""]
+    answers = ["", "http", "5900", "1", "", "", "tmux", "", "2h", "1h", "", "", "", "8192", "1G", "90d", ""]
     result = converse(lab, answers, "--advanced", "--timezone", "UTC")
     assert [line.split()[1] for line in result.stderr.splitlines()] == ["daemon.port", "limits.default_time"]
     assert written(lab) == {
@@ -79,7 +79,7 @@ def test_the_wizard_asks_again_after_a_bad_answer(lab):
         "daemon": {"port": 5900, "gpus": [1]},
         "executor": {"type": "tmux"},
         "scheduler": {},
-        "limits": {"default_time": "2h", "max_log_size": "1G"},
+        "limits": {"default_time": "2h", "max_processes": 8192, "max_log_size": "1G"},
         "retention": {"logs": "90d"},
     }
 

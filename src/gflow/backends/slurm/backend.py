@@ -138,7 +138,7 @@ class SlurmBackend(Backend):
             return None
         return RunFacts(log_starts=run.log_starts or (), metrics_path=self._places.metrics(run))
 
-    async def try_now(self, cluster: str, uid: int) -> list[checks.Check]:
+    async def try_now(self, cluster: str, uid: int) -> list[checks.ClusterCheck]:
         """Logs in, even after a refusal. If all is well, the owner's jobs go on at once."""
         if cluster not in self._monitors:
             known = f"use {' or '.join(self._monitors)}" if self._monitors else "none is set up under [clusters]"

@@ -8,7 +8,7 @@ from gflow.backends.slurm.cluster_shell import ClusterError, one_line
 from gflow.backends.slurm.owner_session import OwnerSession
 
 
-class Check(Struct):
+class ClusterCheck(Struct):
     name: str
     ok: bool
     detail: str
@@ -37,16 +37,16 @@ async def _state_dir(session: OwnerSession) -> str:
     return (await session.paths()).runs
 
 
-async def run_all(session: OwnerSession) -> list[Check]:
+async def run_all(session: OwnerSession) -> list[ClusterCheck]:
     """Up to the first that fails."""
-    results: list[Check] = []
+    results: list[ClusterCheck] = []
     for name, step in (("login", _login), ("version", _version), ("queue", _queue), ("state_dir", _state_dir)):
         began = time.monotonic()
         try:
             ok, detail = True, one_line(await step(session))
         except ClusterError as failure:
             ok, detail = False, str(failure)
-        results.append(Check(name, ok, detail, time.monotonic() - began))
+        results.append(ClusterCheck(name, ok, detail, time.monotonic() - began))
         if not ok:
             break
     return results

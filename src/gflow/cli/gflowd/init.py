@@ -51,6 +51,8 @@ _KEYS = (
          "What a GPU job gets if it gives no --memory.", "64G", advanced=True),
     _Key("limits.interactive_idle_timeout", "Idle timeout", "none",
          "Ends allocations and services that have been idle this long.", "2h", advanced=True),
+    _Key("limits.max_processes", "Processes for each job", "none",
+         "The most processes and threads that one job may have.", "8192", advanced=True),
     _Key("limits.max_log_size", "Largest log", "none",
          "A job's log that grows beyond this keeps its beginning and its end.", "1G", advanced=True),
     _Key("retention.logs", "Keep logs for", "none", "Older logs of ended jobs are removed.", "90d", advanced=True),
@@ -116,7 +118,8 @@ def _ask(key: _Key, values: dict[_Key, str]) -> dict[_Key, str]:
 def _toml(key: _Key, value: str) -> str:
     if key.key == "daemon.gpus":
         return str(list(parse_indices(value)))
-    return value.lstrip("0") or "0" if is_count(key.default) and is_count(value) else json.dumps(printable(value))
+    is_number = is_count(key.example or key.default) and is_count(value)
+    return value.lstrip("0") or "0" if is_number else json.dumps(printable(value))
 
 
 def _text(values: dict[_Key, str]) -> str:

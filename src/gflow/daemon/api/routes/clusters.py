@@ -3,7 +3,7 @@
 from aiohttp import web
 from msgspec import Struct
 
-from gflow.backends.slurm.checks import Check
+from gflow.backends.slurm.checks import ClusterCheck
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, reply
 from gflow.daemon.api.schemas import wire
@@ -20,7 +20,7 @@ class CheckRequest(Struct, forbid_unknown_fields=True):
 @described(
     "Log in to a cluster as the caller, and let their jobs go on",
     body=CheckRequest,
-    reply=list[Check],
+    reply=list[ClusterCheck],
     checks_rights=True,
 )
 async def check(request: web.Request) -> web.Response:
