@@ -14,6 +14,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+# Our texts are English, and argparse's search for translations of its own would slow every command.
+argparse._ = str  # type: ignore[attr-defined]
+
 
 class UsageError(GflowError):
     """The command line itself is wrong."""

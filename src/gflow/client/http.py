@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _socket
 import io
+import re
 from collections.abc import Iterator, Mapping
 
 TYPE_CHECKING = False
@@ -18,6 +19,8 @@ def target(path: str, query: Mapping[str, object]) -> str:
     given = {name: str(v).lower() if isinstance(v, bool) else v for name, v in query.items() if v is not None}
     if not given:
         return path
+    if re.fullmatch(r"[A-Za-z0-9_,.-]*", "".join(map(str, given.values()))):  # which saves a slow import
+        return f"{path}?{'&'.join(f'{name}={value}' for name, value in given.items())}"
     from urllib.parse import quote, urlencode
 
     return f"{path}?{urlencode(given, safe=',', errors='surrogateescape', quote_via=quote)}"
