@@ -67,6 +67,6 @@ def searched_text(spec: Spec, task: Task) -> str:
     return folded(f"{label(spec, task, fill_text)} {task_text(task)}")
 
 
-def sort_key(folded_text: str) -> str:
+def sort_key(text: str) -> str:
     """Puts `seed=2` before `seed=10`."""
-    return _WHOLE_NUMBER.sub(lambda number: number[0].zfill(12), folded_text[:MOST_CHARS])
+    return _WHOLE_NUMBER.sub(lambda number: number[0].zfill(12), folded(text[:MOST_CHARS]))

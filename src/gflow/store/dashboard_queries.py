@@ -13,7 +13,7 @@ from msgspec import Struct
 from gflow.model import labels
 from gflow.model.job import PastRun, Task
 from gflow.model.limits import MAX_ID
-from gflow.model.states import ENDED, State
+from gflow.model.states import ENDED, WAITING, State
 from gflow.store import rows
 from gflow.store.database import Store
 
@@ -33,7 +33,8 @@ _KEYS: dict[Column, str] = {
     "gpus": "gpus",
     "started": "coalesce(started_at, {expected}, :blank)",
     "ended": "coalesce(finished_at, :blank)",
-    "runtime": "coalesce(coalesce(finished_at, :now) - started_at, :blank)",
+    # Null for a waiting job, which shows its time limit. That is in its spec.
+    "runtime": "coalesce(coalesce(finished_at, :now) - started_at, CASE WHEN finished_at NOT NULL THEN :blank END)",
 }
 _TEXT_COLUMNS = ("name", "user", "project")
 """These are sorted here and not by SQLite, which knows the case of no letters but ASCII's."""
@@ -104,8 +105,8 @@ class _TextReader:
         task = Task(name, index, rows.decode_parameters(parameters) if parameters else None, command)
         return labels.searched_text(self._store.spec(spec), task)
 
-    def matches(self, stretch: _Stretch, key: str = "id") -> Iterator[tuple[Any, int, str]]:
-        """Each one's key, id and text. The name that the commands show, `gjob-ID-NAME`, is found too."""
+    def matches(self, stretch: _Stretch, key: str = "id") -> Iterator[tuple[int, Any, str, int]]:
+        """Each one's id, key, text and spec. The name that the commands show, `gjob-ID-NAME`, is found too."""
         columns = f"{key}, id, name_suffix, spec, name, task_index, parameters, command"
         words, by_run_name = self._words, any(word.startswith("gjob-") for word in self._words)
         for row in self._store.connection.execute(f"SELECT {columns} {stretch.source}", stretch.values).fetchall():
@@ -115,7 +116,7 @@ class _TextReader:
                 if word not in whole:
                     break
             else:
-                yield row[0], row[1], text
+                yield row[1], row[0], text, row[3]
 
 
 def matching(store: Store, wanted: PageFilter) -> Iterator[list[int]]:
@@ -151,6 +152,7 @@ class Ranking:
         cases = "".join(f" WHEN {job_id:d} THEN {start:f}" for job_id, start in expected_starts.items())
         self._key = _KEYS[column].format(expected=f"CASE id{cases} END" if cases else "NULL")
         self._values = {"now": now, "blank": -inf if descending else inf}
+        self._sort_key = lru_cache(maxsize=64)(labels.sort_key)
         self._best: list[tuple[Any, int]] = []
         self.total = 0
         self.total_is_exact = True
@@ -161,7 +163,9 @@ class Ranking:
 
     def gather(self, store: Store, wanted: PageFilter) -> Iterator[None]:
         """Where an index has the order it stops once the page is full, so its cost does not grow with the history."""
-        reader = _TextReader(store, wanted.text) if wanted.text or self._column in _TEXT_COLUMNS else None
+        shows_limits = self._column == "runtime" and not set(wanted.states).isdisjoint(WAITING)
+        needs_specs = wanted.text or self._column in _TEXT_COLUMNS or shows_limits
+        reader = _TextReader(store, wanted.text) if needs_specs else None
         size = _TEXTS_AT_ONCE if reader else _STRETCH
         is_most_of_history = State.FINISHED in wanted.states and set(wanted.states) <= set(ENDED)
         by_end = (
@@ -175,7 +179,7 @@ class Ranking:
             seen = 0
             for source, values in walk:
                 stretch, may_rank = _Stretch(source, values | self._values), not is_in_order or seen < self._needed
-                matches = self._read_texts(reader, stretch) if reader else self._read(store, stretch, may_rank)
+                matches = self._read_texts(store, reader, stretch) if reader else self._read(store, stretch, may_rank)
                 if is_in_order and matches and seen >= max(self._needed, _COUNTED_AT_LEAST):
                     self.total_is_exact = False
                     break
@@ -196,15 +200,17 @@ class Ranking:
             self._keep(store.connection.execute(f"{select} LIMIT {self._needed}", values).fetchall())
         return matches
 
-    def _read_texts(self, reader: _TextReader, stretch: _Stretch) -> int:
+    def _read_texts(self, store: Store, reader: _TextReader, stretch: _Stretch) -> int:
         """As `_read`."""
-        found = list(reader.matches(stretch, self._key))
-        if self._column in _TEXT_COLUMNS:
-            texts = [text if self._column == "name" else key for key, _, text in found]
-            keys = {text: labels.sort_key(labels.folded(text)) for text in set(texts)}
-            self._keep([(keys[text], job_id) for text, (_, job_id, _) in zip(texts, found, strict=True)])
-        else:
-            self._keep([(key, job_id) for key, job_id, _ in found])
+        found = []
+        for job_id, value, text, spec in reader.matches(stretch, self._key):
+            if self._column in _TEXT_COLUMNS:
+                found.append((self._sort_key(text if self._column == "name" else value), job_id))
+            elif value is None:
+                found.append((store.spec(spec).time_limit or self._values["blank"], job_id))
+            else:
+                found.append((value, job_id))
+        self._keep(found)
         return len(found)
 
     def _keep(self, found: list[tuple[Any, int]]) -> None:

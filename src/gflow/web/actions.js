@@ -89,7 +89,9 @@ function answerTo(question, verb, others) {
   dialog.querySelector("#others").replaceChildren(...(others.total ? othersIn(verb, others) : []));
   Object.assign(dialog.querySelector("[value=yes]"), { textContent: `Yes, ${verb}`, className: toneOf(verb) });
   // The second click of a double click must not answer the question that the first one raised.
-  dialog.onclick = ({ target, detail }) => target.matches("button") && detail < 2 && dialog.close(target.value);
+  dialog.onclick = ({ target, detail }) => {
+    if (target.matches("button") && detail < 2) dialog.close(target.value);
+  };
   dialog.returnValue = "";
   dialog.showModal();
   const answer = () => (dialog.returnValue === "yes" ? { cascade: dialog.querySelector("input")?.checked } : null);

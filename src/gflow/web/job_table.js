@@ -10,6 +10,7 @@ import {
   causeText,
   choices,
   empty,
+  isLive,
   jobLink,
   labelled,
   meter,
@@ -38,7 +39,7 @@ function nameColumn(jobs) {
 
 function elapsed(job) {
   const [ran, limit] = [runTime(job), seconds(job.time_limit)];
-  if (ran == null) return limit != null && h("span.faint", `≤ ${span(limit)}`);
+  if (ran == null) return isLive(job) && limit != null && h("span.faint", `≤ ${span(limit)}`);
   return [span(ran), job.state === "Running" && limit != null && h("span.faint", ` / ${span(limit)}`)];
 }
 

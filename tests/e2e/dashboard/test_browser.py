@@ -9,6 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
+from tests.e2e.dashboard.locators import button, expect_ids, region
 from tests.support.lab import Lab
 from tests.support.nvml import GPU_IS_LOST, Nvml
 from tests.support.posting import post
@@ -46,18 +47,6 @@ def busy(tmp_path_factory, browser):
         yield lab
     finally:
         lab.close()
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def expect_ids(page, ids):
-    expect(page.locator("td.id")).to_have_text(list(map(str, ids)))
 
 
 def test_the_overview_shows_holders_readings_and_the_timeline(busy, visit):

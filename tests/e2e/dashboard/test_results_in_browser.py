@@ -7,6 +7,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from playwright.sync_api import expect
 
+from tests.e2e.dashboard.locators import region
 from tests.support.lab import Lab
 from tests.support.posting import post
 
@@ -44,10 +45,6 @@ def swept(tmp_path_factory, browser):
         yield lab
     finally:
         lab.close()
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
 
 
 def curve_requests(page):
