@@ -10,6 +10,7 @@ import os
 from gflow.config import paths
 
 FILE_NAME = "50-gflow-fence.conf"
+EVERY_CHARACTER_DEVICE = "char-*"
 
 
 def slice_of(uid: int) -> str:
@@ -25,7 +26,12 @@ def exemption_file(uid: int) -> str:
 
 
 def is_on() -> bool:
-    return os.path.exists(policy_file())
+    """Not if an interrupted `gflowd fence off` has left a policy that allows everything."""
+    try:
+        with open(policy_file(), errors="replace") as file:
+            return f"DeviceAllow={EVERY_CHARACTER_DEVICE} " not in file.read()
+    except OSError:
+        return False
 
 
 def exempt_uids() -> set[int]:

@@ -14,6 +14,7 @@ STAND_IN = """\
 here=$(dirname "$0")
 if [ -e "$here/fail-$(basename "$0")" ]; then echo "it did not work" >&2; exit 1; fi
 if [ "$1" = daemon-reload ]; then grep -hs -m1 char- /etc/systemd/system/user-.slice.d/* >> "$here/loaded"; fi
+if [ -e "$here/fail-$1" ]; then exit 1; fi
 exit 0
 """
 
@@ -93,6 +94,17 @@ def test_a_change_of_administrators_is_reported_until_on_is_run_again(server, ma
     assert "no system service any more" in server.run("gflowd", "fence", "status").stderr
     server.run("gflowd", "fence", "off")
     assert (machine.files(), machine.doctors_lines()) == ({}, [])
+
+
+def test_an_interrupted_off_is_not_taken_for_on_and_can_be_repeated(server, machine):
+    before = machine.files()
+    server.run("gflowd", "fence", "on")
+    (machine.programs / "fail-daemon-reload").touch()
+    assert "daemon-reload failed" in server.refused("gflowd", "fence", "off")
+    assert "The fence is off" in server.out("gflowd", "fence", "status", code=1)
+    (machine.programs / "fail-daemon-reload").unlink()
+    server.run("gflowd", "fence", "off")
+    assert machine.files() == before
 
 
 def test_what_cannot_work_is_refused_and_changes_nothing(server, machine):

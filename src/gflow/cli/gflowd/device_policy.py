@@ -29,7 +29,7 @@ def without_gpus() -> str:
 
 
 def with_every_device() -> str:
-    return _allowing(["block-*", "char-*"])
+    return _allowing(["block-*", fence.EVERY_CHARACTER_DEVICE])
 
 
 def _allowing(devices: list[str]) -> str:

@@ -53,7 +53,7 @@ def on(options: Namespace) -> int:
 
 def off(options: Namespace) -> int:
     manager = _manager("off")
-    if fence.is_on():
+    if os.path.exists(fence.policy_file()):
         # systemd leaves the old policy on a running slice whose new settings have none, so first replace it.
         _write(fence.policy_file(), device_policy.with_every_device())
         manager.do("daemon-reload")
