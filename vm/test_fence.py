@@ -120,7 +120,7 @@ def test_a_tmux_server_that_the_daemon_starts_is_fenced(guest):
 def test_cron_jobs_are_fenced_only_if_cron_makes_logins_of_them(guest):
     server = prepare(guest)
     server.run("gflowd fence on")
-    server.ssh("u1", "echo '* * * * * gpus >> from-cron' | crontab -")
+    server.ssh("u1", "echo '* * * * * /usr/local/bin/gpus >> from-cron' | crontab -")
     server.until("test -s /home/u1/from-cron")
     assert server.run("head -n 1 /home/u1/from-cron") == ALL
     server.run("echo 'session optional pam_systemd.so' >> /etc/pam.d/cron")
