@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-pythons vm-test gpu-check chaos recipes install pins clean
+.PHONY: demo test lint docs bench test-pythons vm-test gpu-check chaos recipes install pins clean
 
 demo: install
 	@$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# docs/options.md is made from the commands' own help.
+docs: install
+	$(BIN)/python -m tests.support.reference
 
 bench: install
 	$(BIN)/python -m bench

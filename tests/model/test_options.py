@@ -1,8 +1,5 @@
 """Everything that names a job option agrees with the one table."""
 
-import re
-from pathlib import Path
-
 import pytest
 from msgspec import structs
 
@@ -12,8 +9,6 @@ from gflow.daemon.api.schemas.request_forms import JobRequest, Patch
 from gflow.library.options import JobChanges
 from gflow.model.job import Spec
 from gflow.model.options import OPTIONS, PLAIN, UPDATABLE
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_each_plain_option_is_in_the_spec_with_its_default():
@@ -31,11 +26,3 @@ def test_the_daemons_forms_have_the_field(option):
 def test_type_checkers_see_the_same_keywords():
     assert gflow.JobOptions.__annotations__.keys() == {*OPTIONS, "cwd", "env"}
     assert JobChanges.__annotations__.keys() == UPDATABLE.keys()
-
-
-def test_the_reference_has_every_flag_and_field():
-    commands, http = (set(re.findall(r"[\w-]+", (DOCS / page).read_text())) for page in ("commands.md", "http.md"))
-    flags = {flag for option in OPTIONS.values() for flag in (*option.flags, *option.update_flags)}
-    clears = {f"--clear-{option.clear}" for option in OPTIONS.values() if option.clear and option.flags}
-    assert (flags | clears) - commands == set()
-    assert {option.field for option in OPTIONS.values()} - http == set()

@@ -222,7 +222,9 @@ def _diagnose(config_file: str | None, info: wire.Info | None, roots_state: str 
 def main(words: Sequence[str] | None = None) -> int:
     parser = Parser("gflow doctor", description="Check the set-up, and say what to do. Exits 1 if there is a problem.")
     parser.add_common()
-    parser.add_argument("--gpus", action="store_true", help="instead, run a small CUDA program on each free GPU")
+    parser.add_argument(
+        "--gpus", action="store_true", help="only test the GPUs, with a small CUDA program on each free one"
+    )
 
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)

@@ -32,7 +32,7 @@ def _parser() -> Parser:
         " come back with gjob exec, and give them up with gcancel.",
     )
     parser.add_common()
-    parser.add_argument("--detach", action="store_true", help="print only its id, and neither wait nor open a shell")
+    parser.add_argument("--detach", action="store_true", help="print the job's id and return at once, without a shell")
     add_job_options(parser, ("resources", "identity and order"))
     add_login_option(parser)
     return parser

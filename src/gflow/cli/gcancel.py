@@ -21,9 +21,11 @@ def _parser() -> Parser:
     parser.add_argument("ids", nargs="*", metavar="IDS", help="such as 7, 1-3,5, @ or sweep:12")
     parser.add_argument("-n", "--name", metavar="NAMES", help="your jobs with one of these names")
     parser.add_argument(
-        "-s", "--state", type=parse_states, metavar="STATES", help="your jobs that are queued, hold or running"
+        "-s", "--state", type=parse_states, metavar="STATES", help="your jobs in these states: queued, hold or running"
     )
-    parser.add_argument("--where", action="append", metavar="CONDITION", help="your jobs with lr=5, or 'lr>0.1'")
+    parser.add_argument(
+        "--where", action="append", metavar="CONDITION", help="your jobs whose parameter matches: lr=5 or 'lr>0.1'"
+    )
     parser.add_argument("--dry-run", action="store_true", help="show what would be cancelled, and what depends on it")
     parser.add_argument("--cancel", "--kill", action="store_true", help=SUPPRESS)
     parser.add_argument("--finish", type=integer(), help=SUPPRESS)

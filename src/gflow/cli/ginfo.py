@@ -155,7 +155,7 @@ def main(words: Sequence[str] | None = None) -> int:
     parser = Parser("ginfo", description="Show the GPUs, and who or what holds each.")
     parser.add_common(verbosity=True)
     parser.add_argument("-o", "--output", type=_output, default="table", metavar="FORMAT", help="table or json")
-    parser.add_argument("--all-hosts", action="store_true", help="each server of client.hosts, under its name")
+    parser.add_argument("--all-hosts", action="store_true", help="ask every server in the setting client.hosts")
 
     def body(words: list[str]) -> int:
         options = parser.parse_args(words)

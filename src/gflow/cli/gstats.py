@@ -190,7 +190,7 @@ def _parser() -> Parser:
     add("-a", "--all-users", action="store_true", help="the same as --user all")
     add("-t", "--since", metavar="TIME", help="submitted since 2h, 3d, 1w, today, yesterday or a date")
     add("--until", metavar="TIME", help="report the GPU time between --since and this time, or now")
-    add("--by", type=str.lower, choices=("user", "project"), help="one row for each")
+    add("--by", type=str.lower, choices=("user", "project"), help="one row for each user, or for each project")
     add("-o", "--output", type=str.lower, default="table", metavar="FORMAT", help=", ".join(_OUTPUTS))
     return parser
 

@@ -60,11 +60,12 @@ def add_change_options(parser: Parser) -> None:
         add = (of_dependencies if option.kind is DEPENDENCIES else parser.add_mutually_exclusive_group()).add_argument
         if option.kind.is_switch:
             add(*flags, dest=name, action="store_const", const=True, help=option.help)
-            add(f"--no-{flags[0][2:]}", dest=name, action="store_const", const=False, help="the opposite")
+            add(f"--no-{flags[0][2:]}", dest=name, action="store_const", const=False, help=f"turn {flags[0]} off")
         else:
             add(*flags, dest=name, help=option.help, **_taking(option.kind))
         if option.clear:
-            add(f"--clear-{option.clear}", dest="clear", action="append_const", const=name, help="remove it")
+            text = f"remove the job's {next(flag for flag in flags if flag.startswith('--'))}"
+            add(f"--clear-{option.clear}", dest="clear", action="append_const", const=name, help=text)
 
 
 def add_login_option(parser: Parser) -> None:

@@ -10,7 +10,7 @@ from gflow import __version__
 _PROGRAMS = {
     "gbatch": "submit jobs",
     "grun": "run a command through the queue, on this terminal",
-    "galloc": "keep a GPU for a while, and open a shell there",
+    "galloc": "keep GPUs for a while, and open a shell that can use them",
     "gqueue": "list jobs",
     "gjob": "inspect and change jobs",
     "gcancel": "cancel jobs",

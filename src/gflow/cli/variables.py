@@ -21,7 +21,7 @@ _MAX_FILE_BYTES = 1 << 20
 def add_variable_options(parser: Parser) -> None:
     add = parser.add_argument_group("variables").add_argument
     add("--env", action="append", metavar="NAME=VALUE", help="set a variable for the job; NAME alone passes yours on")
-    add("--env-file", action="append", metavar="FILE", help="set those of a .env file; --env wins over it")
+    add("--env-file", action="append", metavar="FILE", help="set the variables in a .env file; --env overrides them")
 
 
 def variables_of(options: Namespace) -> dict[str, wire.Text]:

@@ -29,9 +29,9 @@ def _parser() -> Parser:
     add("trace", nargs="?", metavar="TRACE.csv", help="columns: submit, runtime, user, gpus; limit, name, resumable")
     add("--history", metavar="TIME", help="replay this queue's jobs since 90d, 2w or a date, in place of a file")
     add("--gpus", metavar="N", help="how many the machine has (with --history, as many as now by default)")
-    add("--policy", choices=get_args(QueuePolicy), help="in place of scheduler.policy")
+    add("--policy", choices=get_args(QueuePolicy), help="the scheduling policy to try")
     add("--config", metavar="FILE", help="the quotas and other settings to try; no other file is read")
-    add("--restart-cost", metavar="TIME", default="0s", help="what a resumed run spends before it works, such as 300s")
+    add("--restart-cost", metavar="TIME", default="0s", help="time that a job loses at each resume, such as 300s")
     add("--runs", metavar="OUT.csv", help="also write row,start,end for each run")
     return parser
 

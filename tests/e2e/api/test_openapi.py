@@ -36,6 +36,8 @@ def test_every_route_is_described(queue):
     assert set(NOT_FUZZED) <= document["paths"].keys()
     parameters = {entry["name"]: entry for entry in document["paths"]["/jobs"]["get"]["parameters"]}
     assert parameters["offset"]["schema"] == {"type": "integer", "minimum": 0, "default": 0}
+    assert "as the next `cursor`" in document["paths"]["/jobs"]["get"]["description"]
+    assert "`first_job_id`" in document["components"]["schemas"]["JobForm"]["description"]
 
 
 def test_generated_requests_get_no_server_error_and_replies_fit_the_schema(queue):

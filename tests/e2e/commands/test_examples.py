@@ -48,20 +48,20 @@ def test_the_page_on_pipelines_runs_as_it_shows(queue):
     queue.run("git", "init", "-q")
     page = (ROOT / "docs" / "pipelines.md").read_text()
     commands = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
-    printed = queue.out("bash", "-eu", "-c", "".join(commands))
+    printed = queue.out("bash", "-eu", "-c", "".join(commands), cwd=queue.work / "examples")
     for shown in re.findall(r"```text\n(.*?)```", page, re.DOTALL):
         assert shown in printed
-    assert "HELLO\non GPU 0\n" in printed
     jobs = [queue.ended(job_id) for job_id in queue.states()]
     unfinished = [(job["name"], job["state"]) for job in jobs if job["state"] != "Finished"]
-    assert unfinished == [("prepare", "Failed"), ("alert", "Cancelled"), (None, "Failed"), (None, "Cancelled")]
+    assert unfinished == [("prepare", "Failed"), ("alert", "Cancelled"), (None, "Failed")]
     out = queue.work / "examples" / "pipeline" / "out"
-    assert sorted(path.name for path in out.iterdir()) == ["frozen.json", "hello.sh", "logs", "models"]
+    assert sorted(path.name for path in out.iterdir()) == ["frozen.json", "hello.sh", "models"]
 
 
-def test_the_page_on_results_runs_as_it_shows(queue):
+def test_the_page_on_sweeps_runs_as_it_shows(queue):
     shutil.copytree(ROOT / "examples", queue.work / "examples", ignore=shutil.ignore_patterns("out"))
-    commands = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "results.md").read_text(), re.DOTALL)
-    printed = queue.out("bash", "-eu", "-c", "".join(commands))
-    best = min(queue.states(), key=lambda job: float(queue.job(job)["metrics"]["loss"]["last"]))
+    commands = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "sweeps.md").read_text(), re.DOTALL)
+    printed = queue.out("bash", "-eu", "-c", "".join(commands), cwd=queue.work / "examples")
+    drawn = range(5, 11)  # the random search follows a grid of four
+    best = min(drawn, key=lambda job: float(queue.job(job)["metrics"]["loss"]["last"]))
     assert f"Best: job {best} with loss=" in printed

@@ -52,23 +52,28 @@ def make_parser() -> Parser:
     add_job_options(parser)
     add = parser.add_argument_group("many jobs at once").add_argument
     add("--array", metavar="INDICES", help="one job for each index: 0-9, or 1,5,10-20:2%%4")
-    add("--param", action="append", metavar="NAME=VALUES", help="one for each value: lr=0.1,0.01 or seed=1:5")
-    add("--param-file", metavar="CSV", help="one for each row")
-    add("--commands", metavar="FILE", help="one for each line of a file, or of - for standard input")
-    add("--name-template", metavar="TEXT", help="a name with {parameters} in it")
+    add(
+        "--param",
+        action="append",
+        metavar="NAME=VALUES",
+        help="one job for each value, put in place of {NAME}: lr=0.1,0.01 or seed=1:5",
+    )
+    add("--param-file", metavar="CSV", help="one job for each row; the header names the parameters")
+    add("--commands", metavar="FILE", help="one job for each line of a file; - reads standard input")
+    add("--name-template", metavar="TEXT", help="name each job after its parameters, such as train-{lr}")
     add(
         "--samples",
         type=integer(1, MAX_JOBS_PER_SUBMISSION),
         metavar="N",
-        help="draw N times: --param 'lr=loguniform(1e-5,1e-1)'",
+        help="draw N random values from --param 'lr=loguniform(1e-5,1e-1)'",
     )
-    add("--seed", type=integer(), metavar="N", help="makes the draws repeatable")
+    add("--seed", type=integer(), metavar="N", help="the random seed for --samples, to repeat the same draws")
     add_variable_options(parser)
     add = parser.add_argument_group("this command").add_argument
-    add("--chdir", metavar="DIRECTORY", help="run the job there")
+    add("--chdir", metavar="DIRECTORY", help="run the job in this directory")
     add("--dry-run", action="store_const", const=True, help="show what would be submitted, and check it")
     add("--parsable", action="store_const", const=True, help="print only the id of each job")
-    add("--wait", action="store_const", const=True, help="wait for the end, and exit with the job's code")
+    add("--wait", action="store_const", const=True, help="wait until the job ends, and exit with its exit code")
     return parser
 
 

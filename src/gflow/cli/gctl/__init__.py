@@ -31,7 +31,7 @@ def _add_gpus(parser: Parser) -> None:
 
 
 def _add_drain(parser: Parser) -> None:
-    parser.add_argument("--by", metavar="TIME", help="go on starting the jobs that will have ended by then")
+    parser.add_argument("--by", metavar="TIME", help="be empty by this time; jobs that end before it still start")
     parser.add_argument("--reason", metavar="TEXT", help="why, for everyone to see")
     parser.add_argument("--wait", action="store_true", help="return when the machine is empty")
 
@@ -58,9 +58,9 @@ def _add_zone(parser: Parser) -> None:
 
 def _add_new_reservation(parser: Parser) -> None:
     add = parser.add_argument
-    add("--user", required=True, help="whom the GPUs are for")
+    add("--user", required=True, help="the user who gets the GPUs")
     one_of = parser.add_mutually_exclusive_group(required=True).add_argument
-    one_of("--gpus", type=integer(), metavar="N", help="any GPUs of this number")
+    one_of("--gpus", type=integer(), metavar="N", help="reserve this many GPUs, whichever they are")
     one_of("--gpu-spec", metavar="INDICES", help="these GPUs, such as 0,2 or 0-3")
     add("--start", required=True, metavar="TIME", help="now, now+2h, 18:00, '2030-01-31 18:00' or RFC 3339")
     add("--duration", required=True, help="such as 90m, 2h30m or 1d12h")
@@ -122,8 +122,10 @@ def _add_backup(parser: Parser) -> None:
 
 
 def _add_prune(parser: Parser) -> None:
-    parser.add_argument("--older-than", required=True, metavar="AGE", help="since the job ended, such as 90d or 12h")
-    parser.add_argument("--dry-run", action="store_true", help="say what would go, and remove nothing")
+    parser.add_argument(
+        "--older-than", required=True, metavar="AGE", help="jobs that ended this long ago, such as 90d or 12h"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
 
 
 def _add_notify_test(parser: Parser) -> None:
@@ -155,8 +157,8 @@ def _add_cluster_test(parser: Parser) -> None:
 
 _FAMILIES = {
     "cluster": "try a Slurm cluster",
-    "notify": "webhooks, mail and chat",
-    "token": "call the daemon from another machine",
+    "notify": "test notifications by webhook, mail and chat",
+    "token": "manage tokens for access from other machines",
     "gpu": "take GPUs out of service, and bring them back",
     "gpu-process": "let jobs use a GPU in spite of an outside process",
     "reserve": "set GPUs aside for a user",
@@ -166,8 +168,8 @@ _FAMILIES = {
 _COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
     ("set-gpus", "gpus.allow", _add_gpu_set, "choose the GPUs that jobs may use"),
     ("show-gpus", "gpus.show", None, "print one line for each GPU"),
-    ("gpu drain", "gpus.drain", _add_gpus_to_drain, "start no more jobs on a GPU, and let go of it for a reset"),
-    ("gpu resume", "gpus.resume", _add_gpus, "use a drained or avoided GPU again"),
+    ("gpu drain", "gpus.drain", _add_gpus_to_drain, "start no more jobs on a GPU, so that it can be reset"),
+    ("gpu resume", "gpus.resume", _add_gpus, "put a drained or suspect GPU back in service"),
     ("gpu forget", "gpus.forget", _add_gpus_to_forget, "accept that a missing card is gone"),
     ("gpu-process ignore", "gpus.ignore", _add_process, "treat a GPU as if this process were not on it"),
     ("gpu-process unignore", "gpus.unignore", _add_process, "count the process again"),
@@ -180,14 +182,14 @@ _COMMANDS: tuple[tuple[str, str, _Options | None, str], ...] = (
     ("reserve get", "reservations.get", _add_reservation_to_show, "print one reservation"),
     ("reserve cancel", "reservations.cancel", _add_id, "cancel a reservation"),
     ("quota list", "quotas.list_all", None, "list limits and their use"),
-    ("quota set", "quotas.set_limits", _add_quota, "set limits for one subject, and keep its others"),
+    ("quota set", "quotas.set_limits", _add_quota, "set limits for a user or project; its other limits stay"),
     ("quota remove", "quotas.remove", _add_quota_subject, "go back to the config file's limits"),
     ("cluster test", "clusters.test", _add_cluster_test, "run one small job there, and report each step"),
     ("cluster resume", "clusters.resume", _add_cluster, "log in again after a refusal, and let your jobs go on"),
     ("notify test", "notify.test", _add_notify_test, "send a test message to each endpoint, and report"),
     ("token create", "tokens.create", _add_new_token, "print a new token"),
     ("token list", "tokens.list_all", None, "list your tokens, or as an administrator everyone's"),
-    ("token revoke", "tokens.revoke", _add_id, "make a token worthless"),
+    ("token revoke", "tokens.revoke", _add_id, "revoke a token, so that it no longer works"),
     ("backup", "maintenance.backup", _add_backup, "copy the database while the daemon runs"),
     ("prune", "maintenance.prune", _add_prune, "remove old jobs with their logs and snapshots"),
 )

@@ -36,11 +36,16 @@ def _add_init_options(parser: Parser) -> None:
 
 def _add_service_commands(parser: Parser) -> None:
     commands = parser.add_subparsers(metavar="COMMAND", prog=parser.prog, required=True)
-    for name, summary in (("install", "write the unit, enable it and start it"), ("uninstall", "stop and remove it")):
+    for name, summary in (
+        ("install", "write the unit, enable it and start it"),
+        ("uninstall", "stop the service and remove its unit"),
+    ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_common(verbosity=True, config_flags=CONFIG_FLAGS)
         command.set_defaults(action=_later("service", name))
-        command.add_argument("--system", action="store_true", help="the system's unit, and not your own; needs root")
+        command.add_argument(
+            "--system", action="store_true", help="use a system-wide service, not a per-user one; needs root"
+        )
         if name == "install":
             command.add_argument("--user", metavar="NAME", help="the account that a system unit runs as")
             command.add_argument("--print", action="store_true", help="only show the unit")
@@ -52,7 +57,7 @@ def _add_fence_commands(parser: Parser) -> None:
     for name, summary in (
         ("on", "let only jobs and administrators open a GPU; needs root"),
         ("off", "let everyone open a GPU again; needs root"),
-        ("status", "say whether it is on, and who is exempt; exits 1 if it is off"),
+        ("status", "say whether the fence is on, and who is exempt; exit 1 if off"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_common(verbosity=True, config_flags=CONFIG_FLAGS)
@@ -67,13 +72,13 @@ def _parser() -> Parser:
     parser.set_defaults(action=life_cycle.foreground)
     commands = parser.add_subparsers(metavar="COMMAND", prog="gflowd")
     for name, aliases, action, add_options, summary in (
-        ("start", ["up"], life_cycle.start, add_overrides, "start it in the background"),
-        ("stop", ["down"], life_cycle.stop, None, "stop it; running jobs go on"),
-        ("restart", [], life_cycle.restart, add_overrides, "stop it and start it again; running jobs go on"),
-        ("reload", [], life_cycle.reload, add_overrides, "have it read its configuration again"),
-        ("status", [], life_cycle.status, None, "say whether it answers"),
+        ("start", ["up"], life_cycle.start, add_overrides, "start the daemon in the background"),
+        ("stop", ["down"], life_cycle.stop, None, "stop the daemon; running jobs continue"),
+        ("restart", [], life_cycle.restart, add_overrides, "restart the daemon; running jobs continue"),
+        ("reload", [], life_cycle.reload, add_overrides, "make the daemon read its configuration again"),
+        ("status", [], life_cycle.status, None, "say whether the daemon is running"),
         ("init", [], _later("init", "run"), _add_init_options, "write a configuration file"),
-        ("service", [], None, _add_service_commands, "have systemd run it"),
+        ("service", [], None, _add_service_commands, "run the daemon as a systemd service"),
         ("fence", [], None, _add_fence_commands, "keep logins off the GPUs, so that everyone uses the queue"),
         ("move-here", [], life_cycle.move_here, None, "take over the queue of a machine that was renamed or replaced"),
         (
@@ -81,7 +86,7 @@ def _parser() -> Parser:
             [],
             saved_state.restore,
             saved_state.add_restore_options,
-            "put a backup in the place of the database",
+            "replace the database with a backup",
         ),
         ("import", [], saved_state.import_state, saved_state.add_import_options, "take over the saved state of gflow"),
     ):

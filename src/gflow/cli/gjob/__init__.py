@@ -24,19 +24,19 @@ def _add_changes(parser: Parser) -> None:
 
 
 def _add_update_options(parser: Parser) -> None:
-    parser.add_argument("-c", "--command", metavar="TEXT", help="shell text")
-    parser.add_argument("-s", "--script", metavar="PATH", help="a script, as it is now")
+    parser.add_argument("-c", "--command", metavar="TEXT", help="run this shell command instead")
+    parser.add_argument("-s", "--script", metavar="PATH", help="run this script instead")
     _add_changes(parser)
 
 
 def _add_redo_options(parser: Parser) -> None:
     parser.add_argument("--cascade", action="store_true", help="also redo the jobs that were cancelled because of it")
-    parser.add_argument("--failed", action="store_true", help="only those of the jobs that did not succeed")
-    parser.add_argument("-c", "--command", metavar="TEXT", help="run this shell text instead")
+    parser.add_argument("--failed", action="store_true", help="redo only the jobs that did not succeed")
+    parser.add_argument("-c", "--command", metavar="TEXT", help="run this shell command instead")
     parser.add_argument(
         "--current-env", action="store_true", help="use your environment as it is now, not the stored one"
     )
-    parser.add_argument("--hold", action="store_true", help="wait until it is released")
+    parser.add_argument("--hold", action="store_true", help="do not start until gjob release")
     parser.add_argument("--dry-run", action="store_true", help="show what would be submitted, and check it")
     _add_changes(parser)
     add_variable_options(parser)
@@ -44,11 +44,11 @@ def _add_redo_options(parser: Parser) -> None:
 
 def _add_show_options(parser: Parser) -> None:
     parser.add_argument("-o", "--output", type=str.lower, choices=("text", "json"), default="text")
-    parser.add_argument("--env", action="store_true", help="with the variables that you submitted it with")
+    parser.add_argument("--env", action="store_true", help="also print the job's environment variables")
 
 
 def _add_metrics_options(parser: Parser) -> None:
-    parser.add_argument("-m", "--metric", metavar="NAME", help="only this one")
+    parser.add_argument("-m", "--metric", metavar="NAME", help="draw only this metric")
     parser.add_argument("-o", "--output", type=str.lower, choices=("chart", "csv", "json"), default="chart")
 
 
@@ -56,7 +56,7 @@ def _add_log_options(parser: Parser) -> None:
     one_of = parser.add_mutually_exclusive_group().add_argument
     one_of("-f", "--first", type=integer(1), metavar="N", help="the first N lines")
     one_of("-l", "--last", type=integer(1), metavar="N", help="the last N lines")
-    parser.add_argument("-F", "--follow", action="store_true", help="go on until the job has ended")
+    parser.add_argument("-F", "--follow", action="store_true", help="keep printing new output until the job ends")
 
 
 def _add_close_options(parser: Parser) -> None:
@@ -68,7 +68,9 @@ def _add_close_options(parser: Parser) -> None:
 
 
 def _add_release_options(parser: Parser) -> None:
-    parser.add_argument("--at", type=parse_begin, metavar="TIME", help="not before now+2h, 18:00 or 2030-01-31")
+    parser.add_argument(
+        "--at", type=parse_begin, metavar="TIME", help="start no earlier than this: now+2h, 18:00 or 2030-01-31"
+    )
 
 
 def _add_sweep_options(parser: Parser) -> None:
@@ -84,10 +86,12 @@ def _add_exec_options(parser: Parser) -> None:
 
 
 def _add_signal_options(parser: Parser) -> None:
-    parser.add_argument("signal", metavar="SIGNAL", help="such as USR1; it goes to those that handle it, or else all")
+    parser.add_argument(
+        "signal", metavar="SIGNAL", help="such as USR1; sent to the processes that handle it, or to all"
+    )
     one_of = parser.add_mutually_exclusive_group().add_argument
-    one_of("--all", dest="audience", action="store_const", const="all", help="to every process")
-    one_of("--main", dest="audience", action="store_const", const="main", help="to the main process alone")
+    one_of("--all", dest="audience", action="store_const", const="all", help="send it to every process of the job")
+    one_of("--main", dest="audience", action="store_const", const="main", help="send it only to the job's main process")
 
 
 def _add_open_options(parser: Parser) -> None:
@@ -97,8 +101,8 @@ def _add_open_options(parser: Parser) -> None:
 
 
 def _add_fetch_options(parser: Parser) -> None:
-    parser.add_argument("path", nargs="?", metavar="PATH", help="in its directory; default: all that it wrote there")
-    parser.add_argument("--into", metavar="DIRECTORY", help="default: this one")
+    parser.add_argument("path", nargs="?", metavar="PATH", help="a path in the job's directory (default: new files)")
+    parser.add_argument("--into", metavar="DIRECTORY", help="where to put the files (default: here)")
     parser.add_argument("--force", action="store_true", help="overwrite files that differ")
 
 
@@ -111,13 +115,13 @@ _COMMANDS: tuple[tuple[str, list[str], str, int | str, Callable[[Parser], None] 
     ("exec", [], "inside.exec_", 1, _add_exec_options, "run a command, or your shell, inside a running job"),
     ("signal", [], "inside.signal", 1, _add_signal_options, "send a signal to a job's processes"),
     ("open", [], "opening.open_", 1, _add_open_options, "wait until a service is ready, and print its address"),
-    ("fetch", [], "fetch.fetch", 1, _add_fetch_options, "copy what a job wrote to this directory"),
+    ("fetch", [], "fetch.fetch", 1, _add_fetch_options, "copy the files that a job wrote into this directory"),
     ("wait", [], "output.wait", "+", None, "wait until jobs have ended; exit 0 if all succeeded"),
-    ("sweep", [], "sweep.sweep", 1, _add_sweep_options, "list the tasks of a submission with their results"),
+    ("sweep", [], "sweep.sweep", 1, _add_sweep_options, "list a sweep's runs with their results, and name the best"),
     ("metrics", [], "metrics.metrics", "+", _add_metrics_options, "draw the curves of jobs' metrics"),
     ("hold", ["h"], "change.hold", "+", None, "keep queued jobs from starting"),
     ("release", ["r"], "change.release", "+", _add_release_options, "put held jobs back in the queue"),
-    ("update", ["u"], "change.update", "+", _add_update_options, "change waiting jobs, or a running job's limit"),
+    ("update", ["u"], "change.update", "+", _add_update_options, "change waiting jobs, or a running job's time limit"),
     ("redo", [], "change.redo", "+", _add_redo_options, "submit ended jobs again"),
     ("close-sessions", ["close"], "sessions.close", 0, _add_close_options, "close jobs' tmux sessions"),
 )
@@ -138,7 +142,7 @@ def _parser(words: Sequence[str]) -> Parser:
                 "ids",
                 nargs=count,
                 metavar="IDS" if count == "+" else "ID",
-                help=_IDS if count == "+" else "an id, or @",
+                help=_IDS if count == "+" else "a job id, or @ for your newest job",
             )
         if add_options:
             add_options(command)

@@ -49,25 +49,46 @@ def _parser() -> Parser:
     )
     parser.add_common()
     add = parser.add_argument
-    add("-u", "--user", "--users", type=_list, metavar="USERS", help="a comma list, or all (default: you)")
+    add(
+        "-u",
+        "--user",
+        "--users",
+        type=_list,
+        metavar="USERS",
+        help="these users' jobs, such as u1,u2, or all (default: yours)",
+    )
     add("-a", "--all", action="store_true", help="jobs in every state")
     add("-c", "--completed", action="store_true", help="only jobs that have ended")
-    add("-s", "--states", type=parse_states, help="a comma list, such as running,PD")
+    add("-s", "--states", type=parse_states, help="only jobs in these states, such as running,queued")
     add("-j", "--jobs", "--job", metavar="IDS", help="such as 7, 1-3,5, @ or sweep:12; the other filters still apply")
-    add("-N", "--names", type=_list, help="a comma list of full names, or of names given to gbatch")
+    add("-N", "--names", type=_list, help="only jobs with these names, such as train,eval")
     add("-P", "--project", type=str.strip, help="only this project")
     add("--since", metavar="TIME", help="submitted since 2h, 3d, 1w, today, yesterday or a date")
     add("-T", "--tmux", action="store_true", help="only jobs whose tmux session exists")
     add("-r", "--sort", type=str.lower, default="id", metavar="KEY", help=", ".join(selection.SORT_KEYS))
-    add("-n", "--limit", type=integer(-_MOST_JOBS, _MOST_JOBS), default=0, metavar="N", help="first N; last if < 0")
-    add("-f", "--format", type=_list, default=columns.DEFAULT, metavar="FIELDS", help="the table's columns")
-    add("--summary", action="store_true", help="one line for each submission of the last week, or --since")
+    add(
+        "-n",
+        "--limit",
+        type=integer(-_MOST_JOBS, _MOST_JOBS),
+        default=0,
+        metavar="N",
+        help="only the first N jobs; -5 gives the last five",
+    )
+    add(
+        "-f",
+        "--format",
+        type=_list,
+        default=columns.DEFAULT,
+        metavar="FIELDS",
+        help="the columns to show, such as JOBID,ST,WHY",
+    )
+    add("--summary", action="store_true", help="one line for each recent job or sweep, with its result")
     add("-g", "--group", action="store_true", help="one table for each state")
-    add("-t", "--tree", action="store_true", help="jobs under those that they depend on or repeat")
+    add("-t", "--tree", action="store_true", help="draw each job under the job that it depends on or retries")
     add("-o", "--output", type=_output, default="table", metavar="FORMAT", help=", ".join(_OUTPUTS))
-    add("-w", "--watch", action="store_true", help="redraw under a strip of GPUs, until Ctrl-C")
-    add("--interval", type=_interval, default=2, metavar="SECONDS", help="between redraws (default: 2)")
-    add("--all-hosts", action="store_true", help="each server of client.hosts, under its name")
+    add("-w", "--watch", action="store_true", help="keep showing the GPUs and the jobs, until Ctrl-C")
+    add("--interval", type=_interval, default=2, metavar="SECONDS", help="how often --watch redraws (default: 2)")
+    add("--all-hosts", action="store_true", help="ask every server in the setting client.hosts")
     return parser
 
 

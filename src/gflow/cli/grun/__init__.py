@@ -18,7 +18,9 @@ def _parser() -> Parser:
         description="Wait for a turn, then run a command here. With no command, it opens your shell.",
     )
     parser.add_common()
-    parser.add_argument("--pty", action="store_true", help="give it a terminal of its own, for shells and editors")
+    parser.add_argument(
+        "--pty", action="store_true", help="give the command its own terminal, as shells and editors need"
+    )
     add_job_options(parser, ("resources", "identity and order"))
     add_login_option(parser)
     return parser

@@ -1,5 +1,6 @@
-"""The API's description in OpenAPI 3.1, made from the router and the wire types."""
+"""The API's description in OpenAPI 3.1, made from the router, the wire types and the docstrings of both."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any, get_args
@@ -86,7 +87,9 @@ def _document(router: web.UrlDispatcher) -> _Json:
         about, method = DESCRIPTIONS.get(route.handler), route.method.lower()
         if about is not None and route.resource is not None and method != "head":
             for path in _paths(route.resource):
-                paths.setdefault(path, {})[method] = _operation(method, path, about, schemas)
+                operation = paths.setdefault(path, {})[method] = _operation(method, path, about, schemas)
+                if details := inspect.getdoc(route.handler):
+                    operation["description"] = details
     refusal = {
         "description": "A refusal. As in gflow, some are plain text or null.",
         "content": {JSON: {"schema": schemas.of(wire.Error | None)}, "text/plain": {"schema": schemas.of(str)}},

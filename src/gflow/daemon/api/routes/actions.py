@@ -127,6 +127,7 @@ async def _act(request: web.Request, event: Event) -> web.Response:
 @routes.post("/jobs/{id}/{verb:cancel|hold|finish|fail}")
 @described("Cancel or hold one job, or stop it and record a result", checks_rights=True)
 async def act_on_one(request: web.Request) -> web.Response:
+    """An illegal change of state gets 409. `finish` and `fail` stop the job's processes first."""
     ids, verb, by = [path_id(request)], request.match_info["verb"], identity.caller(request)
     events = {"cancel": Cancel(ids, by), "hold": Hold(ids, by)}
     return await _act(request, events.get(verb) or Conclude(ids, verb == "finish", by))
@@ -144,6 +145,9 @@ async def release_one(request: web.Request) -> web.Response:
 @routes.patch("/jobs/{id}")
 @described("Change one job", query=DryRunQuery, body=Patch, reply=Updated, checks_rights=True)
 async def update_one(request: web.Request) -> web.Response:
+    """`null` clears a limit, `conda_env` or `dependency_mode`. `merge_parameters` keeps the other parameters. Of a
+    running job, only `time_limit` may change.
+    """
     job_id, patch, blobs = path_id(request), await body(request, Patch), Blobs()
     engine = request.app[SERVICE].engine
     job, dry_run = engine.job(job_id), is_dry_run(request, patch.dry_run)
@@ -163,6 +167,12 @@ async def update_one(request: web.Request) -> web.Response:
 @routes.post("/jobs/{verb:cancel|hold|release|update|requeue|signal}")
 @described("Act on a selection of jobs", query=DryRunQuery, body=Selected, reply=Acted, checks_rights=True)
 async def act_on_selection(request: web.Request) -> web.Response:
+    """`ids` is a selection, in which `@` is the newest job of `user`. The reply lists the jobs that were changed, and a
+    refusal for each of the others.
+
+    `requeue` runs a running or ended job again under its id; its SIGTERM comes a second after the reply. The `audience`
+    of `signal` is `all`, `main`, `handlers`, or the `tasks` of srun.
+    """
     selected, verb, blobs = await body(request, Selected), request.match_info["verb"], Blobs()
     fields, by = list(given_fields(selected.changes)), identity.caller(request)
     selected.user = identity.counted_name(request, selected.user)

@@ -74,6 +74,7 @@ class GroupLimited(Struct):
 @routes.post("/gpus")
 @described("Choose the GPUs that jobs may have", body=AllowedGpus, reply=GpusAllowed)
 async def allow_gpus(request: web.Request) -> web.Response:
+    """`null` allows all of them."""
     service = request.app[SERVICE]
     indices = (await body(request, AllowedGpus)).allowed_indices
     await service.watcher.freshen()

@@ -68,6 +68,19 @@ def set_up(app: web.Application) -> None:
 @routes.get("/events")
 @described("Changes as they happen, without end", reply=EventForm, media="text/event-stream")
 async def follow(request: web.Request) -> web.StreamResponse:
+    """The stream opens with `connected`, and sends `: keep-alive` after 15 idle seconds. Each frame's data is one line
+    of JSON, whose `type` repeats the event's name. Each transition of a job gives exactly one event:
+
+    - `job_submitted` for a new job, a retry or a redo. A retry's comes just before the failed attempt's end.
+    - `job_state_changed` between Queued, Hold and Running. Its `cause` is `started`, `held`, `released`, `preempted`,
+      `requeued`, or `not_begun` if the launch never happened.
+    - `job_completed` for Finished, Failed and Cancelled, once the job's processes are gone; `job_timed_out` for
+      Timeout.
+
+    `job_updated` tells of an update, a new group limit or news from a cluster. The others are `job_warning`,
+    `gpu_availability_changed`, `manual_gpu_override_changed`, `reservation_created` and `reservation_cancelled`.
+    """
+
     def disconnect() -> None:
         if request.transport is not None:
             request.transport.abort()

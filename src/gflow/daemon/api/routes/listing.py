@@ -97,6 +97,15 @@ def _states(text: str | None) -> list[State]:
 @routes.get("/jobs")
 @described("List jobs", query=_ListQuery, reply=list[JobForm])
 async def list_jobs(request: web.Request) -> web.StreamResponse:
+    """`state`, `user` and `name` are comma lists. A state is a name, or one of PD H R CD F CA TO, in any case. A name
+    is the full one, or as submitted. `id` is a selection, in which `@` is the newest job of `caller`; with `replaced`,
+    `sweep:ID` includes the attempts that a retry or redo has replaced. `order=desc` gives falling ids. There is no
+    `limit` by default.
+
+    To page, pass the last id of one reply as the next `cursor`, until a reply is shorter than `limit`. Unlike `offset`,
+    that neither repeats nor skips a job, and costs nothing for what it passes over. A long list is streamed while the
+    scheduler runs, so each job is as it was when its turn came.
+    """
     return await _list(request, job_form)
 
 
@@ -197,6 +206,7 @@ class Progress(Struct):
 @routes.get("/jobs/wait")
 @described("Report progress until jobs have ended", query=_WaitQuery, reply=Progress, media="application/x-ndjson")
 async def wait(request: web.Request) -> web.StreamResponse:
+    """The reply is one line of JSON for each change, until one has `done`."""
     service, wanted = request.app[SERVICE], query(request, _WaitQuery)
     engine, wanted.user = service.engine, identity.counted_name(request, wanted.user)
     ids = selection.pinned(service.store, wanted.ids, wanted.user)

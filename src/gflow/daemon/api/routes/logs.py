@@ -85,6 +85,7 @@ async def log_path(request: web.Request) -> web.Response:
 @routes.get("/jobs/{id}/log/content")
 @described("The end of a job's log, as text", query=_ContentQuery, reply=LogContent)
 async def log_content(request: web.Request) -> web.Response:
+    """At most 20,000 lines and 4 MiB."""
     job_id, wanted = path_id(request), query(request, _ContentQuery)
     log = await _open(request, wanted.stream)
     if log is None:
@@ -98,6 +99,10 @@ async def log_content(request: web.Request) -> web.Response:
 @routes.get("/jobs/{id}/log/raw")
 @described("A job's log, byte for byte", query=_RawQuery, media="application/octet-stream")
 async def log_bytes(request: web.Request) -> web.StreamResponse:
+    """`first` and `last` count lines. The header `x-log-offset` says where the bytes begin. Offsets also count
+    output that `limits.max_log_size` has dropped, and `x-log-dropped: FROM-TO` gives its offsets. The reply goes on
+    after that gap, or with `contiguous` stops there.
+    """
     service, job, wanted = request.app[SERVICE], _permitted(request, path_job(request)), query(request, _RawQuery)
     engine = service.engine
 

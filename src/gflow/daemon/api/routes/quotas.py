@@ -125,6 +125,9 @@ async def list_quotas(request: web.Request) -> web.Response:
 @routes.put("/quotas")
 @described("Override some of a subject's limits", body=Quota, reply=QuotaSet)
 async def set_quota(request: web.Request) -> web.Response:
+    """Limits are merged key by key, and each is a number or "unlimited". Replies hold only numbers, so they name the
+    lifted limits in `unlimited`. A budget is `gpu_hours` and `per`.
+    """
     engine, quota = request.app[SERVICE].engine, await body(request, Quota)
     await engine.apply(events.SetQuota(*quota.key, quota.limits))
     return reply(QuotaSet(quota.scope, quota.name, _overrides(engine.queue.controls.quotas)))

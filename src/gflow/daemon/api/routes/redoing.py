@@ -76,6 +76,7 @@ class Redone(Struct):
     checks_rights=True,
 )
 async def redo_jobs(request: web.Request) -> web.Response:
+    """`changes` takes the fields of `PATCH /jobs/{id}`."""
     redo = await body(request, RedoRequest, 2 * MAX_ENVIRONMENT_BYTES)
     redo.dry_run = is_dry_run(request, redo.dry_run, redo.changes.dry_run)
     outcome = (None if redo.dry_run else earlier_outcome(request)) or await _redo(request, redo)

@@ -95,6 +95,7 @@ class SweepSummary(Struct, kw_only=True):
 @routes.get("/jobs/metrics")
 @described("The curves of jobs' metrics", query=_CurvesQuery, reply=list[JobCurves])
 async def job_curves(request: web.Request) -> web.Response:
+    """Of at most 1,000 jobs. A curve is a list of `[step, value]`."""
     service, wanted, by = request.app[SERVICE], query(request, _CurvesQuery), identity.caller(request)
     ids = selection.select(service.store, wanted.ids, identity.counted_name(request, wanted.user))
     if len(ids) > _MOST_JOBS:
@@ -119,6 +120,7 @@ async def job_curves(request: web.Request) -> web.Response:
 @routes.get("/sweeps/{id}")
 @described("The results of the submission that a job belongs to", query=_SweepQuery, reply=SweepSummary)
 async def sweep_results(request: web.Request) -> web.Response:
+    """`leaders` has the best task first, by the first metric or by an `objective` such as `acc:max`."""
     service, job, wanted = request.app[SERVICE], path_job(request), query(request, _SweepQuery)
     objective = None if wanted.objective is None else parse_metric(wanted.objective)
     if objective and ":" not in (wanted.objective or ""):  # as it was declared

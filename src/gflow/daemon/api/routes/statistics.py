@@ -100,6 +100,17 @@ def _figures(engine: Engine, tally: JobSums) -> dict[str, Any]:
 @routes.get("/stats")
 @described("Usage statistics", query=_StatsQuery, reply=Stats)
 async def stats(request: web.Request) -> web.Response:
+    """Covers one user, or all, and the jobs submitted at or after `since`. With `by`, `groups` has the same figures for
+    each user or project, most GPU-hours first; jobs without a project have the name null.
+
+    - `total_jobs` counts each retry, and is the only count that includes held jobs.
+    - `avg_wait_secs` is from submission to the latest start, less the time in preempted runs.
+    - `avg_runtime_secs` is over Finished, Failed and Timeout jobs, and includes preempted runs.
+    - `total_gpu_hours` counts running jobs up to now, and shared jobs in full.
+    - `measured_gpu_hours` are those during which the load was read, and `used_gpu_hours` weights them by load.
+    - `peak_gpu_usage` is the most distinct GPUs in use at one time.
+    - `success_rate` is Finished jobs as a percentage of ended ones, and `top_jobs` are the five longest.
+    """
     engine, wanted = request.app[SERVICE].engine, query(request, _StatsQuery)
     found = await usage.survey(engine.store, wanted.user, wanted.since, wanted.by)
     form = Stats(wanted.user, wanted.since, **_figures(engine, found.total))
@@ -140,6 +151,9 @@ class GpuTimeReport(Struct):
 @routes.get("/stats/gpu-time")
 @described("The GPU time inside a period, by user or project", query=_PeriodQuery, reply=GpuTimeReport)
 async def gpu_time_report(request: web.Request) -> web.Response:
+    """Only this machine's GPUs count. The load is known for a job's latest run, and is spread evenly over it. Pruned
+    jobs still count, as sums for each hour.
+    """
     wanted, now = query(request, _PeriodQuery), time.time()
     until = now if wanted.until is None else wanted.until
     if until < wanted.since:

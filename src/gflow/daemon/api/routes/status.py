@@ -118,6 +118,7 @@ async def greet(request: web.Request) -> web.Response:
 @routes.get("/health")
 @described("Whether the daemon can store changes; 503 with the same shape if not", reply=Health)
 async def health(request: web.Request) -> web.Response:
+    """The status is `low_space` with under 64 MiB free, and `read_only` while nothing can be stored."""
     fault = request.app[SERVICE].engine.store_fault
     if fault is not None:
         return reply(Health("read_only", os.getpid(), fault), 503)
@@ -154,6 +155,9 @@ async def status(request: web.Request) -> web.Response:
 @routes.get("/info")
 @described("The GPUs, and who or what holds each", query=InfoQuery, reply=Info)
 async def info(request: web.Request) -> web.Response:
+    """`fresh` reads the GPUs first. `placement` is the allocation strategy; gflow's field calls `topology`
+    `sequential`.
+    """
     service = request.app[SERVICE]
     if query(request, InfoQuery).fresh:
         await service.watcher.freshen()

@@ -143,6 +143,7 @@ async def submit_one(request: web.Request) -> web.Response:
 @routes.post("/jobs/batch")
 @described("Submit several jobs, all or none", body=list[JobRequest], reply=list[NewJob], **_SUBMITS)
 async def submit_batch(request: web.Request) -> web.Response:
+    """At most 1,000."""
     jobs = await body(request, list[JobRequest])
     if len(jobs) > MAX_JOBS_PER_BATCH:
         raise TooLarge(f"Batch size exceeds maximum of {MAX_JOBS_PER_BATCH} jobs")
@@ -153,6 +154,7 @@ async def submit_batch(request: web.Request) -> web.Response:
 @routes.post("/submissions")
 @described("Submit tasks that share one request, all or none", body=SubmissionRequest, reply=Submitted, **_SUBMITS)
 async def submit_tasks(request: web.Request) -> web.Response:
+    """At most 100,000 tasks. A dry run gives the first jobs as they would be, and reserves no ids."""
     submission = await body(request, SubmissionRequest, MAX_SUBMISSION_BYTES)
     outcome = await _submit(request, [(submission.job, submission.tasks)], submission.dry_run)
     if (preview := preview_reply(request, outcome)) is not None:

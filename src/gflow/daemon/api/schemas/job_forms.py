@@ -55,6 +55,24 @@ class RemoteForm(Struct, gc=False):
 
 @plain_options.in_reply
 class JobForm(Struct, kw_only=True, gc=False):
+    """A job. Fields that a request also has are described in JobRequest.
+
+    - `reason` is gflow's: `WaitingFor` and `Dependency`, `StartTime`, `Gpu`, `Memory`, `Resources` or `Quota`;
+      `CancelledByUser`; {"DependencyFailed": ID}; or {"SystemError": TEXT}. `waiting_for` names the exact rule, and
+      `detail` is a sentence on the wait or the end.
+    - `stopping` says why a job that is still Running has been told to stop.
+    - `name` is the name as submitted, `owner` the account, and `submitted_by` the name that quotas count.
+    - `sweep` is the first id of its submission, `first_job_id` the first attempt of its task, and `replaced_by` the
+      retry or redo that took its place.
+    - `preemptions` counts how often it gave way, and `restarts` also how often it was requeued. `earlier_runs_secs` is
+      how long a resumable job ran before its latest run.
+    - `queued_at` is when it began to wait for resources.
+    - `metrics` gives "nan", "inf" and "-inf" as text. They, and a `cause` from the log, need the right to read the log.
+    - `code` is the git commit at its start, and `program` what its command resolved to.
+    - `port` is that of a service, while it is ready. `remote` is set once it is sent to a cluster.
+    - `interactive` marks a job of grun, and `allocation` one of galloc.
+    """
+
     id: int
     script: str | None
     command: str | None

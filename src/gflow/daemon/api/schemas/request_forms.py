@@ -46,7 +46,22 @@ class TaskRequest(Struct, gc=False):
 
 @plain_options.in_request
 class JobRequest(TaskRequest, gc=True):
-    """gflow's Job object less what the daemon assigns, then our own fields."""
+    """gflow's Job object less what the daemon assigns, then our own fields. Unknown fields are ignored.
+
+    It needs `command`, `script` or `script_text`. Most fields mean what the gbatch option of that name does.
+
+    - Without `run_dir`, the job runs in /. Without `script_text`, `script` is read at submission.
+    - Only an administrator's `submitted_by` counts; others get their account's name. If the daemon's own account leaves
+      it out, the user is `unknown`.
+    - `dependencies` has text forms, such as `afterany:5` and `sweep:12`. `singleton` also waits for every live job of
+      the same user and name.
+    - Without `environment`, the job gets the daemon's, or under another account its owner's login environment.
+      `login_environment` lays `environment` over that one, and `variables` go on top.
+    - `resource_limits` has soft limits by name (as, core, cpu, data, fsize, memlock, nofile, nproc, rss, stack); -1 is
+      unlimited.
+    - `append_output` keeps (true) or empties (false) the output files at each start.
+    - `terminal` is the socket of a grun. `slurm` is for the Slurm look-alikes alone, and its content may change.
+    """
 
     script: Text | None = None
     conda_env: str | None = None
