@@ -73,7 +73,8 @@ function othersIn(verb, { total, total_is_exact: isExact, jobs }) {
   const nameOf = nameCells(named, 40);
   const offer = h("input", { type: "checkbox", checked: true });
   return [
-    verb === "redo" ? h("label", offer, ` Also redo ${count}, cancelled as a result:`) : h("p", `This also ends ${count}:`),
+    verb === "redo" && h("label", offer, ` Also redo ${count}, cancelled as a result:`),
+    verb === "cancel" && h("p", `This also ends ${count}:`),
     h(
       "ul",
       named.map((job) => h("li", h("b", job.id), " ", nameOf(job), h("span.faint", ` of ${job.submitted_by}`))),
@@ -86,7 +87,7 @@ function othersIn(verb, { total, total_is_exact: isExact, jobs }) {
 function answerTo(question, verb, others) {
   const dialog = document.getElementById("confirm");
   patch(dialog.querySelector("#question"), question);
-  dialog.querySelector("#others").replaceChildren(...(others.total ? othersIn(verb, others) : []));
+  dialog.querySelector("#others").replaceChildren(others.total ? h("div", othersIn(verb, others)) : "");
   Object.assign(dialog.querySelector("[value=yes]"), { textContent: `Yes, ${verb}`, className: toneOf(verb) });
   // The second click of a double click must not answer the question that the first one raised.
   dialog.onclick = ({ target, detail }) => {
@@ -135,8 +136,9 @@ export function performActions(whoCalls, afterwards) {
     try {
       await act(wanted, whoCalls());
     } catch (error) {
-      toast("bad", error instanceof Unreachable ? "The daemon did not answer; look whether it took effect." : error.message);
-      if (!(error instanceof Unreachable || error instanceof Refusal)) throw error;
+      const isUnreachable = error instanceof Unreachable;
+      toast("bad", isUnreachable ? "The daemon did not answer; look whether it took effect." : error.message);
+      if (!isUnreachable && !(error instanceof Refusal)) throw error;
     } finally {
       inFlight.delete(key);
       afterwards();

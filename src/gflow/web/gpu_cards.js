@@ -59,7 +59,7 @@ function comesFree({ bars }) {
   const running = bars.filter((bar) => bar.expected_end != null);
   if (!running.length) return null;
   const expected = moment(Math.max(...running.map((bar) => bar.expected_end)));
-  if (running.some((bar) => bar.is_guess)) return `No time limit; a guess is ${expected}`;
+  if (running.some((bar) => bar.is_guess)) return `No time limit; perhaps free at ${expected}`;
   if (running.some((bar) => bar.end == null)) return `Free at about ${expected}; no time limit`;
   const latest = moment(Math.max(now(), ...running.map((bar) => bar.end)));
   return expected === latest ? `Free by ${latest}` : `Free at about ${expected}, by ${latest} at the latest`;

@@ -46,21 +46,42 @@ export const parametersOf = (parameters) =>
     .map((pair) => pair.join("="))
     .join(" ");
 
+export const VALUE_CHARS = 28;
+const MOST_PARAMETERS = 4;
+
+/** Returns a function that gives any of these jobs' parameters briefly. Of many, it gives only those that vary. */
+export function briefParameters(jobs) {
+  const byName = Map.groupBy(
+    jobs.flatMap((job) => Object.entries(job.parameters)),
+    ([name]) => name,
+  );
+  const values = new Map([...byName].map(([name, pairs]) => [name, new Set(pairs.map(([, value]) => value))]));
+  const short = new Map([...values].map(([name, own]) => [name, shortener(own, VALUE_CHARS)]));
+  return (job) => {
+    const all = Object.entries(job.parameters);
+    const varied = all.length > MOST_PARAMETERS ? all.filter(([name]) => values.get(name).size > 1) : [];
+    const shown = varied.length ? varied.slice(0, 3 * MOST_PARAMETERS) : all.slice(0, MOST_PARAMETERS);
+    const texts = shown.map(([name, value]) => `${name}=${short.get(name)(value)}`);
+    return [...texts, ...(shown.length < all.length ? ["…"] : [])].join(" ");
+  };
+}
+
 /** What sets a job apart in its sweep. The daemon searches the same text. */
-export const taskOf = (job) =>
-  [job.task_id != null && `[${job.task_id}]`, parametersOf(job.parameters)].filter(Boolean).join(" ");
+const taskOf = (job, parameters = parametersOf(job.parameters)) =>
+  [job.task_id != null && `[${job.task_id}]`, parameters].filter(Boolean).join(" ");
 
 export const isInSweep = (job) => Boolean(taskOf(job)) || job.sweep !== job.first_job_id;
 
-/** Returns a function that draws the name of any of these jobs, with each part in about `most` characters. */
+/** Returns a function that draws the name of any of these jobs, with its label in about `most` characters. */
 export function nameCells(jobs, most) {
-  const [label, task] = [(job) => job.label, taskOf].map((textOf) => shortener(jobs.map(textOf), most));
+  const labels = jobs.map((job) => job.label);
+  const [label, parameters] = [shortener(labels, most), briefParameters(jobs)];
   return (job) =>
     h(
       "span.job-name",
       { title: `${job.label} ${taskOf(job)}`.trim() },
       label(job.label),
-      taskOf(job) && h("span.faint", ` ${task(taskOf(job))}`),
+      taskOf(job) && h("span.faint", ` ${taskOf(job, parameters(job))}`),
     );
 }
 
@@ -130,7 +151,7 @@ export function facts(rows) {
   );
 }
 
-/** A column is `{title, cell, class}`. It may have a `heading` element's attributes, and a `name` for a phone's cards. */
+/** A column is `{title, cell, class}`. It may have a `heading` element's attributes, and a `name` for phones. */
 export function table(columns, rows, keyOf, kind) {
   const heading = (column) => h("th", { scope: "col", class: column.class, ...column.heading }, column.title);
   const line = (row) =>

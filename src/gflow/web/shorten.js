@@ -1,22 +1,12 @@
 // Shortening texts that are shown together, such as long paths, so that what tells them apart stays.
 
-const PIECES = /[^\s/]{1,20}[\s/]*|[\s/]+/gu;
+// Words and parts of paths. Only a long one is divided further, at underscores if it has any.
+const PIECES = /[^\s/]{1,24}(?:[\s/]+|$)|[^\s/_]{1,20}_*|[\s/_]+/gu;
 
 function firstDifference(a, b) {
   let at = 0;
   while (at < a.length && a[at] === b[at]) at++;
   return at;
-}
-
-/** For each text's pieces, where they first differ from those of the other texts. They come in sorted order. */
-function differences(all) {
-  const between = all.slice(1).map((pieces, at) => firstDifference(all[at], pieces));
-  const fallingOnly = (places) => {
-    const found = [];
-    for (const place of places) if (!(place >= found.at(-1))) found.push(place);
-    return found;
-  };
-  return all.map((_, at) => [...fallingOnly(between.slice(0, at).reverse()), ...fallingOnly(between.slice(at))]);
 }
 
 function shortened(pieces, differing, most) {
@@ -29,14 +19,21 @@ function shortened(pieces, differing, most) {
     kept.add(at);
     length += pieces[at].length;
   }
-  const gap = (at) => (kept.has(at + 1) ? `…${pieces[at].match(/[\s/]?$/)[0]}` : at === pieces.length - 1 ? "…" : "");
+  function gap(at) {
+    if (kept.has(at + 1)) return `…${pieces[at].match(/[\s/_]?$/)[0]}`;
+    return at === pieces.length - 1 ? "…" : "";
+  }
   return pieces.map((piece, at) => (kept.has(at) ? piece : gap(at))).join("");
 }
 
-/** Returns a function that gives each of `texts` in about `most` characters. */
+/** Returns a function that gives each of `texts` in about `most` characters. Any that would look alike stay whole. */
 export function shortener(texts, most) {
-  const sorted = [...new Set(texts)].filter(Boolean).sort();
-  const all = sorted.map((text) => text.match(PIECES));
-  const differing = new Map(differences(all).map((places, at) => [sorted[at], [all[at], places]]));
-  return (text) => (text?.length > most ? shortened(...differing.get(text), most) : text);
+  const distinct = [...new Set(texts)].filter(Boolean);
+  const all = distinct.map((text) => text.match(PIECES));
+  const differing = (own) => all.filter((other) => other !== own).map((other) => firstDifference(own, other));
+  const short = distinct.map((text, at) => (text.length > most ? shortened(all[at], differing(all[at]), most) : text));
+  return function shorten(text) {
+    const own = short[distinct.indexOf(text)];
+    return own && short.indexOf(own) === short.lastIndexOf(own) ? own : text;
+  };
 }

@@ -5,13 +5,21 @@ import { get } from "./api.js";
 import { curveChart, curveSource, scaleChoices } from "./curves.js";
 import { h, svg } from "./dom.js";
 import { metricValue, number, plural } from "./format.js";
-import { empty, figureOf, jobLink, outcomeOf, panel, parametersOf, picker, stateName } from "./parts.js";
-import { shortener } from "./shorten.js";
+import {
+  briefParameters,
+  empty,
+  figureOf,
+  jobLink,
+  outcomeOf,
+  panel,
+  parametersOf,
+  picker,
+  stateName,
+} from "./parts.js";
 
 const MOST_CURVES = 40;
 const MOST_RUNNING = 20;
 const LOOKS = ["series-1", "series-2", "series-3", "series-4", "series-5"];
-const PARAMETER_CHARS = 36;
 const DIVERGED_RATIO = 100;
 
 /** A run that diverges to 1e30 would press all the others flat. The best and each run's start always fit. */
@@ -27,17 +35,14 @@ const swatch = (look) =>
 
 function legend(series, metric) {
   const named = series.filter((each) => each.look !== "other");
-  const short = shortener(
-    named.map((each) => each.parameters),
-    PARAMETER_CHARS,
-  );
-  const entry = ({ id, look, parameters, note, last }) =>
+  const brief = briefParameters(named.map((each) => each.job));
+  const entry = ({ id, job, look, parameters, note, last }) =>
     h(
       "li",
       { "data-key": id },
       swatch(look),
       jobLink(id, `${look === "best" ? "★ " : ""}Job ${id}`),
-      h("span.job-name.faint", { title: parameters }, [short(parameters), note].filter(Boolean).join(", ")),
+      h("span.job-name.faint", { title: parameters }, [brief(job), note].filter(Boolean).join(", ")),
       h("b", { title: `The last ${metric}` }, last),
     );
   return h(
@@ -65,7 +70,7 @@ export function sweepCurves() {
     const note = job.state !== "Finished" && stateName(outcomeOf(job)).toLowerCase();
     const title = `Job ${job.id}: ${[`${metric}=${last}`, parameters, note].filter(Boolean).join(", ")}`;
     const href = `/ui/jobs/${job.id}`;
-    return { id: job.id, points, look, href, title, parameters, note, last, wasStopped: job.stopped_early };
+    return { id: job.id, job, points, look, href, title, parameters, note, last, wasStopped: job.stopped_early };
   }
 
   return {

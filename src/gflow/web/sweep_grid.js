@@ -3,10 +3,19 @@
 import { params } from "./address.js";
 import { h } from "./dom.js";
 import { metricValue } from "./format.js";
-import { outcomeOf, OUTCOMES, panel, parametersOf, picker, stateClass, stateName, table } from "./parts.js";
+import {
+  outcomeOf,
+  OUTCOMES,
+  panel,
+  parametersOf,
+  picker,
+  stateClass,
+  stateName,
+  table,
+  VALUE_CHARS,
+} from "./parts.js";
 import { shortener } from "./shorten.js";
 
-export const VALUE_CHARS = 28;
 const SHADES = 5;
 const MOST_WITH_FIGURES = 150;
 const IN_WORDS = new Intl.Collator("en", { numeric: true });

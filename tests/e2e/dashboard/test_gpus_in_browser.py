@@ -93,6 +93,13 @@ def test_a_reservation_that_is_about_to_begin_is_on_the_cards(machine, visit):
         )
 
 
+def test_a_count_is_not_shown_on_a_gpu_that_another_has_reserved_for_later(machine, visit):
+    run(machine, 5)
+    reserve(machine, "u2", gpu_count=1)
+    reserve(machine, "u3", 600, gpu_indices=[7])
+    expect_standings(visit(machine), ["Busy"] * 5 + ["Free", "Reserved", re.compile("Free until")])
+
+
 def test_the_free_gpus_are_those_that_ginfo_calls_idle(machine, visit):
     run(machine, 5)
     machine.nvml.gpu(5, compute={os.getpid(): 900})

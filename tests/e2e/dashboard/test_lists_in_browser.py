@@ -55,7 +55,11 @@ def test_what_tells_jobs_apart_is_visible(common, visit):
         visit.page.set_viewport_size(size)
         names = visit(common, "/queue?user=s3").locator("td.name")
         expect(names).to_have_text(
-            [re.compile(r"clean.*\[7\]"), re.compile(r"noisy.*\[8\]"), "run.sh 'two words' 0.5 lr=0.5"]
+            [
+                re.compile(r"clean.*\[7\] data=.*clean"),
+                re.compile(r"noisy.*\[8\] data=.*noisy"),
+                "run.sh 'two words' 0.5 lr=0.5",
+            ]
         )
         assert names.evaluate_all(IS_CUT) == []
         values = visit(common, f"/sweeps/{sweep}").locator("td[data-name=data], [aria-label='By data'] td.value")

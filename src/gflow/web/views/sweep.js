@@ -22,11 +22,12 @@ import {
   stateName,
   table,
   userTag,
+  VALUE_CHARS,
   warningList,
 } from "../parts.js";
 import { shortener } from "../shorten.js";
 import { sweepCurves } from "../sweep_curves.js";
-import { grid, rankedValues, sortedValues, VALUE_CHARS } from "../sweep_grid.js";
+import { grid, rankedValues, sortedValues } from "../sweep_grid.js";
 
 const STATES = [...LIVE, ...ENDED];
 const MOST_COLUMNS = 8;

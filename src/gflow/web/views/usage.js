@@ -102,7 +102,8 @@ function scopePanel(scope, quotas, inUse, { stats, report, problem } = {}) {
     past("Mean time", (group) => span(group.avg_runtime_secs)),
   ].filter(Boolean);
   for (const column of columns.slice(1)) column.name = column.title;
-  const aside = h("span.faint", report ? `${number(report.total.held_gpu_hours)} GPU-hours` : (problem ?? "Adding up…"));
+  const total = report && `${number(report.total.held_gpu_hours)} GPU-hours`;
+  const aside = h("span.faint", total ?? problem ?? "Adding up…");
   const content = rows.length
     ? table(columns, rows, (row) => JSON.stringify(row.name), "usage")
     : stats && empty("No jobs in this period.");
