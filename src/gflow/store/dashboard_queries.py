@@ -202,7 +202,7 @@ class Ranking:
 
     def _read_texts(self, store: Store, reader: _TextReader, stretch: _Stretch) -> int:
         """As `_read`."""
-        found = []
+        found: list[tuple[Any, int]] = []
         for job_id, value, text, spec in reader.matches(stretch, self._key):
             if self._column in _TEXT_COLUMNS:
                 found.append((self._sort_key(text if self._column == "name" else value), job_id))
