@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 import msgspec
+import pytest
 from msgspec import Struct, structs
 
 import gflow
@@ -113,3 +114,9 @@ def test_the_guides_use_options_that_exist():
     assert len(lines) > 100
     assert {line: wrong for line in lines if (wrong := list(unknown_options(line.split())))} == {}
     assert list(unknown_options(["gctl", "quota", "set", "--user", "u1", "--hours", "5"])) == ["--hours"]
+
+
+def test_every_mcp_tool_is_listed():
+    server = pytest.importorskip("gflow.mcp.server")
+    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^- .*", section("mcp.md", "Tools"), re.MULTILINE)))
+    assert sorted(listed) == sorted(server._TOOLS)

@@ -24,7 +24,7 @@ def test_install_never_overwrites_anything_else(own_node):
     other = own_node.work / "bin"
     other.mkdir()
     (other / "sinfo").write_text("#!/bin/sh\n")
-    assert "sinfo exists and is no look-alike" in own_node.refused("gflow", "slurm", "install", other)
+    assert "sinfo exists and is not a look-alike" in own_node.refused("gflow", "slurm", "install", other)
     assert (os.listdir(other), (other / "sinfo").read_text()) == (["sinfo"], "#!/bin/sh\n")
 
     (other / "sinfo").rename(other / "sbatch")

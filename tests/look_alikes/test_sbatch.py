@@ -89,7 +89,7 @@ def test_site_settings_are_accepted_and_the_whole_node_can_be_taken(node):
     )  # fmt: skip
     job = node.job(int(result.stdout))
     assert result.stderr.splitlines() == [
-        "sbatch: warning: --account: other is none of the projects vision, so the job counts under none"
+        "sbatch: warning: --account: other is not one of the projects vision, so the job counts under none"
     ]
     assert [job[key] for key in ("project", "gpus", "cpus", "memory_limit_mb")] == [None, 2, 8, 16384]
     assert job["warning_signal"] == {"signal": 12, "lead_secs": 30, "main_only": True}

@@ -45,7 +45,12 @@ class Executor(concurrent.futures.Executor):
     """Runs each call as a job with the given options, in this interpreter, directory and environment.
 
     Calls and results pass through a private directory in `scratch`, which the jobs must see under the same path; by
-    default that is `~/.cache/gflow`. `max_concurrent` counts all of this executor's jobs.
+    default that is `~/.cache/gflow`. `max_concurrent` counts all of this executor's jobs. Files that a killed
+    program has left there are removed by a later executor, once their jobs have ended and they are an hour old.
+
+    A function that raises fails its job, so `max_retries` applies. If its exception cannot be pickled, the future
+    raises the same type with the parts that can be. While the daemon is down, futures wait for it, and `submit` waits
+    up to 30 s. At its exit, the program waits for its calls, as with the standard executors.
     """
 
     def __init__(self, *, config: Path | None = None, scratch: Path | None = None, **options: Unpack[JobOptions]):

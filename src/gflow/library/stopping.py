@@ -12,6 +12,7 @@ def stop_requested() -> bool:
     """Whether this process has had a TERM since the first call, in a job or outside one.
 
     The first call, which must be in the main thread, installs the handler. Until then TERM ends the process as usual.
+    An earlier handler is still called, and a later one replaces this one. A forked child makes its own first call.
     """
     if not _listening:
         _listen()

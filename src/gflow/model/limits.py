@@ -1,4 +1,4 @@
-"""Stated limits of size and count. docs/jobs.md has those that users meet."""
+"""Stated limits of size and count. docs/jobs.md lists those that users meet."""
 
 from gflow.model.errors import Invalid, TooLarge
 

@@ -57,10 +57,10 @@ def test_on_exempts_administrators_and_off_leaves_the_files_as_they_were(server,
     assert "The fence is off" in server.out("gflowd", "fence", "status", user="owner", code=1)
 
     result = server.run("gflowd", "fence", "on", umask=0o077)
-    assert "'nobody-has-this-name', which is no account or group" in result.stderr
+    assert "'nobody-has-this-name', which is not an account or group" in result.stderr
     said = server.out("gflowd", "fence", "status", user="owner")
     assert "Exempt: root, other, admin\n" in said
-    assert "ginfo, in the place of nvidia-smi" in said
+    assert "ginfo, instead of nvidia-smi" in said
     allowed = set(re.findall(r"DeviceAllow=(\S+) rwm", machine.policy.read_text()))
     assert allowed == {"block-*", "/dev/char/195:255", *(f"char-{n}" for n in range(1, 512) if n != 195)}
     once = machine.files()
@@ -91,7 +91,7 @@ def test_a_change_of_administrators_is_reported_until_on_is_run_again(server, ma
     assert [verdict for verdict, _ in machine.doctors_lines()] == ["ok"]
 
     (machine.units / units.NAME).unlink()
-    assert "no system service any more" in server.run("gflowd", "fence", "status").stderr
+    assert "no longer a system service" in server.run("gflowd", "fence", "status").stderr
     server.run("gflowd", "fence", "off")
     assert (machine.files(), machine.doctors_lines()) == ({}, [])
 

@@ -90,5 +90,5 @@ def test_an_owner_cannot_undo_an_administrators_lowered_priority():
 def test_only_its_members_can_submit_to_a_project_that_names_them():
     core = Core(project_members={"vision": ("u1",)})
     assert core.state(submit(core, ONE, project="vision"), submit(core, TWO, project="open")) == ["Running"] * 2
-    with pytest.raises(Forbidden, match="u2 is no member"):
+    with pytest.raises(Forbidden, match="u2 is not a member"):
         submit(core, TWO, project="vision")

@@ -225,7 +225,7 @@ def _columns(header: _Row, placeholders: Collection[str]) -> dict[str, int]:
     for name in header.filled:
         if not is_name(name):
             raise _BadLine(
-                header.line, f"the header must name each column, and {excerpt(name)} is no name; {NAME_RULE}"
+                header.line, f"the header must name each column, and {excerpt(name)} is not a valid name; {NAME_RULE}"
             )
         if first := spellings.get(name.lower()):
             cause = f"{name} is repeated" if first == name else f"{name} repeats {first} in another case"

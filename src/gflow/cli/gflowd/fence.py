@@ -21,7 +21,7 @@ _DIRECTORY_IS_OURS = "# gflowd made this directory, and removes it too unless it
 _EXEMPTION = "# This administrator may open the GPUs: the file takes the place of the one in user-.slice.d.\n"
 _IS_ON = "The fence is on: logins and users' own services cannot open a GPU."
 _IS_OFF = "The fence is off: anyone can open a GPU without the queue."
-_HOW_TO_WORK = "Get a GPU with gbatch, grun or galloc. See the GPUs with ginfo, in the place of nvidia-smi."
+_HOW_TO_WORK = "Get a GPU with gbatch, grun or galloc. See the GPUs with ginfo, instead of nvidia-smi."
 
 
 def on(options: Namespace) -> int:
@@ -37,7 +37,9 @@ def on(options: Namespace) -> int:
             " remove its DevicePolicy and DeviceAllow lines first"
         )
     admins = administrators.find(unit, getattr(options, "config", None))
-    program.warn([f"access.admins names {name!r}, which is no account or group here" for name in admins.unknown_names])
+    program.warn(
+        [f"access.admins names {name!r}, which is not an account or group here" for name in admins.unknown_names]
+    )
     device_policy.check_is_enforced()
 
     # Exemptions come first, so that no administrator is fenced if this is interrupted.
@@ -76,7 +78,7 @@ def doubts(config_file: str | None) -> list[str]:
     """What has changed since the fence was turned on. Only root is sure to read the service's configuration."""
     unit = Installed(system=True)
     if not unit.is_ours:
-        return ["gflowd is no system service any more, so jobs may have no GPU either; run sudo gflowd fence off"]
+        return ["gflowd is no longer a system service, so jobs may have no GPU either; run sudo gflowd fence off"]
     if os.geteuid() != 0:
         return []
     admins, exempt = administrators.find(unit, config_file).uids, fence.exempt_uids()

@@ -1,4 +1,9 @@
-"""The text of systemd units."""
+"""The text of systemd units.
+
+`Type=notify` makes a start that fails count as failed. A system unit starts after the network, remote mounts, account
+look-ups and NVIDIA's services, since waiting jobs need them at once. `KillMode=process` and the OOM settings keep a
+restart, or one job's lack of memory, from ending the others.
+"""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ def _keep_tunnel(client: ApiClient, job: wire.JobForm, address: wire.Address, lo
 def open_(client: ApiClient, options: Namespace) -> int:
     job = client.job(options.ids)
     if not job.get("serve"):
-        raise Invalid(f"Job {job['id']} is no service; submit it with --serve, and give its program {{port}}")
+        raise Invalid(f"Job {job['id']} is not a service; submit it with --serve, and give its program {{port}}")
     if job["state"] == "Running" and job["port"] is None:
         print(f"Waiting for job {job['id']} to listen on its port. Ctrl-C leaves it as it is.", file=sys.stderr)
     job = wait_until(client, job["id"], lambda job: job["port"])

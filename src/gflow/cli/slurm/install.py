@@ -27,7 +27,7 @@ def _install(directory: str) -> None:
     paths = {name: os.path.join(directory, name) for name in COMMANDS}
     for path in paths.values():
         if os.path.lexists(path) and not _is_look_alike(path):
-            raise Conflict(f"{path} exists and is no look-alike, so nothing was written; choose another directory")
+            raise Conflict(f"{path} exists and is not a look-alike, so nothing was written; choose another directory")
     os.makedirs(directory, exist_ok=True)
     for name, path in paths.items():
         write(path, text_of(name))

@@ -1,4 +1,9 @@
-"""From gflow's records to our jobs and controls."""
+"""From gflow's records to our jobs and controls.
+
+A group, or consecutive tasks that were submitted together, make one sweep. Attempts already made count against
+`max_retries`. A job with no submission time (up to 0.4.10) takes its start, else its end, else the time of the file. A
+job that no program could be started for is imported held.
+"""
 
 import os
 import re

@@ -1,4 +1,9 @@
-"""From the bytes of one state, in whichever form a release of gflow wrote it, to its records."""
+"""From the bytes of one state, in whichever form a release of gflow wrote it, to its records.
+
+A state is a map, with whole jobs or with split specs and runtimes, or a sequence of 5 or (in 0.4.11) 7 elements. In
+either encoding its jobs may be a map by id, a list or null, and any record may be an array. A version above 4 is
+refused.
+"""
 
 import re
 from collections.abc import Callable, Iterator

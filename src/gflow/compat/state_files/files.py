@@ -1,4 +1,10 @@
-"""Which of the files in gflow's data directory hold its latest state."""
+"""Which of the files in gflow's data directory hold its latest state.
+
+`state.msgpack` is from gflow 0.4.11 on. `state.json`, from earlier releases, is read only without it.
+`state.journal.jsonl` is one snapshot from gflow's recovery mode, and counts if it is not older than the state file. If
+it has all the state file's jobs it wins, and the state file gives the quotas and fair share that a journal omits.
+Otherwise only its new jobs are added.
+"""
 
 import os
 import stat

@@ -1,4 +1,9 @@
-"""Who is told what. Programs get each transition; people get a sweep, or a crowd of jobs, as one message."""
+"""Who is told what. Programs get each transition; people get a sweep, or a crowd of jobs, as one message.
+
+Mail and chat sum a sweep up: one message when its first job starts, one when `--fail-fast` holds it, and one after its
+last job ends, with the first GPU warning of each kind. More than 10 separate jobs that one request moves are also one
+message. Webhooks get every job.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence

@@ -41,7 +41,7 @@ class Endpoints(NamedTuple):
         try:
             context.load_cert_chain(certificate, key, password="")  # never a prompt
         except OSError as error:
-            cause = "they are no matching pair of unencrypted PEM files" if isinstance(error, ssl.SSLError) else None
+            cause = "they are not a matching pair of unencrypted PEM files" if isinstance(error, ssl.SSLError) else None
             raise Invalid(f"Cannot load tls.certificate {certificate} and its key: {cause or error.strerror}") from None
         return cls(host, port, tls_port, context)
 

@@ -159,7 +159,9 @@ def _check_project(queue: QueueState, spec: Spec) -> None:
     elif known and spec.project not in known:
         raise Invalid(f"Unknown project '{spec.project}'. Known projects: {', '.join(known)}")
     elif spec.user not in queue.policy.project_members.get(spec.project, (spec.user,)):
-        raise Forbidden(f"{spec.user} is no member of the project '{spec.project}'; an administrator can add members")
+        raise Forbidden(
+            f"{spec.user} is not a member of the project '{spec.project}'; an administrator can add members"
+        )
 
 
 def _check_metrics(spec: Spec) -> None:

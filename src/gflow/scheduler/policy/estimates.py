@@ -2,6 +2,9 @@
 
 The expectation is a mean of the last few runs of the most closely related jobs that have ended. `Basis` lists the
 relations, closest first. Looking up and learning each take constant time.
+
+For the order, that mean is drawn towards the looser relations, as if they were two more runs, and a time limit counts
+as a third of itself.
 """
 
 import re

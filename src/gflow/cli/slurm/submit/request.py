@@ -92,7 +92,7 @@ class SlurmSubmission:
         )
 
     def environment(self, script: str = "", is_installed: bool = True) -> dict[bytes, bytes]:
-        """Without `is_installed`, this process is no look-alike, so they may not be on the submitter's PATH."""
+        """Without `is_installed`, this process is not a look-alike, so they may not be on the submitter's PATH."""
         environment = variables.environment_of(self._options.get("export", ""), self.variables)
         added: variables.Variables = {}
         try:
@@ -184,7 +184,9 @@ class SlurmSubmission:
         if account in known or self._machine()["require_project"]:
             return account
         if known:
-            self.warn(f"--account: {account} is none of the projects {', '.join(known)}, so the job counts under none")
+            self.warn(
+                f"--account: {account} is not one of the projects {', '.join(known)}, so the job counts under none"
+            )
         return None
 
     def _dependencies(self) -> wire.JobRequest:

@@ -89,7 +89,7 @@ async def ignored_processes(request: web.Request) -> web.Response:
 
 
 @routes.post("/gpu-processes/{verb:ignore|unignore}")
-@described("Ignore an outside process on a GPU, or cease to", body=GpuProcess, reply=ProcessOverride)
+@described("Ignore an outside process on a GPU, or stop ignoring it", body=GpuProcess, reply=ProcessOverride)
 async def ignore_process(request: web.Request) -> web.Response:
     service, process = request.app[SERVICE], await body(request, GpuProcess)
     index, ignore = process.gpu_index, request.match_info["verb"] == "ignore"

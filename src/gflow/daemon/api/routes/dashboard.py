@@ -154,12 +154,14 @@ async def summary(request: web.Request) -> web.Response:
 @routes.get("/dashboard/gpus")
 @described("Each GPU's load and memory over the last half hour", reply=GpuReadings)
 async def gpu_readings(request: web.Request) -> web.Response:
+    """In 180 steps of 10 s. As in all routes of the dashboard, times of its own are Unix seconds."""
     return reply(GpuReadings(gpu_history.STEP_SECS, request.app[_HISTORY].series(time.monotonic())))
 
 
 @routes.get("/dashboard/timeline")
 @described("Runs, reservations and expected starts on each GPU", query=_TimelineQuery, reply=timeline.Timeline)
 async def gpu_timeline(request: web.Request) -> web.Response:
+    """`back` and `ahead` are seconds, 31 days at most. The bars come from the last 10,000 jobs at most."""
     wanted = query(request, _TimelineQuery)
     return reply(await timeline.timeline(request.app[SERVICE].engine, time.time(), wanted.back, wanted.ahead))
 
@@ -167,6 +169,9 @@ async def gpu_timeline(request: web.Request) -> web.Response:
 @routes.get("/dashboard/jobs")
 @described("One page of a filtered and sorted list of jobs, and its length", query=_PageQuery, reply=JobPage)
 async def job_page(request: web.Request) -> web.Response:
+    """In the order of ids or ends, counting stops after about 10,000 jobs, and `total_is_exact` is then false. Other
+    orders and searches read every job, in turns that let other callers go on.
+    """
     engine, wanted = request.app[SERVICE].engine, query(request, _PageQuery)
     states = parse_states(wanted.state) if wanted.state else LIVE if wanted.sort == "queue" else tuple(State)
     filters = dashboard_queries.PageFilter(
@@ -213,6 +218,9 @@ async def affected_jobs(request: web.Request) -> web.Response:
 @routes.get("/dashboard/sweeps/{id}")
 @described("The outcomes of the sweep that a job belongs to, by parameter", query=_SweepQuery, reply=sweeps.Sweep)
 async def sweep_outcomes(request: web.Request) -> web.Response:
+    """It has up to 50 values of each parameter, and each task with its last `value` of the metric if there are 1,000
+    at most.
+    """
     job, metric = path_job(request), query(request, _SweepQuery).metric
     metric = metric if rights.may_read_log(job, identity.caller(request)) else None
     return reply(await sweeps.sweep(request.app[SERVICE].store, job.sweep, metric))

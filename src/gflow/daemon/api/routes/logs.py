@@ -85,7 +85,7 @@ async def log_path(request: web.Request) -> web.Response:
 @routes.get("/jobs/{id}/log/content")
 @described("The end of a job's log, as text", query=_ContentQuery, reply=LogContent)
 async def log_content(request: web.Request) -> web.Response:
-    """At most 20,000 lines and 4 MiB."""
+    """At most 20,000 lines and 4 MiB. Here and in `log/raw`, `stream=error` reads the file of `--error`."""
     job_id, wanted = path_id(request), query(request, _ContentQuery)
     log = await _open(request, wanted.stream)
     if log is None:
