@@ -80,7 +80,7 @@ def why(job: Job, explainer: Explainer, waiting: int, cause: str = "") -> str:
         prospects.append(
             f"should start in about {format_span(start - explainer.now)}"
             if start >= explainer.now + 1
-            else "should start now"
+            else "should start within a second"
         )
     elif position is not None:
         prospects.append("has no estimated start")
