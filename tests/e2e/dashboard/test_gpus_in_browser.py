@@ -33,6 +33,7 @@ def machine(eight_gpus):
     """Idle again after each test."""
     lab = eight_gpus
     yield lab
+    lab.nvml.gpu(5, compute={})
     for reservation in lab.get("/reservations"):
         lab.http("DELETE", f"/reservations/{reservation['id']}")
     lab.http("POST", "/jobs/cancel", {"ids": "1-1000"})
@@ -112,7 +113,6 @@ def test_the_free_gpus_are_those_that_ginfo_calls_idle(machine, visit):
     assert not re.search(r"\bidle +\n", machine.out("ginfo"))
     expect(page.get_by_role("group", name="GPU 5")).to_contain_text(f"Outside use (pid {os.getpid()})")
     expect(page.get_by_role("group", name="GPU 7")).to_contain_text(f"Held for job {wide}")
-    machine.nvml.gpu(5, compute={})
 
 
 def test_the_next_job_and_the_order_of_starts_are_the_timelines(machine, visit):
