@@ -100,7 +100,8 @@ class Faults:
         nvml.xid(index, _UNCORRECTABLE_ERROR)
         try:
             for _ in range(_LOOKS):
-                if (await self._admin.call("GET", "/info"))["gpus"][index].get("drained"):
+                gpus = (await self._admin.call("GET", "/info"))["gpus"]  # none, if NVML hung as the daemon started
+                if gpus and gpus[index].get("drained"):
                     began = time.time()
                     await asyncio.sleep(self._random.uniform(0.5, 2))
                     self._seen.drained.append((index, began, time.time()))
@@ -108,4 +109,4 @@ class Faults:
                 await asyncio.sleep(0.1)
         finally:
             nvml.gpu(index, xids="")
-        await self._admin.call("POST", "/gpus/resume", {"gpus": list(range(OUTSIDERS_GPU))}, accepted=(200, 409))
+        await self._admin.call("POST", "/gpus/resume", {"gpus": list(range(OUTSIDERS_GPU))}, accepted=(200, 400, 404, 409))
