@@ -109,4 +109,6 @@ class Faults:
                 await asyncio.sleep(0.1)
         finally:
             nvml.gpu(index, xids="")
-        await self._admin.call("POST", "/gpus/resume", {"gpus": list(range(OUTSIDERS_GPU))}, accepted=(200, 400, 404, 409))
+        await self._admin.call(
+            "POST", "/gpus/resume", {"gpus": list(range(OUTSIDERS_GPU))}, accepted=(200, 400, 404, 409)
+        )

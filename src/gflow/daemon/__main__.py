@@ -30,6 +30,10 @@ class _PrivateLog(logging.handlers.RotatingFileHandler):
     def _open(self) -> TextIOWrapper:
         return open(self.baseFilename, "a", errors=self.errors, opener=permissions.open_private)
 
+    def shouldRollover(self, record: logging.LogRecord) -> bool:
+        """The base class formats each record twice and looks at the file twice, which every hand-off would wait for."""
+        return self.stream is not None and os.fstat(self.stream.fileno()).st_size >= self.maxBytes
+
 
 def _set_up_logging(state: StateDir, options: Namespace) -> None:
     handlers: list[logging.Handler] = [

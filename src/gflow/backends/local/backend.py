@@ -409,8 +409,8 @@ class LocalBackend(Backend):
 
     def _report(self, run: _Run, ending: Ending) -> None:
         del self._runs[run.job_id]
-        if run.scratch is not None:
-            self._remove_scratch(run.scratch)
+        if run.scratch is not None:  # once the next job is on its way
+            asyncio.get_running_loop().call_later(0.005, self._remove_scratch, run.scratch)
         self._on_ending(run.job_id, run.number, ending)
         if self._sessions and run.auto_close and ending.exit_code == 0 and not (ending.stopped or ending.timed_out):
             self._tasks.start(self._sessions.close(run.name, run.tmux_home))
