@@ -9,6 +9,7 @@ import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import inf
 from typing import NamedTuple
 
 from gflow.backends.interface import Backend
@@ -41,6 +42,7 @@ from gflow.store.database import Store
 log = logging.getLogger(__name__)
 
 _RETRY_SECS = 1.0
+_LONGEST_WITHOUT_TURN_SECS = 0.25
 _LONGEST_SLEEP_SECS = 60.0  # timers are in wall time, which can step
 
 
@@ -80,7 +82,7 @@ class Engine:
         self._unstored: list[_Entry] = []
         self._step_is_due = True  # the first one is taken by hand, once all is ready
         self._timer: asyncio.TimerHandle | None = None
-        self._stopped = False
+        self._stopped, self._turn_at = False, inf
         self._last_internal_error = ""
 
     @property
@@ -129,6 +131,8 @@ class Engine:
 
     def step(self) -> None:
         self._step_is_due = False
+        if not self.queue.has_work_left:
+            self._turn_at = inf
         entries, self._entries, self._unstored = self._unstored + self._entries, [], []
         with_pass = True
         while not self._stopped:
@@ -164,7 +168,10 @@ class Engine:
 
     def _schedule_and_commit(self, results: list[_Result], now: float, with_pass: bool) -> Step:
         began = time.perf_counter()
-        scheduled = self.scheduler.handle(Schedule(), now) if with_pass else Outcome()
+        # Callers do not wait for a turn at somebody's long work, unless they would otherwise keep it from its turns.
+        takes_turn = not results or began > self._turn_at + _LONGEST_WITHOUT_TURN_SECS
+        self._turn_at = began if takes_turn else min(began, self._turn_at)
+        scheduled = self.scheduler.handle(Schedule(takes_turn), now) if with_pass else Outcome()
         pass_secs = time.perf_counter() - began
         persistence.save(self.store, scheduled)
         applied = [*(result for result in results if not isinstance(result, GflowError)), (Schedule(), scheduled)]

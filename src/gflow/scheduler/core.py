@@ -85,7 +85,7 @@ class Scheduler:
         """
         queue, self._explainer = self.queue, None
         # Work that is left over belongs to the passes, or a burst of events would take as many turns at it.
-        is_behind = queue.dependencies.has_moved and not isinstance(event, events.Schedule)
+        is_behind = queue.dependencies.has_moved and not (isinstance(event, events.Schedule) and event.takes_turn)
         queue.turn_left = 0 if is_behind else JOBS_PER_TURN
         try:
             _HANDLERS[type(event)](queue, event, now)

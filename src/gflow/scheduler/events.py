@@ -335,6 +335,9 @@ class RevokeToken(Event, frozen=True):
 class Schedule(Event, frozen=True):
     """Start what can start. One pass follows each burst of other events, and each timer."""
 
+    takes_turn: bool = True
+    """It also goes on with work that earlier events left over."""
+
 
 class Launch(Struct, frozen=True):
     job: int

@@ -45,7 +45,7 @@ from gflow.scheduler.policy.ready import ReadyQueue
 from gflow.scheduler.timers import Timers
 
 JOBS_PER_TURN = 2000
-BETWEEN_TURNS_SECS = 0.003  # enough to answer a request
+BETWEEN_TURNS_SECS = 0.006  # enough to answer a request
 
 TRANSITIONS: dict[State | None, tuple[State, ...]] = {
     None: (State.QUEUED, State.HOLD),

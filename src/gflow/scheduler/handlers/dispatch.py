@@ -13,7 +13,7 @@ from gflow.scheduler.state import BETWEEN_TURNS_SECS, JOBS_PER_TURN, QueueState
 
 def schedule(queue: QueueState, event: Schedule, now: float) -> None:
     """A start can meet an `after` dependency, whose job then has its chance at once."""
-    if queue.incoming.jobs:
+    if queue.incoming.jobs and event.takes_turn:
         queue.let_in(gpu_claims.with_family_claims(queue, queue.incoming.take(JOBS_PER_TURN)), now)
     queue.settle(now)
     queue.release_due_jobs(now)
