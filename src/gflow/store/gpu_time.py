@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gflow.store import rows
 
 _HOUR = 3600
-_PAGE = 1000
+_PAGE = 500
 _NEVER = 1e18
 _END = "coalesce(finished_at, 1e18)"  # as the index has it
 _SELECT = f"SELECT {_END}, id, user, project, started_at, gpu_ids, preempted_runs, measured FROM jobs"
@@ -62,23 +62,23 @@ def inside(connection: sqlite3.Connection, since: float, until: float, now: floa
         GpuTime(user, project or None, at, at + _HOUR, held, watched, used)
         for at, user, project, held, watched, used in sums.fetchall()
     )
-    return (whole.inside(since, until) for whole in chain(pruned, runs_since(connection, since, now)))
+    runs = (run for page, _ in runs_since(connection, since, now) for run in page)
+    return (whole.inside(since, until) for whole in chain(pruned, runs))
 
 
-def runs_since(connection: sqlite3.Connection, since: float, now: float | None) -> Iterator[GpuTime]:
-    """All the runs of the jobs that had not ended by then."""
+def runs_since(
+    connection: sqlite3.Connection, since: float, now: float | None
+) -> Iterator[tuple[list[GpuTime], float]]:
+    """All the runs of the jobs that had not ended by then, in pages. With each comes a time by which the rest ended."""
     by_end = f"{_SELECT} INDEXED BY jobs_by_gpu_use WHERE {_HAD_GPUS}"
     live = connection.execute(f"{by_end} AND {_END} = ?", (_NEVER,)).fetchall()
     live_ids = {row[1] for row in live}
-    for row in live:
-        yield from _runs(row, now)
-    after = (since, 0)
-    later = f"{by_end} AND {_END} >= ?1 AND {_END} < ?3 AND ({_END} > ?1 OR id > ?2) ORDER BY {_END}, id LIMIT {_PAGE}"
-    while page := connection.execute(later, (*after, _NEVER)).fetchall():
-        after = page[-1][:2]
-        for row in page:
-            if row[1] not in live_ids:
-                yield from _runs(row, now)
+    yield [run for row in live for run in _runs(row, now)], _NEVER
+    before = (_NEVER, 0)
+    earlier = f"{by_end} AND {_END} BETWEEN ?3 AND ?1 AND ({_END} < ?1 OR id < ?2) ORDER BY {_END} DESC, id DESC"
+    while page := connection.execute(f"{earlier} LIMIT {_PAGE}", (*before, since)).fetchall():
+        before = page[-1][:2]
+        yield [run for row in page if row[1] not in live_ids for run in _runs(row, now)], before[0]
 
 
 def keep_sums(connection: sqlite3.Connection, ids: Collection[int]) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from gflow.daemon.stats import usage
 from gflow.scheduler.events import Requeue
-from gflow.store import digests, maintenance
+from gflow.store import digests, gpu_time, maintenance
 from tests.support.core import Core
 
 
@@ -35,6 +35,7 @@ def test_digests_change_no_figure_even_after_a_requeue_or_a_prune(seed, monkeypa
             core.submit(user=random.choice("abc"), project=random.choice(("p", None)), gpus=random.randrange(3))
         drain(core, random)
     core.submit(hold=True)
+    monkeypatch.setattr(gpu_time, "_PAGE", 2)
     questions = [(u, since, by) for u in (None, "a") for since in (None, 2000) for by in (None, "user", "project")]
 
     def compare():

@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
 
 from msgspec import Struct
 
@@ -11,8 +10,6 @@ from gflow.daemon.jobs.pacing import paced
 from gflow.daemon.stats.sums import JobSums, Peaks
 from gflow.store import digests, gpu_time
 from gflow.store.database import Store
-
-_PAGE = 500
 
 Owner = tuple[str | None, bool, str | None]
 """A user or None for all, whether the third part counts, and a project."""
@@ -33,12 +30,15 @@ async def of_all_time(store: Store) -> dict[Owner, int]:
     sums = defaultdict(JobSums, {owner: JobSums(peak_gpus=peak) for owner, peak in known.peaks})
 
     def steps() -> Iterator[None]:
-        peaks: Peaks[tuple[str, str | None]] = Peaks()
-        runs = gpu_time.runs_since(store.connection, known.until, now)
-        while page := list(islice(runs, _PAGE)):
-            peaks.add(((run.user, run.project), (run.start, run.end, run.gpu_ids)) for run in page if run.gpu_ids)
+        """Goes back in time, and keeps only the runs that could overlap those still to be read."""
+        runs: list[gpu_time.GpuTime] = []
+        for page, rest_ended_by in gpu_time.runs_since(store.connection, known.until, now):
+            runs += (run for run in page if run.gpu_ids)
+            peaks: Peaks[tuple[str, str | None]] = Peaks()
+            peaks.add(((run.user, run.project), (run.start, run.end, run.gpu_ids)) for run in runs)
+            yield from peaks.raise_in(lambda key: [sums[owner] for owner in _owners(key)])
+            runs = [run for run in runs if run.start < rest_ended_by]
             yield
-        yield from peaks.raise_in(lambda key: [sums[owner] for owner in _owners(key)])
 
     async for _ in paced(steps()):
         pass
