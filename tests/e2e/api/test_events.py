@@ -8,6 +8,7 @@ import uuid
 
 import pytest
 
+from gflow.scheduler.state import JOBS_PER_TURN
 from tests.support.nvml import Nvml
 
 HELD = {"command": "true", "hold": True}
@@ -148,7 +149,8 @@ def test_slow_reader_is_dropped_and_a_prompt_one_misses_nothing(queue, listen):
         assert queue.http("POST", f"/jobs/{verb}", {"ids": "sweep:1"})[0] == 200
         for _ in range(count - 1):
             prompt.frame()
-        prompt.expect(last or completed(count, "Cancelled", reason="CancelledByUser"))
+        # A large cancel takes its newest part first.
+        prompt.expect(last or completed(JOBS_PER_TURN, "Cancelled", reason="CancelledByUser"))
     queue.http("POST", "/jobs", HELD)
     prompt.expect(submitted(count + 1, "Hold"))
     with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):

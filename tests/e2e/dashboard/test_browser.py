@@ -91,7 +91,7 @@ def test_lists_are_filtered_sorted_and_paged_through_their_address(busy, visit):
     expect_ids(page, range(MANY + 9, MANY - 1, -1))
     page.go_back()
     expect(page.locator("nav.pager")).to_contain_text("1–50 of 60")
-    expect_ids(visit(busy, "/history?user=u2&state=Failed"), [6, 5])
+    expect_ids(visit(busy, "/history?user=u2&state=Failed&sort=id&order=desc"), [6, 5])
     for path, text in (("/history?sort=size", "size"), ("/jobs/9999", "There is no job 9999."), ("/x", "no such page")):
         expect(visit(busy, path).locator("main")).to_contain_text(text)
 

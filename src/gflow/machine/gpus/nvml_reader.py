@@ -114,7 +114,7 @@ class _Reader:
     def send_xids_meanwhile(self) -> None:
         """For a thread of its own. Starting one for each reading would delay every hand-off."""
         while self._is_reading.wait():
-            time.sleep(_INTERIM_EVERY_SECS)
+            select.select((), (), (), _INTERIM_EVERY_SECS)
             with self._sending:
                 is_slow = self._is_reading.is_set() and time.monotonic() - self._asked_at >= _INTERIM_EVERY_SECS
                 if is_slow and (xids := self._take_xids()):
