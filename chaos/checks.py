@@ -34,7 +34,7 @@ def none_lost(seen: Evidence) -> Iterator[str]:
 
 def _may_run_again(job: dict[str, Any]) -> int:
     """After giving way, and once after failing on a card that went bad."""
-    on_a_bad_card = any("Xid" in warning for warning in job["warnings"])
+    on_a_bad_card = any("Xid" in warning or "off the bus" in warning for warning in job["warnings"])
     return int(job["preemptions"] * (job["preemptible"] or job["resumable"]) + on_a_bad_card)
 
 
@@ -52,7 +52,15 @@ def none_submitted_twice(seen: Evidence) -> Iterator[str]:
         ids[line.mark, line.task, line.attempt].add(line.job)
     for job in seen.jobs.values():
         ids[job["name"], job["task_id"] or 0, job["attempt"]].add(job["id"])
-    yield from (f"{mark} became jobs {sorted(found)}" for (mark, _, _), found in ids.items() if len(found) > 1)
+    # The retry after a GPU's fault keeps the number of the attempt.
+    excused = {
+        job["id"]
+        for job in seen.jobs.values()
+        if job["replaced_by"] and (job["cause"] or {}).get("kind") == "gpu_fault"
+    }
+    yield from (
+        f"{mark} became jobs {sorted(found)}" for (mark, _, _), found in ids.items() if len(found - excused) > 1
+    )
 
 
 def results_are_true(seen: Evidence) -> Iterator[str]:
