@@ -94,9 +94,7 @@ class Engine:
 
     def jobs(self, ids: Sequence[int]) -> list[Job]:
         """Those that exist, in the order given."""
-        live = self.queue.jobs
-        ended = self.store.jobs([job_id for job_id in ids if job_id not in live])
-        return [job for job_id in ids if (job := live.get(job_id) or ended.get(job_id))]
+        return list(self.each_job(ids))
 
     def each_job(self, ids: Sequence[int]) -> Iterator[Job]:
         """As `jobs`, for a caller that lets others run in between: a live job is as it is when it is taken."""

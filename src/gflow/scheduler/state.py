@@ -11,8 +11,8 @@ Each live job is in these indexes:
 
 An ended job is gone from here, and lives in the store.
 
-No event keeps the others waiting for long: it adds, releases or cancels about `JOBS_PER_TURN` jobs, and the passes
-that follow do the rest.
+So that others need not wait long, an event adds about `JOBS_PER_TURN` submitted jobs, or releases or cancels that many
+dependents, and the passes that follow do the rest. A redo and a few other changes are made at once, at any size.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
