@@ -110,7 +110,8 @@ def test_shepherd_that_takes_another_run_passes_nothing_on(queue):
     gate = queue.blocker("-g2")
     large = "python -c \"kept = b'x' * (200 << 20)\"; echo $PPID"
     first = queue.submit("-g2", "--priority", 20, large, umask=0o067)
-    look = "echo $PPID $(umask) $(ls /proc/$$/fd); ls /proc/$PPID/fd | wc -l"
+    # ls shows what it inherits, and 3 for the directory that it reads. The shell's own list has short-lived pipes too.
+    look = "echo $PPID $(umask) $(ls /proc/self/fd); ls /proc/$PPID/fd | wc -l"
     later = [queue.http("POST", "/jobs", {"command": look, "gpus": 2})[1]["id"] for _ in range(20)]
     queue.unblock(gate)
     seen = [queue.output(job).splitlines() for job in later]
