@@ -48,7 +48,7 @@ def test_without_auto_cancel_it_waits_and_a_held_job_is_cancelled_at_its_release
     held = core.submit(dependencies=after(1), hold=True)
     core.exit(1, code=1)
     assert core.state(kept, held) == ["Queued", "Hold"]
-    assert "cannot be met" in core.wait(kept).cause
+    assert core.wait(kept).cause.endswith("cannot be met: job 1 did not succeed")
     core.do(Release([held]))
     assert core.state(held) == "Cancelled"
 

@@ -22,6 +22,7 @@ from gflow.scheduler.handlers import (
     observations,
     redoing,
     results,
+    settling,
     submissions,
 )
 from gflow.scheduler.handlers.gpus import gpu_health, gpu_identity, gpu_suspects
@@ -76,6 +77,7 @@ class Scheduler:
     def __init__(self, policy: Policy, machine: Machine, history: History, saved: SavedState, now: float) -> None:
         self.queue = QueueState(policy, machine, history, saved, now)
         """For reading. Only `handle` changes it."""
+        settling.settle(self.queue, now)
         self._explainer: Explainer | None = None
 
     def handle(self, event: Event, now: float) -> Outcome:
@@ -89,7 +91,7 @@ class Scheduler:
         queue.turn_left = 0 if is_behind else JOBS_PER_TURN
         try:
             _HANDLERS[type(event)](queue, event, now)
-            queue.settle(now)
+            settling.settle(queue, now)
             queue.out.left_work = queue.dependencies.has_moved and not is_behind
             return queue.out
         finally:

@@ -198,11 +198,14 @@ class DependencyTracker:
                 found = (d for d in part.dependencies if self._watches[d.job, d.sweep].statuses[d.after] is status)
                 yield from islice(found, part.own_counts[status])
 
-    def cause_of_break(self, group: WaitGroup) -> tuple[Dependency, int]:
-        """The dependency that broke a wait group, and the job to blame."""
+    def why_broken(self, group: WaitGroup) -> tuple[int, str]:
+        """The job to blame, and a clause that says what became of it."""
         broken = list(self.unmet(group, _BROKEN))
         dependency = broken[-1] if group.any else broken[0]
-        return dependency, next(iter(self._watches[dependency.job, dependency.sweep].failures), dependency.job)
+        blamed = next(iter(self._watches[dependency.job, dependency.sweep].failures), dependency.job)
+        kind = "sweep" if dependency.sweep and dependency.after is After.NOT_OK else "job"
+        result = {After.NOT_OK: "succeeded", After.READY: "has ended"}.get(dependency.after, "did not succeed")
+        return blamed, f"its dependency {dependency} cannot be met: {kind} {blamed} {result}"
 
     def broken_among(self, dependencies: Iterable[Dependency], replaced: Container[int]) -> list[Dependency]:
         """Those that can no longer be met, even with new jobs in the place of these."""

@@ -24,13 +24,13 @@ from msgspec import Struct, field, structs
 
 from gflow.model.gpus import Machine
 from gflow.model.history import History
-from gflow.model.job import ANYWHERE, LOCAL, REMOTE, After, Ending, Job, PastRun, Remote, Spec, Stop, Task
+from gflow.model.job import ANYWHERE, LOCAL, REMOTE, Ending, Job, PastRun, Remote, Spec, Stop, Task
 from gflow.model.measures import HostUse, Measured, with_host_use
 from gflow.model.results import Results
 from gflow.model.rules import Controls, FairShareUsage, Policy
 from gflow.model.states import ENDED, State
 from gflow.scheduler.cluster_queue import ClusterQueue
-from gflow.scheduler.dependencies import Clients, DependencyStatus, DependencyTracker, WaitGroup
+from gflow.scheduler.dependencies import Clients, DependencyTracker
 from gflow.scheduler.events import Launch, Outcome, Submission, Terminate, Transition
 from gflow.scheduler.incoming import Incoming
 from gflow.scheduler.policy import fair_share
@@ -111,7 +111,7 @@ class QueueState:
         self.jobs: dict[int, Job] = {}
         self.incoming = Incoming()
         self.turn_left = JOBS_PER_TURN
-        """How many more jobs `settle` may deal with in this event."""
+        """How many more jobs `handlers/settling.py` may deal with in this event."""
         self.allocations: dict[int, Allocation] = {}
         self.ready = ReadyQueue(policy, self.run_times)
         self.auto_memory_jobs: dict[Hashable, dict[int, Job]] = {}
@@ -121,7 +121,8 @@ class QueueState:
         self.timers = Timers()
         self.dependencies = DependencyTracker(self)
         self.clients = Clients()
-        self._lost_a_client: set[int] = set()
+        self.lost_a_client: set[int] = set()
+        """The services of which a client has ended since the queue was last settled."""
         self.quota_tracker = QuotaTracker(policy.quotas, self.controls.quotas)
         self.budgets = Budgets(policy, history)
 
@@ -132,7 +133,6 @@ class QueueState:
             self.dependencies.added(job)
         for job in self.jobs.values():
             self._index(job, now)
-        self.settle(now)
 
     # History, with what the event in hand has changed so far laid over it.
 
@@ -402,47 +402,21 @@ class QueueState:
         self._save(job)
         self.dependencies.ended(job)
         if job.spec.dependencies:
-            self._lost_a_client |= self.clients.servers_of(job)
+            self.lost_a_client |= self.clients.servers_of(job)
 
-    def settle(self, now: float) -> None:
-        """Releases the jobs whose dependencies are now met, and cancels those whose dependencies have failed.
+    def end_for_dependency(self, job: Job, failed: int, reason: str, now: float) -> None:
+        job.failed_dependency = failed
+        self.end(job, State.CANCELLED, now, now, reason)
 
-        It also ends the services with `--stop-with-dependents` whose last client has gone.
-        A cancellation may fail further dependencies. They join the same work list, so there is no recursion.
-        """
-        self._settle_dependencies(now)
-        while self._lost_a_client:
-            server = self.jobs.get(self._lost_a_client.pop())
-            if server and server.spec.stop_with_dependents and server.id not in self.clients.of and not server.stop:
-                reason = "the jobs that depended on it have ended"
-                if server.is_placed:
-                    self.stop(server, Stop.FINISH, now, reason)
-                else:
-                    self.end(server, State.CANCELLED, now, now, reason)
-                self._settle_dependencies(now)
-
-    def _settle_dependencies(self, now: float) -> None:
-        while self.turn_left > 0 and (group := self.dependencies.take_moved()):
-            status = group.status
-            if status is DependencyStatus.MET:
-                not_before = self._end_of_delays(group) if group.has_delays else 0
-                for job in self._for_this_turn(group, group.jobs.values()):
-                    self.dependencies.leave(job)
-                    if not_before > max(now, job.begin_at or 0):
-                        job.begin_at = not_before
-                    if group.may_reopen:
-                        job.dependencies_met = True
-                        self._save(job)
-                    self._make_ready(job, now)
-            elif status is DependencyStatus.BROKEN and group.jobs:
-                self._cancel_at(group, now)
-
-    def _for_this_turn(self, group: WaitGroup, jobs: Iterable[Job]) -> list[Job]:
-        taken = list(islice(jobs, self.turn_left))
-        if len(taken) == self.turn_left:
-            self.dependencies.put_back(group)
-        self.turn_left -= len(taken)
-        return taken
+    def meet_dependencies(self, job: Job, not_before: float, may_reopen: bool, now: float) -> None:
+        """With `may_reopen`, the job remembers that they were met, since they could become unmet again."""
+        self.dependencies.leave(job)
+        if not_before > max(now, job.begin_at or 0):
+            job.begin_at = not_before
+        if may_reopen:
+            job.dependencies_met = True
+            self._save(job)
+        self._make_ready(job, now)
 
     @property
     def has_work_left(self) -> bool:
@@ -457,27 +431,6 @@ class QueueState:
         for job in [job for job in self.jobs.values() if job.spec.cluster == ANYWHERE and not job.is_placed]:
             self._unindex(job)
             self._index(job, now)
-
-    def _end_of_delays(self, group: WaitGroup) -> float:
-        delayed = [d for d in self.dependencies.unmet(group, DependencyStatus.MET) if d.delay or group.any]
-        ends = []
-        for dependency in delayed:
-            job = self.job(dependency.job) if dependency.delay else None
-            ends.append(0 if job is None else (job.started_at or job.finished_at or 0) + dependency.delay)
-        return (min if group.any else max)(ends, default=0)
-
-    def _cancel_at(self, group: WaitGroup, now: float) -> None:
-        dependency, cause_of_break = self.dependencies.cause_of_break(group)
-        result = {After.NOT_OK: "succeeded", After.READY: "has ended"}.get(dependency.after, "did not succeed")
-        subject = (
-            f"sweep {cause_of_break}"
-            if dependency.sweep and dependency.after is After.NOT_OK
-            else f"job {cause_of_break}"
-        )
-        doomed = (job for job in group.jobs.values() if job.state is State.QUEUED and job.spec.auto_cancel)
-        for job in self._for_this_turn(group, doomed):
-            job.failed_dependency = cause_of_break
-            self.end(job, State.CANCELLED, now, now, f"its dependency {dependency} cannot be met: {subject} {result}")
 
     def _charge(self, job: Job, until: float, now: float) -> None:
         if job.started_at is not None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gflow.model.job import Job, Stop
 from gflow.model.states import State
 from gflow.scheduler.events import Outcome, Schedule
-from gflow.scheduler.handlers import dispatch
+from gflow.scheduler.handlers import dispatch, settling
 from gflow.scheduler.policy.preemption import turn_ends_at
 from gflow.scheduler.state import QueueState, SavedState
 
@@ -60,6 +60,7 @@ class Forecast:
 
 def _runs_ahead(real: QueueState, saved: SavedState, now: float) -> Iterator[ExpectedRun]:
     queue = QueueState(real.policy, real.machine, real.history, saved, now)
+    settling.settle(queue, now)
     queue.ignored, queue.budgets = real.ignored, real.budgets.copy()
     ends = {job_id: allocation.expected_exit(now) for job_id, allocation in real.allocations.items()}
     for _ in range(4 * len(queue.jobs) + 2 * len(queue.controls.reservations) + 4):
@@ -69,7 +70,7 @@ def _runs_ahead(real: QueueState, saved: SavedState, now: float) -> Iterator[Exp
                 queue.requeue(job, now, now)
             else:
                 queue.end(job, State.CANCELLED if job.stop else State.FINISHED, now, now)
-        queue.settle(now)
+        settling.settle(queue, now)
         dispatch.schedule(queue, Schedule(), now)
         queue.out = Outcome()
         for job_id, allocation in queue.allocations.items():

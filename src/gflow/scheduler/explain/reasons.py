@@ -181,11 +181,8 @@ class Explainer:
     def _for_dependencies(self, job: Job, group: WaitGroup) -> WaitExplanation:
         dependencies = self._queue.dependencies
         if group.status is DependencyStatus.BROKEN:
-            dependency, cause_of_break = dependencies.cause_of_break(group)
             remedy = f"give it other dependencies with gjob update {job.id} --depends-on, or cancel it"
-            return WaitExplanation(
-                "dependency", f"its dependency {dependency} cannot be met, because of job {cause_of_break}", remedy
-            )
+            return WaitExplanation("dependency", dependencies.why_broken(group)[1], remedy)
         pending = [str(dependency) for dependency in islice(dependencies.unmet(group, DependencyStatus.PENDING), 8)]
         count = group.counts[DependencyStatus.PENDING]
         more = f" and {count - len(pending)} more" if count > len(pending) else ""

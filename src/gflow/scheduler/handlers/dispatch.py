@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from gflow.model.job import Stop
 from gflow.scheduler.events import Schedule
-from gflow.scheduler.handlers import budgets, clusters, draining
+from gflow.scheduler.handlers import budgets, clusters, draining, settling
 from gflow.scheduler.handlers.gpus import gpu_claims, gpu_suspects
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.policy.quotas import JobCounts
@@ -15,7 +15,7 @@ def schedule(queue: QueueState, event: Schedule, now: float) -> None:
     """A start can meet an `after` dependency, whose job then has its chance at once."""
     if queue.incoming.jobs and event.takes_turn:
         queue.let_in(gpu_claims.with_family_claims(queue, queue.incoming.take(JOBS_PER_TURN)), now)
-    queue.settle(now)
+    settling.settle(queue, now)
     queue.release_due_jobs(now)
     draining.keep_to_the_time(queue, now)
     if queue.devices.suspicions:
@@ -23,7 +23,7 @@ def schedule(queue: QueueState, event: Schedule, now: float) -> None:
     budgets.review(queue, now)
     _pass(queue, now)
     while queue.dependencies.has_moved and queue.turn_left:
-        queue.settle(now)
+        settling.settle(queue, now)
         _pass(queue, now)
     if queue.out.effects:  # a start changes when a budget runs out
         budgets.review(queue, now)
