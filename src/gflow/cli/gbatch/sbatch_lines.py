@@ -71,8 +71,7 @@ def apply(options: Namespace, text: str, origin: str) -> Options | None:
     vars(options).update({name: value for name, value in values.items() if value and getattr(options, name) is None})
     if options.cluster is None:
         program.warn(list(script_warnings.warnings(text, os.environb)))
-    if "gpu" in found.get("partition", "").lower() and not options.gpus:
-        program.warn([f"the job asks for no GPU, so it gets none in partition {found['partition']}; add --gpus 1"])
+    program.warn(list(script_warnings.of_partition(found.get("partition", ""), bool(options.gpus))))
     return None
 
 

@@ -131,8 +131,9 @@ class SlurmSubmission:
             )
         if options.get("licenses"):
             self.warn(f"--licenses={options['licenses']} is ignored, since this machine counts none")
-        if "gpu" in options.get("partition", "").lower() and resources.gpus is None and "exclusive" not in options:
-            self.warn(f"the job asks for no GPU, so it gets none in partition {options['partition']}; add --gpus=1")
+        asks_for_gpus = resources.gpus is not None or "exclusive" in options
+        for warning in script_warnings.of_partition(options.get("partition", ""), asks_for_gpus):
+            self.warn(warning)
 
     def _gpu_model(self, resources: Resources, has_gpus: bool) -> str | None:
         if not (constraint := self._options.get("constraint")):

@@ -52,3 +52,9 @@ def warnings(script: str, environment: Container[bytes]) -> Iterator[str]:
     places = (name for name in re.findall(r"\$\{?(\w+)\b(?![:-])", code) if "SCRATCH" in name or "TMP" in name)
     if unset := sorted({name for name in places if name not in assigned and name.encode() not in environment}):
         yield f"the script uses ${', $'.join(unset[:5])}, which is not set here; its scratch directory is $SLURM_TMPDIR"
+
+
+def of_partition(partition: str, asks_for_gpus: bool) -> Iterator[str]:
+    """On some clusters a GPU partition gives a job its GPUs unasked."""
+    if "gpu" in partition.lower() and not asks_for_gpus:
+        yield f"the job asks for no GPU, so it gets none in partition {partition}; add --gpus=1"
