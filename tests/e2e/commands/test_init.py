@@ -24,7 +24,7 @@ def converse(lab, answers, *options, code=0):
 def test_the_defaults_are_comments_that_all_load_and_an_existing_file_needs_force(lab):
     assert lab.out("gflowd", "init").startswith(f"Configuration saved to: {lab.config_file}\n")
     assert not any(written(lab).values())
-    lab.configure(re.sub(r"(?m)^# (\w+ = )", r"\1", lab.config_file.read_text()))
+    lab.configure(re.sub(r"(?m)^# (\w+ = )", r"\1", lab.config_file.read_text()).replace("/mnt", str(lab.work)))
     assert written(lab)["daemon"]["port"] == 59000
     assert lab.start(lab.config_file.read_text()).run("gflowd", "reload").stderr == ""
 
@@ -71,7 +71,7 @@ def test_a_bad_value_is_refused_even_if_a_variable_hides_it(lab, option, value, 
 
 
 def test_the_wizard_asks_again_after_a_bad_answer(lab):
-    answers = ["", "http", "5900", "1", "", "", "tmux", "", "2h", "1h", "", "", "", "8192", "1G", "90d", ""]
+    answers = ["", "http", "5900", "1", "", "", "tmux", "", "2h", "1h", "", "", "", "", "8192", "1G", "90d", "", "", ""]
     result = converse(lab, answers, "--advanced", "--timezone", "UTC")
     assert [line.split()[1] for line in result.stderr.splitlines()] == ["daemon.port", "limits.default_time"]
     assert written(lab) == {
@@ -81,7 +81,16 @@ def test_the_wizard_asks_again_after_a_bad_answer(lab):
         "scheduler": {},
         "limits": {"default_time": "2h", "max_processes": 8192, "max_log_size": "1G"},
         "retention": {"logs": "90d"},
+        "backup": {},
     }
+
+
+def test_root_is_offered_every_safeguard_that_doctor_looks_for(server):
+    assert "limits.memory_per_gpu" in server.out("gflow", "doctor", code=None)
+    answers = ["", "", "", "64G", "8", "2h", "8192", "1G", "90d", server.root / "backups", "1d", ""]
+    assert "such as 64G" in converse(server, answers, "--port", server.port).stdout
+    assert written(server)["limits"]["cpus_per_gpu"] == 8
+    assert "safeguards" not in server.out("gflow", "doctor", code=None)
 
 
 @pytest.mark.parametrize("answers", [["", "", "", "", "no"], ["", "\x04"]])

@@ -30,6 +30,8 @@ class _Key(NamedTuple):
     """For a key whose default is to be absent."""
     option: str = ""
     advanced: bool = False
+    safeguard: bool = False
+    """A server that people share should set it, so root is asked about it even without --advanced."""
 
 
 _KEYS = (
@@ -48,14 +50,19 @@ _KEYS = (
     _Key("limits.default_time", "Default time limit", "none", "For jobs that give no --time.", "24h", advanced=True),
     _Key("limits.max_time", "Longest time limit", "none", "The most that --time may ask for.", "7d", advanced=True),
     _Key("limits.memory_per_gpu", "Memory for each GPU", "none",
-         "What a GPU job gets if it gives no --memory.", "64G", advanced=True),
+         "What a GPU job gets if it gives no --memory.", "64G", safeguard=True),
+    _Key("limits.cpus_per_gpu", "CPUs for each GPU", "none",
+         "What a GPU job gets if it gives no --cpus.", "8", safeguard=True),
     _Key("limits.interactive_idle_timeout", "Idle timeout", "none",
-         "Ends allocations and services that have been idle this long.", "2h", advanced=True),
+         "Ends allocations and services that have been idle this long.", "2h", safeguard=True),
     _Key("limits.max_processes", "Processes for each job", "none",
-         "The most processes and threads that one job may have.", "8192", advanced=True),
+         "The most processes and threads that one job may have.", "8192", safeguard=True),
     _Key("limits.max_log_size", "Largest log", "none",
-         "A job's log that grows beyond this keeps its beginning and its end.", "1G", advanced=True),
-    _Key("retention.logs", "Keep logs for", "none", "Older logs of ended jobs are removed.", "90d", advanced=True),
+         "A job's log that grows beyond this keeps its beginning and its end.", "1G", safeguard=True),
+    _Key("retention.logs", "Keep logs for", "none", "Older logs of ended jobs are removed.", "90d", safeguard=True),
+    _Key("backup.dir", "Backup directory", "none",
+         "Where copies of the queue's database go, best on another disk.", "/mnt/other-disk/gflow", safeguard=True),
+    _Key("backup.every", "Back up every", "none", "How often a copy is made there.", "1d", safeguard=True),
 )  # fmt: skip
 
 
@@ -78,7 +85,8 @@ def run(options: Namespace) -> int:
     if not options.yes and sys.stdin.isatty():
         print("Enter takes the value in brackets.")
         for key in _KEYS:
-            if key not in given and (options.advanced or not key.advanced):
+            is_usual = path == paths.SYSTEM_CONFIG_FILE if key.safeguard else not key.advanced
+            if key not in given and (is_usual or options.advanced):
                 values = _ask(key, values)
         if _answer(f"\nWrite {printable(path)}?", "yes").lower() not in ("y", "yes"):
             raise Conflict("Nothing was written; run gflowd init again to start over")
@@ -104,7 +112,7 @@ def _answer(question: str, default: str) -> str:
 
 
 def _ask(key: _Key, values: dict[_Key, str]) -> dict[_Key, str]:
-    print(f"\n{key.note}")
+    print(f"\n{key.note}" + (f" On a shared server, set this to a value such as {key.example}." * key.safeguard))
     while True:
         changed = values | {key: _answer(key.label, key.default)}
         try:
