@@ -531,6 +531,10 @@ class QuotaList(TypedDict):
     quotas: list[QuotaEntry]
 
 
+class QuotaSet(TypedDict):
+    warnings: NotRequired[list[str]]
+
+
 class Reserved(TypedDict):
     reservation_id: int
     warnings: list[str]

@@ -100,3 +100,14 @@ def test_job_that_is_stuck_in_its_start_can_be_cancelled(queue):
     assert queue.output(following) == "next\n"
     assert queue.job(stuck)["state"] == "Cancelled"
     assert not [process for process in queue.processes() if process.name() == "sleep"]
+
+
+def test_quota_for_a_misspelt_name_gets_a_warning(server):
+    server.start('projects.known_projects = ["vision"]')
+
+    def warning_for(*subject):
+        return server.run("gctl", "quota", "set", *subject, "--max-running-gpus", "1").stderr
+
+    assert "no account 'onwer'" in warning_for("--user", "onwer")
+    assert "no project 'visoin'; the known ones are vision" in warning_for("--project", "visoin")
+    assert warning_for("--user", "owner") == warning_for("--project", "vision") == warning_for("--default-user") == ""

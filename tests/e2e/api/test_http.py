@@ -376,7 +376,9 @@ def test_quota_replies_hold_only_numbers_where_gflow_has_numbers(queue):
     limits = {"max_running_jobs": 0, "max_queued_jobs": "unlimited"}
     overrides = {"users": {"a+b": {"max_running_jobs": 0, "unlimited": ["max_queued_jobs"]}}}
     subject = {"scope": "user", "name": "a+b"}
-    assert queue.http("PUT", "/quotas", subject | {"limits": limits}) == (200, subject | {"overrides": overrides})
+    status, answer = queue.http("PUT", "/quotas", subject | {"limits": limits})
+    answer.pop("warnings", None)  # root's daemon says that there is no such account
+    assert (status, answer) == (200, subject | {"overrides": overrides})
     listed = queue.get("/quotas")
     assert (listed["overrides"], listed["quotas"][0]["limits"]) == (overrides, {"max_running_jobs": 0})
     assert queue.http("DELETE", "/quotas?scope=user") == (404, {"error": "no matching quota override"})

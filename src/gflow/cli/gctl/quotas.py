@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from argparse import Namespace
 
-from gflow.cli import table
+from gflow.cli import program, table
 from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid, NotFound
 from gflow.model.text.encoding import printable
@@ -44,7 +44,8 @@ def set_limits(client: ApiClient, options: Namespace) -> None:
     }
     if not limits:
         raise Invalid("provide at least one of --max-running-jobs, --max-running-gpus, --max-queued-jobs, --gpu-hours")
-    client.call("PUT", "/quotas", {"scope": scope, "name": name, "limits": limits})
+    reply: wire.QuotaSet = client.call("PUT", "/quotas", {"scope": scope, "name": name, "limits": limits})
+    program.warn(reply.get("warnings", []))
     print(f"Updated {scope} quota{_quoted(name)}")
     for field, limit in limits.items():
         print(f"  {field:<16} = {limit}")

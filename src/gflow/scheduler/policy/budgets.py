@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gflow.model.history import History
 from gflow.model.job import Job
-from gflow.model.quotas import Period
+from gflow.model.quotas import Period, Scope
 from gflow.model.rules import Policy
 from gflow.model.text.times import find_zone, format_local, period_around
 from gflow.scheduler.policy.demand import Allocation, Shape
@@ -78,7 +78,12 @@ class Budgets:
         used_hours = (spent.gpu_secs.get(subject, 0) + secs) / 3600
         return Budget(subject, hours, per, spent.end, used_hours, sum(len(each.gpus) for each in own))
 
-    def spenders(self) -> set[Subject]:
+    def spenders(self, quotas: QuotaTracker, now: float) -> set[Subject]:
+        """Those who have used GPU time in a period for which there is a budget."""
+        for default in (Scope.DEFAULT_USER, Scope.DEFAULT_PROJECT):
+            _, _, _, hours, per = quotas.caps((default, ""))
+            if hours < inf:
+                self._spent_in(per, now)
         return {subject for spent in self._spent.values() for subject, secs in spent.gpu_secs.items() if secs}
 
     def review(

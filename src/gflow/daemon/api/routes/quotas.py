@@ -1,16 +1,21 @@
 """Routes for quotas."""
 
 import time
+from functools import partial
 
 from aiohttp import web
 from msgspec import Struct, structs
 
+from gflow.config.paths import serves_everyone
 from gflow.daemon.api.description import described
 from gflow.daemon.api.exchange import SERVICE, body, query, reply
 from gflow.daemon.api.schemas import wire
+from gflow.machine.accounts import uid_of
+from gflow.machine.background import in_own_thread
 from gflow.model.errors import NotFound
 from gflow.model.quotas import Period, QuotaLimits, Quotas, Scope
 from gflow.scheduler import events
+from gflow.scheduler.state import QueueState
 
 routes = web.RouteTableDef()
 
@@ -68,13 +73,17 @@ class QuotaList(Struct):
     overrides: QuotaOverrides
 
 
-class QuotaSet(Struct):
+class _QuotaChanged(Struct, omit_defaults=True):
     scope: Scope
     name: str | None
     overrides: QuotaOverrides
 
 
-class QuotaRemoved(QuotaSet):
+class QuotaSet(_QuotaChanged):
+    warnings: list[str] = []
+
+
+class QuotaRemoved(_QuotaChanged):
     removed: bool
 
 
@@ -106,8 +115,6 @@ async def list_quotas(request: web.Request) -> web.Response:
         budget = queue.budget_of(subject, now)
         return budget and BudgetUse(budget.used_hours, wire.time_of(budget.renews_at))
 
-    for default in (Scope.DEFAULT_USER, Scope.DEFAULT_PROJECT):
-        use_of((default, ""))  # which reads who has used something in its period
     entries = [
         QuotaEntry(
             *subject,
@@ -117,7 +124,7 @@ async def list_quotas(request: web.Request) -> web.Response:
             queued_jobs=quota_tracker.waiting.get(subject, 0),
             budget=use_of(subject),
         )
-        for subject in quota_tracker.listed(filter(use_of, queue.budgets.spenders()))
+        for subject in quota_tracker.listed(filter(use_of, queue.budgets.spenders(quota_tracker, now)))
     ]
     return reply(QuotaList(entries, _overrides(queue.controls.quotas)))
 
@@ -130,7 +137,19 @@ async def set_quota(request: web.Request) -> web.Response:
     """
     engine, quota = request.app[SERVICE].engine, await body(request, Quota)
     await engine.apply(events.SetQuota(*quota.key, quota.limits))
-    return reply(QuotaSet(quota.scope, quota.name, _overrides(engine.queue.controls.quotas)))
+    warnings = await _if_nobody_has_the_name(*quota.key, engine.queue)
+    return reply(QuotaSet(quota.scope, quota.name, _overrides(engine.queue.controls.quotas), warnings))
+
+
+async def _if_nobody_has_the_name(scope: Scope, name: str, queue: QueueState) -> list[str]:
+    """A misspelt name would limit nobody. It is still taken, since the account or project may be about to be made."""
+    known_projects = queue.policy.known_projects
+    if scope is Scope.PROJECT and known_projects and name not in known_projects:
+        return [f"there is no project {name!r}; the known ones are {', '.join(known_projects)}"]
+    should_be_an_account = scope is Scope.USER and serves_everyone() and name not in queue.usage
+    if should_be_an_account and await in_own_thread(partial(uid_of, name)) is None:
+        return [f"this machine has no account {name!r}; is it misspelt?"]
+    return []
 
 
 @routes.delete("/quotas")
