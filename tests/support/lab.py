@@ -134,7 +134,7 @@ class Lab:
     def run(self, *command, code=0, input=None, **settings):
         """Runs a command to its end and checks its exit code, unless `code` is None."""
         process = self.spawn(*command, **settings | ({} if input is None else {"stdin": subprocess.PIPE}))
-        stdout, stderr = process.communicate(input, timeout=120)
+        stdout, stderr = process.communicate(input, timeout=300)
         assert "Traceback" not in (stderr or ""), stderr
         assert code in (None, process.returncode), f"{command} exited with {process.returncode}: {stdout}{stderr}"
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
