@@ -12,6 +12,7 @@ from bench.http_submission import submissions
 from bench.load import add_history, others_wait
 from bench.queues import Gflow, HttpQueue, Ours, busy, post, present
 from bench.series import stamped
+from gflow.resource_limits import soft_limits
 from tests.compat.old_states import SAMPLES, save
 
 _GROWTH, _WAIT_SECS, _MEMORY_MB, _RESTART_SECS = 1.5, 0.1, 143, 3  # 143 MiB are 150 MB
@@ -73,12 +74,19 @@ def _of_gflow(queued: int, ended: int) -> list[tuple[float, float]]:
 
 
 def _memory_if_all_differ(count: int) -> int:
-    with busy(Ours) as queue, queue.connect() as connection:
-        for first in range(0, count, 1000):
-            numbers = range(first, first + 1000)
-            jobs = [queue.job(command=f"python train.py --seed {n}", memory_limit_mb=100 + n % 20_000) for n in numbers]
-            post(connection, "/jobs/batch", jobs)
-        return queue.memory_mb()
+    """The larger of before and after a restart. Each job carries what `gbatch` sends from the submitter's shell."""
+    from_shell = {"environment": ["PATH=/usr/bin:/bin"], "umask": 0o22, "resource_limits": soft_limits()}
+    with busy(Ours) as queue:
+        with queue.connect() as connection:
+            for first in range(0, count, 1000):
+                jobs = [
+                    queue.job(command=f"python train.py --seed {n}", memory_limit_mb=100 + n % 20_000, **from_shell)
+                    for n in range(first, first + 1000)
+                ]
+                post(connection, "/jobs/batch", jobs)
+        before = queue.memory_mb()
+        queue.time("gflowd", "restart")
+        return max(before, queue.memory_mb())
 
 
 def run(quick: bool) -> None:

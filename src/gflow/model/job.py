@@ -70,7 +70,7 @@ class SlurmOrigin(Struct, frozen=True, omit_defaults=True):
     """What the look-alikes keep for each other, such as the partition."""
 
 
-class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     uid: int
     user: str
     """The name that quotas and fair share count."""

@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from gflow.model.job import Job, Spec
+from gflow.model.repeated_values import deduplicated
 from gflow.model.rules import FairShareUsage
 from gflow.model.states import LIVE, State
 from gflow.store import damage, gpu_time, rows, schema
@@ -164,7 +165,7 @@ class Store:
             for row in self.connection.execute(f"{rows.SELECT} WHERE state = ?", (str(state),)):
                 spec_id = row[rows.SPEC_COLUMN]
                 if spec_id not in specs:
-                    specs[spec_id] = self._read_spec(spec_id)
+                    specs[spec_id] = deduplicated(self._read_spec(spec_id))
                 yield rows.job_of(row, specs[spec_id])
 
     def job(self, job_id: int) -> Job | None:

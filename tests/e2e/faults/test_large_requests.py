@@ -1,7 +1,9 @@
-"""Requests that the daemon carries out in several turns."""
+"""Large requests: the daemon carries them out in several turns, and keeps one copy of what their jobs repeat."""
 
 import sqlite3
 from contextlib import closing
+
+import psutil
 
 from gflow.scheduler.state import JOBS_PER_TURN
 from tests.support.lab import until
@@ -44,3 +46,17 @@ def test_the_limit_on_new_parameters_is_for_the_whole_request(queue):
     queue.submit("--hold", "--array", f"1-{COUNT}", "true")
     assert "128 MiB" in queue.refused("gjob", "update", "sweep:1", "--param", f"a={'x' * 40_000}")
     assert queue.job(1)["parameters"] == {}
+
+
+def test_what_separate_jobs_repeat_is_in_memory_once_also_after_a_restart(queue):
+    def memory_mb():
+        return psutil.Process(queue.pid).memory_info().rss >> 20
+
+    before, directory = memory_mb(), "/" + "d" * 60_000  # a copy for each job would take 60 MB
+    for first in range(0, 1000, 10):
+        jobs = [{"command": f"echo {n}", "hold": True, "run_dir": directory} for n in range(first, first + 10)]
+        assert queue.http("POST", "/jobs/batch", jobs)[0] == 201
+    assert memory_mb() - before < 30
+    queue.run("gflowd", "restart")
+    assert memory_mb() - before < 30
+    assert (queue.job(1000)["command"], queue.job(1000)["run_dir"]) == ("echo 999", directory)

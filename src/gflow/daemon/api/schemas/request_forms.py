@@ -1,8 +1,7 @@
 """What callers send to make or change a job, and its translation into the model."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
-from sys import intern
+from functools import partial
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
@@ -18,6 +17,7 @@ from gflow.model.job import LOCAL, Dependency, SlurmOrigin, Snapshot, Spec, Task
 from gflow.model.limits import MAX_COMMAND_BYTES, MAX_ENVIRONMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES
 from gflow.model.notifications import check_wishes
 from gflow.model.options import OPTIONS
+from gflow.model.repeated_values import deduplicated
 from gflow.model.text.encoding import from_bytes
 from gflow.model.text.parameters import check_bulk
 from gflow.model.text.templates import fill_command, fill_texts
@@ -181,12 +181,6 @@ def parameters_of(parameters: dict[str, Text]) -> dict[str, bytes]:
     return {name: bytes_of(value, "value of a parameter") for name, value in parameters.items()}
 
 
-@lru_cache(maxsize=64)
-def _shared(value: bytes) -> bytes:
-    """One copy for the jobs that are submitted one after another."""
-    return value
-
-
 def _optional(text: Text | None, what: str) -> bytes | None:
     return None if text is None else bytes_of(text, what) or None
 
@@ -265,14 +259,14 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
     spec = Spec(
         **plain_options.to_spec(partial(getattr, job)),
         uid=uid,
-        user=intern(job.submitted_by),
+        user=job.submitted_by,
         project=(job.project or "").strip() or None,
         command=_command(job.command),
         script=_optional(job.script, "script's path"),
         script_text=None if script_text is None else blobs.keep(script_text),
         arguments=_arguments(job.arguments),
-        directory=_shared(bytes_of(job.run_dir, "directory")),
-        environment=None if environment is None else _shared(blobs.keep(environment)),
+        directory=bytes_of(job.run_dir, "directory"),
+        environment=None if environment is None else blobs.keep(environment),
         parent=service.parent_of(environment or b""),
         umask=job.umask,
         resource_limits=_resource_limits(job.resource_limits),
@@ -305,7 +299,7 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
     for task in tasks[:1]:
         _check_it_can_be_filled(spec, task)
     begin_at = None if job.scheduled_at is None else seconds_of(job.scheduled_at)
-    return JobBatch(spec, tasks, begin_at, job.hold, job.redone_from, job.retried_from, job.singleton)
+    return JobBatch(deduplicated(spec), tasks, begin_at, job.hold, job.redone_from, job.retried_from, job.singleton)
 
 
 def parameters_in(patch: Patch) -> dict[str, bytes] | None:
