@@ -140,6 +140,7 @@ def test_actions_by_keyboard(busy, visit):
     expect(page.locator("td .badge")).to_have_text("Queued")
     cancel = button(page, f"Cancel job {job}")
     cancel.press("Enter")
+    expect(button(page, "Yes, cancel")).to_be_visible()
     page.keyboard.press("Escape")
     post(busy, hold=True, submitted_by="u5", run_name="mine-too")
     expect_ids(page, [job, job + 1])
