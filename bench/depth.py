@@ -15,7 +15,7 @@ from bench.series import stamped
 from gflow.resource_limits import soft_limits
 from tests.compat.old_states import SAMPLES, save
 
-_GROWTH, _WAIT_SECS, _MEMORY_MB, _RESTART_SECS = 1.5, 0.1, 143, 3  # 143 MiB are 150 MB
+_GROWTH, _WAIT_SECS, _RESTART_SECS = 1.5, 0.1, 3
 
 
 def _hand_offs(queue: Ours) -> list[float]:
@@ -89,6 +89,11 @@ def _memory_if_all_differ(count: int) -> int:
         return max(before, queue.memory_mb())
 
 
+def _memory_row(what: str, mib: int, target_mb: int) -> list[str]:
+    """The targets are in millions of bytes."""
+    return [what, f"{mib} MiB", "", verdict(f"under {target_mb} MB", mib * 2**20 < target_mb * 10**6)]
+
+
 def run(quick: bool) -> None:
     queued, ended = (5000, 20_000) if quick else (100_000, 1_000_000)
     with busy(Ours) as empty, busy(Ours) as full:
@@ -111,8 +116,8 @@ def run(quick: bool) -> None:
     varied_mb = _memory_if_all_differ(queued)
     rows = [
         ["Memory with them queued, and no history", f"{without_history_mb} MiB", "", ""],
-        ["The same, each with its own command and size", f"{varied_mb} MiB", "", verdict("130 MB", varied_mb <= 130)],
-        ["Memory with the history too", f"{memory_mb} MiB", "", verdict("under 150 MB", memory_mb < _MEMORY_MB)],
+        _memory_row("The same, each with its own command and size", varied_mb, 130),
+        _memory_row("Memory with the history too", memory_mb, 150),
         ["`gflowd restart`", duration(restart_secs), "", verdict("under 3 s", restart_secs < _RESTART_SECS)],
     ]
     theirs = _of_gflow(queued, ended) if present(Gflow) else [None, None]

@@ -1,7 +1,7 @@
 """Keeps one copy in memory of the values that many waiting jobs have in common.
 
 A shell loop submits each job with a spec of its own, but from the same directory and with the same `ulimit`. A copy of
-those for each job would double the memory that a long queue takes.
+those for each job would nearly double the memory that a long queue takes.
 """
 
 from functools import lru_cache
