@@ -1,5 +1,6 @@
 """What the daemon does for its disk by itself."""
 
+import os
 import re
 import sqlite3
 from contextlib import closing
@@ -38,6 +39,18 @@ def test_a_few_backups_are_kept_and_other_files_are_left_alone(lab):
         assert copy.execute("SELECT count(*) FROM jobs").fetchone() == (1,)
 
 
+def test_a_backup_from_the_future_neither_delays_nor_displaces_the_next(lab):
+    (directory := lab.root / "copies").mkdir()
+    old, future = directory / "gflow-20000101T000000Z.db", directory / "gflow-29990101T000000Z.db"
+    for path in (old, future):
+        path.touch()
+        os.utime(path, (2**32, 2**32))
+    lab.start(f'backup.every = "1d"\nbackup.dir = "{directory}"\nbackup.keep = 1')
+    until(lambda: not old.exists(), "a new backup to replace the old one")
+    new, last = sorted(directory.iterdir())
+    assert (new.stat().st_size > 0, last) == (True, future)
+
+
 def test_a_backup_that_fails_is_notified(lab):
     with closing(Receiver()) as hook:
         webhook = f'[notifications]\nenabled = true\n[[notifications.webhooks]]\nurl = "{hook.url}"'
@@ -62,7 +75,11 @@ def test_little_space_is_told_by_health_doctor_and_a_notification(megabytes, sta
 
 
 def test_an_age_without_a_unit_and_a_backup_without_a_place_are_refused(lab):
-    for setting, complaint in (('retention.jobs = "90"', "with units"), ('backup.every = "1d"', "needs backup.dir")):
+    for setting, complaint in (
+        ('retention.jobs = "90"', "with units"),
+        ('retention.jobs = "1M"', "minutes or months"),
+        ('backup.every = "1d"', "needs backup.dir"),
+    ):
         lab.configure(setting)
         assert complaint in lab.refused("gflowd", "start")
 

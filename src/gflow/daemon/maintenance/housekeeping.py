@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import os
-import re
 import sqlite3
 import time
 from contextlib import closing, suppress
+from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 LITTLE_BYTES, TOO_LITTLE_BYTES = 1 << 30, 64 << 20
 _LOOK_EVERY_SECS, _PRUNE_EVERY_SECS, _RETRY_SECS = 30, 6 * 3600, 3600
-_COPY = re.compile(r"gflow-\d{8}T\d{6}Z\.db")
+_COPY = "gflow-%Y%m%dT%H%M%SZ.db"
 
 
 class Chores(NamedTuple):
@@ -92,7 +92,7 @@ class Housekeeping:
             await asyncio.sleep(min(max(1, pause_secs), _RETRY_SECS))
 
     async def _back_up(self, directory: str) -> None:
-        path = os.path.join(directory, format_utc(time.time(), "gflow-%Y%m%dT%H%M%SZ.db"))
+        path = os.path.join(directory, format_utc(time.time(), _COPY))
         await back_up(self._engine, self._state, path, force=False, uid=os.geteuid())
         await in_own_thread(partial(_verify_and_rotate, path, self._chores.backups_kept))
 
@@ -102,14 +102,23 @@ class Housekeeping:
             self._engine.post(DiskProblem(kind, f"{text[0].upper()}{text[1:]}."))
 
 
-def _copies(directory: str) -> list[str]:
-    """The oldest first."""
-    return [os.path.join(directory, name) for name in sorted(os.listdir(directory)) if _COPY.fullmatch(name)]
+def _copies(directory: str) -> dict[float, str]:
+    """By the time in their names, since a file server has a clock of its own.
+
+    Those from the future are left out: they must neither put off the next backup nor outlast it in its place.
+    """
+    found = {}
+    for name in os.listdir(directory):
+        with suppress(ValueError):
+            made_at = datetime.strptime(name, _COPY).replace(tzinfo=UTC).timestamp()
+            if made_at <= time.time() and name == format_utc(made_at, _COPY):
+                found[made_at] = os.path.join(directory, name)
+    return found
 
 
 def _newest_at(directory: str) -> float:
     os.makedirs(directory, 0o700, exist_ok=True)
-    return max(map(os.path.getmtime, _copies(directory)), default=0)
+    return max(_copies(directory), default=0)
 
 
 def _verify_and_rotate(path: str, kept: int) -> None:
@@ -121,5 +130,5 @@ def _verify_and_rotate(path: str, kept: int) -> None:
     except (sqlite3.Error, Unavailable):
         os.unlink(path)
         raise
-    for old in _copies(os.path.dirname(path))[:-kept]:
+    for old in sorted(_copies(os.path.dirname(path)).values())[:-kept]:
         os.unlink(old)
