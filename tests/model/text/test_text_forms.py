@@ -72,6 +72,18 @@ def test_nonsense_is_refused(parse, written):
         parse(written)
 
 
+@pytest.mark.parametrize("parse", [lambda t: units.parse_length(t, "age"), lambda t: NOW - times.parse_since(t, NOW)])
+def test_an_age_has_one_reading(parse):
+    days = 86400
+    assert list(map(parse, ("1m", "1Min", "1D", "2mo", "1y6mo"))) == [60, 60, days, 60 * days, 545 * days]
+    for unclear in ("1M", "1y6M", "1M2d"):
+        with pytest.raises(Invalid, match="minutes or months"):
+            parse(unclear)
+    for bare in ("30", "2030", "20300101", "1d30"):
+        with pytest.raises(Invalid, match="6mo"):
+            parse(bare)
+
+
 def test_printed_forms():
     assert [units.format_duration(s) for s in (0, 3599.9, 360_000)] == ["00:00:00", "00:59:59", "100:00:00"]
     assert [units.format_memory(mb) for mb in (512, 1024, 2560)] == ["512M", "1G", "2.5G"]
@@ -114,8 +126,8 @@ def test_begin_times_are_local(berlin, written, utc):
 
 @pytest.mark.parametrize(
     ("written", "utc"),
-    [("today", "03-29 23:00"), ("yesterday", "03-28 23:00"), ("1w", "03-23 22:30"), ("86400", "01-02 00:00"),
-     ("2030-01-01T00:00:00Z", "01-01 00:00")],
+    [("today", "03-29 23:00"), ("yesterday", "03-28 23:00"), ("1w", "03-23 22:30"), ("1900000000", "03-17 17:46"),
+     ("1mo", "02-28 22:30"), ("0", "01-01 00:00"), ("2030-01-01T00:00:00Z", "01-01 00:00")],
 )  # fmt: skip
 def test_since_uses_local_days(berlin, written, utc):
     assert times.format_utc(times.parse_since(written, NOW), "%m-%d %H:%M") == utc

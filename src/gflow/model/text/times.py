@@ -5,7 +5,10 @@ from datetime import UTC, datetime, timedelta, tzinfo
 
 from gflow.model.errors import Invalid
 from gflow.model.limits import MAX_UNIX_TIME
-from gflow.model.text.units import is_count, parse_duration
+from gflow.model.text.units import is_count, parse_duration, parse_length
+
+_FIRST_UNIX_TIME = 10**8
+"""In 1973. Whoever gives a smaller number means days, a year or a date such as 20300101."""
 
 
 def find_zone(name: str | None) -> tzinfo | None:
@@ -59,13 +62,13 @@ def parse_since(text: str, now: float) -> float:
         return now
     if word in ("today", "yesterday"):
         return (_midnight(now) - timedelta(days=word == "yesterday")).timestamp()
-    if is_count(word) and int(word) <= MAX_UNIX_TIME:
+    if word == "0" or (is_count(word) and _FIRST_UNIX_TIME <= int(word) <= MAX_UNIX_TIME):
         return int(word)
     if (moment := _calendar_time(word)) is not None:
         return moment
     if re.fullmatch(r"[0-9.]+[a-z][0-9a-z.]*", word):
-        return max(0, now - parse_duration(word, "age"))
-    raise Invalid(f"Invalid time {text!r}; use 2h, 3d, 1w, today, yesterday, a date or Unix seconds")
+        return max(0, now - parse_length(text, "age"))
+    raise Invalid(f"Invalid time {text!r}; use 2h, 3d, 1w, 6mo, today, yesterday, YYYY-MM-DD or Unix seconds")
 
 
 def period_around(now: float, per: str, zone: tzinfo | None = None) -> tuple[float, float]:

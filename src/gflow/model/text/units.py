@@ -12,6 +12,8 @@ _UNIT_SECONDS = {
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
     **dict.fromkeys(("d", "day", "days"), 86400),
     **dict.fromkeys(("w", "week", "weeks"), 604800),
+    **dict.fromkeys(("mo", "month", "months"), 30 * 86400),
+    **dict.fromkeys(("y", "year", "years"), 365 * 86400),
 }
 _UNIT_KIB = {"k": 1, "": 1 << 10, "m": 1 << 10, "g": 1 << 20, "t": 1 << 30}
 
@@ -110,10 +112,12 @@ def plural(count: int, noun: str) -> str:
 
 
 def parse_length(text: str, what: str) -> int:
-    """Seconds. Units are needed: `2` and `2:30` would be minutes to gbatch, and are hours to most who reserve."""
+    """Seconds, of an age or a reservation. Units are needed: `2` is minutes to gbatch, but hours or days to people."""
+    if re.search("M(?![A-Za-z])", text):
+        raise Invalid(f"Invalid {what} {text!r}; M could be minutes or months, so write m or mo")
     try:
         if text.strip()[-1:].isalpha():
             return parse_duration(text, what)
     except Invalid:
         pass
-    raise Invalid(f"Invalid {what} {text!r}; give it with units, such as 90m, 2h30m or 1d12h, up to 100 years")
+    raise Invalid(f"Invalid {what} {text!r}; give it with units, such as 90m, 2h30m, 7d or 6mo, up to 100 years")
