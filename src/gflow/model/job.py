@@ -13,6 +13,7 @@ from msgspec import Struct
 from gflow.model.measures import Measured
 from gflow.model.options import DEFAULT_PRIORITY
 from gflow.model.results import Cause, Results
+from gflow.model.shares import Shares, gpu_secs
 from gflow.model.states import LIVE, State
 from gflow.model.text.encoding import from_bytes, readable, to_bytes
 from gflow.model.text.metrics import parse_metric, parse_stop_condition
@@ -242,6 +243,7 @@ class PastRun(Struct, frozen=True, omit_defaults=True):
     cause: str | None = None
     """What ended it, if that was not the job's fault."""
     lacked_gpu_memory: bool = False
+    shares: Shares = ()
 
 
 class Remote(Struct, frozen=True, omit_defaults=True):
@@ -361,6 +363,19 @@ class Job(Struct, kw_only=True, gc=False):
             return spec.shared and spec.gpus > 0
         has_claim = spec.gpu_memory_mb is not None or spec.per_gpu is not None
         return has_claim and spec.gpus > 0 and not any(run.lacked_gpu_memory for run in self.preempted_runs)
+
+    @property
+    def shares(self) -> Shares:
+        return self.measured.shares if self.measured else ()
+
+    @property
+    def charged_gpus(self) -> float:
+        """Of a running job: for how many GPUs it is charged at present."""
+        return self.shares[-1].gpus if self.shares else len(self.gpu_ids or ())
+
+    def gpu_secs(self, until: float) -> float:
+        """What its latest run has cost by then."""
+        return gpu_secs(self.shares, len(self.gpu_ids or ()), self.started_at or 0, until)
 
     @property
     def is_placed(self) -> bool:

@@ -4,6 +4,8 @@ from typing import Literal, TypeVar
 
 from msgspec import Struct, structs
 
+from gflow.model.shares import Shares, gpu_secs
+
 _Figure = TypeVar("_Figure", int, float)
 
 AlertKind = Literal["idle", "wrong_gpu", "over_memory"]
@@ -34,10 +36,20 @@ class Measured(Struct, frozen=True, omit_defaults=True):
     alerts: tuple[Alert, ...] = ()
     port: int | None = None
     """On which a service was seen to listen."""
+    shares: Shares = ()
+
+    def gpu_secs(self, gpus: int, start: float, end: float) -> tuple[float, float, float]:
+        """What the run is charged, how much of that was watched, and how much was used."""
+        held = gpu_secs(self.shares, gpus, start, end)
+        watched = self.watched_gpu_secs * (held / (gpus * (end - start)) if held and self.shares else 1)
+        return held, watched, min(watched, self.busy_gpu_secs)
 
     @property
     def gpu_load_percent(self) -> float | None:
         return 100 * self.busy_gpu_secs / self.watched_gpu_secs if self.watched_gpu_secs else None
+
+
+NOT_MEASURED = Measured()
 
 
 def with_host_use(measured: Measured | None, use: HostUse) -> Measured | None:

@@ -364,7 +364,10 @@ class QueueState:
 
     def _note_run(self, job: Job, end: float, requeued: bool, ended_job: bool) -> None:
         start = end if job.started_at is None else job.started_at
-        job.preempted_runs += (PastRun(start, end, job.gpu_ids or (), requeued, job.fills_for is not None, ended_job),)
+        filled_in = job.fills_for is not None
+        job.preempted_runs += (
+            PastRun(start, end, job.gpu_ids or (), requeued, filled_in, ended_job, shares=job.shares),
+        )
         if requeued:
             job.queued_at = None
 
@@ -434,8 +437,8 @@ class QueueState:
 
     def _charge(self, job: Job, until: float, now: float) -> None:
         if job.started_at is not None:
-            user, seconds = job.spec.user, 0 if job.remote else max(0.0, until - job.started_at)
-            usage = fair_share.charged(self.usage.get(user), job, seconds, self.policy, now)
+            user, ran_here_until = job.spec.user, job.started_at if job.remote else until
+            usage = fair_share.charged(self.usage.get(user), job, ran_here_until, self.policy, now)
             self.usage[user] = self.out.usage[user] = usage
             self.budgets.charge(job, until)
 

@@ -7,6 +7,8 @@ from itertools import chain
 from math import ceil
 from typing import Any, NamedTuple
 
+from gflow.model.measures import NOT_MEASURED
+from gflow.model.shares import Shares, gpu_secs
 from gflow.store import rows
 
 _HOUR = 3600
@@ -18,7 +20,7 @@ _HAD_GPUS = "(gpu_ids <> '' OR preempted_runs IS NOT NULL)"
 
 
 class GpuTime(NamedTuple):
-    """In GPU-seconds, spread evenly from start to end."""
+    """In GPU-seconds, spread from start to end as its shares say, or else evenly."""
 
     user: str
     project: str | None
@@ -30,29 +32,27 @@ class GpuTime(NamedTuple):
     used: float = 0
     """That, weighted by load."""
     gpu_ids: str = ""
+    shares: Shares = ()
 
     def inside(self, since: float, until: float) -> "GpuTime":
         start, end = max(self.start, since), min(self.end, until)
         part = (end - start) / (self.end - self.start) if end > start else 0
+        if part and self.shares and self.held:
+            before, by_end = (gpu_secs(self.shares, self.gpu_ids.count(",") + 1, self.start, at) for at in (start, end))
+            part = (by_end - before) / self.held
         return GpuTime(self.user, self.project, start, end, part * self.held, part * self.watched, part * self.used)
 
 
 def _runs(row: tuple[Any, ...], now: float | None) -> Iterator[GpuTime]:
     end, _, user, project, start, gpu_ids, past_runs, measured = row
     for run in rows.decode_runs(past_runs) if past_runs else ():
-        yield GpuTime(
-            user,
-            project,
-            run.start,
-            run.end,
-            len(run.gpus) * (run.end - run.start),
-            gpu_ids=",".join(map(str, run.gpus)),
-        )
+        held = gpu_secs(run.shares, len(run.gpus), run.start, run.end)
+        yield GpuTime(user, project, run.start, run.end, held, 0, 0, ",".join(map(str, run.gpus)), run.shares)
     end = now if end == _NEVER else end
     if gpu_ids and start is not None and end is not None:
-        figures = rows.decode_measured(measured) if measured else None
-        watched, used = (figures.watched_gpu_secs, figures.busy_gpu_secs) if figures else (0, 0)
-        yield GpuTime(user, project, start, end, (gpu_ids.count(",") + 1) * (end - start), watched, used, gpu_ids)
+        figures = rows.decode_measured(measured) if measured else NOT_MEASURED
+        costs = figures.gpu_secs(gpu_ids.count(",") + 1, start, end)
+        yield GpuTime(user, project, start, end, *costs, gpu_ids, figures.shares)
 
 
 def inside(connection: sqlite3.Connection, since: float, until: float, now: float | None) -> Iterator[GpuTime]:

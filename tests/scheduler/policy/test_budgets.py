@@ -1,15 +1,20 @@
 """Budgets of GPU-hours."""
 
+import asyncio
 from datetime import datetime
+from random import Random
 from zoneinfo import ZoneInfo
 
 import pytest
 
+from gflow.daemon.stats import usage
+from gflow.model.access import Actor
+from gflow.model.gpus import Gpu
 from gflow.model.quotas import QuotaLimits, Quotas, Scope
 from gflow.model.rules import ClusterPolicy
 from gflow.model.text.times import period_around
 from gflow.scheduler import events
-from gflow.store import maintenance
+from gflow.store import gpu_time, maintenance
 from tests.support.core import DAY, HOUR, Core
 
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -117,3 +122,73 @@ def test_a_budget_of_ones_own_does_not_take_the_defaults_period():
     core = with_budget(500)
     core.do(events.SetQuota(Scope.DEFAULT_USER, "", QuotaLimits(gpu_hours=100, per="week")))
     assert [core.queue.budget_of((Scope.USER, user), core.now).per for user in ("u1", "u2")] == ["month", "week"]
+
+
+def reported(core, since=0, until=1e12):
+    return sum(part.held for part in gpu_time.inside(core.store.connection, since, until, core.now)) / HOUR
+
+
+def test_the_jobs_on_a_card_divide_its_hours_everywhere():
+    core = with_budget(100, gpus=1, shared_start_gap_secs=0, half_life_secs=10**15)
+    began = core.now
+    mine = core.submit(gpus=1, shared=True, gpu_memory_mb=1)
+    core.advance(HOUR)
+    assert used(core) == 1  # alone, whatever it claims
+    theirs = core.submit(3, gpus=1, per_gpu=4, user="u2")
+    core.change_gpu(0, load=100)
+    for _ in range(4 * HOUR // 30):
+        core.advance(30)
+        core.do(events.Observed({}))
+    core.restart()
+    assert (used(core), reported(core)) == (2, 5)
+    core.do(events.Cancel(theirs[1:]), events.Requeue(theirs[:1]))
+    core.do(*map(core.exit_event, theirs), events.Hold(theirs[:1]))
+    core.do(events.Cancel(theirs[:1]))
+    core.advance(HOUR)
+    core.exit(mine)
+    assert used(core) == 3
+    assert [core.queue.usage[user].gpu_seconds for user in ("u1", "u2")] == pytest.approx([3 * HOUR, 3 * HOUR])
+    total, by_user = asyncio.run(usage.survey(core.store, None, None, "user"))
+    assert [tally.gpu_secs / HOUR for tally in (total, by_user["u1"], by_user["u2"])] == [6, 3, 3]
+    assert 0 < total.used_gpu_secs <= total.measured_gpu_secs <= total.gpu_secs
+    for _ in ("stored", "pruned"):
+        assert [reported(core, began + n * HOUR, began + (n + 1) * HOUR) for n in range(6)] == pytest.approx([1] * 6)
+        maintenance.delete_jobs(core.store, [mine, *theirs])
+
+
+def test_a_busy_card_is_charged_exactly_once_however_its_jobs_come_and_go():
+    core, random = with_budget(1000, gpus=1, shared_start_gap_secs=0), Random(0)
+    began, long = core.now, core.submit(gpus=1, per_gpu=8)
+    for _ in range(300):
+        core.advance(random.randrange(600))
+        others = [job for job in core.running if job != long]
+        if others and random.random() < 0.5:
+            core.exit(random.choice(others))
+        else:
+            core.submit(gpus=1, shared=True, gpu_memory_mb=random.choice((1, 3000, 9000)))
+    assert used(core) == pytest.approx((core.now - began) / HOUR) == reported(core)
+    assert len(core.job(long).shares) == 100
+
+
+@pytest.mark.parametrize(("card_mb", "hours"), [(80_000, [1, 1, 2, 2]), (None, [8 / 6, 8 / 6, 16 / 6, 16 / 6])])
+def test_an_instance_costs_its_part_of_the_card(card_mb, hours):
+    core = with_budget(100, gpus=0)
+    profiles = [("1g.10gb", 10_000)] * 2 + [("2c.4g.40gb", 40_000)] * 2
+    parts = [Gpu(0, f"MIG-{n}", memory_mb=mb, instance_of=0, profile=name) for n, (name, mb) in enumerate(profiles)]
+    core.see_gpus(Gpu(0, "GPU-A", memory_mb=card_mb, is_split=True), *parts)
+    jobs = core.submit(4, gpus=1)
+    core.advance(8 * HOUR)
+    assert [core.job(job).gpu_secs(core.now) / HOUR for job in jobs] == pytest.approx(hours)
+    assert used(core) == pytest.approx(sum(hours)) == reported(core)
+
+
+@pytest.mark.parametrize("limit", [30 * DAY, None])
+def test_only_an_administrator_extends_a_job_whose_budget_is_spent(limit):
+    core, owner = with_budget(), Actor(7, "u1", False)
+    job, without_gpu = (core.submit(uid=7, gpus=gpus, time_limit=DAY) for gpus in (1, 0))
+    core.advance(11 * HOUR)
+    refused = core.do(events.Update([job, without_gpu], {"time_limit": limit}, by=owner)).refused
+    assert list(refused) == [job]
+    assert "has used 11.0 of its 10 GPU-hours" in str(refused[job])
+    assert not core.do(events.Update([job], {"time_limit": 12 * HOUR}, by=owner)).refused
+    assert not core.do(events.Update([job], {"time_limit": limit})).refused

@@ -8,6 +8,8 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from gflow.model.measures import NOT_MEASURED
+from gflow.model.shares import gpu_secs
 from gflow.model.states import State
 from gflow.store import rows, statistics
 
@@ -51,24 +53,25 @@ class JobSums(Struct, array_like=True):
         seconds, runs = 0.0, []
         for run in rows.decode_runs(past_runs) if past_runs else ():
             seconds += run.end - run.start
+            self.gpu_secs += gpu_secs(run.shares, len(run.gpus) or gpus, run.start, run.end)
             runs += [(run.start, run.end, ",".join(map(str, run.gpus)))] if run.gpus else []
         if started is not None:
             end = max(started, now if state == State.RUNNING else finished or started)
             self.started += 1
             self.wait_secs += max(0.0, started - submitted - seconds)
             seconds += end - started
+            figures = rows.decode_measured(measured) if measured else NOT_MEASURED
+            held, watched, used = figures.gpu_secs(gpus, started, end)
+            self.gpu_secs += held
+            self.measured_gpu_secs += watched
+            self.used_gpu_secs += used
             runs += [(started, end, gpu_ids)] if gpu_ids else []
             if state in _RAN_TO_THE_END:
                 self.ran += 1
                 self.run_secs += seconds
         elif not seconds:
             return runs
-        self.gpu_secs += gpus * seconds
         self.gpu_sets.update([run[2] for run in runs])
-        if measured and "watched" in measured:
-            measures = rows.decode_measured(measured)
-            self.measured_gpu_secs += measures.watched_gpu_secs
-            self.used_gpu_secs += measures.busy_gpu_secs
         if len(self.longest) < _TOP_JOBS:
             heapq.heappush(self.longest, (seconds, -job_id, gpus))
         elif seconds > self.longest[0][0]:

@@ -1,10 +1,29 @@
-"""Keeping the budgets up to date, and telling people when theirs run low."""
+"""Keeping jobs' shares and the budgets up to date, and telling people when theirs run low."""
 
+from msgspec import structs
+
+from gflow.model import shares
 from gflow.model.job import Spec
+from gflow.model.measures import Measured
 from gflow.scheduler.events import BudgetNotice
 from gflow.scheduler.policy.budgets import Budget
+from gflow.scheduler.policy.fit import inventory
 from gflow.scheduler.policy.quotas import subjects_of
 from gflow.scheduler.state import QueueState
+
+
+def share_out(queue: QueueState, now: float) -> None:
+    """After each pass, since a start or an end changes what the other jobs on its GPUs pay."""
+    machine = queue.machine
+    has_instances = bool(machine.gpus) and machine.gpus[-1].instance_of is not None
+    payers = [each for each in queue.allocations.values() if each.shape.shared or has_instances]
+    on_gpu = inventory.allocations_by_gpu(queue) if payers else {}
+    for each in payers:
+        job, gpus = each.job, machine.among(each.gpus)
+        share = sum(shares.part_of_card(gpu, machine) / len(on_gpu[gpu.index]) for gpu in gpus)
+        if gpus and share != job.charged_gpus:
+            changed = shares.changed(job.shares, len(each.gpus), each.start, share, now)
+            queue.update_measured(job, structs.replace(job.measured or Measured(), shares=changed))
 
 
 def review(queue: QueueState, now: float) -> None:
@@ -23,6 +42,15 @@ def warn_if_low(queue: QueueState, spec: Spec, now: float) -> None:
     for subject in subjects_of(spec.user, spec.project) if spec.gpus and queue.quota_tracker.has_budgets else ():
         if (budget := queue.budget_of(subject, now)) and budget.percent_reached:
             queue.out.warn(_news(queue, budget))
+
+
+def in_the_way_of_more_time(queue: QueueState, spec: Spec, now: float) -> str | None:
+    """Says which budget is spent, if that would keep such a job from starting."""
+    if spec.gpus and (queue.policy.quotas.over_budget == "wait" or queue.ready):
+        for subject in subjects_of(spec.user, spec.project):
+            if (budget := queue.budget_of(subject, now)) and budget.percent_reached == 100:
+                return queue.budgets.describe(budget)
+    return None
 
 
 def _news(queue: QueueState, budget: Budget) -> str:

@@ -25,7 +25,8 @@ def schedule(queue: QueueState, event: Schedule, now: float) -> None:
     while queue.dependencies.has_moved and queue.turn_left:
         settling.settle(queue, now)
         _pass(queue, now)
-    if queue.out.effects:  # a start changes when a budget runs out
+    budgets.share_out(queue, now)
+    if queue.out.jobs:  # a start or a new share changes when a budget runs out
         budgets.review(queue, now)
 
 

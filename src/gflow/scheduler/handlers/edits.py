@@ -24,7 +24,7 @@ from gflow.scheduler.events import (
     SetGroupLimit,
     Update,
 )
-from gflow.scheduler.handlers import admission, results, rights
+from gflow.scheduler.handlers import admission, budgets, results, rights
 from gflow.scheduler.handlers.attempts import LastAttempts
 from gflow.scheduler.handlers.submissions import AdmittingEditor, SpecEditor, check_new_parameters, updated_task
 from gflow.scheduler.policy.fit.capacity import Capacity, PendingReason
@@ -229,6 +229,8 @@ def _harm_of_extending(queue: QueueState, job: Job, spec: Spec, now: float) -> s
         return None
     if extended.end > (queue.controls.drain_by or inf) and not extended.shape.resumable:
         return "runs into the maintenance that ginfo shows"
+    if spent := budgets.in_the_way_of_more_time(queue, spec, now):
+        return f"overruns a budget ({spent})"
     plan = make_plan(queue, now, find_reservation=True)
     inventory = plan.capacity.inventory
     others = [other for other in plan.capacity.allocations if other.job is not job]

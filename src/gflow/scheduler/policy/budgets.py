@@ -23,7 +23,7 @@ class Budget(NamedTuple):
     per: Period
     renews_at: float
     used_hours: float
-    running_gpus: int
+    running_gpus: float
 
     @property
     def percent_reached(self) -> int:
@@ -46,6 +46,9 @@ class _Spent(NamedTuple):
     end: float
     gpu_secs: defaultdict[Subject, float]
 
+    def cost_of(self, job: Job, until: float) -> float:
+        return max(0, job.gpu_secs(min(until, self.end)) - job.gpu_secs(self.start))
+
 
 class Budgets:
     def __init__(self, policy: Policy, history: History) -> None:
@@ -64,19 +67,18 @@ class Budgets:
     def charge(self, job: Job, until: float) -> None:
         """For a run that has ended."""
         for spent in self._spent.values():
-            seconds = max(0, min(until, spent.end) - max(job.started_at or 0, spent.start))
             for subject in subjects_of(job.spec.user, job.spec.project):
-                spent.gpu_secs[subject] += seconds * len(job.gpu_ids or ())
+                spent.gpu_secs[subject] += spent.cost_of(job, until)
 
     def of(self, subject: Subject, quotas: QuotaTracker, running: Iterable[Allocation], now: float) -> Budget | None:
         _, _, _, hours, per = quotas.caps(subject)
         if hours == inf:
             return None
         spent = self._spent_in(per, now)
-        own = [each for each in running if subject in subjects_of(each.shape.user, each.shape.project)]
-        secs = sum(len(each.gpus) * max(0, now - max(each.start, spent.start)) for each in own)
+        own = [each.job for each in running if subject in subjects_of(each.shape.user, each.shape.project)]
+        secs = sum(spent.cost_of(job, now) for job in own)
         used_hours = (spent.gpu_secs.get(subject, 0) + secs) / 3600
-        return Budget(subject, hours, per, spent.end, used_hours, sum(len(each.gpus) for each in own))
+        return Budget(subject, hours, per, spent.end, used_hours, sum(job.charged_gpus for job in own))
 
     def spenders(self, quotas: QuotaTracker, now: float) -> set[Subject]:
         """Those who have used GPU time in a period for which there is a budget."""

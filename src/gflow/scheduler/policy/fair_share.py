@@ -11,13 +11,14 @@ from gflow.scheduler.policy.order import Order
 _RESUMABLE_WEIGHT = 0.5
 
 
-def charged(usage: FairShareUsage | None, job: Job, seconds: float, policy: Policy, now: float) -> FairShareUsage:
-    """A user's usage, with that much running of this job added."""
+def charged(usage: FairShareUsage | None, job: Job, until: float, policy: Policy, now: float) -> FairShareUsage:
+    """A user's usage, with this job's run up to `until` added."""
     gpu_seconds, cpu_seconds = _decayed(usage, policy, now) if usage else (0, 0)
-    seconds *= _RESUMABLE_WEIGHT if job.spec.resumable else 1
+    weight = _RESUMABLE_WEIGHT if job.spec.resumable else 1
     if job.spec.gpus:
-        return FairShareUsage(gpu_seconds + seconds * job.spec.gpus, now, cpu_seconds)
-    return FairShareUsage(gpu_seconds, now, cpu_seconds + seconds * max(job.spec.cpus, 1))
+        return FairShareUsage(gpu_seconds + weight * job.gpu_secs(until), now, cpu_seconds)
+    seconds = max(0, until - (job.started_at or 0))
+    return FairShareUsage(gpu_seconds, now, cpu_seconds + weight * seconds * max(job.spec.cpus, 1))
 
 
 def order_at(now: float, usage: dict[str, FairShareUsage], running: Iterable[Allocation], policy: Policy) -> Order:
@@ -26,7 +27,7 @@ def order_at(now: float, usage: dict[str, FairShareUsage], running: Iterable[All
     usage = dict(usage)
     for allocation in running:
         user = allocation.shape.user
-        usage[user] = charged(usage.get(user), allocation.job, max(0, now - allocation.start), policy, now)
+        usage[user] = charged(usage.get(user), allocation.job, now, policy, now)
     used = {user: _decayed(entry, policy, now) for user, entry in usage.items()}
     return Order(policy, *(_shares({user: each[at] for user, each in used.items() if each[at]}) for at in (0, 1)))
 

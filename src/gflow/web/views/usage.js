@@ -152,7 +152,7 @@ export function usage() {
       h(
         "p.faint",
         "The first three figures are as of now, with the quota after a slash. ",
-        "GPU-hours are those inside the period; as in budgets, each job on a shared GPU counts in full. ",
+        "GPU-hours are those inside the period; as in budgets, the jobs on one card divide its hours. ",
         "Success and the means cover the jobs submitted in the period.",
       ),
     ],

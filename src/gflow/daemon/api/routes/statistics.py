@@ -106,7 +106,7 @@ async def stats(request: web.Request) -> web.Response:
     - `total_jobs` counts each retry, and is the only count that includes held jobs.
     - `avg_wait_secs` is from submission to the latest start, less the time in preempted runs.
     - `avg_runtime_secs` is over Finished, Failed and Timeout jobs, and includes preempted runs.
-    - `total_gpu_hours` counts running jobs up to now, and shared jobs in full.
+    - `total_gpu_hours` counts running jobs up to now, and each job's share of a card that it does not have whole.
     - `measured_gpu_hours` are those during which the load was read, and `used_gpu_hours` weights them by load.
     - `peak_gpu_usage` is the most distinct GPUs in use at one time.
     - `success_rate` is Finished jobs as a percentage of ended ones, and `top_jobs` are the five longest.
