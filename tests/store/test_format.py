@@ -10,6 +10,7 @@ import pytest
 
 from gflow.store import schema
 from gflow.store.database import Store
+from tests.support.server import Server
 
 FORMATS = Path(__file__).with_name("formats")
 VERSIONS = range(1, len(schema.MIGRATIONS) + 1)
@@ -18,6 +19,11 @@ VERSIONS = range(1, len(schema.MIGRATIONS) + 1)
 def create(path, version):
     with closing(sqlite3.connect(path)) as database:
         database.executescript((FORMATS / f"{version}.sql").read_text())
+
+
+def content(path):
+    with closing(sqlite3.connect(path)) as database:
+        return database.execute("PRAGMA user_version").fetchone(), list(database.iterdump())
 
 
 def as_far_as(found, expected):
@@ -57,9 +63,42 @@ def test_migration_that_fails_leaves_the_database_as_it_was(tmp_path, monkeypatc
     create(path, 1)
     released = schema.MIGRATIONS
     monkeypatch.setattr(schema, "MIGRATIONS", (*released, "DELETE FROM jobs; DROP TABLE missing;"))
+    before = content(path)
     with pytest.raises(Exception, match="no such table"):
         Store(path)
+    assert content(path) == before
     monkeypatch.setattr(schema, "MIGRATIONS", (*released, "ALTER TABLE jobs ADD COLUMN more TEXT;"))
     with closing(Store(path)) as store:
         assert store.next_id == 11
         assert store.connection.execute("PRAGMA user_version").fetchone()[0] == len(released) + 1
+
+
+def test_a_private_copy_is_kept_before_a_migration_and_can_be_restored(lab):
+    lab.state.mkdir(parents=True)
+    database, kept = lab.state / "gflow.db", lab.state / "gflow.db.format4"
+    create(database, 4)
+    before = content(database)
+    for leftover in (kept, lab.state / "gflow.db.copying", lab.state / "gflow.db.copying-journal"):
+        leftover.write_text("of an earlier try")
+    lab.start()
+    assert (content(kept), kept.stat().st_mode & 0o777) == (before, 0o600)
+    assert f"{kept} is a copy" in (lab.state / "logs" / "daemon.log").read_text()
+    lab.submit("true")
+    lab.run("gflowd", "restart")
+    lab.run("gflowd", "stop")
+    assert "Restored 20 jobs" in lab.out("gflowd", "restore", kept)
+    assert [path for path in lab.state.glob("gflow.db.*") if ".replaced." not in path.name] == [kept]
+    assert content(kept) == before
+
+
+def test_nothing_is_migrated_without_room_for_the_copy(tmp_path):
+    create(old := tmp_path / "old.db", 4)
+    with closing(sqlite3.connect(old, isolation_level=None)) as database:
+        database.execute("INSERT INTO blobs VALUES (x'00', zeroblob(20 << 20))")
+    small_disk = ("mount", "-t", "tmpfs", "-o", "size=32m,mode=755", "none", "/var/lib")
+    with closing(Server([small_disk])) as server, open(old, "rb") as file:
+        server.run("sh", "-c", "mkdir /var/lib/gflow && cat > /var/lib/gflow/gflow.db", stdin=file)
+        assert "make room for 21 MiB" in server.refused("gflowd", "start")
+        assert server.out("sh", "-c", "cd /var/lib/gflow; echo gflow.db*") == "gflow.db\n"
+        file.seek(0)
+        server.run("cmp", "/var/lib/gflow/gflow.db", stdin=file)

@@ -15,7 +15,7 @@ from gflow.model.job import Job, Spec
 from gflow.model.repeated_values import deduplicated
 from gflow.model.rules import FairShareUsage
 from gflow.model.states import LIVE, State
-from gflow.store import damage, gpu_time, rows, schema
+from gflow.store import copies, damage, gpu_time, rows, schema
 
 IN_MEMORY = ":memory:"
 
@@ -32,7 +32,7 @@ def digest_of(data: bytes) -> bytes:
     return blake2b(data, digest_size=20).digest()
 
 
-def _open(path: str) -> sqlite3.Connection:
+def _open(path: str, is_copy: bool) -> sqlite3.Connection:
     if path != IN_MEMORY:  # it holds people's environments, and SQLite gives its log the mode of this file
         os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
     connection = sqlite3.connect(path, isolation_level=None, timeout=1)
@@ -40,6 +40,8 @@ def _open(path: str) -> sqlite3.Connection:
         # Exclusive first: WAL then needs no shared memory, so it opens on a full disk or a network file system.
         connection.execute("PRAGMA locking_mode = EXCLUSIVE")
         version = schema.check_is_ours(connection, path)
+        if 0 < version < len(schema.MIGRATIONS) and not is_copy:
+            copies.keep_before_migration(connection, path, version)
         for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "journal_size_limit = 16777216"):
             connection.execute(f"PRAGMA {pragma}")
         schema.migrate(connection, version)
@@ -50,9 +52,9 @@ def _open(path: str) -> sqlite3.Connection:
 
 
 class Store:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, is_copy: bool = False) -> None:
         with damage.explained(path):
-            self.connection = _open(path)
+            self.connection = _open(path, is_copy)
             self._last_id = self._highest_id()
         self._spec = lru_cache(maxsize=512)(self._read_spec)
 

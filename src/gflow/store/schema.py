@@ -120,7 +120,7 @@ def check_is_ours(connection: sqlite3.Connection, path: str) -> int:
 
 
 def migrate(connection: sqlite3.Connection, version: int) -> None:
-    for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        connection.executescript(
-            f"BEGIN; {script} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {number}; COMMIT;"
-        )
+    """In one transaction, so that the older release can still open a database whose migration was killed."""
+    if scripts := "".join(MIGRATIONS[version:]):
+        marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {len(MIGRATIONS)};"
+        connection.executescript(f"BEGIN; {scripts} {marks} COMMIT;")

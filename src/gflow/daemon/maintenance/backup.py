@@ -17,7 +17,7 @@ from gflow.daemon.maintenance import delivery
 from gflow.machine import run_as
 from gflow.model.errors import Invalid, Unavailable
 from gflow.model.text.encoding import printable
-from gflow.store import maintenance
+from gflow.store import copies, maintenance
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +73,5 @@ def _write(
 
 
 def _save(copy: sqlite3.Connection, path: str) -> tuple[int, int]:
-    with closing(sqlite3.connect(path, isolation_level=None)) as file:
-        file.execute("PRAGMA locking_mode = EXCLUSIVE")
-        copy.backup(file)
-        file.execute("PRAGMA journal_mode = DELETE")  # one file, which can be read on any file system
+    copies.write(copy, path)
     return maintenance.count_jobs(copy), os.path.getsize(path)

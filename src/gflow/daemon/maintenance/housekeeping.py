@@ -5,7 +5,7 @@ import logging
 import os
 import sqlite3
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -15,10 +15,11 @@ from gflow.daemon.engine import Engine
 from gflow.daemon.maintenance.backup import back_up
 from gflow.daemon.maintenance.prune import prune, prune_logs
 from gflow.machine.background import in_own_thread
-from gflow.model.errors import GflowError, Unavailable
+from gflow.model.errors import GflowError
 from gflow.model.text.encoding import printable
 from gflow.model.text.times import format_utc
 from gflow.scheduler.events import DiskProblem
+from gflow.store import copies
 
 log = logging.getLogger(__name__)
 
@@ -124,10 +125,8 @@ def _newest_at(directory: str) -> float:
 def _verify_and_rotate(path: str, kept: int) -> None:
     """No older copy goes until the new one has been read back whole."""
     try:
-        with closing(sqlite3.connect(path)) as copy:
-            if (verdict := copy.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-                raise Unavailable(f"its copy was damaged ({verdict})")
-    except (sqlite3.Error, Unavailable):
+        copies.verify(path)
+    except sqlite3.Error:
         os.unlink(path)
         raise
     for old in sorted(_copies(os.path.dirname(path)).values())[:-kept]:

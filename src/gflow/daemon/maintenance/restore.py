@@ -19,11 +19,9 @@ from gflow.model.text.encoding import printable
 from gflow.model.text.references import format_ids
 from gflow.model.text.times import format_local
 from gflow.model.text.units import plural
-from gflow.store import maintenance, schema
+from gflow.store import copies, maintenance, schema
 from gflow.store.database import Store
 from gflow.store.disk import sync
-
-_PARTS = ("", "-wal", "-shm", "-journal")
 
 
 def restore(state: StateDir, source: str) -> list[str]:
@@ -35,47 +33,37 @@ def restore(state: StateDir, source: str) -> list[str]:
     state.create()
     held, draft = lock.acquire(state, port=0), f"{state.database}.restoring"
     try:
-        _remove(draft)
+        copies.remove(draft)
         _copy(source, draft)
-        with closing(Store(draft)) as store:
+        with closing(Store(draft, is_copy=True)) as store:
             report = list(_prepare(store, state, os.path.getmtime(source)))
         sync(draft)
         if os.path.lexists(state.database):
             aside = f"{state.database}.replaced.{time.time_ns() // 10**6}"
-            for part in _PARTS:
+            for part in copies.PARTS:
                 with suppress(FileNotFoundError):
                     os.rename(state.database + part, aside + part)
             report.append(f"The database that was there is now {aside}.")
-        _remove(state.database)  # a log without its database would be played into the new one
+        copies.remove(state.database)  # a log without its database would be played into the new one
         os.rename(draft, state.database)
         sync(state.root)
     finally:
-        _remove(draft)
+        copies.remove(draft)
         os.close(held)
     return [*report, "The queue is draining. Run gflowd start, release the jobs that should run, then gctl resume."]
-
-
-def _remove(database: str) -> None:
-    for part in _PARTS:
-        with suppress(FileNotFoundError):
-            os.unlink(database + part)
 
 
 def _copy(source: str, draft: str) -> None:
     # A plain copy of a state directory may have part of its data in a log beside it.
     mode = "mode=ro" if os.path.exists(f"{source}-wal") else "immutable=1"
     os.close(os.open(source, os.O_RDONLY))  # for a clearer error than SQLite's
-    os.close(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600))
     try:
         with closing(sqlite3.connect(f"{Path(source).absolute().as_uri()}?{mode}", uri=True)) as backup:
             if backup.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
                 raise sqlite3.DatabaseError("it holds no queue")
             schema.check_is_ours(backup, source)
-            if (verdict := backup.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-                raise sqlite3.DatabaseError(" ".join(verdict.split()))
-            with closing(sqlite3.connect(draft)) as copy:
-                copy.execute("PRAGMA locking_mode = EXCLUSIVE")
-                backup.backup(copy)
+            copies.write(backup, draft)
+        copies.verify(draft)
     except sqlite3.OperationalError as error:
         raise Unavailable(f"Cannot copy {source}: {error}; check the free space and the permissions") from None
     except sqlite3.DatabaseError as error:
