@@ -110,6 +110,21 @@ def test_waiting_jobs_run(lab):
     assert (lab.output(1), lab.output(2)) == ("one\n", "script\n")
 
 
+@pytest.mark.parametrize("other_sign", ["logs/daemon.log", "imported"])  # the first release left no mark
+def test_jobs_are_not_imported_again_when_the_database_is_removed(lab, other_sign):
+    save(lab.state, split(job(1, "Queued", command="true", run_dir=str(lab.work))))
+    assert list(lab.start().states()) == [1]
+    lab.run("gflowd", "stop")
+    for name in ("gflow.db", other_sign):
+        (lab.state / name).unlink()
+    assert "not imported again" in lab.run("gflowd", "start").stderr
+    assert lab.states() == {}
+    lab.run("gflowd", "stop")
+    assert "would run twice" in lab.refused("gflowd", "import", lab.state)
+    (lab.state / "imported").unlink()
+    assert "Imported 1 job" in lab.out("gflowd", "import", lab.state)
+
+
 @pytest.mark.parametrize(("data", "cause"), [(b"\x88\xa7version\x04", "cut short"), (b"\x91\x05", "version 5")])
 def test_a_bad_file_stops_every_start(lab, data, cause):
     path = place(lab, "0.4.18")

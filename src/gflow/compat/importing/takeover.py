@@ -8,7 +8,7 @@ from contextlib import closing
 
 from msgspec import structs
 
-from gflow.compat.importing import ImportSettings, old_daemon, report
+from gflow.compat.importing import MARK, ImportSettings, leave_mark, old_daemon, report
 from gflow.compat.inherited import backend, traces
 from gflow.compat.state_files import conversion, files, writing
 from gflow.compat.state_files.ownership import Accounts
@@ -34,8 +34,16 @@ def by_hand(path: str, state: StateDir, settings: ImportSettings, tell: Tell) ->
     held = lock.acquire(state, settings.port)
     try:
         last_id = _last_id_if_empty(state)
+        for directory in state.gflow_state_dirs:
+            if os.path.exists(mark := os.path.join(directory, MARK)):
+                raise Conflict(
+                    "gflow's state was imported here before, and its jobs would run twice;"
+                    f" restore a backup with gflowd restore, or remove {mark} if they have not run"
+                )
         old_daemon.refuse_if_running(_directory(path), (settings.host, settings.port))
-        return [*_take_over(path, state, settings, tell, last_id), "Start the daemon with gflowd start."]
+        lines = _take_over(path, state, settings, tell, last_id)
+        leave_mark(state.root)
+        return [*lines, "Start the daemon with gflowd start."]
     finally:
         os.close(held)
 

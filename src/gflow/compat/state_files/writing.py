@@ -13,11 +13,11 @@ from gflow.config.paths import StateDir
 from gflow.model.errors import Unavailable
 from gflow.model.job import Job
 from gflow.model.states import State
+from gflow.store import copies
 from gflow.store.database import Store
 from gflow.store.disk import sync
 
 _JOBS_AT_ONCE = 20_000
-_SIDE_FILES = ("-wal", "-shm", "-journal")
 
 
 def install(
@@ -27,11 +27,11 @@ def install(
     draft = f"{state.database}.importing"
     try:
         with ExitStack() as undo:
-            _remove_database(draft)
-            undo.callback(_remove_database, draft)
+            copies.remove(draft)
+            undo.callback(copies.remove, draft)
             _write(draft, converted, settings, tell)
             logs = _bring_logs(converted.jobs, os.path.join(source, "logs"), state.logs, undo)
-            for suffix in _SIDE_FILES:  # SQLite would replay into this database what another one left
+            for suffix in copies.PARTS[1:]:  # SQLite would replay into this database what another one left
                 _set_aside(state.database + suffix, undo)
             os.replace(draft, state.database)
             undo.pop_all()
@@ -57,11 +57,6 @@ def _write(path: str, converted: Converted, settings: Mapping[str, object], tell
         store.commit()
         # Closing would do this too, but would hide a failure, and only the main file is renamed.
         store.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-
-
-def _remove_database(path: str) -> None:
-    for suffix in ("", *_SIDE_FILES):
-        _remove(path + suffix)
 
 
 def _set_aside(path: str, undo: ExitStack) -> None:
