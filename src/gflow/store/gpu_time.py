@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from math import ceil
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from gflow.store import rows
 
 _HOUR = 3600
 _PAGE = 500
+_ROUNDING = 1e-3
 _NEVER = 1e18
 _END = "coalesce(finished_at, 1e18)"  # as the index has it
 _SELECT = f"SELECT {_END}, id, user, project, started_at, gpu_ids, preempted_runs, measured FROM jobs"
@@ -57,13 +58,16 @@ def _runs(row: tuple[Any, ...], now: float | None) -> Iterator[GpuTime]:
 
 def inside(connection: sqlite3.Connection, since: float, until: float, now: float | None) -> Iterator[GpuTime]:
     """Running jobs count up to `now`, or with None not at all. The database may change between any two results."""
+    runs = (run for page, _ in runs_since(connection, since, now) for run in page)
+    return (whole.inside(since, until) for whole in chain(_pruned(connection, since, until), runs))
+
+
+def _pruned(connection: sqlite3.Connection, since: float, until: float) -> Iterator[GpuTime]:
     sums = connection.execute("SELECT * FROM pruned_gpu_time WHERE hour > ? AND hour < ?", (since - _HOUR, until))
-    pruned = (
+    return (
         GpuTime(user, project or None, at, at + _HOUR, held, watched, used)
         for at, user, project, held, watched, used in sums.fetchall()
     )
-    runs = (run for page, _ in runs_since(connection, since, now) for run in page)
-    return (whole.inside(since, until) for whole in chain(pruned, runs))
 
 
 def runs_since(
@@ -84,14 +88,34 @@ def runs_since(
 def keep_sums(connection: sqlite3.Connection, ids: Collection[int]) -> None:
     """Within the transaction that deletes these jobs."""
     found = connection.execute(f"{_SELECT} WHERE id {rows.AMONG} AND {_HAD_GPUS}", (json.dumps(list(ids)),)).fetchall()
+    add_sums(connection, _by_hour(run for row in found for run in _runs(row, None)))
+
+
+def lacking(connection: sqlite3.Connection, later: sqlite3.Connection, now: float) -> list[GpuTime]:
+    """For each hour, what a later state of the database has counted beyond this one."""
+    sums: dict[tuple[str, str | None, float, float], list[float]] = {}
+    for sign, each in ((1, later), (-1, connection)):
+        runs = (run for page, _ in runs_since(each, 0, now) for run in page)
+        for part in chain(_pruned(each, 0, _NEVER), _by_hour(runs)):
+            total = sums.get(part[:4], [0, 0, 0])
+            sums[part[:4]] = [so_far + sign * more for so_far, more in zip(total, part[4:7], strict=True)]
+    return [
+        GpuTime(*key, held, max(0, watched), max(0, used))
+        for key, (held, watched, used) in sums.items()
+        if held > _ROUNDING
+    ]
+
+
+def _by_hour(runs: Iterable[GpuTime]) -> Iterator[GpuTime]:
+    for run in runs:
+        for hour in range(int(run.start // _HOUR * _HOUR), ceil(run.end), _HOUR):
+            if (part := run.inside(hour, hour + _HOUR)).held > 0:
+                yield part._replace(start=hour, end=hour + _HOUR)
+
+
+def add_sums(connection: sqlite3.Connection, hours: Iterable[GpuTime]) -> None:
     connection.executemany(
         "INSERT INTO pruned_gpu_time VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (hour, user, project) DO UPDATE"
         " SET held = held + excluded.held, watched = watched + excluded.watched, used = used + excluded.used",
-        (
-            (hour, run.user, run.project or "", part.held, part.watched, part.used)
-            for row in found
-            for run in _runs(row, None)
-            for hour in range(int(run.start // _HOUR * _HOUR), ceil(run.end), _HOUR)
-            if (part := run.inside(hour, hour + _HOUR)).held > 0
-        ),
+        ((part.start, part.user, part.project or "", part.held, part.watched, part.used) for part in hours),
     )

@@ -60,14 +60,18 @@ def keep_only_secrets_of(copy: sqlite3.Connection, uid: int) -> None:
 
 
 def disarm(copy: sqlite3.Connection, now: float) -> Disarmed:
-    """A copy cannot know what happens after it: its running jobs fail, its queued ones are held, and it drains."""
+    """A copy cannot know what happens after it: its running jobs fail, its queued ones are held, and it drains.
+
+    Its tokens go too, since any of them may be revoked by the time it is used.
+    """
 
     def ids(condition: str) -> tuple[int, ...]:
         return tuple(sorted(row[0] for row in copy.execute(f"SELECT id FROM jobs WHERE {condition}")))
 
     done = Disarmed(now, ids(_PLACED), ids(f"state = '{State.QUEUED}' AND remote IS NULL"))
     row = copy.execute("SELECT value FROM settings WHERE key = 'controls'").fetchone()
-    controls = msgspec.structs.replace(msgspec.json.decode(row[0] if row else "{}", type=Controls), draining=True)
+    controls = msgspec.json.decode(row[0] if row else "{}", type=Controls)
+    controls = msgspec.structs.replace(controls, draining=True, tokens=())
     copy.execute("BEGIN")
     lose = "UPDATE jobs SET state = ?1, finished_at = max(?2, coalesce(started_at, ?2)), stop = NULL, error = ?3"
     copy.execute(f"{lose} WHERE {_PLACED}", (str(State.FAILED), now, LOST))

@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from gflow.store.database import Store
 from tests.support.lab import until
 
 
@@ -132,6 +133,62 @@ def test_a_damaged_database_is_replaced_and_a_damaged_backup_is_refused(queue):
     queue.run("gctl", "resume")
     assert queue.ended(2)["state"] == "Finished"
     assert queue.submit("true") == 4
+
+
+def answer_to(queue, token):
+    return queue.http("GET", "/whoami", None, {"Authorization": f"Bearer {token}"})[0]
+
+
+def gpu_secs(queue):
+    """That budgets count for u1, and that fair share does. It stops the daemon."""
+    queue.run("gflowd", "stop")
+    with closing(Store(str(queue.state / "gflow.db"))) as store:
+        return store.gpu_secs_held(0, 2**40)["u1", None], store.usage()["u1"].gpu_seconds
+
+
+def test_a_restore_undoes_no_decision_and_gives_back_no_gpu_time(queue):
+    revoked = queue.out("gctl", "token", "create").strip()
+    finished(queue, "-g", "1", "sleep 0.1")
+    running = queue.blocker("-g", "1", "--shared", "--gpu-memory", "1G")
+    queue.until_state(running, "Running")
+    queue.run("gctl", "backup", "copy.db")
+    finished(queue, "-g", "1", "--shared", "--gpu-memory", "1G", "sleep 0.1")
+    queue.unblock(running)
+    queue.ended(running)
+    prune(queue)
+    finished(queue, "-g", "2", "sleep 0.1")
+    queue.run("gctl", "token", "revoke", 1)
+    newer = queue.out("gctl", "token", "create").strip()
+    queue.run("gctl", "gpu", "drain", 1, "--reason", "a loud fan")
+    queue.run("gctl", "quota", "set", "--user", "u1", "--gpu-hours", "0.00005", "--per", "month")
+    queue.run("gctl", "reserve", "create", "--user", "u2", "--gpus", 1, "--start", "now+9d", "--duration", "1h")
+    reservations, used = queue.get("/reservations"), gpu_secs(queue)
+
+    for _ in range(2):  # nothing is counted twice
+        assert "are kept as they were" in queue.out("gflowd", "restore", "copy.db")
+        assert gpu_secs(queue) == pytest.approx(used, abs=0.01)
+    queue.run("gflowd", "start")
+    assert (answer_to(queue, revoked), answer_to(queue, newer)) == (401, 200)
+    assert (queue.get("/reservations"), queue.get("/status")["draining"]) == (reservations, True)
+    queue.run("gctl", "resume")
+    assert "a loud fan" in queue.out("ginfo")
+    assert "GPU-hours" in queue.out("gjob", "why", queue.submit("-g", "1", "true"))
+
+
+@pytest.mark.parametrize("fate", ["damaged", "removed", "begun anew"])
+def test_a_restore_revokes_all_tokens_if_it_cannot_know_which_were(queue, fate):
+    token, database = queue.out("gctl", "token", "create").strip(), queue.state / "gflow.db"
+    queue.run("gctl", "gpu", "drain", 1, "--reason", "a loud fan")
+    queue.run("gflowd", "stop")
+    database.rename(queue.work / "copy.db")
+    if fate == "damaged":
+        database.write_bytes(b"damaged" * 1000)
+    elif fate == "begun anew":
+        queue.run("gflowd", "start")
+        queue.run("gflowd", "stop")
+    assert "all tokens are revoked" in queue.out("gflowd", "restore", "copy.db")
+    queue.run("gflowd", "start")
+    assert (answer_to(queue, token), "a loud fan" in queue.out("ginfo")) == (401, True)
 
 
 def test_a_backup_that_is_put_in_place_by_hand_starts_nothing(queue):

@@ -9,19 +9,36 @@ from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
+from msgspec import DecodeError, Struct, structs
+
 from gflow import sockets
 from gflow.backends.local.record import read_record
 from gflow.config import lock
 from gflow.config.paths import StateDir
 from gflow.model.errors import GflowError, Invalid, Unavailable
+from gflow.model.rules import Controls, FairShareUsage
 from gflow.model.states import WAITING
 from gflow.model.text.encoding import printable
 from gflow.model.text.references import format_ids
 from gflow.model.text.times import format_local
 from gflow.model.text.units import plural
-from gflow.store import copies, maintenance, schema
+from gflow.store import copies, gpu_time, maintenance, schema
 from gflow.store.database import Store
 from gflow.store.disk import sync
+
+_UNREADABLE = (GflowError, FileNotFoundError, sqlite3.Error, DecodeError, ValueError, TypeError)
+_UNKNOWN = "No later database of this queue could be read to tell"
+
+
+class _Present(Struct):
+    """What outlasts a restore, from the database that it replaces. None is what could not be learnt."""
+
+    last_id: int = 0
+    gone_on: set[int] | None = None
+    """The backup's queued jobs that wait no more."""
+    controls: Controls | None = None
+    usage: dict[str, FairShareUsage] | None = None
+    later_gpu_time: list[gpu_time.GpuTime] | None = None
 
 
 def restore(state: StateDir, source: str) -> list[str]:
@@ -77,11 +94,15 @@ def _prepare(store: Store, state: StateDir, written_at: float) -> Iterator[str]:
     made = late if is_plain else marked
     logged, last_id = _logs(state), store.next_id - 1
     runs = {int(name.partition(".")[0]) for name in os.listdir(state.runs) if re.match(r"[0-9]{1,10}\.", name)}
-    present = _read_present(state, made.held)
-    present_last_id, gone_on = present or (0, set())
+    present = _read_present(state, store, made.held)
+    gone_on = set(present.gone_on or ())
     gone_on |= {job_id for job_id in made.held if job_id in runs or logged.get(job_id, 0) > made.at}
-    store.spend_ids(max(last_id, present_last_id, *logged, *runs))
+    store.spend_ids(max(last_id, present.last_id, *logged, *runs))
     store.write().execute("DELETE FROM settings WHERE key = 'disarmed'")
+    if present.controls is not None:
+        store.save_setting("controls", structs.replace(present.controls, draining=True))
+    store.save_usage(present.usage or {})
+    gpu_time.add_sums(store.connection, present.later_gpu_time or ())
     store.commit()
 
     yield f"Restored {plural(maintenance.count_jobs(store.connection), 'job')} as of {format_local(made.at)}."
@@ -90,11 +111,18 @@ def _prepare(store: Store, state: StateDir, written_at: float) -> Iterator[str]:
     if gone_on:
         yield f"Were queued then and have since started or ended, now held: {format_ids(gone_on)}"
     if rest := set(made.held) - gone_on:
-        since = "have not started since" if present else "have no newer log here, but may have run"
+        since = "have not started since" if present.gone_on is not None else "have no newer log here, but may have run"
         yield f"Were queued then and {since}, now held: {format_ids(rest)}"
     if store.next_id > last_id + 1:
         yield f"Came after the backup, and are forgotten: {format_ids(range(last_id + 1, store.next_id))}"
     yield f"The next job gets id {store.next_id}."
+    if present.controls is None:
+        yield f"{_UNKNOWN} what has changed since, so all tokens are revoked; make new ones with gctl token create."
+        yield "Quotas, reservations and drained GPUs are as they were then; check them before gctl resume."
+    else:
+        yield "Tokens, quotas, reservations and drained GPUs are kept as they were before this restore."
+    if present.later_gpu_time is None or present.usage is None:
+        yield f"{_UNKNOWN} the GPU time used since, so budgets and fair share may count too little."
     for job_id, main in _still_running(state):
         yield f"Job {job_id} still runs (PID {main}), but outside the queue; let it end or end it before gctl resume."
 
@@ -106,18 +134,28 @@ def _logs(state: StateDir) -> dict[int, float]:
         return {int(match[1]): entry.stat(follow_symlinks=False).st_mtime for match, entry in named if match}
 
 
-def _read_present(state: StateDir, queued: Collection[int]) -> tuple[int, set[int]] | None:
-    """The last id of the database that is being replaced, and which of these jobs wait there no more."""
-    if not os.path.exists(state.database) or not os.path.getsize(state.database):
-        return None
-    try:
+def _read_present(state: StateDir, restored: Store, queued: Collection[int]) -> _Present:
+    """Each part is read by itself, since damage to one is often why the database is replaced."""
+    found = _Present()
+    with suppress(*_UNREADABLE):
+        if not os.path.getsize(state.database):
+            return found
+        stopped_at = max(
+            os.path.getmtime(path) for part in copies.PARTS if os.path.exists(path := state.database + part)
+        )
         with closing(Store(state.database)) as store:
-            last_id = store.next_id - 1
-            if queued and last_id < max(queued):  # it was begun anew, and knows nothing of them
-                return None
-            return last_id, {n for n in queued if (job := store.job(n)) is None or job.state not in WAITING}
-    except (GflowError, sqlite3.Error, ValueError, TypeError):  # being damaged is why it is replaced
-        return None
+            found.last_id = store.next_id - 1
+            is_same_queue = store.setting("instance", str, "") == restored.setting("instance", str, "")
+            if not is_same_queue or store.next_id < restored.next_id:  # it was begun anew, or is the older one
+                return found
+            with suppress(*_UNREADABLE):
+                found.controls = store.setting("controls", Controls, Controls())
+            with suppress(*_UNREADABLE):
+                found.usage = store.usage()
+            with suppress(*_UNREADABLE):
+                found.later_gpu_time = gpu_time.lacking(restored.connection, store.connection, stopped_at)
+            found.gone_on = {n for n in queued if (job := store.job(n)) is None or job.state not in WAITING}
+    return found
 
 
 def _still_running(state: StateDir) -> Iterator[tuple[str, object]]:
