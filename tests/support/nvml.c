@@ -7,7 +7,8 @@
  *     0.handle ok
  *     0.name Stand-in 24GB
  *     0.uuid GPU-0
- *     0.memory 24576 300          total and used MiB
+ *     0.memory 24576 300 400      total and allocated MiB, and what the driver reserves
+ *     0.numa 1                    the GPU is this NUMA node
  *     0.load 40
  *     0.compute 4242:512 77:-1    pid:MiB, where -1 is "no figure"
  *     0.graphics
@@ -40,10 +41,11 @@
 
 enum { UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, WRONG_VERSION = 25 };
 enum { MIB_SHIFT = 20, NVLINK_CAPABILITY = 2, NO_ATTACH = 2, XID_EVENT = 8, RECOVERY_FIELD = 230, FABRIC_V2 = 0x02000024 };
-enum { MOST_CARDS = 64, SLOTS = 7, SLOT_SHIFT = 8 };
+enum { MEMORY_V2 = 0x02000028, MOST_CARDS = 64, SLOTS = 7, SLOT_SHIFT = 8 };
 
 typedef void *Device; /* its card's index plus one, and above that an instance's slot plus one */
 typedef struct { unsigned long long total, free, used; } Memory;
+typedef struct { unsigned version; unsigned long long total, reserved, free, used; } Memory2;
 typedef struct { unsigned gpu, memory; } Utilization;
 typedef struct { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; } Process;
 typedef struct { unsigned id, scope; long long time, latency; int type, status; unsigned long long value; } Field;
@@ -154,14 +156,27 @@ int nvmlDeviceGetName(Device device, char *name, unsigned size) { return text(de
 
 int nvmlDeviceGetUUID(Device device, char *uuid, unsigned size) { return text(device, "uuid", uuid, size); }
 
-int nvmlDeviceGetMemoryInfo(Device device, Memory *memory) {
+static int memory_of(Device device, Memory2 *memory) {
     char answer[LINE];
-    unsigned long long total, used;
+    unsigned long long total, used, reserved = 0;
     int status = ask_device(device, "memory", answer);
     if (status) return status;
-    if (sscanf(answer, "%llu %llu", &total, &used) != 2) return UNKNOWN;
-    *memory = (Memory){total << MIB_SHIFT, (total - used) << MIB_SHIFT, used << MIB_SHIFT};
+    if (sscanf(answer, "%llu %llu %llu", &total, &used, &reserved) < 2) return UNKNOWN;
+    total <<= MIB_SHIFT, used <<= MIB_SHIFT, reserved <<= MIB_SHIFT;
+    *memory = (Memory2){MEMORY_V2, total, reserved, total - reserved - used, used};
     return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Device device, Memory2 *memory) {
+    return memory->version == MEMORY_V2 ? memory_of(device, memory) : WRONG_VERSION;
+}
+
+/* This version counts what is reserved as used. */
+int nvmlDeviceGetMemoryInfo(Device device, Memory *memory) {
+    Memory2 parts;
+    int status = memory_of(device, &parts);
+    if (!status) *memory = (Memory){parts.total, parts.free, parts.reserved + parts.used};
+    return status;
 }
 
 int nvmlDeviceGetUtilizationRates(Device device, Utilization *utilization) {
@@ -177,6 +192,10 @@ int nvmlDeviceGetComputeRunningProcesses_v2(Device device, unsigned *count, Proc
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
     return list(device, "compute", count, processes);
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v2(Device device, unsigned *count, Process *processes) {
+    return list(device, "graphics", count, processes);
 }
 
 int nvmlDeviceGetGraphicsRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
@@ -197,6 +216,8 @@ static int number_of_pair(Device device, Device other, const char *what, unsigne
 }
 
 int nvmlDeviceGetMinorNumber(Device device, unsigned *minor) { return number(device, "minor", minor); }
+
+int nvmlDeviceGetNumaNodeId(Device device, unsigned *node) { return number(device, "numa", node); }
 
 int nvmlDeviceGetCpuAffinity(Device device, unsigned words, unsigned long *masks) {
     char answer[LINE];

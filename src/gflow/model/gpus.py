@@ -13,6 +13,7 @@ from gflow.model.text.gpu_models import is_model
 
 _PROFILE = re.compile(r"(?:\d+c\.)?\d+g\.\d+gb[\w+.-]*")
 _ANY_INSTANCE = "mig"
+_MOST_DESKTOP_MB = 4096
 
 
 class ProcessOnGpu(Struct, frozen=True):
@@ -21,6 +22,9 @@ class ProcessOnGpu(Struct, frozen=True):
     outside: bool = False
     """It is known to belong to no job. A pid from another namespace is not known either way."""
     job: int | None = None
+    computes: bool = True
+    draws: bool = False
+    """It has a graphics context, of OpenGL, EGL or Vulkan."""
 
 
 class Health(Struct, frozen=True, omit_defaults=True):
@@ -44,6 +48,10 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
     used_mb: int | None = None
     load: int | None = None
     processes: tuple[ProcessOnGpu, ...] = ()
+    other_mb: int = 0
+    """Memory in use, but not by those processes: a desktop's, or that of programs which NVML does not list."""
+    has_mps_server: bool = False
+    """One that no job has started for itself."""
     fault: str | None = None
     """Why its processes are unknown. Such a GPU is not given out."""
     minor: int | None = None
@@ -63,6 +71,15 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
     @property
     def card(self) -> int:
         return self.index if self.instance_of is None else self.instance_of
+
+    @property
+    def most_desktop_mb(self) -> int:
+        """What a desktop may hold of a GPU that still counts as free."""
+        return min(_MOST_DESKTOP_MB, self.memory_mb // 2) if self.memory_mb else _MOST_DESKTOP_MB
+
+    @property
+    def is_filled_by_others(self) -> bool:
+        return self.other_mb > self.most_desktop_mb
 
 
 class Machine(Struct, frozen=True):

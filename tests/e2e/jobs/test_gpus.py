@@ -1,8 +1,6 @@
 """The real daemon and the real binding, over a stand-in NVML whose answers change while they run."""
 
 import os
-import shutil
-import subprocess
 from contextlib import suppress
 
 import psutil
@@ -89,10 +87,15 @@ def test_real_gpus_are_described_and_win_over_declared_ones(lab, nvml):
     assert not lab.get("/info")["unified_memory"]
 
 
-def test_memory_in_use_with_no_process_does_not_block_a_gpu(lab, nvml):
+def test_memory_that_no_process_accounts_for_blocks_a_gpu_if_it_is_much(lab, nvml):
     nvml.gpu(0, memory=f"{MEMORY_MB} 300")
+    nvml.gpu(1, memory=f"{MEMORY_MB} 20480")
     start(lab, nvml)
-    assert lab.output(lab.submit("-g2", SHOW_GPUS)) == "[0,1]\n"
+    job = lab.submit("-g2", SHOW_GPUS)
+    assert "GPU 1 is used from outside the queue (20G of its memory)" in waiting(lab, job)
+    assert "allocated  (unmanaged(memory=20G))" in lab.out("ginfo")
+    nvml.gpu(1, numa=1)  # where what seems to be in use is the kernel's cache
+    assert lab.output(job) == "[0,1]\n"
 
 
 def test_gpu_jobs_wait_out_a_version_mismatch(lab, nvml):
@@ -139,7 +142,7 @@ def test_gpus_that_report_no_memory_use_the_hosts(lab, nvml):
 @pytest.mark.parametrize("trouble", ["missing", "unsupported", "garbled"])
 def test_only_the_process_list_is_needed(lab, nvml, trouble):
     if trouble == "missing":
-        queries = ("Name", "UUID", "UtilizationRates", "MemoryInfo")
+        queries = ("Name", "UUID", "UtilizationRates", "MemoryInfo", "MemoryInfo_v2")
         nvml.install(without=[f"nvmlDeviceGet{query}" for query in queries])
     else:
         text = NOT_SUPPORTED if trouble == "unsupported" else os.fsdecode(b"\xf8\x95")
@@ -154,9 +157,12 @@ def test_only_the_process_list_is_needed(lab, nvml, trouble):
 
 
 def test_an_old_driver_lists_processes_with_its_v2_call(lab, nvml):
-    nvml.install(without=["nvmlDeviceGetComputeRunningProcesses_v3"])
+    newer = ("ComputeRunningProcesses_v3", "GraphicsRunningProcesses_v3", "MemoryInfo_v2")
+    nvml.install(without=[f"nvmlDeviceGet{query}" for query in newer])
     nvml.gpu(0, compute={OUTSIDER: 100, UNSEEN_PID: None})
+    nvml.gpu(1, compute={OUTSIDER: 30}, graphics={OUTSIDER: 30}, memory=f"{MEMORY_MB} 30")
     start(lab, nvml)
+    assert gpus(lab)[1]["memory_used_mb"] == 30
     assert reasons(lab) == [f"unmanaged(pid={OUTSIDER},{UNSEEN_PID})", None]
     assert lab.output(lab.submit("-g1", SHOW_GPUS)) == "[1]\n"
 
@@ -187,13 +193,49 @@ def test_an_outsider_since_the_last_poll_is_noticed_at_submission(lab, nvml):
     assert lab.output(lab.submit("-g1", SHOW_GPUS)) == "[1]\n"
 
 
-def test_a_desktop_does_not_count(lab, nvml):
-    shutil.copy(shutil.which("sh"), lab.work / "gnome-shell")
-    with lab.spawn(lab.work / "gnome-shell", "-c", "read line", stdin=subprocess.PIPE) as desktop:
-        nvml.gpu(0, graphics={OUTSIDER: 200})
-        nvml.gpu(1, graphics={desktop.pid: 200}, compute={desktop.pid: 200})
-        start(lab, nvml)
-        assert lab.output(lab.submit("-g2", SHOW_GPUS)) == "[0,1]\n"
+def test_a_program_that_draws_is_judged_by_what_it_holds(lab, nvml):
+    crowd = dict.fromkeys(range(UNSEEN_PID, UNSEEN_PID + 12), 500)
+    cards = {
+        "terminal": ({OUTSIDER: 30}, {OUTSIDER: 30}, []),
+        "large screen": ({OUTSIDER: 1500}, {}, []),
+        "renderer": ({OUTSIDER: 20000}, {}, [OUTSIDER]),
+        "simulator that trains": ({OUTSIDER: 1500}, {OUTSIDER: 1500}, [OUTSIDER]),
+        "many small renderers": (crowd, {}, list(crowd)),
+        "terminal, where only one may compute": ({OUTSIDER: 30}, {OUTSIDER: 30}, [OUTSIDER]),
+    }
+    nvml.cards("ABCDEF")
+    nvml.gpu(5, mode=3)
+    for index, (graphics, compute, _) in enumerate(cards.values()):
+        nvml.gpu(index, graphics=graphics, compute=compute, memory=f"{MEMORY_MB} {sum(graphics.values())}")
+    start(lab, nvml)
+    assert [gpu["outside_pids"] for gpu in gpus(lab)] == [pids for _, _, pids in cards.values()]
+    assert lab.output(lab.submit("-g2", 'echo "$GFLOW_GPU_IDS"')) == "0,1\n"
+
+
+def test_claims_count_a_desktops_memory_but_not_the_drivers_own(lab, nvml):
+    nvml.gpu(0, graphics={OUTSIDER: 2048}, memory=f"{MEMORY_MB} 2048 500")
+    nvml.gpu(1, graphics={OUTSIDER: 4}, memory=f"{MEMORY_MB} 5 500")
+    start(lab, nvml, toml="[scheduler]\nshared_start_gap_secs = 0")
+    for shared in ([], ["--shared"]):
+        for claim, index in (("22G", 0), ("23G", 1), ("24G", 1)):
+            assert lab.output(lab.submit("-g1", *shared, "--gpu-memory", claim, SHOW_GPUS)) == f"[{index}]\n"
+    lab.run("gctl", "set-gpus", "0")
+    too_large = lab.submit("-g1", "--gpu-memory", "23G", "true")
+    assert "short of memory for it (2G is in use outside the queue)" in waiting(lab, too_large)
+    lab.run("gcancel", too_large)
+    lab.submit("-g1", "--per-gpu", "2", "--array", "1-2", "sleep 600")
+    until(lambda: len(gpus(lab)[0]["jobs"]) == 2, "two to divide what is left")
+    assert [job["gpu_memory_limit_mb"] for job in gpus(lab)[0]["jobs"]] == [11 * 1024] * 2
+
+
+def test_what_a_job_renders_is_its_own_and_a_glance_at_another_card_is_no_use_of_it(lab, nvml):
+    start(lab, nvml)
+    job = lab.submit("-g1", "echo $$; sleep 600")
+    own = int(lab.until_logged(job, "\n"))
+    nvml.gpu(1, graphics={own: 6}, memory=f"{MEMORY_MB} 6")
+    nvml.gpu(0, graphics={own: 900}, memory=f"{MEMORY_MB} 900")
+    until(lambda: gpus(lab)[0]["jobs"][0]["memory_used_mb"] == 900, "its memory to be counted")
+    assert lab.output(lab.submit("-g1", SHOW_GPUS)) == "[1]\n"
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,25 @@ def test_a_card_takes_only_so_many(health, most, rule):
     assert "did you mean 8G" in outcome.warnings[0]
 
 
+def test_a_learnt_claim_of_the_whole_card_is_met_beside_a_desktop():
+    core = Core()
+    first, second = core.submit(2, **AUTO)
+    look(core, {first: 22_000}, times=5)
+    assert claims(core) == {24_000}
+    core.change_gpu(0, processes=(), other_mb=900)
+    core.exit(first)
+    assert core.state(second) == "Running"
+
+
+@pytest.mark.parametrize(("used_mb", "joins"), [(1000, True), (1001, False)])
+def test_memory_that_is_no_listed_processs_counts_beside_shared_jobs(used_mb, joins):
+    core = Core()
+    first, second = core.submit(2, **SMALL)
+    core.change_gpu(0, processes=(ProcessOnGpu(7, used_mb, job=first),), other_mb=22_000)
+    core.advance(HOUR)
+    assert (second in core.running) == joins
+
+
 @pytest.mark.parametrize("memory_mb", [24_000, 81_559, None])
 @pytest.mark.parametrize("parts", [1, 3, 10])
 def test_per_gpu_puts_that_many_on_a_card_of_any_size(memory_mb, parts):

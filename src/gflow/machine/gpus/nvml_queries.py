@@ -64,7 +64,9 @@ def _read_device(index: int, handle: Any, question: Question, lists_processes: b
     memory, unified, fault, health = None, False, None, Health()
     processes: tuple[ProcessOnGpu, ...] = ()
     try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        # The first version counts what the driver reserves for itself as used.
+        memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+        memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
         unified = not memory.total
     except ERRORS as error:
         unified, health = isinstance(error, pynvml.NVMLError_NotSupported), _health_by(error)
@@ -76,14 +78,18 @@ def _read_device(index: int, handle: Any, question: Question, lists_processes: b
             fault = f"NVML cannot list its processes: {error}; {_UNLISTED_ADVICE}"
     except ERRORS as error:
         fault, health = f"NVML cannot list its processes: {error}", _health_by(error)
-    has_memory = memory is not None and not unified
+    total_mb, used_mb = (memory.total // _MIB, memory.used // _MIB) if memory and not unified else (None, None)
+    other_mb = max(0, (used_mb or 0) - sum(process.memory_mb or 0 for process in processes))
+    if other_mb and optional(pynvml.nvmlDeviceGetNumaNodeId, handle) is not None:
+        other_mb = 0  # the kernel manages such a card's memory, and keeps its caches there
     gpu = Gpu(
         index=index,
         uuid=optional(pynvml.nvmlDeviceGetUUID, handle) or f"unknown-gpu-{index}",
         model=optional(pynvml.nvmlDeviceGetName, handle),
-        memory_mb=memory.total // _MIB if memory and has_memory else None,
-        used_mb=memory.used // _MIB if memory and has_memory else None,
+        memory_mb=total_mb,
+        used_mb=used_mb,
         processes=processes,
+        other_mb=other_mb,
         fault=fault,
         health=health,
     )
@@ -92,18 +98,23 @@ def _read_device(index: int, handle: Any, question: Question, lists_processes: b
 
 def _processes(handle: Any) -> tuple[ProcessOnGpu, ...]:
     """Under MPS the server is the compute process, and its clients are listed apart."""
-    listed = [*_compute_processes(handle), *(optional(pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3, handle) or ())]
-    used = {process.pid: process.usedGpuMemory for process in listed}
-    return tuple(ProcessOnGpu(pid, None if size is None else size // _MIB) for pid, size in used.items())
+    computing = _listed("Compute", handle) | (optional(_listed, "MPSCompute", handle) or {})
+    drawing = optional(_listed, "Graphics", handle) or {}
+    return tuple(
+        ProcessOnGpu(pid, None if size is None else size // _MIB, computes=pid in computing, draws=pid in drawing)
+        for pid, size in (drawing | computing).items()
+    )
 
 
-def _compute_processes(handle: Any) -> list[Any]:
+def _listed(kind: str, handle: Any) -> dict[int, int | None]:
+    """Each process's bytes. One that is in two lists has all its memory in both."""
     for tries_left in (2, 1, 0):
         try:
             try:
-                return list(pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle))
+                found = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v3")(handle)
             except (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLLibraryMismatchError):
-                return list(pynvml.nvmlDeviceGetComputeRunningProcesses_v2(handle))
+                found = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v2")(handle)
+            return {process.pid: process.usedGpuMemory for process in found}
         except pynvml.NVMLError_InsufficientSize:  # the list grew during the call
             if not tries_left:
                 raise

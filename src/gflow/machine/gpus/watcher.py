@@ -121,10 +121,14 @@ class Watcher:
     async def recheck(self, indices: tuple[int, ...]) -> None:
         """Reads GPUs that a job has just left, and unless that was done lately, those the next job may add to them."""
         cards = frozenset(gpu.card for gpu in self.machine.among(indices))
+        other_mb_before = {gpu.uuid: gpu.other_mb for gpu in self.machine.among(indices)}
         if not await self._request(cards if self._is_fresh() else None):
             self._mark_unknown(indices)
-        elif self._answering and any(gpu.processes or gpu.fault for gpu in self.machine.among(indices)):
-            # The driver may list a process for a moment after its end, so the next polls come early.
+        elif self._answering and any(
+            gpu.processes or gpu.fault or gpu.other_mb > other_mb_before.get(gpu.uuid, 0)
+            for gpu in self.machine.among(indices)
+        ):
+            # The driver may list a process, or its memory, for a moment after its end, so the next polls come early.
             self._next_poll_secs = _FIRST_RECHECK_SECS
             self._wake.set()
 

@@ -13,7 +13,7 @@ def availability(queue: QueueState) -> dict[int, bool]:
         is_open = (
             all(t.shape.shared for t in allocations)
             if allocations
-            else not inventory.outside_processes(queue, gpu, False)
+            else not inventory.is_used_outside(queue, gpu, False)
         )
         has_strays = bool(gpu.processes and inventory.stray_jobs(queue, gpu))
         available[gpu.index] = is_open and gpu.index not in queue.devices.outages and not has_strays

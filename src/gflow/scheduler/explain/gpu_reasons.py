@@ -2,7 +2,7 @@
 
 from gflow.model.gpus import Gpu
 from gflow.model.text.references import format_ids
-from gflow.model.text.units import plural
+from gflow.model.text.units import format_memory, plural
 from gflow.scheduler.policy.demand import Shape
 from gflow.scheduler.policy.fit import inventory
 from gflow.scheduler.policy.fit.capacity import Capacity
@@ -52,4 +52,10 @@ def _taken(queue: QueueState, capacity: Capacity, gpu: Gpu, shape: Shape, has_jo
     if pids := [str(process.pid) for process in inventory.outside_processes(queue, gpu, False)]:
         remedy = "end the outside process, or exempt it with gctl gpu-process ignore"
         return f"used by an outside process (pid {', '.join(pids)})", remedy
-    return "short of memory for it" if index in capacity.open else "promised to another job", None
+    if gpu.is_filled_by_others:
+        return f"used from outside the queue ({format_memory(gpu.other_mb)} of its memory)", None
+    if index not in capacity.open:
+        return "promised to another job", None
+    if outside_mb := capacity.inventory.outside_mb.get(index):
+        return f"short of memory for it ({format_memory(outside_mb)} is in use outside the queue)", None
+    return "short of memory for it", None

@@ -30,6 +30,7 @@ class Shape(NamedTuple):
     cpus: int
     gpu_model: str | None
     per_gpu: int | None
+    gpu_memory_auto: bool = False
 
     @property
     def owner(self) -> tuple[str, str | None]:
@@ -106,6 +107,7 @@ def demand_of(job: Job, policy: Policy, estimate: Estimate) -> tuple[Shape, Size
         spec.cpus,
         spec.gpu_model,
         spec.per_gpu,
+        spec.gpu_memory_auto,
     )
     limit = inf if limit is None else limit
     return shape, Size(spec.memory_mb or 0, spec.gpu_memory_mb or 0, limit, min(limit, estimate.cautious_secs))

@@ -4,6 +4,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from gflow.daemon.api.schemas import wire
 from gflow.model.gpus import Gpu
+from gflow.model.text.units import format_memory
 from gflow.scheduler.explain import availability, gpu_sentences, sentences
 from gflow.scheduler.policy.demand import Allocation
 from gflow.scheduler.policy.fit import inventory
@@ -89,7 +90,7 @@ def gpu_forms(queue: QueueState, plan: Plan) -> list[GpuForm]:
                 uuid=gpu.uuid,
                 index=gpu.index,
                 available=available[gpu.index],
-                reason=_reason(queue, gpu, [] if allocations else outside),
+                reason=_reason(queue, gpu, outside, bool(allocations)),
                 model=gpu.model,
                 memory_total_mb=gpu.memory_mb,
                 memory_used_mb=None if drain and gpu.fault else gpu.used_mb,
@@ -122,11 +123,13 @@ def missing_gpus(queue: QueueState) -> list[MissingGpu]:
     ]
 
 
-def _reason(queue: QueueState, gpu: Gpu, outside_pids: list[int]) -> str | UnsetType:
+def _reason(queue: QueueState, gpu: Gpu, outside_pids: list[int], has_job: bool) -> str | UnsetType:
     if outage := queue.devices.outages.get(gpu.index):
         return _REASONS.get(outage.kind) or f"{outage.kind}({outage.detail})"
-    if outside_pids:
+    if outside_pids and not has_job:
         return f"unmanaged(pid={','.join(map(str, outside_pids))})"
+    if gpu.is_filled_by_others and not has_job:
+        return f"unmanaged(memory={format_memory(gpu.other_mb)})"
     ignored = sorted(pid for index, pid in queue.ignored if index == gpu.index)
     return f"manual_ignore(gpu={gpu.index},pid={','.join(map(str, ignored))})" if ignored else UNSET
 

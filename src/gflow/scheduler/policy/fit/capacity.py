@@ -133,14 +133,12 @@ class Capacity:
 
     def candidates(self, shape: Shape, size: Size) -> list[int]:
         """The GPUs that could take such a job, reservations aside."""
-        wanted, usable = size.gpu_memory_mb, self._of_kind(shape)
+        usable = self._of_kind(shape)
         if self.inventory.devices.suspicions:
             avoided = self.inventory.devices.avoided_by(shape.user, shape.gpu_model, shape.gpus)
             usable = [index for index in usable if index not in avoided]
-        if shape.shared:
+        if shape.shared or size.gpu_memory_mb:
             return [index for index in usable if self._has_room(index, shape, size)]
-        if wanted:
-            return [index for index in usable if wanted <= (self.inventory.capacity_mb[index] or wanted)]
         return usable
 
     def unreserved(self, shape: Shape, size: Size) -> list[int]:

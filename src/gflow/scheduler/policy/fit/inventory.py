@@ -7,6 +7,9 @@ from gflow.scheduler.policy.demand import Allocation, Shape, Size
 from gflow.scheduler.policy.quotas import JobCounts
 from gflow.scheduler.state import QueueState
 
+_NEGLIGIBLE_MB = 128
+"""An X server holds a few MiB of every card, which must not keep out claims that add up to the card's size."""
+
 
 def outside_processes(queue: QueueState, gpu: Gpu, has_job: bool) -> list[ProcessOnGpu]:
     """Processes that keep a GPU from jobs. Beside a job, only those known not to be its own."""
@@ -15,6 +18,14 @@ def outside_processes(queue: QueueState, gpu: Gpu, has_job: bool) -> list[Proces
         for process in gpu.processes
         if (process.outside or not has_job) and (gpu.index, process.pid) not in queue.ignored
     ]
+
+
+def is_used_outside(queue: QueueState, gpu: Gpu, has_job: bool) -> bool:
+    return bool(outside_processes(queue, gpu, has_job)) or (gpu.is_filled_by_others and not has_job)
+
+
+def _other_mb(gpu: Gpu) -> int:
+    return gpu.other_mb if gpu.other_mb > _NEGLIGIBLE_MB else 0
 
 
 def stray_jobs(queue: QueueState, gpu: Gpu) -> list[int]:
@@ -66,8 +77,8 @@ class Inventory:
         """Memory in use on a GPU beyond what its jobs declared."""
         on_gpu = allocations_by_gpu(queue)
         for gpu in usable:
-            if gpu.processes:
-                self._account_for_processes(queue, gpu, on_gpu.get(gpu.index, []))
+            if gpu.processes or _other_mb(gpu):
+                self._account_for_use(queue, gpu, on_gpu.get(gpu.index, []))
         self.reservations = [each for each in self.devices.reservations if each.end > now]
 
     @cached_property
@@ -87,21 +98,26 @@ class Inventory:
                 wanted |= self.devices.matching(shape.gpu_model, shape.gpus)
         return wanted
 
-    def _account_for_processes(self, queue: QueueState, gpu: Gpu, allocations: list[Allocation]) -> None:
-        if outside_processes(queue, gpu, bool(allocations)):
+    def _account_for_use(self, queue: QueueState, gpu: Gpu, allocations: list[Allocation]) -> None:
+        if is_used_outside(queue, gpu, bool(allocations)):
             self.foreign.add(gpu.index)
         if stray_jobs(queue, gpu):
             self.with_stray_jobs.add(gpu.index)
         outside = sum(p.memory_mb or 0 for p in gpu.processes if p.outside or not allocations)
         declared = sum(self.claim_mb(each.shape, each.size, gpu.index) for each in allocations)
-        self.outside_mb[gpu.index] = outside
-        self.undeclared_mb[gpu.index] = max(outside, sum(p.memory_mb or 0 for p in gpu.processes) - declared)
+        listed = sum(p.memory_mb or 0 for p in gpu.processes)
+        self.outside_mb[gpu.index] = _other_mb(gpu) + outside
+        self.undeclared_mb[gpu.index] = _other_mb(gpu) + max(outside, listed - declared)
 
     def claim_mb(self, shape: Shape, size: Size, index: int) -> int:
-        return size.gpu_memory_mb if shape.per_gpu is None else self._memory_mb(index) // shape.per_gpu
-
-    def _memory_mb(self, index: int) -> int:
-        return next((gpu.memory_mb or 0 for gpu in self.machine.among((index,))), 0)
+        """A claim that the queue has worked out is fitted to what a desktop leaves, or it might never be met."""
+        if not (shape.per_gpu or shape.gpu_memory_auto):
+            return size.gpu_memory_mb
+        for gpu in self.machine.among((index,)):
+            if gpu.memory_mb and size.gpu_memory_mb <= gpu.memory_mb:
+                left_mb = gpu.memory_mb - min(_other_mb(gpu), gpu.most_desktop_mb)
+                return left_mb // shape.per_gpu if shape.per_gpu else min(size.gpu_memory_mb, left_mb)
+        return size.gpu_memory_mb
 
     def max_jobs_on(self, index: int) -> int:
         return self.machine.gpus[index].health.max_processes or self.policy.max_jobs_per_gpu
