@@ -2,7 +2,9 @@
 
 import json
 import resource
+from contextlib import closing
 
+import psutil
 import pytest
 
 from gflow.model.limits import MAX_JOBS_PER_SUBMISSION
@@ -158,3 +160,22 @@ def test_later_task_that_is_too_long_once_filled_in_fails_alone(queue):
     queue.output(1)
     assert queue.ended(2)["state"] == "Failed"
     assert "more than 4 MiB" in queue.out("gjob", "show", 2)
+
+
+def test_stalled_uploads_hold_the_memory_of_one_and_delay_no_other_account(server):
+    def stall(connection):
+        connection.putrequest("POST", "/submissions")
+        connection.putheader("Content-Type", "application/json")
+        connection.putheader("Content-Length", 120 * MIB)
+        connection.endheaders(b" " * (100 * MIB))
+
+    daemon = psutil.Process(server.start().pid)
+    before, large = daemon.memory_info().rss, json.dumps({"command": "true"}).encode() + b" " * MIB
+    with closing(server.connect("owner")) as first, closing(server.connect("owner")) as second:
+        stall(first)
+        assert server.http("POST", "/jobs", large, user="other")[0] == 201
+        assert server.http("POST", "/jobs", {"command": "true"}, user="owner")[0] == 201
+        stall(second)
+        assert first.getresponse().status == 408
+        assert daemon.memory_info().rss - before < 150 * MIB
+        assert server.http("POST", "/jobs", large, user="owner")[0] == 201

@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from gflow.daemon.api import openapi
 from gflow.daemon.api.description import DESCRIPTIONS
-from gflow.daemon.api.exchange import BODY, SERVICE, error_reply
+from gflow.daemon.api.exchange import BODY, SERVICE, UID, UPLOADS, error_reply
 from gflow.daemon.api.routes import (
     actions,
     clusters,
@@ -31,6 +31,7 @@ from gflow.daemon.api.routes import (
     submissions,
     tokens,
 )
+from gflow.daemon.api.uploads import Uploads
 from gflow.daemon.server import identity
 from gflow.daemon.service import Service
 from gflow.model.errors import Forbidden, GflowError
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 @web.middleware
 async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     await identity.identify(request)
+    request[UID] = identity.caller(request).uid
     if (unrouted := request.match_info.http_exception) is not None:
         allowed = unrouted.headers.get("Allow")
         return web.Response(status=unrouted.status, headers={"Allow": allowed} if allowed else None)
@@ -81,7 +83,7 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 def make_app(service: Service) -> web.Application:
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     app = web.Application(middlewares=[_guard], handler_args={"max_line_size": 1 << 20})
-    app[SERVICE] = service
+    app[SERVICE], app[UPLOADS] = service, Uploads()
     app.on_response_prepare.append(_add_request_id)
     dashboard.set_up(app)
     identity.set_up(app)

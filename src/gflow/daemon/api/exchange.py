@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from gflow.daemon.api.schemas import wire
+from gflow.daemon.api.uploads import Uploads
 from gflow.daemon.service import Service
 from gflow.model.errors import GflowError, NotFound
 from gflow.model.job import Job
@@ -17,6 +18,8 @@ from gflow.model.text.units import is_count
 _T = TypeVar("_T")
 
 SERVICE = web.AppKey("service", Service)
+UPLOADS = web.AppKey("uploads", Uploads)
+UID = web.RequestKey("the caller's uid", int)
 BODY = web.RequestKey("body", bytearray)
 encode = msgspec.json.Encoder().encode
 
@@ -38,8 +41,8 @@ async def body(request: web.Request, kind: type[_T], max_bytes: int = MAX_REQUES
     if request.content_type != "application/json" and not request.content_type.endswith("+json"):
         raise web.HTTPUnsupportedMediaType(text="Expected request with `Content-Type: application/json`")
     data = bytearray()
-    while (request.content_length or len(data)) <= max_bytes and (chunk := await request.content.readany()):
-        data += chunk
+    if (request.content_length or 0) <= max_bytes:
+        data = await request.app[UPLOADS].read(request, request[UID], max_bytes)
     if (size := max(request.content_length or 0, len(data))) > max_bytes:
         text = f"Failed to buffer the request body: it is over the limit of {max_bytes >> 20} MiB"
         raise web.HTTPRequestEntityTooLarge(max_bytes, size, text=text)
