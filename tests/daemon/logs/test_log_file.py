@@ -6,6 +6,7 @@ import pytest
 
 from gflow.daemon.logs import log_file
 from gflow.daemon.logs.log_file import LogFile
+from gflow.machine import limited_log
 from gflow.model.errors import Unavailable
 
 
@@ -16,7 +17,27 @@ from gflow.model.errors import Unavailable
 def test_last_lines_are_those_that_a_split_gives(tmp_path, content, lines):
     (tmp_path / "log").write_bytes(content)
     with LogFile.open(bytes(tmp_path / "log")) as log:
-        assert content[log.start_of_last(lines) :] == b"".join(content.splitlines(keepends=True)[-lines:])
+        start = asyncio.run(log.start_of_last(lines))
+    assert content[start:] == b"".join(content.splitlines(keepends=True)[-lines:])
+
+
+def test_last_lines_are_counted_across_what_was_dropped(tmp_path):
+    with open(tmp_path / "log", "a+b") as file:
+        limited_log.append(file.fileno(), b"".join(b"%099d\n" % n for n in range(50_000)), limited_log.SMALLEST_LIMIT)
+    kept = (tmp_path / "log").read_bytes().splitlines(keepends=True)
+    notice = next(at for at, line in enumerate(kept) if b"dropped" in line)
+    with LogFile.open(bytes(tmp_path / "log")) as log:
+        for at in (0, 1, *range(notice - 3, notice + 3), len(kept) - 1):
+            assert log.part(asyncio.run(log.start_of_last(len(kept) - at)), len(kept[at])).data == kept[at]
+
+
+def test_a_search_may_take_longer_than_the_patience_for_one_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_file, "_PATIENCE_SECS", 1)
+    with open(tmp_path / "log", "wb") as file:
+        file.write(b"first\n")
+        file.truncate(500 << 20)
+    with LogFile.open(bytes(tmp_path / "log")) as log:
+        assert asyncio.run(log.start_of_last(1)) == 6
 
 
 def test_what_is_no_plain_file_is_no_log(tmp_path):

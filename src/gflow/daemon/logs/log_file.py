@@ -93,21 +93,29 @@ class LogFile:
         size = self.layout().size
         return self.part(max(not_before if not_before <= size else 0, size - _END_BYTES)).data
 
-    def start_of_last(self, lines: int) -> int:
-        layout, position = limited_log.between_cuts(self.descriptor, partial(self._position_of_last, lines))
-        return layout.offset_of(position)
-
-    def _position_of_last(self, lines: int, layout: Layout) -> int:
-        end = layout.file_size - 1  # a final line end closes the last line and begins none
+    async def start_of_last(self, lines: int) -> int:
+        """Piece by piece, so that a long search is not taken for a file system that does not answer."""
+        size = (await self.do(self.layout)).size
+        end = size - 1  # a final line end closes the last line and begins none
         while end > 0 and lines:
-            start = max(0, end - _CHUNK)
-            before = min(start, 1)  # whether a carriage return ends a line depends on both its neighbours
-            data = os.pread(self.descriptor, end - start + before + 1, start - before)
-            ends = [at for offset in line_ends(data) if start < (at := start - before + offset) <= end]
+            end, ends = await self.do(self._piece_before, end)
             if len(ends) >= lines:
                 return ends[-lines]
-            lines, end = lines - len(ends), start
-        return 0 if lines else layout.file_size
+            lines -= len(ends)
+        return 0 if lines else size
+
+    def _piece_before(self, offset: int) -> tuple[int, list[int]]:
+        """Where it starts, and its line ends."""
+
+        def read(layout: Layout) -> tuple[int, list[int]]:
+            gap = layout.gap
+            end, floor = (offset, gap.stop) if offset > gap.stop else (min(offset, gap.start), 0)
+            start = max(floor, end - _CHUNK)
+            first = max(floor, start - 1)  # whether a carriage return ends a line depends on both its neighbours
+            _, data = layout.read(self.descriptor, first, end - first + 1)
+            return start, [at for each in line_ends(data) if start < (at := first + each) <= end]
+
+        return limited_log.between_cuts(self.descriptor, read)[1]
 
     def excerpt(self, lines: int, max_bytes: int) -> tuple[int, bool, bytes]:
         """The log's size, whether anything was cut, and its end, cut as gflow does."""

@@ -12,12 +12,12 @@ _ESCAPES = re.compile(
 )
 
 
-_LINE_END = re.compile(rb"\n|(?<=[^\r\n])\r(?![\r\n])")
+_LINE_END = re.compile(rb"\n|\r(?<=[^\r\n]\r)(?![\r\n])")  # each begins with a plain byte, which is quick to find
 
 
 def line_ends(data: bytes) -> list[int]:
     """The position after each. A carriage return within a line counts, so each state of a progress bar is a line."""
-    return [match.end() for match in _LINE_END.finditer(data)]
+    return [match.end() for match in _LINE_END.finditer(data)] if b"\n" in data or b"\r" in data else []
 
 
 def without_escapes(data: bytes) -> str:

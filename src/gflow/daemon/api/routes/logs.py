@@ -120,7 +120,7 @@ async def log_bytes(request: web.Request) -> web.StreamResponse:
         cause = "it wrote to the terminal of a grun" if job.spec.terminal else cause
         raise NotFound(f"Log for job {job.id} is not available: {cause}")
     with log:
-        start = wanted.offset if wanted.last is None else await log.do(log.start_of_last, wanted.last)
+        start = wanted.offset if wanted.last is None else await log.start_of_last(wanted.last)
         layout = await log.do(log.layout)
         at, lines_left, gap = start, wanted.first, layout.gap
         if at in gap:
