@@ -104,7 +104,7 @@ class Service:
             }
         )
         self.engine = Engine(self.store, checked.policy, self.watcher.machine, self.backend)
-        self.hooks = Hooks(self.settings.hooks, self.engine)
+        self.hooks = Hooks(self.settings.hooks, self.engine, state.runs)
         self.open_log = partial(open_log, self.backend, state.logs)
         self.notifier = Notifier(self.settings.notifications, self.engine, self.open_log)
         self.housekeeping = Housekeeping(self.engine, state, checked.chores)
@@ -122,6 +122,8 @@ class Service:
             *(allocation.job for allocation in self.engine.queue.allocations.values()),
             *self.engine.queue.sent.values(),
         ]
+        if earlier_boot == boot:
+            await self.hooks.end_left_over()
         self.backend.adopt(running, rebooted=earlier_boot not in ("", boot))
         self.results.start()
         await self._gpus.start()

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.lab import until
 
 
@@ -42,6 +44,18 @@ def test_a_job_whose_prolog_was_cut_short_by_a_crash_runs_once(lab):
     (lab.work / "go").touch()
     lab.run("gflowd", "start")
     assert lab.output(job) == "ran\n"
+
+
+@pytest.mark.parametrize("hook", ["prolog", "epilog"])
+def test_a_hook_that_a_crash_left_behind_is_gone_before_the_next_job(lab, hook):
+    # The first run of the hook has the lock for as long as any of its processes lives. timeout makes a process group.
+    start(lab, **{hook: f"cd {lab.work}; [ -e begun ] || flock lock timeout 60 sh -c 'touch begun; sleep 60'"})
+    lab.submit("-g2", "true")
+    following = lab.submit("-g2", "flock -n lock echo alone")
+    until((lab.work / "begun").exists, "the hook")
+    lab.kill_daemon()
+    lab.run("gflowd", "start")
+    assert lab.ended(following)["state"] == "Finished"
 
 
 def test_the_site_can_refuse_a_submission_an_update_or_a_redo(lab):

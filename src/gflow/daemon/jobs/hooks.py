@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import signal
 import tempfile
 import time
 from collections import defaultdict
@@ -12,9 +11,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated
 
+import psutil
 from msgspec import Meta, Struct
 
 from gflow.daemon.engine import Engine
+from gflow.machine import host
 from gflow.model.errors import Forbidden
 from gflow.model.job import Ending, Job
 from gflow.model.text.encoding import printable
@@ -23,7 +24,9 @@ from gflow.scheduler.events import HookFailed
 log = logging.getLogger(__name__)
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_MESSAGE_BYTES, _RETRY_WITHOUT_GPUS_SECS = 300, 60
+_MESSAGE_BYTES, _RETRY_WITHOUT_GPUS_SECS, _DYING_SECS = 300, 60, 5
+_NOTE = "hook."
+"""A file in runs/ names each prolog and epilog that is under way, by its pid and the time of its start."""
 
 
 class HookSettings(Struct, frozen=True):
@@ -36,9 +39,16 @@ class HookSettings(Struct, frozen=True):
 
 
 class Hooks:
-    def __init__(self, settings: HookSettings, engine: Engine) -> None:
-        self._settings, self._engine = settings, engine
+    def __init__(self, settings: HookSettings, engine: Engine, runs: str) -> None:
+        self._settings, self._engine, self._runs = settings, engine, runs
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def end_left_over(self) -> None:
+        """Those that an earlier daemon did not see to their end. They run again, and must not meet the next job."""
+        for name in os.listdir(self._runs):
+            pid, _, began = name.removeprefix(_NOTE).partition(".")
+            if name.startswith(_NOTE) and pid.isdecimal() and str(host.start_time(int(pid))) == began:
+                await _end_session(int(pid))
 
     async def prolog(self, job: Job) -> Ending | None:
         """If it fails, the ending that puts the job back."""
@@ -80,20 +90,26 @@ class Hooks:
 
     async def _run(self, command: str, variables: Mapping[str, str], given: bytes) -> str | None:
         """None if it succeeds, else its last line. With pipes, we would wait for what it leaves running."""
-        process, limit_secs = None, self._settings.timeout_secs
+        process, note, limit_secs = None, "", self._settings.timeout_secs
         try:
             with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as output:
                 stdin.write(given)
                 stdin.seek(0)
                 process = await asyncio.create_subprocess_shell(
-                    command,
-                    stdin=stdin,
+                    command if given else f"read -r _ || exit; {command}",
+                    stdin=stdin if given else asyncio.subprocess.PIPE,
                     stdout=output,
                     stderr=output,
                     env={"PATH": _PATH, **variables},
                     cwd="/",
                     start_new_session=True,
                 )
+                if process.stdin is not None:  # a prolog or an epilog, which waits until it has been noted
+                    note = os.path.join(self._runs, f"{_NOTE}{process.pid}.{host.start_time(process.pid)}")
+                    with suppress(OSError):  # a full disk must not fail every hook
+                        os.close(os.open(note, os.O_WRONLY | os.O_CREAT, 0o600))
+                    process.stdin.write(b"\n")
+                    process.stdin.close()
                 if (code := await asyncio.wait_for(process.wait(), limit_secs)) == 0:
                     return None
                 output.seek(max(0, output.seek(0, os.SEEK_END) - _MESSAGE_BYTES))
@@ -105,5 +121,21 @@ class Hooks:
             return f"the hook cannot be run: {error.strerror}"
         finally:
             if process is not None and process.returncode is None:
-                with suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                await _end_session(process.pid)
+            with suppress(OSError):
+                os.unlink(note)
+
+
+async def _end_session(leader: int) -> None:
+    """A hook may have several process groups, as with `timeout`."""
+    deadline = time.monotonic() + _DYING_SECS
+    while time.monotonic() < deadline:
+        is_left = False
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(pid) == leader and host.is_alive(process := psutil.Process(pid)):
+                    process.kill()
+                    is_left = True
+        if not is_left:
+            return
+        await asyncio.sleep(0.01)
