@@ -10,8 +10,9 @@ from gflow.machine import background
 from gflow.model.errors import Unavailable
 from gflow.model.gpus import Machine
 from gflow.model.job import Spec
-from gflow.model.rules import Policy
+from gflow.model.rules import ClusterPolicy, Policy
 from gflow.scheduler import core, events
+from gflow.scheduler.state import GpuResults, Observation
 from gflow.store.database import IN_MEMORY, Store
 
 HELD = events.Submit([events.JobBatch(Spec(uid=0, user="u1", command=b"true"), hold=True)])
@@ -23,7 +24,7 @@ def broken(queue, event, now):
 
 
 def started_engine():
-    engine = Engine(Store(IN_MEMORY), Policy(), Machine(1000), Router({}))
+    engine = Engine(Store(IN_MEMORY), Policy(clusters=(ClusterPolicy("hpc"),)), Machine(1000), Router({}))
     engine.step()
     return engine
 
@@ -43,6 +44,24 @@ def test_event_that_meets_a_bug_is_dropped_and_the_others_go_on(monkeypatch, cap
 
     asyncio.run(run())
     assert caplog.text.count("KeyError: 'a bug'") == 1
+
+
+def test_going_back_keeps_what_was_learnt_but_is_not_stored(monkeypatch):
+    monkeypatch.setitem(core._HANDLERS, events.Drain, broken)
+    observations, results = {(1, 1): Observation(0, {0: 0})}, {("u1", "GPU-0"): GpuResults("like", ((1, 0.1),))}
+
+    async def run():
+        engine = started_engine()
+        await engine.apply(events.ClusterPaused("hpc", "u1", "too many jobs"))
+        await engine.apply(events.ClusterSeen("hpc", "no route"))
+        engine.queue.observations, engine.queue.gpu_results = observations, results
+        with pytest.raises(Unavailable):
+            await engine.apply(events.Drain(True))
+        cluster = engine.queue.cluster_queues["hpc"]
+        assert (cluster.paused, cluster.fault) == ({"u1": "too many jobs"}, "no route")
+        assert (engine.queue.observations, engine.queue.gpu_results) == (observations, results)
+
+    asyncio.run(run())
 
 
 def test_jobs_can_still_be_cancelled_while_the_scheduling_pass_fails(monkeypatch):

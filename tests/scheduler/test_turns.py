@@ -62,11 +62,27 @@ def test_jobs_that_are_still_to_enter_count_against_the_quota():
     assert core.submit(2, hold=True) == [11, 12]
 
 
-def test_fail_fast_also_holds_the_jobs_that_are_still_to_enter():
+@pytest.mark.parametrize("restarts", [False, True])
+def test_fail_fast_also_holds_the_jobs_that_are_still_to_enter(restarts):
     core = Core()
     begin(core, 10, gpus=1, fail_fast=1)
-    core.exit(1, code=1)
+    core.handle(core.exit_event(1, code=1))
+    if restarts:
+        core.restart()
+    core.catch_up()
     assert core.state(*range(2, 11)) == ["Hold"] * 9
+    assert "--fail-fast" in core.wait(10).cause
+
+
+def test_a_restart_keeps_the_wait_of_jobs_that_became_ready_later():
+    core = Core()
+    first, _ = core.submit(), core.submit(gpus=1)
+    waiting = core.submit(gpus=1, dependencies=after(first)), core.submit(gpus=1, begin_at=core.now + 60)
+    core.advance(60)
+    core.exit(first)
+    core.advance(5000)
+    core.restart()
+    assert [core.now - core.job(job).queued_at for job in waiting] == [5000, 5000]
 
 
 def test_a_chain_is_cancelled_in_turns_and_a_restart_goes_on_with_it():

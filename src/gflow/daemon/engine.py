@@ -248,9 +248,7 @@ class Engine:
             self.store.rollback()
             old = self.queue
             self.scheduler = self._load(old.machine)
-            self.queue.ignored, self.queue.is_shutting_down = old.ignored, old.is_shutting_down
-            for name, cluster_queue in old.cluster_queues.items():
-                self.queue.cluster_queues[name].fault = cluster_queue.fault
+            self.queue.remember(old)
         except Exception:
             # Serving on would answer from a state that is not stored. The jobs lose nothing by this exit.
             log.critical("The database cannot be read back; stopping", exc_info=True)

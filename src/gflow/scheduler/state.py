@@ -134,6 +134,24 @@ class QueueState:
         for job in self.jobs.values():
             self._index(job, now)
 
+    def remember(self, old: "QueueState") -> None:
+        """After a rollback, takes over all that is never stored, or only now and then.
+
+        The machine's reports in the failed step come again, so what they add up to must not count them twice.
+        """
+        self.ignored, self.is_shutting_down = old.ignored, old.is_shutting_down
+        for name, cluster_queue in self.cluster_queues.items():
+            cluster_queue.fault, cluster_queue.paused = old.cluster_queues[name].fault, old.cluster_queues[name].paused
+        for key, seen in old.observations.items():
+            self.observations[key] = structs.replace(seen, alerts=frozenset(), steady_looks=0)
+        for user_and_gpu, ended in old.gpu_results.items():
+            failures = tuple(each for each in ended.failures if each[0] not in self.allocations)
+            if failures or not ended.failures:
+                self.gpu_results[user_and_gpu] = ended._replace(failures=failures)
+        for job_id in (*self.allocations, *self.sent):
+            if job_id in old.jobs:
+                self.jobs[job_id].results = old.jobs[job_id].results
+
     # History, with what the event in hand has changed so far laid over it.
 
     def job(self, job_id: int) -> Job | None:
@@ -243,11 +261,6 @@ class QueueState:
         self.dependencies.expect(sweep := jobs[0].sweep, -len(jobs))
         self.out.entered = range(jobs[0].id, jobs[-1].id + 1)
         self.out.entered_whole = None if sweep in self.incoming.last_ids else sweep
-
-    def hold_incoming(self, sweep: int, reason: str) -> None:
-        for job in self.incoming.jobs.values() if sweep in self.incoming.last_ids else ():
-            if job.sweep == sweep:
-                job.state, job.error = State.HOLD, reason
 
     def edit(self, job: Job, now: float, spec: Spec | None = None, task: Task | None = None) -> None:
         if job.is_live:
@@ -470,8 +483,9 @@ class QueueState:
         if job.begin_at is not None and job.begin_at > now:
             self.timers.add(job.id, job.begin_at)
             return
-        if job.queued_at is None:  # stored with the job's next change, so a restart before that starts its wait anew
+        if job.queued_at is None:
             job.queued_at = now
+            self._save(job)
         if job.spec.cluster is None:
             self.ready.add(job)
         else:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from gflow.model.job import Stop
 from gflow.scheduler.events import Schedule
-from gflow.scheduler.handlers import budgets, clusters, draining, settling
+from gflow.scheduler.handlers import budgets, clusters, draining, results, settling
 from gflow.scheduler.handlers.gpus import gpu_claims, gpu_suspects
 from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.policy.quotas import JobCounts
@@ -14,7 +14,8 @@ from gflow.scheduler.state import BETWEEN_TURNS_SECS, JOBS_PER_TURN, QueueState
 def schedule(queue: QueueState, event: Schedule, now: float) -> None:
     """A start can meet an `after` dependency, whose job then has its chance at once."""
     if queue.incoming.jobs and event.takes_turn:
-        queue.let_in(gpu_claims.with_family_claims(queue, queue.incoming.take(JOBS_PER_TURN)), now)
+        jobs = gpu_claims.with_family_claims(queue, queue.incoming.take(JOBS_PER_TURN))
+        queue.let_in(results.held_if_failing(queue, jobs), now)
     settling.settle(queue, now)
     queue.release_due_jobs(now)
     draining.keep_to_the_time(queue, now)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec import structs
+
 from gflow.model.job import Job, Stop
 from gflow.model.results import Cause
 from gflow.model.states import State
@@ -28,20 +30,37 @@ def stop_early(queue: QueueState, event: StopEarly, now: float) -> None:
 
 def hold_if_failing(queue: QueueState, failed: Job, now: float) -> None:
     """`--fail-fast`, after a job has failed."""
-    history, sweep, most = queue.history, failed.sweep, failed.spec.fail_fast or 0
-    if history.sweep_members_in(sweep, State.FINISHED, 1):
+    sweep = failed.sweep
+    if (reason := _reason_to_hold(queue, failed, failed.first_job_id)) is None:
         return
-    if (count := len({*history.failed_tasks(sweep), failed.first_job_id})) < most:
-        return
-    was_held = any(is_held_for_failures(queue.jobs[i]) for i in history.sweep_members_in(sweep, State.HOLD, 1))
-    ids = [*history.sweep_members_in(sweep, State.QUEUED), *filter(None, [failed.replaced_by])]
+    was_held = _reason_of_hold(queue, sweep)
+    ids = [*queue.history.sweep_members_in(sweep, State.QUEUED), *filter(None, [failed.replaced_by])]
     waiting = [job for i in ids if (job := queue.jobs.get(i)) and job.spec.fail_fast and job.remote is None]
-    reason = f"{plural(count, 'task')} of its sweep failed and none succeeded (--fail-fast)"
     for job in waiting:
         queue.hold(job, now, reason)
-    queue.hold_incoming(sweep, reason)
     if waiting and not was_held:
         queue.out.held_sweeps.append(sweep)
+
+
+def held_if_failing(queue: QueueState, jobs: list[Job]) -> list[Job]:
+    """For those of a large submission that are about to enter the queue."""
+    first = jobs[0]
+    if first.spec.fail_fast and (reason := _reason_of_hold(queue, first.sweep) or _reason_to_hold(queue, first)):
+        return [structs.replace(job, state=State.HOLD, error=reason) for job in jobs]
+    return jobs
+
+
+def _reason_to_hold(queue: QueueState, member: Job, *just_failed: int) -> str | None:
+    if queue.history.sweep_members_in(member.sweep, State.FINISHED, 1):
+        return None
+    if (count := len({*queue.history.failed_tasks(member.sweep), *just_failed})) < (member.spec.fail_fast or 0):
+        return None
+    return f"{plural(count, 'task')} of its sweep failed and none succeeded (--fail-fast)"
+
+
+def _reason_of_hold(queue: QueueState, sweep: int) -> str | None:
+    held = (queue.jobs[job_id] for job_id in queue.history.sweep_members_in(sweep, State.HOLD, 1))
+    return next((job.error for job in held if is_held_for_failures(job)), None)
 
 
 def is_held_for_failures(job: Job) -> bool:
