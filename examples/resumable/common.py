@@ -1,35 +1,32 @@
 """What the three recipes share. Copy it along with the one that you use."""
 
-import multiprocessing
 import os
 import signal
 import threading
 from pathlib import Path
 
-CHECKPOINTS = Path("checkpoints", os.environ.get("GFLOW_JOB_ID", "local"))
+import torch
+import torch.distributed as dist
+
+CHECKPOINTS = Path(os.environ.get("GFLOW_JOB_DIR", "checkpoints"))
 STOPPED = 128 + signal.SIGTERM
 """The exit code of a run that saved and left early. With 0, whatever follows would take the training for complete."""
 
+_asked = threading.Event()
 
-def shield_workers() -> None:
-    """Makes the processes forked from now on, such as a DataLoader's workers, take TERM from their parent alone.
 
-    The queue sends TERM to every process of a job, and a worker's death raises in the main process wherever it is, even
-    halfway through saving. Workers cannot just ignore TERM: Python ends them with it at exit, and would wait for ever.
-    """
-    term = {signal.SIGTERM}
+def listen_for_stop() -> None:
+    """From here on, TERM does not end this process."""
+    signal.signal(signal.SIGTERM, lambda *_: _asked.set())
 
-    def obey_parent() -> None:
-        while signal.sigwaitinfo(term).si_pid != os.getppid():
-            pass
-        os._exit(0)
 
-    multiprocessing.set_start_method("fork", force=True)
-    os.register_at_fork(
-        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, term),
-        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, term),
-        after_in_child=lambda: threading.Thread(target=obey_parent, daemon=True).start(),
-    )
+def must_stop(device: torch.device) -> bool:
+    """Every rank calls this at each step. They hear of a stop at different steps, and must leave at the same one."""
+    if not dist.is_initialized():
+        return _asked.is_set()
+    asked = torch.tensor(int(_asked.is_set()), device=device)  # NCCL reduces only what is on a GPU
+    dist.all_reduce(asked, dist.ReduceOp.MAX)
+    return bool(asked)
 
 
 def sync(*paths: Path) -> None:

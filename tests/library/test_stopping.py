@@ -58,6 +58,16 @@ def test_an_earlier_handler_is_still_called():
     assert _run(code) == (0, "earlier\nTrue\n")
 
 
+def test_in_a_job_it_shares_term_with_a_handler_that_python_cannot_see(queue):
+    install = "import faulthandler; faulthandler.register(signal.SIGTERM)\n"
+    for before in (install, f"stop_requested(); {install}"):
+        job = queue.submit(sys.executable, "-c", PRELUDE + before + LOOP)
+        queue.until_logged(job, "False")
+        queue.run("gcancel", job)
+        queue.ended(job)
+        assert ("most recent call first" in queue.log(job), "saved" in queue.log(job)) == (True, True)
+
+
 def test_any_thread_may_ask_once_the_main_thread_has():
     code = """
         from concurrent.futures import ThreadPoolExecutor

@@ -75,7 +75,8 @@ def files_there(ssh: Ssh, wanted: Wanted) -> Iterator[JobFile]:
             for member in archive:
                 if member.name == END:
                     if error := member.pax_headers.get("comment"):
-                        raise Invalid(f"On {ssh.destination}: {error}")
+                        kind = NotFound if "missing" in member.pax_headers else Invalid
+                        raise kind(f"On {ssh.destination}: {error}")
                     return
                 if member.isreg() and (content := archive.extractfile(member)):
                     yield member, content
@@ -89,6 +90,6 @@ def serve_fetch(exchange: Exchange, request: dict[str, Any]) -> None:
             for member, content in files_here(Wanted(**request)):
                 archive.addfile(member, content)
         except (Invalid, NotFound) as error:
-            end.pax_headers = {"comment": str(error)}
+            end.pax_headers = {"comment": str(error), **({"missing": "1"} if isinstance(error, NotFound) else {})}
         archive.addfile(end)
     exchange.outgoing.flush()

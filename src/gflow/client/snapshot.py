@@ -16,6 +16,7 @@ from gflow.client import snapshot_python
 from gflow.config.paths import SNAPSHOT_PYTHON
 from gflow.model.errors import Invalid, TooLarge
 from gflow.model.text.encoding import printable
+from gflow.model.text.templates import JOB_DIRS
 
 MAX_SNAPSHOT_BYTES = 2 << 30
 _MANIFEST = ".manifest"
@@ -127,7 +128,7 @@ class Plan:
         for entry in entries:
             if entry.path == self.store:
                 continue
-            if entry.path in self._ignored:
+            if entry.path in self._ignored or entry.name == JOB_DIRS:
                 self.linked.append(entry.path)
             elif entry.is_symlink():
                 self.symlinks.append(entry.path)
@@ -219,7 +220,8 @@ def _status(tree: str) -> tuple[bool, set[str]]:
     options = ("--porcelain", "-z", "--no-renames", "--untracked-files=normal", "--ignored=matching")
     entries = _git(tree, "status", *options, "--ignore-submodules=none").split("\0")[:-1]
     ignored = {os.path.join(tree, entry[3:].rstrip("/")) for entry in entries if entry.startswith("!!")}
-    return len(entries) > len(ignored), ignored
+    changed = (entry for entry in entries if not entry.startswith("!!") and JOB_DIRS not in entry[3:].split("/"))
+    return any(changed), ignored
 
 
 def _git(directory: str, *arguments: str, may_fail: bool = False) -> str:

@@ -213,6 +213,7 @@ class JobForm(ExitStatus):
     started_at: Time | None
     finished_at: Time | None
     first_job_id: int
+    job_dir: str
     stopped_early: bool
     metrics: dict[str, FigureForm]
     cause: CauseForm | None

@@ -132,12 +132,16 @@ class Client:
         failed_only: bool = False,
         cascade: bool = False,
         hold: bool = False,
+        continues: bool = False,
         **changes: Unpack[JobChanges],
     ) -> builtins.list[Job]:
-        """Queues ended jobs again, each in its place in its sweep, and returns the new ones."""
+        """Queues ended jobs again, each in its place in its sweep, and returns the new ones.
+
+        With `continues`, each keeps its `job_dir`, and so its checkpoints.
+        """
         fields, variables = _patch(command, parameters, changes), {name: to_wire(v) for name, v in (env or {}).items()}
         details = {"variables": variables, "failed_only": failed_only, "cascade": cascade, "hold": hold}
-        reply = self._wire.redo(_selection(references(jobs)), fields, **details)
+        reply = self._wire.redo(_selection(references(jobs)), fields, continues=continues, **details)
         warn(reply["warnings"])
         return [job_from(form) for form in self._read_patiently(format_ids(each["id"] for each in reply["jobs"]))]
 

@@ -64,6 +64,8 @@ class Job:
     command: str | None
     script: str | None
     cwd: str
+    job_dir: str
+    """Its `$GFLOW_JOB_DIR`, for checkpoints and results."""
     parameters: Mapping[str, str] = field(hash=False)
     index: int | None
     sweep: int
@@ -141,6 +143,7 @@ def job_from(form: wire.JobForm) -> Job:
         project=form["project"],
         command=form["command"],
         script=form["script"],
+        job_dir=form["job_dir"],
         cwd=form["run_dir"],
         parameters=form["parameters"],
         index=form["task_id"],

@@ -1,5 +1,6 @@
 """Lets a job's own program hear that it is being stopped."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -9,17 +10,18 @@ _listening = _requested = False
 
 
 def stop_requested() -> bool:
-    """Whether this process has had a TERM since the first call, in a job or outside one.
+    """Whether the queue has asked this job to stop. Outside a job, whether this process has had a TERM.
 
-    The first call, which must be in the main thread, installs the handler. Until then TERM ends the process as usual.
-    An earlier handler is still called, and a later one replaces this one. A forked child makes its own first call.
+    The first call, which must be in the main thread, keeps TERM from ending the process. It leaves another library's
+    handler in place, and a later one may replace its own. A forked child makes its own first call.
     """
+    stop_file = os.environ.get("GFLOW_STOP_FILE")
     if not _listening:
-        _listen()
-    return _requested
+        _listen(is_in_a_job=stop_file is not None)
+    return _requested or (stop_file is not None and os.path.exists(stop_file))
 
 
-def _listen() -> None:
+def _listen(is_in_a_job: bool) -> None:
     global _listening  # noqa: PLW0603
     if threading.current_thread() is not threading.main_thread():  # an answer of False would lose the job's work
         raise RuntimeError("the first call of gflow.stop_requested() must be in the main thread")
@@ -38,6 +40,13 @@ def _listen() -> None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if earlier is None else earlier)
             _listening = _requested = False
 
-    signal.signal(signal.SIGTERM, note)
-    os.register_at_fork(after_in_child=forget)
+    if not _has_a_handler() or (callable(earlier) and not is_in_a_job):
+        signal.signal(signal.SIGTERM, note)
+        os.register_at_fork(after_in_child=forget)
     _listening = True
+
+
+def _has_a_handler() -> bool:
+    """`signal.getsignal` does not see one that was installed from C, as JAX's is."""
+    present = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(signal.SIGTERM)
+    return present not in (signal.SIG_DFL, signal.SIG_IGN)

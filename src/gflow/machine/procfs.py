@@ -37,6 +37,33 @@ def name(pid: int) -> str:
     return _read(f"/proc/{pid}/comm").decode(errors="replace").rstrip("\n")
 
 
+def program(pid: int) -> str:
+    """The path of the file that it runs."""
+    try:
+        return os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)")
+    except OSError:
+        return ""
+
+
+def words(pid: int) -> list[bytes]:
+    """Of its command line."""
+    return _read(f"/proc/{pid}/cmdline").split(b"\0")[:-1]
+
+
+def has_variable(pid: int, variable: bytes) -> bool:
+    """As it was started."""
+    return b"\0" + variable + b"=" in b"\0" + _read(f"/proc/{pid}/environ")
+
+
+def is_running(pid: int) -> bool:
+    """A zombie is not. Without /proc, it cannot be told from the living."""
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return stat(pid)[:1] != [b"Z"]
+
+
 def status(pid: int, *keys: bytes, source: str = "status") -> list[bytes]:
     """The first word after each of these keys that is there."""
     text = _read(f"/proc/{pid}/{source}")
@@ -93,6 +120,10 @@ def proportional_mb(pids: list[int]) -> int:
 
 def ignores(pid: int, number: int) -> bool:
     return any(int(mask, 16) >> (number - 1) & 1 for mask in status(pid, b"SigIgn"))
+
+
+def catches(pid: int, number: int) -> bool:
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in status(pid, b"SigCgt"))
 
 
 def terminal_used_at(pids: list[int]) -> float | None:

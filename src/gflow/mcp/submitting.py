@@ -86,6 +86,8 @@ class RedoArguments(ChangeOptions, OneJob):
     """Those that are not named stay."""
     env: dict[str, str] | None = None
     hold: bool | None = None
+    continues: bool | None = None
+    """Keep the job's own directory, to go on from its checkpoints."""
 
 
 class JobCopy(Reply):
@@ -226,7 +228,7 @@ def redo_job(client: ApiClient, wanted: RedoArguments) -> RedoReply:
     if wanted.parameters:
         changes |= {"parameters": {**wanted.parameters}, "merge_parameters": True}
     details = {"cascade": bool(wanted.cascade), "hold": bool(wanted.hold), "variables": wanted.env or {}}
-    reply = client.redo(str(wanted.job_id), changes, **details)
+    reply = client.redo(str(wanted.job_id), changes, continues=bool(wanted.continues), **details)
     named, *cascaded = (
         JobCopy(original_job_id=job["redone_from"] or 0, new_job_id=job["id"], run_name=job["run_name"])
         for job in reply["jobs"]

@@ -15,9 +15,9 @@ from gflow.model.options import DEFAULT_PRIORITY
 from gflow.model.results import Cause, Results
 from gflow.model.shares import Shares, gpu_secs
 from gflow.model.states import LIVE, State
-from gflow.model.text.encoding import from_bytes, readable, to_bytes
+from gflow.model.text.encoding import from_bytes, readable
 from gflow.model.text.metrics import parse_metric, parse_stop_condition
-from gflow.model.text.templates import fill_command
+from gflow.model.text.templates import JOB_DIR, JOB_DIRS
 
 LOCAL = "local"
 REMOTE = "remote"
@@ -170,6 +170,13 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
         return self.preemptible or self.resumable
 
     @property
+    def live_directory(self) -> str:
+        """Where it was submitted, and where people look for its files, even if it runs in a frozen copy."""
+        if self.snapshot is None:
+            return from_bytes(self.directory)
+        return from_bytes(self.snapshot.source + self.directory.removeprefix(self.snapshot.path))
+
+    @property
     def is_packed(self) -> bool:
         """It shares GPUs by a claim that the queue works out."""
         return self.gpu_memory_auto or self.per_gpu is not None
@@ -277,6 +284,8 @@ class Job(Struct, kw_only=True, gc=False):
     """Of a retry or a redo: its task's first job."""
     replaced_by: int | None = None
     """The retry or redo that took this job's place in its sweep."""
+    inherited_dir: str | None = None
+    """Of a retry, or a redo that continues: the `dir_name` of the job before it."""
 
     backend: str = LOCAL
     """Where its latest run is or was."""
@@ -396,8 +405,20 @@ class Job(Struct, kw_only=True, gc=False):
         return {name: from_bytes(value) for name, value in (self.task.parameters or {}).items()}
 
     @property
-    def filled_command(self) -> bytes | None:
-        return self.command and to_bytes(fill_command(from_bytes(self.command), self.parameters))
+    def dir_name(self) -> str:
+        """With more than the id, or it would resume from the checkpoint of another queue's job in a shared home."""
+        return self.inherited_dir or f"{self.id}-{int(self.submitted_at * 1000) % 0x10000:04x}"
+
+    @property
+    def job_dir(self) -> str:
+        """For its checkpoints and results."""
+        return f"{self.spec.live_directory.rstrip('/')}/{JOB_DIRS}/{self.dir_name}"
+
+    @property
+    def names_job_dir(self) -> bool:
+        spec, placeholder = self.spec, b"{%b}" % JOB_DIR.encode()
+        texts = (self.command, *spec.arguments, spec.output, spec.error_output)
+        return any(placeholder in text for text in texts if text) and JOB_DIR not in (self.task.parameters or ())
 
 
 @lru_cache(maxsize=256)

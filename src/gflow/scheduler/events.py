@@ -86,6 +86,8 @@ class Redo(Event, frozen=True):
     environments: Mapping[bytes | None, bytes] = {}
     """The digest of the environment that takes the place of each old one."""
     hold: bool = False
+    continues: bool = False
+    """Each new job gets the directory of the old one, with its checkpoints."""
     dry_run: bool = False
 
 

@@ -11,7 +11,7 @@ from gflow.model.measures import Measured
 from gflow.model.results import Results
 from gflow.model.states import State
 
-_FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, task_index, first_id"
+_FIXED = "id, sweep, submitted_at, attempt, retried_from, redone_from, name, task_index, first_id, inherited_dir"
 _CHANGING = (
     "spec, parameters, command, state, begin_at, dependencies_met, replaced_by, backend, run, preempted_runs,"
     " fills_for, gpu_ids, started_at, stop, finished_at, exit_code, signal, error,"
@@ -88,6 +88,7 @@ def for_insert(job: Job, spec_id: int) -> tuple[Any, ...]:
     return (
         *fixed,
         job.first_id,
+        job.inherited_dir,
         *_changing(job, spec_id),
         spec.user,
         spec.project,
@@ -101,9 +102,9 @@ def for_update(job: Job, spec_id: int) -> tuple[Any, ...]:
 
 
 def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
-    (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, first_id, _, parameters, command,
-     state, begin_at, dependencies_met, replaced_by, backend, run, preempted_runs, fills_for, gpu_ids, started_at,
-     stop, finished_at, exit_code, signal, error, failed_dependency, cpu_ids, measured, remote,
+    (job_id, sweep, submitted_at, attempt, retried_from, redone_from, name, index, first_id, inherited_dir, _,
+     parameters, command, state, begin_at, dependencies_met, replaced_by, backend, run, preempted_runs, fills_for,
+     gpu_ids, started_at, stop, finished_at, exit_code, signal, error, failed_dependency, cpu_ids, measured, remote,
      queued_at, passes, results, stopped_early, dependencies, _) = row  # fmt: skip
     task = _PLAIN_TASK
     if not (name is None and index is None and parameters is None and command is None and dependencies is None):
@@ -123,6 +124,7 @@ def job_of(row: tuple[Any, ...], spec: Spec) -> Job:
         retried_from=retried_from,
         redone_from=redone_from,
         first_id=first_id,
+        inherited_dir=inherited_dir,
         replaced_by=replaced_by,
         results=results and decode_results(results),
         stopped_early=bool(stopped_early),

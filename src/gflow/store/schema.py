@@ -103,7 +103,11 @@ CREATE TABLE pruned_gpu_time (
 ) WITHOUT ROWID;
 """
 
-MIGRATIONS = (_JOBS, _SERVER, _WAITS, _RESULTS, _SHARING)
+_JOB_DIRS = """
+ALTER TABLE jobs ADD COLUMN inherited_dir TEXT;
+"""
+
+MIGRATIONS = (_JOBS, _SERVER, _WAITS, _RESULTS, _SHARING, _JOB_DIRS)
 
 
 def check_is_ours(connection: sqlite3.Connection, path: str) -> int:

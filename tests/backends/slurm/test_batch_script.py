@@ -92,6 +92,17 @@ def test_the_warning_goes_to_those_that_listen_for_it(start, tmp_path):
     assert (job.wait(), log(tmp_path)) == (0, "0\n1\n2\n")
 
 
+def test_before_its_limit_only_the_program_gets_term_and_the_script_does_not_go_on(start, tmp_path):
+    saves = "import os, signal as s; s.signal(15, lambda *_: exit(print(os.access(os.getenv('GFLOW_STOP_FILE'), 0))))"
+    (tmp_path / "train.py").write_text(f"{saves}; print(0, flush=True); s.pause()")
+    command = f"trap 'echo bye; exit' TERM; timeout 600 python3 {tmp_path}/train.py | cat; echo went on"
+    job = start(command, _stops_in_time=True, _shells=["bash"], _launchers=["timeout"])
+    until(lambda: log(tmp_path))
+    job.send_signal(signal.SIGWINCH)
+    job.wait()
+    assert log(tmp_path) == "0\nTrue\nbye\n"
+
+
 def test_a_conda_environment_is_activated(start, tmp_path):
     if not any(map(shutil.which, ("conda", "mamba", "micromamba"))):
         pytest.skip("no conda, mamba or micromamba is installed")

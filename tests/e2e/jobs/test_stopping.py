@@ -122,3 +122,80 @@ def test_shepherd_that_takes_another_run_passes_nothing_on(queue):
     assert queue.job(first)["usage"]["peak_memory_mb"] >= 200
     assert max(queue.job(job)["usage"]["peak_memory_mb"] for job in later) < 100
     until(lambda: not any(map(is_alive, shepherds)), "idle shepherds to go")
+
+
+SAVES = """
+import os, signal, sys, time
+asked = []
+if (worker := os.fork()) == 0:  # its death would spoil the saving
+    os.read(os.pipe()[0], 1)
+signal.signal(signal.SIGTERM, signal.SIG_IGN if sys.argv[1:] == ["polls"] else lambda *_: asked.append(1))
+print("training")
+while not (asked or (sys.argv[1:] and os.path.exists(os.environ["GFLOW_STOP_FILE"]))):
+    time.sleep(0.01)
+time.sleep(0.3)
+if os.waitpid(worker, os.WNOHANG)[0] == 0 and len(asked) < 2:
+    print("saved")
+    os.kill(worker, signal.SIGKILL)
+sys.exit(143)
+"""
+STARTS_RANKS = """
+import os, signal, subprocess, sys, time
+def end(*_):
+    for rank in ranks:
+        rank.kill()
+    sys.exit(1)
+signal.signal(signal.SIGTERM, end)
+environment = os.environ | {"TORCHELASTIC_RUN_ID": "none"}
+ranks = [subprocess.Popen(["python", "train.py"], env=environment, start_new_session=True) for _ in range(2)]
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "ending"),
+    [
+        ("python train.py", "saved\n"),
+        ("python train.py polls | tee copy; echo went on", "saved\n"),
+        ("python train.py | tee copy; echo went on", "saved\n"),
+        ("trap 'echo bye' EXIT; python train.py; echo went on", "saved\nbye\n"),
+        ("trap 'echo bye; exit' TERM; python train.py; echo went on", "saved\nbye\n"),
+        ("trap 'kill $!; echo bye; exit' TERM; python train.py & wait; echo went on", "bye\n"),
+        ("sh -c 'timeout 600 python train.py; echo went on'; echo went on", "saved\n"),
+    ],
+)
+def test_only_the_program_gets_term_and_the_script_around_it_does_not_go_on(queue, command, ending):
+    (queue.work / "train.py").write_text(SAVES)
+    job = queue.submit("--grace", "600", command)
+    queue.until_logged(job, "training")
+    queue.run("gcancel", job)
+    assert queue.ended(job)["state"] == "Cancelled"
+    assert queue.log(job).startswith("training\nsaved\n")
+    assert queue.log(job).endswith(ending)
+    until(lambda: not list((queue.state / "runs").glob("*.stop")), "the stop file to go")
+
+
+def test_a_trap_does_not_keep_term_from_a_program_that_does_not_handle_it(queue):
+    job = queue.submit("--grace", "600", "trap 'echo bye; exit' TERM; sh -c 'echo begun; exec sleep 600'")
+    queue.until_logged(job, "begun")
+    queue.run("gcancel", job)
+    queue.ended(job)
+    assert queue.log(job).endswith("bye\n")
+
+
+def test_a_launcher_of_ranks_is_passed_over(queue):
+    (queue.work / "train.py").write_text(SAVES)
+    job = queue.submit("--grace", "600", "python", "-c", STARTS_RANKS)
+    until(lambda: queue.log(job).count("training") == 2, "both ranks")
+    queue.run("gcancel", job)
+    queue.ended(job)
+    assert queue.log(job).count("saved") == 2
+
+
+def test_a_job_saves_also_when_its_shepherd_is_killed(queue):
+    (queue.work / "train.py").write_text(SAVES)
+    job = queue.submit("--grace", "600", "echo pid $PPID; python train.py >out; echo went on >out")
+    until(lambda: (queue.work / "out").exists() and (queue.work / "out").read_text(), "the training")
+    os.kill(escaped_pid(queue, job), 9)
+    assert queue.ended(job)["state"] == "Failed"
+    assert (queue.work / "out").read_text() == "training\nsaved\n"

@@ -24,11 +24,12 @@ from gflow.backends.local.protocol import (
     RUN_VARIABLE,
     SCRATCH_VARIABLE,
     SERVER_PORT_VARIABLE,
+    STOP_FILE_VARIABLE,
     Message,
     RunPlan,
     encode,
 )
-from gflow.backends.local.record import read_record
+from gflow.backends.local.record import announce_stop, read_record
 from gflow.backends.local.tmux import Sessions, TmuxServer
 from gflow.config import permissions
 from gflow.config.paths import StateDir
@@ -177,7 +178,7 @@ class LocalBackend(Backend):
             job = plans.with_port(job, run.service_port)
         variables = plans.job_environment(job, plans.base_environment(job, environment), run.mark, run.port)
         variables |= gpu_access.variables(job, self._machine())
-        variables[METRICS_VARIABLE] = f"{run.path}.metrics"
+        variables |= {METRICS_VARIABLE: f"{run.path}.metrics", STOP_FILE_VARIABLE: f"{run.path}.stop"}
         servers = (self._runs.get(each.job) for each in job.spec.dependencies if each.after is After.READY)
         server_port = next((server.service_port for server in servers if server), None)
         given = {PORT_VARIABLE: run.service_port, SERVER_PORT_VARIABLE: server_port}
@@ -239,7 +240,7 @@ class LocalBackend(Backend):
         self._tasks.keep_running(self._release_accounts)
 
     def forget(self, job_id: int, run: int) -> None:
-        for suffix in ("sock", "record", "pending", "script", "metrics"):
+        for suffix in ("sock", "record", "pending", "script", "metrics", "stop"):
             with suppress(OSError):
                 os.unlink(os.path.join(self._state.runs, f"{job_id}.{run}.{suffix}"))
 
@@ -427,6 +428,7 @@ def _end_if_stuck(run: _Run) -> None:
 
 
 async def _end_orphans(run: _Run, record: Message) -> bool:
+    announce_stop(run.path)
     while True:
         try:
             return await in_own_thread(lambda: orphans.end(run.mark, record, run.grace))

@@ -7,6 +7,7 @@ from os import getpid, getsid
 import psutil
 
 from gflow.backends.local.protocol import RUN_VARIABLE, Message
+from gflow.backends.local.shepherd.stopping import Stopping
 from gflow.machine.host import is_alive
 from gflow.machine.isolation import cgroups
 
@@ -37,19 +38,26 @@ def find(mark: str, record: Message) -> list[psutil.Process]:
     return list(found.values())
 
 
+def _parents_of(processes: list[psutil.Process]) -> dict[int, int]:
+    parents = {}
+    for process in processes:
+        with suppress(psutil.Error):
+            parents[process.pid] = process.ppid()
+    return parents
+
+
 def end(mark: str, record: Message, grace_secs: float) -> bool:
     """Blocks until none is left. Returns whether there was any."""
     left = find(mark, record)
     any_found = bool(left)
-    for process in left:
-        with suppress(psutil.Error):
-            process.terminate()
-            process.resume()
+    stopping = Stopping(lambda: _parents_of(find(mark, record)))
     kill_at = time.monotonic() + grace_secs
     while left := list(filter(is_alive, left)) or find(mark, record):
-        for process in left if time.monotonic() >= kill_at else ():
+        stopping.go_on(now := time.monotonic())
+        for process in left if now >= kill_at else ():
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(_LOOK_EVERY_SECS)
+    stopping.close()
     cgroups.remove(record.get("cgroups", ()))
     return any_found

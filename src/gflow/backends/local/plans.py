@@ -23,9 +23,16 @@ from gflow.model import slurm_names
 from gflow.model.errors import Unavailable
 from gflow.model.gpus import Machine
 from gflow.model.job import Job
-from gflow.model.text.encoding import from_bytes
+from gflow.model.text.encoding import from_bytes, to_bytes
 from gflow.model.text.shell import plain_words
-from gflow.model.text.templates import check_values_stay_text, fill_command, fill_text, fill_texts, placeholders
+from gflow.model.text.templates import (
+    JOB_DIR,
+    check_values_stay_text,
+    fill_command,
+    fill_text,
+    fill_texts,
+    placeholders,
+)
 
 _PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT")
 _OUR_PORT = "GFLOW_MASTER_PORT"
@@ -100,6 +107,7 @@ def job_environment(job: Job, base: dict[str, str], mark: str, port: int | None)
         "GFLOW_JOB_ID": str(job.id),
         "GFLOW_FIRST_JOB_ID": str(job.first_job_id),
         "GFLOW_JOB_NAME": job.name,
+        "GFLOW_JOB_DIR": job.job_dir,
         "GFLOW_ATTEMPT": str(job.attempt),
         "GFLOW_RESTARTS": str(job.restarts),
         "GFLOW_ARRAY_TASK_ID": str(job.task.index or 0),
@@ -137,30 +145,28 @@ def _slurm_fields(job: Job) -> dict[str, int | str]:
 
 
 def _output_path(job: Job, pattern: str) -> str:
-    return os.path.join(output_directory(job), output_name(job, pattern))
+    return os.path.join(job.spec.live_directory, output_name(job, pattern))
+
+
+def values_of(job: Job, job_dir: str | None = None) -> dict[str, str]:
+    """For its placeholders. `job_dir` is given if the directory has another path where the job runs."""
+    return job.parameters | ({JOB_DIR: job_dir or job.job_dir} if job.names_job_dir else {})
 
 
 def output_name(job: Job, pattern: str) -> str:
     if job.spec.slurm is not None:
-        return fill_text(slurm_names.expand(pattern, _slurm_fields(job)), job.parameters)
+        return fill_text(slurm_names.expand(pattern, _slurm_fields(job)), values_of(job))
     fields = {"j": job.id, "A": job.sweep, "a": job.task.index or 0, "x": job.name, "%": "%"}
-    return fill_text(re.sub(r"%([jAax%])", lambda match: str(fields[match[1]]), pattern), job.parameters)
+    return fill_text(re.sub(r"%([jAax%])", lambda match: str(fields[match[1]]), pattern), values_of(job))
 
 
-def output_directory(job: Job) -> str:
-    spec, directory = job.spec, job.spec.directory
-    if spec.snapshot is not None:  # people look for their logs where they were, not in the frozen copy
-        directory = spec.snapshot.source + directory.removeprefix(spec.snapshot.path)
-    return from_bytes(directory)
-
-
-def shell_text(job: Job) -> str:
+def shell_text(job: Job, values: dict[str, str]) -> str:
     template = from_bytes(job.command or b"")
     typed = plain_words(template) or []
     if len(typed) == 1 and " " in typed[0]:  # gflow's gbatch quotes shell text as if it were one word
         template = typed[0]
-    check_values_stay_text(template, job.task.parameters)
-    return fill_command(template, job.parameters)
+    check_values_stay_text(template, {name: to_bytes(value) for name, value in values.items()})
+    return fill_command(template, values)
 
 
 def starts_its_log(job: Job) -> bool:
@@ -205,14 +211,14 @@ def plan_for(
     spec = job.spec
     owner = spec.uid if is_another(spec.uid) else None
     script: Script | None = None
-    command = None
+    command, values = None, values_of(job)
     if spec.script is not None or script_text is not None:
         text = None if script_text is None else from_bytes(script_text)
         spare = f"{run_path}.script" if owner is None else f"/tmp/gflow-{job.id}-{os.urandom(8).hex()}.script"
         script = {"path": from_bytes(spec.script or b""), "text": text, "spare_path": spare}
-        words: list[str] | None = fill_texts(map(from_bytes, spec.arguments), job.parameters)
+        words: list[str] | None = fill_texts(map(from_bytes, spec.arguments), values)
     else:
-        command, words = shell_text(job), plain_words(from_bytes(job.filled_command or b""))
+        command, words = shell_text(job, values), plain_words(fill_command(from_bytes(job.command or b""), values))
     warning = spec.warning
     return {
         "record": f"{run_path}.record",
@@ -232,6 +238,8 @@ def plan_for(
         "grace": job.spec.grace_or(options.grace_secs),
         "warning": None if warning is None else (warning.signal, warning.lead_secs, warning.main_only),
         "warns_tasks": spec.slurm is not None,
+        "from_slurm": spec.slurm is not None,
+        "job_directory": job.job_dir if job.names_job_dir else None,
         "error_log": error_log_path(job),
         "owner": owner,
         "login": needs_login(job),

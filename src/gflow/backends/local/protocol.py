@@ -27,6 +27,7 @@ VISIBLE_GPUS_VARIABLES = (
 )  # fmt: skip
 """The others set the first inside a container, even one with a clean environment."""
 METRICS_VARIABLE = "GFLOW_METRICS"
+STOP_FILE_VARIABLE = "GFLOW_STOP_FILE"
 SCRATCH_VARIABLE = "GFLOW_TMPDIR"
 PORT_VARIABLE, SERVER_PORT_VARIABLE = "GFLOW_PORT", "GFLOW_SERVER_PORT"
 STEP_NAME = "gflow-srun"
@@ -75,6 +76,10 @@ class RunPlan(TypedDict):
     """The signal, its lead before the limit, and whether it is for the main process alone."""
     warns_tasks: bool
     """Otherwise than for the main process, that signal is for the tasks of `srun`."""
+    from_slurm: NotRequired[bool]
+    """As in Slurm, all its processes get TERM at once."""
+    job_directory: NotRequired[str | None]
+    """To be made before it starts."""
     error_log: str | None
     owner: int | None
     """The account to run as, if that is not the daemon's."""

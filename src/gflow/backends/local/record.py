@@ -21,6 +21,12 @@ def read_record(path: str) -> Message:
     return record
 
 
+def announce_stop(run_path: str) -> None:
+    """Makes the file for which the job may be polling."""
+    with suppress(OSError):
+        os.close(os.open(f"{run_path}.stop", _CREATE, 0o644))
+
+
 class RunRecord:
     """The shepherd's end. Making one claims the run, and fails if another has."""
 
@@ -42,6 +48,9 @@ class RunRecord:
         """What only helps to clean up after a killed shepherd must not stop the job."""
         with suppress(OSError):
             self._write(message)
+
+    def announce_stop(self) -> None:
+        announce_stop(self._path.removesuffix(".record"))
 
     def end(self, message: Message) -> bool:
         """Returns whether it was written. A record that somebody has removed is made again."""

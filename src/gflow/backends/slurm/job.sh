@@ -77,12 +77,14 @@ _start() {
   _failure="cannot enter its directory $_directory on node $SLURMD_NODENAME"
   cd -- "$_directory" || exit
   [[ $_umask ]] && umask "$_umask"
+  _failure="cannot make its directory $GFLOW_JOB_DIR on node $SLURMD_NODENAME"
+  [[ ! $_makes_job_dir ]] || command -p mkdir -p -- "$GFLOW_JOB_DIR" || exit
   _redirect
   export SLURM_SUBMIT_DIR=$_directory MASTER_PORT=${MASTER_PORT:-${PET_MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}}
   export PET_MASTER_PORT=${PET_MASTER_PORT:-$MASTER_PORT}
   _failure="cannot make its scratch directory $_scratch on node $SLURMD_NODENAME"
   command -p mkdir -m 700 -- "$_scratch" || exit
-  export GFLOW_METRICS=$_run/metrics GFLOW_TMPDIR=$_scratch
+  export GFLOW_METRICS=$_run/metrics GFLOW_STOP_FILE=$_run/stop GFLOW_TMPDIR=$_scratch
   if ((SLURM_JOB_NUM_NODES > 1)); then
     export MASTER_ADDR=$(command -p uname -n)
   else # With these, Lightning and others take the command for one of srun's tasks, and start no workers of their own.
@@ -103,40 +105,73 @@ _start() {
 }
 
 _descendants() { # PID
-  local file line fields children=() pid at
+  local file line fields pid at
+  _children=()
   for file in /proc/[0-9]*/stat; do
     { read -r line <"$file"; } 2>/dev/null || continue
     read -ra fields <<<"${line##*) }"
-    children[fields[1]]+=" ${line%% *}"
+    _children[fields[1]]+=" ${line%% *}"
   done
-  read -ra _pids <<<"${children[$1]}"
+  read -ra _pids <<<"${_children[$1]}"
   for ((at = 0; at < ${#_pids[@]}; at++)); do
-    for pid in ${children[_pids[at]]}; do _pids+=("$pid"); done
+    for pid in ${_children[_pids[at]]}; do _pids+=("$pid"); done
   done
 }
 
+_has_in_mask() { # PID SigCgt|SigIgn NUMBER
+  local key mask
+  while read -r key mask; do [[ $key == "$2:" ]] && ((0x$mask >> ($3 - 1) & 1)) && return 0; done <"/proc/$1/status"
+  return 1
+}
+
+# A shell with an EXIT trap catches every signal, even VTALRM (26), only to run the trap and die.
+_handles() { _has_in_mask "$1" SigCgt "$2" && ! _has_in_mask "$1" SigCgt 26; } # PID NUMBER
+
 _deliver() { # SIGNAL main|all|listeners
-  local pid key mask chosen=() number=$(kill -l "$1")
+  local pid chosen=() number=$(kill -l "$1")
+  [[ $1 == TERM ]] && : >"$_run/stop"
   _descendants "$_minder"
   [[ $2 == all ]] && chosen=("${_pids[@]}")
-  [[ $2 == listeners ]] && for pid in "${_pids[@]}"; do
-    while read -r key mask; do
-      # A shell with an EXIT trap catches every signal, even VTALRM (26), only to run the trap and die.
-      [[ $key == SigCgt: ]] && ((0x$mask >> (number - 1) & ~(0x$mask >> 25) & 1)) && chosen+=("$pid")
-    done <"/proc/$pid/status"
-  done
+  [[ $2 == listeners ]] && for pid in "${_pids[@]}"; do _handles "$pid" "$number" && chosen+=("$pid"); done
   kill -s "$1" "${chosen[@]:-${_pids[0]}}"
+}
+
+_is_rank() { command -p grep -qz ^TORCHELASTIC_RUN_ID= "/proc/$1/environ"; }
+
+# The rule of the local stopping.py. Adds to _chosen the outermost processes that handle TERM, and to _paused the shells.
+_choose() { # PID
+  local child name=$(<"/proc/$1/comm") program=$(command -p readlink "/proc/$1/exe") before=${#_chosen[@]} is_passed=
+  [[ " ${_shells[*]} " == *" ${program##*/} "* ]] && is_passed=shell
+  [[ " ${_launchers[*]} srun pt_data_worker " == *" $name "* ]] && is_passed=1
+  command -p grep -qa '\.resource_tracker import main' "/proc/$1/cmdline" && is_passed=1
+  for child in ${_children[$1]}; do _is_rank "$child" && ! _is_rank "$1" && is_passed=${is_passed:-1}; done
+  if [[ ! $is_passed ]] && { _has_in_mask "$1" SigIgn 15 || _handles "$1" 15; }; then
+    _chosen+=("$1")
+    return
+  fi
+  for child in ${_children[$1]}; do _choose "$child"; done
+  [[ $is_passed == shell ]] && ((${#_chosen[@]} > before)) && _paused+=("$1")
 }
 
 # As the queue stops a job. At a TERM srun would kill its tasks, so Slurm is asked to tell them.
 _ask_to_stop() {
-  local pid real srun=
+  local pid real srun= _chosen=() _paused=()
   _is_stopping=1
   _note asked_to_stop 1
+  : >"$_run/stop"
+  _descendants "$_minder"
+  for pid in ${_children[_minder]}; do _choose "$pid"; done
+  kill -s STOP "${_paused[@]}"
+  kill -s TERM "${_chosen[@]}"
+  for pid in "${_chosen[@]}"; do
+    while [[ -e /proc/$pid/exe ]]; do command -p sleep 0.2; done
+  done
+  [[ $_chosen ]] && command -p sleep 0.25
   _descendants "$_minder"
   for pid in "${_pids[@]}"; do
     [[ $(<"/proc/$pid/comm") == srun ]] && srun=$(command -p readlink "/proc/$pid/exe") || kill -s TERM "$pid"
   done
+  kill -s CONT "${_paused[@]}"
   [[ $srun ]] && PATH=${srun%/*}:$PATH find_real scancel && "$real" --signal=TERM "$SLURM_JOB_ID"
 }
 
@@ -173,7 +208,7 @@ _mind() {
 _scratch=${TMPDIR:-/tmp}/gflow-$SLURM_JOB_ID-${_run##*/}
 _beside=${_script%/*}/.gflow-$SLURM_JOB_ID-${_script##*/} _obeyed=0 _status=1 _is_stopping=
 trap : HUP INT QUIT USR1 USR2
-trap _is_stopping=1 TERM # Slurm tells every process itself when the job is to end
+trap '_is_stopping=1; : >"$_run/stop"' TERM # Slurm tells every process itself when the job is to end
 trap '_obey 2>/dev/null' URG
 [[ $_warning ]] && trap '_deliver "${_warning[@]}" 2>/dev/null' WINCH
 [[ $_stops_in_time ]] && trap '_ask_to_stop 2>/dev/null' WINCH

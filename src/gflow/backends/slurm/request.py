@@ -8,6 +8,7 @@ from msgspec import structs
 
 from gflow.backends.local import plans
 from gflow.backends.local.shepherd.program import SHELLS
+from gflow.backends.local.shepherd.stopping import LAUNCHERS
 from gflow.backends.slurm import shell
 from gflow.backends.slurm.cluster_paths import ClusterPaths
 from gflow.backends.slurm.run import Run
@@ -19,8 +20,8 @@ from gflow.model.text.templates import fill_text
 # These describe this machine's GPUs, or a Slurm job that the submitter was in.
 _LEFT_BEHIND = (
     "SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "CUDA_VISIBLE_DEVICES", "GFLOW_GPU_", "GFLOW_METRICS", "GFLOW_TMPDIR",
-    "GFLOW_REAL_SLURM", "GFLOW_SLURM", "NVIDIA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL",
-    "APPTAINERENV_CUDA_VISIBLE_DEVICES", "SINGULARITYENV_CUDA_VISIBLE_DEVICES",
+    "GFLOW_STOP_FILE", "GFLOW_REAL_SLURM", "GFLOW_SLURM", "NVIDIA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL", "APPTAINERENV_CUDA_VISIBLE_DEVICES", "SINGULARITYENV_CUDA_VISIBLE_DEVICES",
 )  # fmt: skip
 _LONGEST_LEAD_SECS = 65535
 SIGNAL_SLACK_SECS = 60
@@ -84,7 +85,7 @@ def _variables(run: Run, submitted: dict[str, str], cluster: Cluster, paths: Clu
     if "PYTHONPATH" in base:
         base["PYTHONPATH"] = ":".join(paths.there(entry, spec.snapshot) for entry in base["PYTHONPATH"].split(":"))
     one_task = structs.replace(job, spec=structs.replace(spec, cpus=ceil(spec.cpus / _tasks(spec))))
-    variables = plans.job_environment(one_task, base, run.mark, None)
+    variables = plans.job_environment(one_task, base, run.mark, None) | {"GFLOW_JOB_DIR": paths.there(job.job_dir)}
     return [f"{name}={value}" for name, value in variables.items() if not name.startswith(_LEFT_BEHIND)]
 
 
@@ -94,11 +95,12 @@ def _output(job: Job, pattern: bytes | None, paths: ClusterPaths) -> str | None:
 
 
 def _program(job: Job, script_text: bytes | None, paths: ClusterPaths) -> str:
-    spec = job.spec
+    spec, values = job.spec, plans.values_of(job, paths.there(job.job_dir))
     if spec.script is None and script_text is None:
-        return shell.assign(_script=None, _script_text=None, _words=["bash", "-c", plans.shell_text(job), "bash"])
+        words = ["bash", "-c", plans.shell_text(job, values), "bash"]
+        return shell.assign(_script=None, _script_text=None, _words=words)
     path = paths.there(from_bytes(spec.script or b""), spec.snapshot)
-    arguments = [fill_text(from_bytes(argument), job.parameters) for argument in spec.arguments]
+    arguments = [fill_text(from_bytes(argument), values) for argument in spec.arguments]
     if not script_text:
         return shell.assign(_script=None, _script_text=None, _words=["bash", path, *arguments])
     interpreter = script_text[2:].partition(b"\n")[0].split() if script_text.startswith(b"#!") else []
@@ -120,7 +122,8 @@ def submission(run: Run, cluster: Cluster, paths: ClusterPaths, log_size: int) -
     plan = _program(job, run.script_text, paths) + shell.assign(
         _directory=directory,
         _umask=None if spec.umask is None else f"{spec.umask:03o}",
-        _outputs=paths.there(plans.output_directory(job)),
+        _outputs=paths.there(spec.live_directory),
+        _makes_job_dir=job.names_job_dir,
         _output=_output(job, spec.output, paths),
         _error=_output(job, spec.error_output, paths),
         _truncates=plans.starts_its_log(job),
@@ -129,6 +132,8 @@ def submission(run: Run, cluster: Cluster, paths: ClusterPaths, log_size: int) -
         # gbatch names the environment that is active here, which another machine need not have.
         _conda_is_optional=cluster.ssh is not None and spec.conda_env == submitted.get("CONDA_DEFAULT_ENV"),
         _warning=warning and [signal_name(warning.signal), "main" if warning.main_only else "listeners"],
+        _shells=list(SHELLS),
+        _launchers=sorted(LAUNCHERS),
         _stops_in_time=stop_lead(job) is not None,
     )
     is_login = cluster.ssh is not None or plans.needs_login(job)

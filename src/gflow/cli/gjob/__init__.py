@@ -32,6 +32,9 @@ def _add_update_options(parser: Parser) -> None:
 def _add_redo_options(parser: Parser) -> None:
     parser.add_argument("--cascade", action="store_true", help="also redo the jobs that were cancelled because of it")
     parser.add_argument("--failed", action="store_true", help="redo only the jobs that did not succeed")
+    parser.add_argument(
+        "--continue", dest="continues", action="store_true", help="keep its $GFLOW_JOB_DIR, to go on from a checkpoint"
+    )
     parser.add_argument("-c", "--command", metavar="TEXT", help="run this shell command instead")
     parser.add_argument(
         "--current-env", action="store_true", help="use your environment as it is now, not the stored one"

@@ -105,7 +105,7 @@ def redo(client: ApiClient, options: Namespace) -> int:
     if options.command is not None:
         changes["command"] = to_wire(options.command)
     details = {"cascade": options.cascade, "failed_only": options.failed, "hold": options.hold}
-    details |= {"current_env": options.current_env, "variables": variables}
+    details |= {"current_env": options.current_env, "variables": variables, "continues": options.continues}
     if options.dry_run:
         return _show_dry_run(client.preview_redo(options.ids, changes, **details))
     reply = client.redo(options.ids, changes, **details)

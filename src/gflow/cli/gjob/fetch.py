@@ -8,26 +8,34 @@ import shutil
 import sys
 import tarfile
 from argparse import Namespace
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import IO, TYPE_CHECKING
 
 from gflow.cli import program
 from gflow.client.client import ApiClient
-from gflow.client.job_files import Wanted, files_here, files_there
-from gflow.model.errors import Conflict, Invalid, Unavailable
+from gflow.client.job_files import JobFile, Wanted, files_here, files_there
+from gflow.client.ssh import Ssh
+from gflow.model.errors import Conflict, Invalid, NotFound, Unavailable
 from gflow.model.options import seconds_of
 from gflow.model.text.encoding import printable
+from gflow.model.text.templates import JOB_DIRS
 from gflow.model.text.units import plural
 
 if TYPE_CHECKING:
     from gflow.client import wire
 
 
+def _live_directory(job: wire.JobForm) -> str:
+    """Where its output and its `job_dir` are, even if it ran in a frozen copy."""
+    return job["job_dir"].rsplit("/", 2)[0] or "/"
+
+
 def _wanted(job: wire.JobForm, first: wire.JobForm, path: str | None) -> Wanted:
     """Its task's earlier attempts, from `first` on, wrote files too."""
-    directory, snapshot = job["run_dir"], job["snapshot"]
-    if snapshot and path is not None and path in (job.get("output"), job.get("error_output")):  # these are not frozen
-        directory = snapshot["source"] + directory.removeprefix(snapshot["path"])
+    is_live = path is not None and (path in (job["output"], job["error_output"]) or JOB_DIRS in path.split("/"))
+    directory = _live_directory(job) if is_live else job["run_dir"]
     if path is not None:
         path = os.path.relpath(os.path.join(directory, path), directory)
         if path.split("/")[0] == "..":
@@ -36,6 +44,14 @@ def _wanted(job: wire.JobForm, first: wire.JobForm, path: str | None) -> Wanted:
     if began is None:
         raise Conflict(f"Job {job['id']} has not started, so it has written nothing")
     return Wanted(directory, path, seconds_of(began), seconds_of(end) if (end := job["finished_at"]) else None)
+
+
+def _files(ssh: Ssh | None, job: wire.JobForm, wanted: Wanted) -> Iterator[JobFile]:
+    read = files_here if ssh is None else partial(files_there, ssh)
+    yield from read(wanted)
+    if job["snapshot"] and wanted.path is None:
+        with suppress(NotFound):
+            yield from read(wanted._replace(directory=_live_directory(job), path=job["job_dir"]))
 
 
 def _save(member: tarfile.TarInfo, content: IO[bytes], target: str, force: bool) -> bool:
@@ -78,7 +94,7 @@ def fetch(client: ApiClient, options: Namespace) -> int:
         print(f"Job {job['id']} ran in this directory, so its files are here already.", file=sys.stderr)
         return 0
     fetched = same = refused = 0
-    for member, content in files_here(wanted) if ssh is None else files_there(ssh, wanted):
+    for member, content in _files(ssh, job, wanted):
         try:
             if _save(member, content, target, options.force):
                 fetched += 1

@@ -32,7 +32,7 @@ _LAYOUT = {
     "Resources": "GPUs GPUModel GPUSharing GPUMemoryLimit GPUMemoryAuto PerGPU GPUIDs CPUs CPUIDs MemoryLimit"
     " CondaEnv Preemptible Resumable"
     " Preemptions",
-    "Execution": "WorkingDir TmuxSession Output Error Program Snapshot Commit NotifyEmail NotifyOn",
+    "Execution": "WorkingDir JobDir TmuxSession Output Error Program Snapshot Commit NotifyEmail NotifyOn",
     "Service": "Serves Port StopWithDependents",
     "Stopping": "StopIf EarlyStop FailFast IdleTimeout",
     "Cluster": "Cluster Nodes TaskPerGPU SlurmID SlurmReason",
@@ -85,6 +85,7 @@ def _facts(job: wire.JobForm) -> dict[str, object]:
         "Preemptions": job["preemptions"] or None,
         "Port": job.get("port"),
         "WorkingDir": job["run_dir"],
+        "JobDir": job["job_dir"],
         "TmuxSession": job["run_name"],
         "NotifyEmail": ",".join(notifications.get("emails", ())) or None,
         "NotifyOn": ",".join(notifications.get("events", ())) or None,

@@ -9,6 +9,9 @@ from gflow.model.errors import Invalid, TooLarge
 from gflow.model.limits import MAX_COMMAND_BYTES, MAX_TEMPLATE_BYTES
 from gflow.model.text.shell import SAFE_CHARACTER
 
+JOB_DIR, JOB_DIRS = "job_dir", "gflow-jobs"
+"""The placeholder for a job's own directory, and the directory that holds those."""
+
 _DEEPEST = 100
 _PLACEHOLDER = r"\{([A-Za-z_][A-Za-z0-9_]*)\}"
 _LITERAL = r"""([\w@%+=:,./-]+(?![\w@%+=:,./-]))|'([^']*)'|\\(.)|"((?:[^"\\$`]|\\.)*)\""""
@@ -75,9 +78,10 @@ def check_values_stay_text(template: str, values: Mapping[str, bytes] | None) ->
     """Refuses a value that a second shell would read as commands, where `fill_command` cannot escape it for that."""
     for name in _read_twice(template, tuple(values)) if values and "{" in template else ():
         if values and values[name] and not re.fullmatch(f"{SAFE_CHARACTER}+".encode(), values[name]):
+            variable = "GFLOW_JOB_DIR" if name == JOB_DIR else f"GFLOW_PARAM_{name.upper()}"
             raise Invalid(
                 f"A second shell would run the value of {{{name}}} as commands, since it has spaces or special"
-                f" characters; write $GFLOW_PARAM_{name.upper()} in its place, quoted as that shell needs"
+                f" characters; write ${variable} in its place, quoted as that shell needs"
             )
 
 

@@ -94,6 +94,9 @@ def redo(queue: QueueState, event: Redo, now: float) -> None:
     if "priority" in event.changes:
         rights.check_priority(queue, event.changes["priority"], event.by)
     replaced = [_to_replace(queue, source) for source in sources]
+    if event.continues and None in replaced:
+        source = sources[replaced.index(None)]
+        raise Conflict(f"A later attempt of job {source.id} has not ended, and may be using its directory; wait for it")
     _warn_of_surprises(queue, event, named, replaced)
     new_ids = {old.id: queue.next_id + at for olds in (replaced, sources) for at, old in enumerate(olds) if old}
     editors = _RedoEditor(queue, event, **event.changes), _RedoEditor(queue, structs.replace(event, environments={}))
@@ -124,6 +127,7 @@ def redo(queue: QueueState, event: Redo, now: float) -> None:
                 state=State.HOLD if event.hold and is_named else State.QUEUED,
                 redone_from=source.id,
                 first_id=old.first_job_id if old else None,
+                inherited_dir=source.dir_name if event.continues else None,
             )
         )
     admission.check_no_cycle_through_sweeps(queue, jobs)

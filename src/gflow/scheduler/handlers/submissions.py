@@ -92,6 +92,7 @@ def retry(queue: QueueState, failed: Job, now: float, counts: bool = True) -> No
         begin_at=now + delay if delay else None,
         dependencies_met=failed.dependencies_met and not queue.clients.servers_of(failed),
         first_id=failed.first_job_id,
+        inherited_dir=failed.dir_name,
         attempt=failed.attempt + counts,
         retried_from=failed.id,
         redone_from=failed.redone_from or failed.id,

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from gflow.backends.local.protocol import STEP_NAME
 from gflow.machine import procfs
@@ -68,14 +68,16 @@ def _process_table() -> list[tuple[int, int, int]]:
     return procfs.table()
 
 
-def find(group: int) -> list[int]:
-    """This process's descendants. Where orphans are not adopted, members of the job's `group` stand in for them."""
+def find(group: int) -> dict[int, int]:
+    """This process's descendants, with their parents. Where orphans are not adopted, the job's `group` stands in."""
     children: dict[int, list[int]] = {}
     for pid, parent, own_group in _process_table():
         children.setdefault(os.getpid() if _prctl is None and own_group == group else parent, []).append(pid)
-    found = children.pop(os.getpid(), [])
-    for pid in found:
-        found += children.pop(pid, ())
+    found: dict[int, int] = {}
+    to_visit = [os.getpid()]
+    for parent in to_visit:
+        found |= dict.fromkeys(own := children.pop(parent, []), parent)
+        to_visit += own
     return found
 
 
@@ -84,7 +86,7 @@ def are_gone(group: int) -> bool:
     return _prctl is not None or not find(group)
 
 
-def send(pids: list[int], *numbers: int) -> None:
+def send(pids: Collection[int], *numbers: int) -> None:
     for number in numbers:
         for pid in pids:
             try:
@@ -93,12 +95,14 @@ def send(pids: list[int], *numbers: int) -> None:
                 continue
 
 
-def _listeners_among(pids: list[int], number: int) -> list[int]:
+def handles(pid: int, number: int) -> bool:
+    """A shell with an EXIT trap does not: it catches every signal, even VTALRM, only to run the trap and die."""
+    return procfs.catches(pid, number) and not procfs.catches(pid, signal.SIGVTALRM)
+
+
+def _listeners_among(pids: Collection[int], number: int) -> list[int]:
     """Those that handle a signal, since it would kill a wrapper that does not."""
-    caught = ((pid, int(mask, 16)) for pid in pids for mask in procfs.status(pid, b"SigCgt"))
-    masks = {pid: mask for pid, mask in caught if mask >> (number - 1) & 1}
-    # A shell with an EXIT trap catches every signal, even this obscure one, only to run the trap and die.
-    return [pid for pid, mask in masks.items() if not mask >> (signal.SIGVTALRM - 1) & 1] or list(masks)
+    return [pid for pid in pids if handles(pid, number)] or [pid for pid in pids if procfs.catches(pid, number)]
 
 
 def audience(name: str, number: int, main: int) -> list[int]:

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shlex
+from contextlib import suppress
 
 from gflow.backends.local.protocol import RunPlan, Script
 from gflow.backends.local.shepherd.spawning import Enter, Streams, spawn
@@ -31,6 +32,17 @@ def enter_directory(plan: RunPlan) -> None:
         os.chdir(plan["directory"])
     except OSError as error:
         raise CannotStart(f"cannot enter its directory {plan['directory']}: {error.strerror}") from None
+    if path := plan.get("job_directory"):
+        _make_job_directory(path)
+
+
+def _make_job_directory(path: str) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise CannotStart(f"cannot make its directory {path}: {error.strerror}") from None
+    with suppress(OSError), open(os.path.join(os.path.dirname(path), ".gitignore"), "x") as file:
+        file.write("*\n")
 
 
 def is_in_a_repository(directory: str) -> bool:

@@ -26,10 +26,10 @@ from gflow.backends.local.shepherd.execs import Execs
 from gflow.backends.local.shepherd.log_writer import LogWriter, can_be_limited
 from gflow.backends.local.shepherd.program import CannotStart, Program, enter_directory, is_in_a_repository
 from gflow.backends.local.shepherd.spawning import Streams
+from gflow.backends.local.shepherd.stopping import LINGER_SECS, Stopping
 from gflow.machine.accounts import ACCOUNT_EXPIRED, Account
 from gflow.machine.isolation import cgroups
 
-_LINGER_SECS = 0.25  # lets a `tee` or the like finish by itself after the main process
 _KILL_EVERY_SECS = 0.1
 _MOST_OWNER_PEERS, _OWNER_MESSAGE_BYTES = 32, 1 << 20
 _ABANDONED = {"abandoned": True, "error": "its terminal went away"}
@@ -102,6 +102,7 @@ class Shepherd:
         self._warned = False
         self._term_at = self._kill_at = inf
         self._is_stopping = False
+        self._stopping: Stopping | None = None
         self._cpu_secs, self._largest = 0.0, 0
 
     def run(self, early: list[Message]) -> bool:
@@ -215,7 +216,7 @@ class Shepherd:
             if pid == self._main and not self._main_exited:
                 self._main_exited = True
                 self._ending |= result
-                self._term_at = min(self._term_at, time.monotonic() + _LINGER_SECS)
+                self._term_at = min(self._term_at, time.monotonic() + LINGER_SECS)
             elif (peer := self._execs.running.pop(pid, None)) and self._kill_at == inf:
                 peer.send({"exited": result})  # otherwise it gets the job's ending, which says why
 
@@ -230,6 +231,7 @@ class Shepherd:
         if number is not None:
             self._stop(interrupted=True)
         if number == signal.SIGTERM and self._kill_at == inf:  # the job has had it too, and a second could cut it short
+            self._record.announce_stop()
             self._kill_at = time.monotonic() + self._plan["grace"]
 
     def _run_timers(self, now: float) -> float:
@@ -253,13 +255,15 @@ class Shepherd:
             self._stop()
             self._kill_at = now  # with a grace it could grow until it harms others
         if self._kill_at == inf and now >= self._term_at:
-            descendants.send(descendants.find(self._main), signal.SIGTERM, signal.SIGCONT)
+            self._record.announce_stop()
+            self._stopping = Stopping(lambda: descendants.find(self._main), self._plan.get("from_slurm", False))
             self._kill_at = now + self._plan["grace"]
+        next_term_at = self._stopping.go_on(now) if self._stopping else inf
         if now >= self._kill_at:
             descendants.send(descendants.find(self._main), signal.SIGKILL)
             self._kill_at = now + _KILL_EVERY_SECS
         following = self._kill_at if self._kill_at < inf else min(deadline, warn_at, self._term_at)
-        return min(following, self._confinement.due, self._tend_terminals(deadline, now))
+        return min(following, next_term_at, self._confinement.due, self._tend_terminals(deadline, now))
 
     def _tend_terminals(self, deadline: float, now: float) -> float:
         """Warns them of the time limit, and closes their shells as the job stops. Returns when to look again."""
@@ -277,13 +281,16 @@ class Shepherd:
             peer.send(message)
 
     def _signal(self, number: int, audience: str) -> None:
+        if number == signal.SIGTERM:
+            self._record.announce_stop()
         descendants.send(descendants.audience(audience, number, self._main), number)
 
     def _wait(self, until: float) -> None:
         peers = {peer.connection.fileno(): peer for peer in self._peers}
         terminal, wake_up = self._terminal, self._wake_up
         watched = [wake_up, self._listener.fileno(), *peers, *([terminal.descriptor] if terminal else ())]
-        watched += self._shutdown.descriptors
+        rank_exits = [each.fileno() for each in self._stopping.rank_exits] if self._stopping else []
+        watched += [*self._shutdown.descriptors, *rank_exits]
         watched += [] if self._confinement.alarm is None else [self._confinement.alarm]
         timeout = None if until == inf else min(max(0, until - time.monotonic()), 86400)
         for descriptor in select.select(watched, (), (), timeout)[0]:
@@ -297,7 +304,7 @@ class Shepherd:
                 self._show(terminal.read())
             elif descriptor == self._confinement.alarm:
                 self._confinement.alarm_rang(time.monotonic())
-            else:
+            elif descriptor == self._listener.fileno():
                 self._accept()
 
     def _accept(self) -> None:
@@ -373,6 +380,8 @@ class Shepherd:
             viewer.send({"output": output.decode("latin-1")})
 
     def _finish(self) -> None:
+        if self._stopping:
+            self._stopping.close()
         while self._terminal and (output := self._terminal.read()):
             self._show(output)
         if self._program:

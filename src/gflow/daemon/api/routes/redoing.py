@@ -52,6 +52,8 @@ class RedoRequest(Struct):
     """In place of the stored one."""
     variables: dict[str, wire.Text] = {}
     hold: bool = False
+    continues: bool = False
+    """Keep the old job's `job_dir`."""
     dry_run: bool = False
 
 
@@ -125,6 +127,7 @@ async def _redo(request: web.Request, redo: RedoRequest) -> Outcome:
         merge_parameters=redo.changes.merge_parameters,
         environments=_environments(service, redo, sources, blobs),
         hold=redo.hold,
+        continues=redo.continues,
         dry_run=redo.dry_run,
     )
     if redo.dry_run:

@@ -9,7 +9,7 @@ from gflow.model.access import Actor
 from gflow.model.job import Job, Snapshot, Stop
 from gflow.model.measures import Measured
 from gflow.model.states import WAITING, State
-from gflow.model.text.encoding import readable
+from gflow.model.text.encoding import readable, to_bytes
 from gflow.scheduler.explain import sentences
 from gflow.scheduler.explain.reasons import Explainer
 from gflow.scheduler.handlers import rights
@@ -66,6 +66,7 @@ class JobForm(Struct, kw_only=True, gc=False):
       retry or redo that took its place.
     - `preemptions` counts how often it gave way, and `restarts` also how often it was requeued. `earlier_runs_secs` is
       how long a resumable job ran before its latest run.
+    - `job_dir` is for its checkpoints and results. It exists only if the job uses it.
     - `queued_at` is when it began to wait for resources.
     - `metrics` gives "nan", "inf" and "-inf" as text. They, and a `cause` from the log, need the right to read the log.
     - `code` is the git commit at its start, and `program` what its command resolved to.
@@ -134,6 +135,7 @@ class JobForm(Struct, kw_only=True, gc=False):
     cluster: str | None
     remote: RemoteForm | None
     first_job_id: int
+    job_dir: str
     stopped_early: bool
     metrics: dict[str, FigureForm]
     cause: CauseForm | None
@@ -302,6 +304,7 @@ def job_form(job: Job, explainer: Explainer | None, by: Actor) -> JobForm:
         cluster=spec.cluster,
         remote=_remote(job),
         first_job_id=job.first_job_id,
+        job_dir=readable(to_bytes(job.job_dir)),
         stopped_early=job.stopped_early,
         metrics=result_forms.figure_forms(job) if has_metrics else {},
         cause=result_forms.cause_form(job, may_read_log),
