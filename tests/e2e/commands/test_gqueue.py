@@ -390,3 +390,13 @@ def test_watch_writes_plain_frames_to_a_pipe(busy):
     process.communicate()
     assert lines[0].startswith("Last updated: ")
     assert lines[1:5] == lines[6:] == ["\n", " JOBID \n", " 5     \n", "\n"]
+
+
+def test_the_chosen_fields_apply_to_every_output(queue):
+    queue.submit("--hold", "--comment", "a, b", "true")
+    chosen = ("gqueue", "-f", "COMMENT,JOBID")
+    assert queue.out(*chosen, "-o", "csv") == 'COMMENT,JOBID\n"a, b",1\n'
+    for output in ("json", "yaml"):
+        assert yaml.safe_load(queue.out(*chosen, "-o", output))["jobs"] == [{"COMMENT": "a, b", "JOBID": "1"}]
+    assert "Unknown field 'NOPE'" in queue.run("gqueue", "-f", "NOPE", "-o", "csv").stderr
+    assert "not --format" in queue.refused(*chosen, "--summary")

@@ -99,7 +99,7 @@ def _warn_of_unknown_names(options: Namespace) -> None:
     program.warn(
         f"Unknown field {name!r}, so its column is empty; use {', '.join(columns.CELLS)}"
         for name in options.format
-        if name not in columns.CELLS and options.output == "table"
+        if name not in columns.CELLS
     )
 
 
@@ -112,7 +112,7 @@ def _render(client: ApiClient, options: Namespace, listing: selection.Listing, s
         return tables.render(client, options, listing)
     from gflow.cli.gqueue import documents
 
-    return documents.render(listing.jobs, options.output)
+    return documents.render(listing.jobs, options.output, None if options.format is columns.DEFAULT else options.format)
 
 
 def _show_all_hosts(options: Namespace) -> int:

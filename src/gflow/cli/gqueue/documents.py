@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Sequence
 
 from gflow.cli import table
 from gflow.cli.gqueue import columns
@@ -52,11 +53,16 @@ def _csv_row(record: dict[str, object]) -> list[str]:
     return [str(cells.get(column, "-")) for column in _CSV_COLUMNS]
 
 
-def render(jobs: list[wire.JobForm], output: str) -> str:
+def _chosen(job: wire.JobForm, fields: Sequence[str]) -> list[str]:
+    return [columns.CELLS[field](job) if field in columns.CELLS else "" for field in fields]
+
+
+def render(jobs: list[wire.JobForm], output: str, fields: Sequence[str] | None) -> str:
     """JSON and YAML escape all but printable ASCII, so they are safe on a terminal as they are."""
-    records = [_record(job) for job in jobs]
     if output == "csv":
-        return table.render_csv([_CSV_COLUMNS, *map(_csv_row, records)])
+        rows = (_chosen(job, fields) if fields else _csv_row(_record(job)) for job in jobs)
+        return table.render_csv([fields or _CSV_COLUMNS, *rows])
+    records = [dict(zip(fields, _chosen(job, fields), strict=True)) if fields else _record(job) for job in jobs]
     seconds, nanos = divmod(time.time_ns(), 10**9)
     document = {"jobs": records, "total": len(records), "timestamp": f"{_utc(seconds)}.{nanos:09}+00:00"}
     if output == "json":

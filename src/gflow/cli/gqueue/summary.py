@@ -9,6 +9,7 @@ import time
 from argparse import Namespace
 
 from gflow.cli import results, table
+from gflow.cli.gqueue.columns import DEFAULT
 from gflow.client.client import ApiClient
 from gflow.model.errors import Invalid
 from gflow.model.options import seconds_of
@@ -58,7 +59,9 @@ def _table(sweeps: list[wire.SweepSummary], with_users: bool) -> str:
 
 
 def render(client: ApiClient, options: Namespace) -> str:
-    if given := [name for name in _OTHER_OPTIONS if getattr(options, name)]:
+    if given := [name for name in _OTHER_OPTIONS if getattr(options, name)] + ["format"] * (
+        options.format is not DEFAULT
+    ):
         raise Invalid(f"--summary takes --user, --since, --completed and --limit, but not --{given[0]}")
     if options.output not in ("table", "json"):
         raise Invalid("--summary prints a table or JSON; drop --output, or give json")
