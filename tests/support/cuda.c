@@ -1,10 +1,13 @@
 /* A stand-in libcuda.so.1, with just what the probe calls, on the scene of nvml.c. It sees one GPU, and runs no PTX:
  * a launch does what the probe's kernel should.
  *
+ *     cuda error 802       cuInit fails, as without Fabric Manager
  *     0.cuda error 214     making a context on that GPU fails
  *     0.cuda wrong         one word of the result is wrong
  *     0.cuda unlisted      NVML does not list the process
  *     0.cuda_uuid GPU-...  the process lands on another GPU
+ *
+ * Each cuInit adds a line to the file cuda-starts, beside the scene.
  */
 #include "scene.h"
 
@@ -22,6 +25,11 @@ static int ask_device(const char *query, char *answer) {
 int cuInit(unsigned flags) {
     const char *wanted = getenv("CUDA_VISIBLE_DEVICES");
     if (flags || !wanted) return INVALID_VALUE;
+    char path[LINE];
+    FILE *starts = fopen(beside_scene("cuda-starts", path), "ae");
+    if (starts) fprintf(starts, "%s\n", wanted), fclose(starts);
+    int status = ask("cuda", behaviour);
+    if (status && status != NOT_SUPPORTED) return status;
     for (int card = 0; card < 8; card++)
         for (int slot = -1; slot < 7; slot++) {
             snprintf(device, sizeof device, slot < 0 ? "%d" : "%d.mig%d", card, slot);

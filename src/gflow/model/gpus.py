@@ -114,6 +114,9 @@ class Probe(StrEnum):
     DUE = "due"
     PASSED = "passed"
     FAILED = "failed"
+    """The card computed a wrong answer."""
+    BROKEN = "broken"
+    """CUDA gave an error or hung, for which the card or the machine may be to blame."""
     UNCLEAR = "unclear"
     """It could not run, which says nothing about the card."""
 
@@ -140,6 +143,10 @@ class KnownGpu(Struct, frozen=True, omit_defaults=True):
     """If it is gone: the index that it last had."""
     drain: GpuDrain | None = None
     suspicions: tuple[Suspicion, ...] = ()
+    cuda_fault: str | None = None
+    """Why it takes no job until it has passed a probe."""
+    memory_error_at: float | None = None
+    """When it last had one that ends programs, but leaves the card well."""
 
     @property
     def is_missing_card(self) -> bool:

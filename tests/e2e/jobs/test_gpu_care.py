@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import closing, suppress
 
 import psutil
@@ -15,6 +16,7 @@ from tests.support.receivers import Receiver
 
 OUTSIDER = os.getpid()
 SHOW_UUIDS = 'echo "$GFLOW_GPU_UUIDS"'
+FAIL_ONCE = '[ "$GFLOW_RESTARTS" = 1 ] || { echo begun; until [ -e go ]; do sleep 0.02; done; exit 1; }'
 
 
 @pytest.fixture
@@ -153,21 +155,76 @@ def test_a_driver_upgrade_is_found_by_a_new_process_at_a_poll_or_after_a_failure
     lab.output(job)
 
 
+@pytest.mark.parametrize(("query", "error"), [("handle", 999), ("compute", 999), ("count", 999), ("handle", 15)])
+def test_a_job_whose_card_stopped_answering_is_not_to_blame(lab, nvml, query, error):
+    start(lab, nvml, poll=3600)
+    job = lab.submit("-g1", "--requeue", FAIL_ONCE)
+    lab.until_logged(job, "begun")
+    nvml.driver(**{query if query == "count" else f"0.{query}": f"error {error}"})
+    (lab.work / "go").touch()
+    until(lambda: "GPU 0 was lost while it ran" in lab.out("gjob", "why", job), "the card to be blamed")
+    nvml.cards("AB")
+    lab.run("gjob", "wait", job)
+
+
+def test_a_contained_memory_error_is_not_the_jobs_fault_and_the_card_works_on(lab, nvml):
+    start(lab, nvml, poll=3600)
+    job = lab.submit("-g1", "--requeue", FAIL_ONCE)
+    lab.until_logged(job, "begun")
+    nvml.xid(0, 94)
+    (lab.work / "go").touch()
+    lab.run("gjob", "wait", job)
+    assert (lab.job(job)["gpu_ids"], "Xid 94" in lab.out("gjob", "why", job)) == ([0], True)
+
+
+@pytest.mark.parametrize(("cards", "error"), [("A", 802), ("ABC", 802), ("AB", 999)])
+def test_no_gpu_job_starts_while_cuda_fails_and_they_go_on_by_themselves(lab, nvml, cards, error):
+    nvml.cards(cards)
+    nvml.install_cuda()
+    nvml.driver(cuda=f"error {error}")
+    start(lab, nvml)
+    lab.submit("-g1", "--requeue", "--array", "1-8", f"{sys.executable} -m gflow.machine.gpus.probe")
+    until(lambda: set(lab.states().values()) == {"Queued"}, "the jobs to wait")
+    lab.run("gflowd", "restart")
+    assert [gpu["available"] for gpu in gpus(lab)] == [False] * len(cards)
+    for said in (lab.out("ginfo"), lab.out("gjob", "why", 8)):
+        assert f"cuInit failed with CUDA_ERROR_STAND_IN ({error})" in said
+        assert ("nvidia-fabricmanager" in said) == (error == 802)
+    lab.output(lab.submit("true"))
+    nvml.driver(cuda=stand_in.OK)
+    until(lambda: set(lab.states().values()) == {"Finished"}, "every job to finish")
+
+
+def test_a_buggy_sweep_stops_nothing_and_is_probed_once_on_each_card(lab, nvml, tmp_path):
+    nvml.install_cuda()
+    start(lab, nvml)
+    lab.submit("-g1", "--array", "1-30", "exit 1")
+    until(lambda: set(lab.states().values()) == {"Failed"}, "every task to fail")
+    assert sorted((tmp_path / "nvml/cuda-starts").read_text().split()) == sorted(map(uuid_of, "AB"))
+    lab.output(lab.submit("-g2", "true"))
+    nvml.driver(cuda="error 802")
+    assert (
+        "could not use GPU 0, since a CUDA probe fails"
+        in lab.ended(lab.submit("-g1", "exit 1", env={"USER": "u2"}))["detail"]
+    )
+
+
 @pytest.mark.parametrize("has_cuda", [False, True])
-def test_a_bad_card_that_the_driver_calls_well_takes_only_three_tasks(lab, nvml, has_cuda):
+def test_a_bad_card_that_the_driver_calls_well_takes_three_tasks_at_most(lab, nvml, has_cuda):
     nvml.install_cuda(has_cuda)
     nvml.gpu(0, cuda="wrong")
     start(lab, nvml)
     first = lab.submit("-g1", "--array", "1-20", '[ "$GFLOW_GPU_IDS" = 1 ] && until [ -e go ]; do sleep 0.02; done')
-    until(lambda: "gjob redo --failed sweep:1" in lab.out("gjob", "why", first), "its owner to be told")
     if has_cuda:
-        assert "so did a probe: it computed a wrong answer" in until_drained(lab, 0)
+        assert "a CUDA probe failed: it computed a wrong answer" in until_drained(lab, 0)
+        assert "GPU 0 failed while it ran" in lab.ended(first)["detail"]
     else:
+        until(lambda: "gjob redo --failed sweep:1" in lab.out("gjob", "why", first), "its owner to be told")
         assert lab.output(lab.submit("-g1", SHOW_UUIDS, env={"USER": "u2"})) == f"{uuid_of('A')}\n"
         assert "the jobs of u1 avoid it" in lab.out("ginfo")
     (lab.work / "go").touch()
     lab.output(20)
-    assert [job for job, state in lab.states().items() if state == "Failed"] == [1, 3, 4]
+    assert [job for job, state in lab.states().items() if state == "Failed"] == ([1] if has_cuda else [1, 3, 4])
     lab.run("gjob", "redo", "--failed", "sweep:1")
     lab.output(max(lab.states()))
 
@@ -179,6 +236,14 @@ def test_an_mps_server_is_no_outsider_but_its_clients_are(lab, nvml):
         nvml.gpu(1, compute={server.pid: 30}, mps={})
         start(lab, nvml)
         assert [gpu["outside_pids"] for gpu in gpus(lab)] == [[OUTSIDER], []]
+        assert lab.output(lab.submit("-g1", 'echo "$CUDA_VISIBLE_DEVICES"')) == f"{uuid_of('B')}\n"
+
+
+def test_a_client_of_an_mps_that_has_no_server_yet_gets_uuids(lab, nvml):
+    start(lab, nvml)
+    show, client = 'echo "$CUDA_VISIBLE_DEVICES"', {"CUDA_MPS_PIPE_DIRECTORY": str(lab.work)}
+    assert lab.output(lab.submit("-g2", show, env=client)) == f"{uuid_of('A')},{uuid_of('B')}\n"
+    assert lab.output(lab.submit("-g2", show)) == "0,1\n"
 
 
 def test_a_card_without_a_process_list_is_used_only_if_the_config_says_so(lab, nvml):
@@ -197,7 +262,7 @@ def test_mig_instances_are_given_out_one_each(lab, nvml):
     start(lab, nvml)
     show = 'echo "$CUDA_VISIBLE_DEVICES"'
     assert lab.output(lab.submit("--gpus", "1g.10gb:1", show)) == f"{uuid_of('0.4.1g.10gb', 'MIG')}\n"
-    assert lab.output(lab.submit("--gpus", "1", show)) == "1\n"
+    assert lab.output(lab.submit("--gpus", "1", show)) == f"{uuid_of('B')}\n"
     assert "MIG 3g.40gb of GPU 0" in lab.out("ginfo")
     assert lab.get("/status")["gpu_total"] == 3
     nvml.gpu(0, **{"mig0.compute": {OUTSIDER: 100}})

@@ -5,13 +5,25 @@ from gflow.model.errors import Conflict, Forbidden
 from gflow.model.gpus import Health, Probe
 from gflow.scheduler import events
 from gflow.scheduler.handlers.gpus.gpu_health import cards_to_release
+from gflow.scheduler.policy.fit.inventory import ready_for_probe
 from tests.support.core import DAY, HOUR, Core
 
 USER = Actor(1000, "u1", is_admin=False)
 
 
 @pytest.mark.parametrize(
-    ("xid", "drains"), [(79, True), (48, True), (119, True), (13, False), (45, False), (109, False)]
+    ("xid", "drains"),
+    [
+        (79, True),
+        (48, True),
+        (119, True),
+        (13, False),
+        (45, False),
+        (109, False),
+        (94, False),
+        (144, False),
+        (150, False),
+    ],
 )
 def test_only_a_serious_xid_drains_its_card_and_that_lasts(xid, drains):
     core = Core(gpus=2)
@@ -52,6 +64,44 @@ def test_a_job_that_died_of_its_card_says_so_and_spends_no_retry():
     assert core.state(plain, retried, requeued) == ["Failed", "Failed", "Queued"]
     assert all("failed while it ran (Xid 79" in core.why(job) for job in (plain, retried, requeued))
     assert (core.job(plain).replaced_by, core.job(core.job(retried).replaced_by).attempt) == (None, 1)
+
+
+def test_a_contained_memory_error_excuses_only_the_runs_that_met_it():
+    core = Core(gpus=2)
+    met, beside = core.submit(gpus=1, max_retries=1), core.submit(gpus=1)
+    core.do(events.XidSeen(0, 94))
+    core.restart()
+    core.advance(1)
+    core.exit(met, 1)
+    again = core.job(met).replaced_by
+    assert (core.running[again], core.job(again).attempt) == ((0,), 1)
+    core.exit(again, 1)
+    core.exit(beside, 1)
+    assert ["Xid 94" in core.why(job) for job in (met, again, beside)] == [True, False, False]
+
+
+def test_when_cuda_fails_on_one_card_each_idle_one_waits_for_a_probe_of_its_own():
+    core = Core(gpus=3)
+    old = core.submit(gpus=1)
+    core.advance(HOUR)
+    new = core.submit(gpus=1, requeue=True)
+    outcome = core.do(events.ProbeEnded("GPU-1", Probe.BROKEN, "cuInit gave 802"))
+    assert [each.kind for each in outcome.gpu_problems] == ["driver"]
+    core.exit(new, 1)
+    assert "not ready (a CUDA probe fails: cuInit gave 802)" in core.wait(new).cause
+    assert [gpu.index for gpu in ready_for_probe(core.queue)] == [1, 2]
+    assert core.do(events.ProbeEnded("GPU-0", Probe.BROKEN, "cuInit gave 802")).gpu_problems == []
+    core.exit(old, 1)
+    assert "CUDA" not in core.why(old), "it had CUDA long before"
+    core.do(events.ProbeEnded("GPU-2", Probe.UNCLEAR, "there is no CUDA driver"))
+    assert core.running == {}
+    core.do(events.ProbeEnded("GPU-2", Probe.PASSED))
+    assert core.running == {new: (2,)}
+    core.exit(new)
+    core.do(events.ProbeEnded("GPU-1", Probe.BROKEN, "cuInit gave 100"))
+    assert core.job(core.submit(gpus=1)).gpu_ids == (2,), "one card that stays broken holds no other"
+    core.do(events.ResumeGpus([1]))
+    assert core.job(core.submit(gpus=1)).gpu_ids == (1,)
 
 
 def test_an_administrators_drain_is_no_cause_of_failure_and_the_card_is_released_once_it_is_idle():
@@ -114,7 +164,7 @@ def test_a_failed_probe_closes_the_card_to_everybody():
     other = core.submit(gpus=1, user="other")
     assert "GPU 0 is being tested" in core.wait(other).cause
     assert [each.kind for each in probe(core, Probe.FAILED).gpu_problems] == ["drained"]
-    assert "and so did a probe: it computed a wrong answer" in core.wait(other).cause
+    assert "a CUDA probe failed: it computed a wrong answer" in core.wait(other).cause
 
 
 def test_a_user_lifts_their_own_suspicion_but_no_drain():

@@ -96,7 +96,7 @@ def test_a_card_that_cannot_say_who_it_is_keeps_its_identity():
     assert [each.kind for each in outcome.gpu_problems] == ["lost"]
     assert (core.queue.machine.gpus[0].uuid, core.running) == ("GPU-A", {job: (0,)})
     core.exit(job, 1)
-    assert core.job(job).error == "GPU 0 fell off the bus while it ran"
+    assert core.job(job).error.startswith("GPU 0 was lost while it ran")
 
 
 def test_a_machine_whose_cards_are_all_new_keeps_its_indices_but_not_its_drains():

@@ -177,7 +177,7 @@ class LocalBackend(Backend):
             run.service_port = ports.free_port(job.id, {*taken, run.port})
             job = plans.with_port(job, run.service_port)
         variables = plans.job_environment(job, plans.base_environment(job, environment), run.mark, run.port)
-        variables |= gpu_access.variables(job, self._machine())
+        variables |= gpu_access.variables(job, self._machine(), variables)
         variables |= {METRICS_VARIABLE: f"{run.path}.metrics", STOP_FILE_VARIABLE: f"{run.path}.stop"}
         servers = (self._runs.get(each.job) for each in job.spec.dependencies if each.after is After.READY)
         server_port = next((server.service_port for server in servers if server), None)

@@ -1,25 +1,36 @@
 """How a job is told which GPUs it has, and which device nodes it must not open."""
 
 import os
+from collections.abc import Mapping
 from glob import glob
 
 from gflow.backends.local.protocol import VISIBLE_GPUS_VARIABLES
 from gflow.model.gpus import Machine, is_drivers_uuid
 from gflow.model.job import Job
 
+_MPS_CONTROL = "/tmp/nvidia-mps/control"
 
-def variables(job: Job, machine: Machine) -> dict[str, str]:
+
+def variables(job: Job, machine: Machine, environment: Mapping[str, str]) -> dict[str, str]:
     gpus = machine.among(job.gpu_ids)
-    # Whole cards go by number, since some programs can read nothing else there.
-    visible = ",".join(str(gpu.index) if gpu.instance_of is None else gpu.uuid for gpu in gpus)
-    for_containers = ",".join(gpu.uuid if is_drivers_uuid(gpu.uuid) else str(gpu.index) for gpu in gpus)
+    uuids = ",".join(gpu.uuid if is_drivers_uuid(gpu.uuid) else str(gpu.index) for gpu in gpus)
+    # Numbers wherever they are right, since some programs can read nothing else there.
+    by_uuid = gpus and _cuda_counts_otherwise(machine, environment)
+    visible = uuids if by_uuid else ",".join(str(gpu.index) for gpu in gpus)
     return {
         **dict.fromkeys(VISIBLE_GPUS_VARIABLES, visible),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GFLOW_GPU_IDS": ",".join(map(str, job.gpu_ids or ())),
         "GFLOW_GPU_UUIDS": ",".join(gpu.uuid for gpu in gpus),
-        "NVIDIA_VISIBLE_DEVICES": for_containers or "none",
+        "NVIDIA_VISIBLE_DEVICES": uuids or "none",
     }
+
+
+def _cuda_counts_otherwise(machine: Machine, environment: Mapping[str, str]) -> bool:
+    """Than NVML: with a split card, or under MPS, whose server starts only when its first client comes."""
+    if any(gpu.is_split or gpu.has_mps_server for gpu in machine.gpus):
+        return True
+    return bool(environment.get("CUDA_MPS_PIPE_DIRECTORY")) or os.path.lexists(_MPS_CONTROL)
 
 
 def device_nodes(job: Job, machine: Machine) -> tuple[list[str], list[str]]:

@@ -3,6 +3,9 @@
 import asyncio
 import logging
 import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import msgspec
 
@@ -11,15 +14,19 @@ from gflow.interpreter import module_command
 from gflow.machine.background import BackgroundTasks
 from gflow.machine.gpus import probe
 from gflow.machine.gpus.watcher import Watcher
-from gflow.model.gpus import Probe
+from gflow.model.gpus import Gpu, Probe
 from gflow.model.job import Ending, Job
 from gflow.scheduler.events import Launch, MachineSeen, ProbeEnded, XidSeen
-from gflow.scheduler.handlers.gpus import gpu_health
+from gflow.scheduler.handlers.gpus import gpu_health, gpu_suspects
 from gflow.scheduler.policy.fit import inventory
 
 log = logging.getLogger(__name__)
 
 _PROBE_SECS = 60
+_ENDING_WAITS_SECS = 20
+_BETWEEN_PROBES_SECS = 60
+"""Of one GPU for one user's jobs, however many of them fail."""
+_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 1, 30
 _READING_LEAD_SECS = 0.2
 """Before the next shared job may start, so that the reading is there by then."""
 
@@ -28,7 +35,11 @@ class GpuUpkeep:
     def __init__(self, watcher: Watcher, engine: Engine) -> None:
         self._watcher, self._engine = watcher, engine
         self._is_watching = asyncio.Event()
-        self._probing: set[str] = set()
+        self._probes: dict[str, asyncio.Task[None]] = {}
+        self._due: set[str] = set()
+        """The GPUs that wait for a probe, by UUID."""
+        self._next_probe_at: dict[tuple[str, str], float] = {}
+        """By user and UUID."""
         self._tasks = BackgroundTasks()
 
     async def start(self) -> None:
@@ -56,6 +67,8 @@ class GpuUpkeep:
             if ending.exit_code != 0 and not (ending.stopped or ending.error):
                 await self._watcher.check_driver()
             await self._watcher.recheck(job.gpu_ids)
+            if gpus := gpu_suspects.to_probe_after(self._engine.queue, job, ending):
+                await self._probe_after(job, gpus)
 
     def _xid_seen(self, card: int, xid: int) -> None:
         log.warning("GPU %d reported Xid %d", card, xid)
@@ -70,31 +83,65 @@ class GpuUpkeep:
         if any(queue.jobs[job_id].shares_gpus for job_id in launched):
             self._watcher.read_in(queue.policy.shared_start_gap_secs - _READING_LEAD_SECS)
         for gpu in inventory.ready_for_probe(queue):
-            if gpu.uuid not in self._probing:
-                self._probing.add(gpu.uuid)
-                self._tasks.start(self._probe(gpu.uuid))
+            if gpu.uuid not in self._due:
+                self._due.add(gpu.uuid)
+                self._tasks.start(self._probe_while_due(gpu.uuid))
 
-    async def _probe(self, uuid: str) -> None:
-        result, error = await _run_probe(uuid)
-        log.warning("The probe of suspect %s: %s", uuid, f"{result}; {error}" if error else result)
-        await self._watcher.read_all()
-        self._probing.remove(uuid)
-        self._engine.post(ProbeEnded(uuid, result, error))
+    async def _probe_after(self, job: Job, gpus: list[Gpu]) -> None:
+        """The wait is bounded, since the daemon's stop waits for it too."""
+        now = time.monotonic()
+        for gpu in gpus:
+            if self._next_probe_at.get((job.spec.user, gpu.uuid), now) <= now:
+                self._next_probe_at[job.spec.user, gpu.uuid] = now + _BETWEEN_PROBES_SECS
+                self._start_probe(gpu)
+        if probes := [self._probes[gpu.uuid] for gpu in gpus if gpu.uuid in self._probes]:
+            await asyncio.wait(probes, timeout=_ENDING_WAITS_SECS)
+
+    def _start_probe(self, gpu: Gpu) -> None:
+        if gpu.uuid not in self._probes:
+            task = self._probes[gpu.uuid] = self._tasks.start(self._probe(gpu))
+            task.add_done_callback(lambda _: self._probes.pop(gpu.uuid))
+
+    async def _probe(self, gpu: Gpu) -> None:
+        async with _probe_of(gpu.uuid) as (result, error):
+            if gpu.uuid not in self._engine.queue.devices.cuda_faults or result is Probe.PASSED:
+                log.warning("The probe of GPU %d: %s", gpu.index, error or result)
+                if result is Probe.BROKEN:
+                    self._next_probe_at.clear()  # what has passed lately may fail now
+            await self._watcher.recheck((gpu.index,))
+            self._engine.post(ProbeEnded(gpu.uuid, result, error))
+
+    async def _probe_while_due(self, uuid: str) -> None:
+        pause_secs = _FIRST_PAUSE_SECS
+        try:
+            while gpu := next((gpu for gpu in inventory.ready_for_probe(self._engine.queue) if gpu.uuid == uuid), None):
+                self._start_probe(gpu)
+                await asyncio.wait([self._probes[uuid]])
+                await asyncio.sleep(pause_secs)
+                pause_secs = min(2 * pause_secs, _LONGEST_PAUSE_SECS)
+        finally:
+            self._due.remove(uuid)
 
 
-async def _run_probe(uuid: str) -> tuple[Probe, str | None]:
-    environment, process = os.environ | {"CUDA_VISIBLE_DEVICES": uuid}, None
+@asynccontextmanager
+async def _probe_of(uuid: str) -> AsyncIterator[tuple[Probe, str | None]]:
+    """It is left when the process is gone, so one that is stuck in the driver is not joined by another."""
+    # As a client of MPS, it would have to wait for other users' programs.
+    environment, process = os.environ | {"CUDA_VISIBLE_DEVICES": uuid, "CUDA_MPS_PIPE_DIRECTORY": os.devnull}, None
     try:
         process = await asyncio.create_subprocess_exec(
             *module_command(probe.__name__), env=environment, stdout=asyncio.subprocess.PIPE
         )
         output, _ = await asyncio.wait_for(process.communicate(), _PROBE_SECS)
         report = msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=probe.Report)
+        outcome = Probe(report["verdict"]), report["error"]
     except TimeoutError:
-        return Probe.FAILED, f"it hung for {_PROBE_SECS} s"
+        outcome = Probe.BROKEN, f"it hung for {_PROBE_SECS} s"
     except (OSError, msgspec.DecodeError) as error:
-        return Probe.UNCLEAR, f"it gave no report ({error})"
+        outcome = Probe.UNCLEAR, f"it gave no report ({error})"
     finally:
         if process is not None and process.returncode is None:
             process.kill()
-    return Probe(report["verdict"]), report["error"]
+    yield outcome
+    if process is not None:
+        await process.wait()

@@ -51,12 +51,14 @@ def read_card(index: int, handle: Any, count: int, question: Question) -> tuple[
 
 
 def unreadable(index: int, error: Exception) -> Card:
-    return Card.unread(index, f"NVML: {error}", _health_by(error))
+    return Card.unread(index, f"NVML: {error}", health_by(error))
 
 
-def _health_by(error: Exception) -> Health:
+def health_by(error: Exception) -> Health:
+    """A card that is lost often answers only with an unknown error."""
     code = getattr(error, "value", None)
-    return Health(is_lost=code == pynvml.NVML_ERROR_GPU_IS_LOST, needs_reset=code == pynvml.NVML_ERROR_RESET_REQUIRED)
+    is_lost = code in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN)
+    return Health(is_lost=is_lost, needs_reset=code == pynvml.NVML_ERROR_RESET_REQUIRED)
 
 
 def _read_device(index: int, handle: Any, question: Question, lists_processes: bool = True) -> tuple[Gpu, bool]:
@@ -68,8 +70,10 @@ def _read_device(index: int, handle: Any, question: Question, lists_processes: b
         memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
         memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
         unified = not memory.total
+    except pynvml.NVMLError_Unknown:  # the list of processes shows whether the card is lost
+        pass
     except ERRORS as error:
-        unified, health = isinstance(error, pynvml.NVMLError_NotSupported), _health_by(error)
+        unified, health = isinstance(error, pynvml.NVMLError_NotSupported), health_by(error)
         fault = f"NVML: {error}" if health != Health() else None
     try:
         processes = _processes(handle) if lists_processes else ()
@@ -77,7 +81,7 @@ def _read_device(index: int, handle: Any, question: Question, lists_processes: b
         if question.needs_process_list:
             fault = f"NVML cannot list its processes: {error}; {_UNLISTED_ADVICE}"
     except ERRORS as error:
-        fault, health = f"NVML cannot list its processes: {error}", _health_by(error)
+        fault, health = f"NVML cannot list its processes: {error}", health_by(error)
     total_mb, used_mb = (memory.total // _MIB, memory.used // _MIB) if memory and not unified else (None, None)
     other_mb = max(0, (used_mb or 0) - sum(process.memory_mb or 0 for process in processes))
     if other_mb and optional(pynvml.nvmlDeviceGetNumaNodeId, handle) is not None:
@@ -162,7 +166,7 @@ def _instances(card: Gpu, card_handle: Any, question: Question) -> tuple[Gpu, ..
                 minor=card.minor,
                 near_cores=card.near_cores,
                 distances=card.distances,
-                health=card.health,
+                health=gpu.health if gpu.health.is_lost else card.health,
                 instance_of=card.index,
                 profile=profile,
                 access_nodes=optional(_access_nodes, card.minor, handle) or (),

@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 import pynvml
 
-from gflow.machine.gpus.nvml_queries import ERRORS, optional, read_card, unreadable
+from gflow.machine.gpus.nvml_queries import ERRORS, health_by, optional, read_card, unreadable
 from gflow.machine.gpus.reading import Card, Question, Reading
 
 _MOST_XIDS_AT_ONCE = 1000
@@ -133,7 +133,8 @@ class _Reader:
         except pynvml.NVMLError_LibRmVersionMismatch:
             return Reading(fault=_MISMATCH, driver_mismatch=True)
         except ERRORS as error:
-            return Reading(fault=f"NVML: {error}", no_driver=isinstance(error, pynvml.NVMLError_DriverNotLoaded))
+            no_driver = isinstance(error, pynvml.NVMLError_DriverNotLoaded)
+            return Reading(fault=f"NVML: {error}", no_driver=no_driver, is_lost=health_by(error).is_lost)
 
     def _read(self, question: Question) -> Reading:
         if question.released - self._released:  # NVML cannot close one card alone

@@ -37,13 +37,14 @@ PTX = b"""
     ret;
 }
 """
-# CUDA's codes for trouble with the installation or with other programs: out of memory, a stub library, a device that
-# another process has, PTX that cannot be compiled, no permission, a driver that is not ready or does not match, MPS.
-_NOT_THE_CARDS_FAULT = {2, 34, 46, 218, 221, 222, 223, 304, 800, *range(802, 811)}
+# CUDA's codes for trouble that may be the probe's alone: out of memory, a stub library, a device that
+# another process has, PTX that cannot be compiled, no permission, a library that does not suit the card, MPS.
+_MAY_SPARE_JOBS = {2, 34, 46, 218, 221, 222, 223, 304, 800, *range(804, 811)}
+_ADVICE = {802: "; check nvidia-fabricmanager", 803: "; the CUDA library does not match the driver"}
 
 
 class Report(TypedDict):
-    verdict: Literal["passed", "failed", "unclear"]
+    verdict: Literal["passed", "failed", "broken", "unclear"]
     error: str | None
     uuids: list[str]
     """Of the GPUs that it can see, without `GPU-` or `MIG-`."""
@@ -106,8 +107,8 @@ def _test() -> Report:
     except (OSError, AttributeError) as error:
         return {"verdict": "unclear", "error": f"there is no CUDA driver ({error})", "uuids": uuids}
     except _CudaError as error:
-        is_unclear = error.code in _NOT_THE_CARDS_FAULT
-        return {"verdict": "unclear" if is_unclear else "failed", "error": str(error), "uuids": uuids}
+        text = f"{error}{_ADVICE.get(error.code, '')}"
+        return {"verdict": "unclear" if error.code in _MAY_SPARE_JOBS else "broken", "error": text, "uuids": uuids}
 
 
 def main() -> None:

@@ -38,5 +38,7 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     no_driver: bool = False
     driver_mismatch: bool = False
     fault: str | None = None
+    is_lost: bool = False
+    """The fault is the answer of a lost card, though it does not say of which."""
     unanswered: bool = False
     """The fault is that no answer came, which leaves open whether there is a library."""

@@ -14,7 +14,7 @@ from gflow.machine.gpus import driver_check
 from gflow.machine.gpus.attribution import attributed
 from gflow.machine.gpus.reading import Card, Question, Reading
 from gflow.machine.gpus.sampler import Sampler
-from gflow.model.gpus import Gpu, Machine, is_drivers_uuid
+from gflow.model.gpus import Gpu, Health, Machine, is_drivers_uuid
 
 log = logging.getLogger(__name__)
 
@@ -201,7 +201,7 @@ class Watcher:
             log.warning("NVML answers again")
         self._answering = not fault
         if fault:
-            self._cards = [_unknown(card, fault) for card in self._cards]
+            self._cards = [_unknown(card, fault, reading.is_lost) for card in self._cards]
             self._publish_cards(fault=None if self._cards else fault, driver_mismatch=reading.driver_mismatch)
             return
         old = {
@@ -245,5 +245,6 @@ def _with_each(card: Card, change: Callable[[Gpu], Gpu]) -> Card:
     return Card(change(card.gpu), tuple(map(change, card.instances)))
 
 
-def _unknown(card: Card, fault: str) -> Card:
-    return _with_each(card, lambda gpu: structs.replace(gpu, fault=fault, load=None))
+def _unknown(card: Card, fault: str, is_lost: bool = False) -> Card:
+    lost = {"health": Health(is_lost=True)} if is_lost else {}
+    return _with_each(card, lambda gpu: structs.replace(gpu, fault=fault, load=None, **lost))

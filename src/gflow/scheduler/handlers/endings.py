@@ -17,7 +17,6 @@ _ASKED_FOR = {
     Stop.FAIL: State.FAILED,
     Stop.EARLY: State.CANCELLED,
 }
-_MAY_BE_THE_GPUS = ("unknown", "exception", "no_gpu")
 
 
 def exited(queue: QueueState, event: Exited, now: float) -> None:
@@ -75,8 +74,7 @@ def _last_run_died_of_its_gpu(queue: QueueState, job: Job) -> bool:
 def _learn_about_gpus(queue: QueueState, job: Job, state: State, ending: Ending, now: float) -> None:
     if job.spec.gpu_memory_auto and state is State.FINISHED:
         gpu_claims.learn_from(queue, job, now)
-    is_programs_fault = ending.cause is not None and ending.cause.kind not in _MAY_BE_THE_GPUS
-    if state is not State.CANCELLED and not (ending.error or ending.interrupted or is_programs_fault):
+    if state is not State.CANCELLED and gpu_suspects.says_something_of_gpus(ending):
         gpu_suspects.run_ended(queue, job, state is not State.FAILED, ending.at, now)
 
 

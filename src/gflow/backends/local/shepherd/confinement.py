@@ -55,8 +55,8 @@ class Confinement:
         return list(self._group.directories)
 
     def renumbered(self, environment: dict[str, str]) -> dict[str, str]:
-        """CUDA numbers only the GPUs that it can open. A MIG instance goes by its UUID."""
-        if not self._hides or environment["CUDA_VISIBLE_DEVICES"].startswith("MIG-"):
+        """CUDA numbers only the GPUs that it can open. A UUID needs no change."""
+        if not self._hides or environment["CUDA_VISIBLE_DEVICES"].startswith(("GPU-", "MIG-")):
             return environment
         numbers = ",".join(map(str, range(len(self._limits["own_devices"]))))
         return environment | dict.fromkeys(VISIBLE_GPUS_VARIABLES, numbers)

@@ -8,8 +8,8 @@ from gflow.scheduler.handlers.gpus import gpu_identity
 from gflow.scheduler.policy.fit import health, inventory
 from gflow.scheduler.state import QueueState
 
-_STARTING_SECS = 300
-"""A job that has run longer has loaded the driver's library, so an upgrade since did not kill it."""
+STARTING_SECS = 300
+"""A job that has run longer has started CUDA, so what only stops new processes did not kill it."""
 
 
 def machine_seen(queue: QueueState, event: MachineSeen, now: float) -> None:
@@ -26,7 +26,7 @@ def machine_seen(queue: QueueState, event: MachineSeen, now: float) -> None:
         if reason := health.damage(card.health):
             drain_faulty(queue, card.index, reason, now)
         elif card.health.is_lost and not any(gpu.uuid == card.uuid and gpu.health.is_lost for gpu in old.gpus):
-            text = f"GPU {card.index} ({card.uuid}) has fallen off the bus, so the machine needs a reboot."
+            text = f"GPU {card.index} ({card.uuid}) is lost ({card.fault}). If that lasts, the machine needs a reboot."
             queue.out.gpu_problems.append(GpuProblem("lost", text, card.index))
 
 
@@ -35,8 +35,12 @@ def _sizes(machine: Machine) -> list[object]:
 
 
 def xid_seen(queue: QueueState, event: XidSeen, now: float) -> None:
-    if event.card < len(queue.machine.gpus) and (reason := health.damage_by_xid(event.xid)):
+    if event.card >= len(queue.machine.gpus):
+        return
+    if reason := health.damage_by_xid(event.xid):
         drain_faulty(queue, event.card, reason, now)
+    elif event.xid == health.CONTAINED_MEMORY_XID:
+        queue.change_gpu(event.card, memory_error_at=now)
 
 
 def hook_failed(queue: QueueState, event: HookFailed, now: float) -> None:
@@ -72,7 +76,9 @@ def resume(queue: QueueState, event: ResumeGpus, now: float) -> None:
     indices = sorted({gpu_identity.find(queue, name) for name in event.gpus})
     for index in indices:
         known, gpu = queue.controls.gpus[index], next(iter(queue.machine.among((index,))), None)
-        if not event.by.is_admin and (known.drain or all(each.user != event.user for each in known.suspicions)):
+        if not event.by.is_admin and (
+            known.drain or known.cuda_fault or all(each.user != event.user for each in known.suspicions)
+        ):
             raise Forbidden("Only an administrator can resume a GPU, unless it is just your own jobs that avoid it")
         if gpu is not None and (reason := health.damage(gpu.health)):
             raise Conflict(f"GPU {index} stays drained, since the driver still reports this: {reason}")
@@ -82,10 +88,10 @@ def resume(queue: QueueState, event: ResumeGpus, now: float) -> None:
             raise Conflict(f"GPU {index} is part of GPU {gpu.card}, which is drained; resume that")
     for index in indices:
         known = queue.controls.gpus[index]
-        if not (known.drain or known.suspicions):
+        if not (known.drain or known.suspicions or known.cuda_fault):
             queue.out.warn(f"GPU {index} was not drained")
         others = () if event.by.is_admin else tuple(each for each in known.suspicions if each.user != event.user)
-        queue.change_gpu(index, drain=None, suspicions=others)
+        queue.change_gpu(index, drain=None, suspicions=others, cuda_fault=None)
         for each in set(known.suspicions).difference(others):
             queue.gpu_results.pop((each.user, known.uuid), None)
     queue.out.privileged = event.by.is_admin
@@ -114,7 +120,10 @@ def cause_of_failure(queue: QueueState, job: Job, ended_at: float) -> str | None
         if (found := queue.devices.drain_of(gpu)) and found.by is None and found.since >= started_at:
             return f"GPU {gpu.index} failed while it ran ({found.reason})"
         if gpu.health.is_lost:
-            return f"GPU {gpu.index} fell off the bus while it ran"
-        if queue.machine.driver_mismatch and ended_at - started_at < _STARTING_SECS:
-            return f"it could not use GPU {gpu.index}, since {gpu.fault}"
+            return f"GPU {gpu.index} was lost while it ran ({gpu.fault})"
+        if (error_at := known[gpu.card].memory_error_at) is not None and error_at >= started_at:
+            return f"GPU {gpu.index} had a memory error while it ran (Xid {health.CONTAINED_MEMORY_XID})"
+        fault = gpu.fault if queue.machine.driver_mismatch else known[gpu.index].cuda_fault
+        if fault and ended_at - started_at < STARTING_SECS:
+            return f"it could not use GPU {gpu.index}, since {fault}"
     return None

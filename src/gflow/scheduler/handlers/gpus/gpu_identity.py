@@ -60,7 +60,7 @@ def _follow(queue: QueueState, gpus: tuple[Gpu, ...], now: float) -> None:
     for old, each in enumerate(known):
         if each.uuid in index_of:
             new = moves[old] = index_of[each.uuid]
-            table[new] = structs.replace(table[new], drain=each.drain, suspicions=each.suspicions)
+            table[new] = structs.replace(each, model=gpus[new].model, is_split=gpus[new].is_split, missing_from=None)
         elif not is_drivers_uuid(each.uuid) or (all_are_new and each in cards):
             if old < len(gpus) and not is_drivers_uuid(each.uuid):  # it was known only by its place
                 table[old] = structs.replace(table[old], drain=table[old].drain or each.drain)

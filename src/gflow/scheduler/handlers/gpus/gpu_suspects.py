@@ -1,9 +1,11 @@
-"""Finding a bad GPU that the driver says nothing about.
+"""Finding a bad GPU, or a CUDA that does not start, when the driver says nothing about it.
 
-Jobs fail there at once, so it is always the first to be free, and would take a whole sweep. After three such failures
-in a row, while a like job lives on another GPU, that user's jobs avoid it. That job is the witness: if it fails as
-quickly, or if other jobs fail in the same way on a second GPU, the fault is the program's, and the suspicion is
-dropped. Only a probe or an administrator closes the GPU to everybody.
+Jobs fail there at once, so the GPU is always the first to be free, and would take a whole sweep. So such a failure is
+followed by a probe. Only a probe or an administrator closes a GPU to everybody.
+
+A small probe can miss a fault. After three such failures in a row, while a like job lives on another GPU, that user's
+jobs avoid it. That job is the witness: if it fails as quickly, or if other jobs fail in the same way on a second GPU,
+the fault is the program's, and the suspicion is dropped.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,15 +13,17 @@ from itertools import combinations
 
 from msgspec import structs
 
-from gflow.model.gpus import Probe, Suspicion, is_drivers_uuid
-from gflow.model.job import Job
+from gflow.model.gpus import Gpu, Probe, Suspicion, is_drivers_uuid
+from gflow.model.job import Ending, Job
 from gflow.model.measures import Alert, Measured
 from gflow.model.text.references import format_ids
-from gflow.scheduler.events import ProbeEnded
-from gflow.scheduler.handlers.gpus.gpu_health import drain_faulty
+from gflow.scheduler.events import GpuProblem, ProbeEnded
+from gflow.scheduler.handlers.gpus.gpu_health import STARTING_SECS, drain_faulty
 from gflow.scheduler.policy.estimates import family_of, is_in_sweep
+from gflow.scheduler.policy.fit import inventory
 from gflow.scheduler.state import GpuResults, QueueState
 
+_MAY_BE_THE_GPUS = ("unknown", "exception", "no_gpu")
 _FAILURES_IN_A_ROW = 3
 _QUICK_SECS = 60
 _OUTLIVES_BY, _OUTLIVES_AT_LEAST_SECS = 3, 2
@@ -80,7 +84,8 @@ def _suspect_if_others_live(queue: QueueState, job: Job, index: int, now: float)
 
 def _fail_on_two_gpus(queue: QueueState, user: str) -> bool:
     """Bad parameters are likelier than two bad cards. Once a probe has drained the first, the second is suspected."""
-    results = (queue.gpu_results.get((user, each.uuid)) for each in queue.controls.gpus if each.drain is None)
+    in_service = (each for each in queue.controls.gpus if not (each.drain or each.cuda_fault))
+    results = (queue.gpu_results.get((user, each.uuid)) for each in in_service)
     failing = [each for each in results if each and len(each.failures) >= _FAILURES_IN_A_ROW]
     return any(a.family == b.family and set(a.failures).isdisjoint(b.failures) for a, b in combinations(failing, 2))
 
@@ -124,15 +129,48 @@ def _tell_owner(queue: QueueState, index: int, suspicion: Suspicion) -> None:
     queue.out.alerts += [(job, alert) for job in jobs[-1:]]
 
 
+def to_probe_after(queue: QueueState, job: Job, ending: Ending) -> list[Gpu]:
+    """Those of a run's GPUs to test before its end is taken in: if it failed at once, or CUDA fails on another."""
+    has_failed = ending.began and ending.exit_code != 0 and not (ending.stopped or ending.timed_out)
+    is_quick = ending.at - (job.started_at or 0) < STARTING_SECS
+    if not ((has_failed and is_quick and says_something_of_gpus(ending)) or queue.devices.cuda_faults):
+        return []
+    gpus = (gpu for gpu in queue.machine.among(job.gpu_ids) if gpu.index not in queue.devices.outages)
+    return [gpu for gpu in gpus if is_drivers_uuid(gpu.uuid) and inventory.has_room_for_probe(gpu)]
+
+
+def says_something_of_gpus(ending: Ending) -> bool:
+    is_programs_fault = ending.cause is not None and ending.cause.kind not in _MAY_BE_THE_GPUS
+    return not (ending.error or ending.interrupted or is_programs_fault)
+
+
 def probe_ended(queue: QueueState, event: ProbeEnded, now: float) -> None:
-    for gpu in [gpu for gpu in queue.devices.awaiting_probe if gpu.uuid == event.uuid]:
-        left_secs = _AVOIDED_AFTER_PROBE_SECS if event.result is Probe.PASSED else _AVOIDED_SECS
-        found = queue.devices.suspicions[gpu.index]
-        probed = (structs.replace(each, probe=event.result, until=min(each.until, now + left_secs)) for each in found)
-        queue.change_gpu(gpu.index, suspicions=tuple(probed))
+    for gpu in [gpu for gpu in queue.machine.gpus if gpu.uuid == event.uuid]:
+        if gpu in queue.devices.awaiting_probe:
+            left_secs = _AVOIDED_AFTER_PROBE_SECS if event.result is Probe.PASSED else _AVOIDED_SECS
+            found = queue.devices.suspicions[gpu.index]
+            probed = (structs.replace(s, probe=event.result, until=min(s.until, now + left_secs)) for s in found)
+            queue.change_gpu(gpu.index, suspicions=tuple(probed))
         if event.result is Probe.FAILED:
-            jobs = format_ids([job_id for each in found for job_id in each.jobs])
-            drain_faulty(queue, gpu.index, f"jobs {jobs} failed there, and so did a probe: {event.error}", now)
+            drain_faulty(queue, gpu.index, f"a CUDA probe failed: {event.error}", now)
+        elif event.result is Probe.BROKEN:
+            _wait_for_cuda(queue, gpu, f"a CUDA probe fails: {event.error}")
+        elif event.result is Probe.PASSED and gpu.uuid in queue.devices.cuda_faults:
+            queue.change_gpu(gpu.index, cuda_fault=None)
+
+
+def _wait_for_cuda(queue: QueueState, gpu: Gpu, fault: str) -> None:
+    """The cause may be the machine's, so at first the idle GPUs wait too, each for a probe of its own."""
+    faults, usable, busy = queue.devices.cuda_faults, queue.devices.usable, inventory.allocations_by_gpu(queue)
+    if not faults:
+        text = f"GPU {gpu.index} takes no job while {fault}. The others are being tested."
+        queue.out.gpu_problems.append(GpuProblem("driver", text, gpu.index))
+    if gpu.uuid not in faults:
+        for other in usable:
+            if other.index not in busy and is_drivers_uuid(other.uuid):
+                queue.change_gpu(other.index, cuda_fault=fault)
+    if faults.get(gpu.uuid) != fault or gpu.index in queue.devices.suspicions:
+        queue.change_gpu(gpu.index, cuda_fault=fault, suspicions=())
 
 
 def _change_each(queue: QueueState, change: Callable[[Suspicion], Suspicion | None]) -> None:

@@ -31,6 +31,7 @@ class Devices:
     def __init__(self, machine: Machine, controls: Controls, policy: Policy) -> None:
         self.machine, self.controls = machine, controls
         self._drains = {known.uuid: known.drain for known in controls.gpus if known.drain}
+        self.cuda_faults = {known.uuid: known.cuda_fault for known in controls.gpus if known.cuda_fault}
         self.outages = {gpu.index: outage for gpu in machine.gpus if (outage := self._outage_of(gpu))}
         missing = {index for index, known in enumerate(controls.gpus) if known.missing_from is not None}
         allowed = controls.allowed_gpus
@@ -72,6 +73,12 @@ class Devices:
         return [gpu for gpu in self.usable if any(map(is_due, self.suspicions.get(gpu.index, ())))]
 
     @cached_property
+    def awaiting_cuda(self) -> list[Gpu]:
+        """Those that only a probe keeps out of service."""
+        without_cuda = (gpu for gpu in self.machine.gpus if gpu.uuid in self.cuda_faults)
+        return [gpu for gpu in without_cuda if self.outages[gpu.index].detail == self.cuda_faults[gpu.uuid]]
+
+    @cached_property
     def reservations(self) -> list[Reservation]:
         """Those that were not cancelled. One of a card covers its instances."""
         return [
@@ -99,4 +106,6 @@ class Devices:
             return Outage(OutageKind.UNREADABLE, gpu.fault)
         if hindrance := health.hindrance(gpu.health):
             return Outage(OutageKind.NOT_READY, hindrance)
-        return Outage(OutageKind.SPLIT, "it is in MIG mode, so jobs get its instances") if gpu.is_split else None
+        if gpu.is_split:
+            return Outage(OutageKind.SPLIT, "it is in MIG mode, so jobs get its instances")
+        return Outage(OutageKind.NOT_READY, fault) if (fault := self.cuda_faults.get(gpu.uuid)) else None

@@ -4,13 +4,14 @@ from gflow.model.gpus import Health
 
 _RESET, _REBOOT = "it needs a reset", "the machine needs a reboot"
 # After NVIDIA's catalog. Any other Xid is a program's own fault, or passes. A program may cause 109 too, and would then
-# close one card after another, so that one is left to the recovery action.
+# close one card after another, and most kinds of 144 to 150 are harmless, so those are left to the recovery action.
 _SERIOUS_XIDS = {
     **dict.fromkeys((46, 62, 64, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158), _RESET),
-    **dict.fromkeys((74, *range(144, 151)), "an NVLink has failed"),
     48: "its memory has an error that cannot be corrected",
+    74: "an NVLink has failed",
     79: f"it has fallen off the bus, and {_REBOOT}",
 }
+CONTAINED_MEMORY_XID = 94
 _RECOVERY_ACTIONS = {1: _RESET, 2: _REBOOT, 3: "its traffic to other GPUs must stop", 4: _RESET, 6: _RESET, 7: _REBOOT}
 
 

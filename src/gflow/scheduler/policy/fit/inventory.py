@@ -7,6 +7,7 @@ from gflow.scheduler.policy.demand import Allocation, Shape, Size
 from gflow.scheduler.policy.quotas import JobCounts
 from gflow.scheduler.state import QueueState
 
+_ROOM_FOR_PROBE_MB = 2048
 _NEGLIGIBLE_MB = 128
 """An X server holds a few MiB of every card, which must not keep out claims that add up to the card's size."""
 
@@ -51,10 +52,15 @@ def memory_by_job(gpu: Gpu, allocations: list[Allocation]) -> dict[int, int]:
     return held
 
 
+def has_room_for_probe(gpu: Gpu) -> bool:
+    return not gpu.processes or gpu.memory_mb is None or gpu.memory_mb - (gpu.used_mb or 0) >= _ROOM_FOR_PROBE_MB
+
+
 def ready_for_probe(queue: QueueState) -> list[Gpu]:
-    """The suspect GPUs that nothing uses. No job starts there during the second or two that the probe takes."""
+    """The suspect GPUs that nothing uses, and those on which CUDA has failed. No job starts there meanwhile."""
     due = queue.devices.awaiting_probe
-    return [gpu for gpu in due if not gpu.processes and gpu.index not in allocations_by_gpu(queue)]
+    unused = [gpu for gpu in due if not gpu.processes and gpu.index not in allocations_by_gpu(queue)]
+    return [*unused, *filter(has_room_for_probe, queue.devices.awaiting_cuda)]
 
 
 class Inventory:
