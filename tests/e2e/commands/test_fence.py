@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import subprocess
+from contextlib import contextmanager
 
 import pytest
 
@@ -14,6 +16,7 @@ STAND_IN = """\
 here=$(dirname "$0")
 if [ -e "$here/fail-$(basename "$0")" ]; then echo "it did not work" >&2; exit 1; fi
 if [ "$1" = daemon-reload ]; then grep -hs -m1 char- /etc/systemd/system/user-.slice.d/* >> "$here/loaded"; fi
+if [ "$1" = show ]; then cat "$here/${2#--property=}"; fi
 if [ -e "$here/fail-$1" ]; then exit 1; fi
 exit 0
 """
@@ -38,6 +41,22 @@ class Machine:
 
     def files(self):
         return {path: (path.stat().st_mode, path.is_file() and path.read_text()) for path in self.units.rglob("*")}
+
+    @contextmanager
+    def container(self, cgroup, nodes):
+        """A process with a /dev of its own, which seems to be in that cgroup."""
+        script = f"mount -t tmpfs none /dev && cd /dev && touch {nodes} && echo $$ && exec cat"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with self.server.spawn("unshare", "--mount", "sh", "-c", script, **pipes) as process:
+            (self.programs / "cgroup").write_text(f"0::{cgroup}\n")
+            self.server.run(
+                "mount", "--bind", self.programs / "cgroup", f"/proc/{int(process.stdout.readline())}/cgroup"
+            )
+            yield
+
+    def list_devices(self, policy, *allowed):
+        (self.programs / "DevicePolicy").write_text(f"{policy}\n")
+        (self.programs / "DeviceAllow").write_text("".join(f"{device}\n" for device in allowed))
 
     def doctors_lines(self, **settings):
         return re.findall(r"(?m)^(\w+) +fence: +(.*)", self.server.out("gflow", "doctor", code=None, **settings))
@@ -105,6 +124,29 @@ def test_an_interrupted_off_is_not_taken_for_on_and_can_be_repeated(server, mach
     (machine.programs / "fail-daemon-reload").unlink()
     server.run("gflowd", "fence", "off")
     assert machine.files() == before
+
+
+def test_no_reload_takes_the_gpus_from_a_running_container_unless_it_is_forced(server, machine):
+    scope, usual = f"docker-{'0123456789ab':c<64}.scope", ("char-* m", "/dev/char/1:3 rwm")
+    before = machine.files()
+    machine.list_devices("strict", *usual, "/dev/char/195:0 rwm")
+    with machine.container(f"/system.slice/{scope}", "nvidiactl nvidia0 nvidia2"):
+        for words in ("fence on", "fence off", "service install --system", "service uninstall --system"):
+            assert "running containers (docker 0123456789ab)" in server.refused("gflowd", *words.split())
+        assert (machine.files(), (machine.programs / "loaded").exists()) == (before, False)
+        assert "The fence is on" in server.out("gflowd", "fence", "on", "--force")
+        machine.list_devices("strict", *usual, "/dev/char/195:0 rwm", "/dev/char/195:2 rw")
+        server.run("gflowd", "fence", "off")
+        machine.list_devices("auto")
+        server.run("gflowd", "fence", "off")
+    machine.list_devices("strict", *usual)
+    for cgroup, nodes in (
+        (f"/system.slice/{scope}", "tty"),
+        ("/docker/0123456789ab", "nvidia0"),
+        (f"/user.slice/user-1000.slice/user@1000.service/user.slice/{scope}", "nvidia0"),
+    ):
+        with machine.container(cgroup, nodes):
+            server.run("gflowd", "fence", "off")
 
 
 def test_what_cannot_work_is_refused_and_changes_nothing(server, machine):

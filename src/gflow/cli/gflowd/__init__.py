@@ -34,6 +34,10 @@ def _add_init_options(parser: Parser) -> None:
     add_overrides(parser)
 
 
+def _add_force(parser: Parser) -> None:
+    parser.add_argument("--force", action="store_true", help="go on even if running containers would lose their GPUs")
+
+
 def _add_service_commands(parser: Parser) -> None:
     commands = parser.add_subparsers(metavar="COMMAND", prog=parser.prog, required=True)
     for name, summary in (
@@ -46,6 +50,7 @@ def _add_service_commands(parser: Parser) -> None:
         command.add_argument(
             "--system", action="store_true", help="use a system-wide service, not a per-user one; needs root"
         )
+        _add_force(command)
         if name == "install":
             command.add_argument("--user", metavar="NAME", help="the account that a system unit runs as")
             command.add_argument("--print", action="store_true", help="only show the unit")
@@ -62,6 +67,8 @@ def _add_fence_commands(parser: Parser) -> None:
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_common(verbosity=True, config_flags=CONFIG_FLAGS)
         command.set_defaults(action=_later("fence", name))
+        if name != "status":
+            _add_force(command)
 
 
 def _parser() -> Parser:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from gflow.cli import program
-from gflow.cli.gflowd import administrators, device_policy
+from gflow.cli.gflowd import administrators, containers, device_policy
 from gflow.cli.gflowd.files import write_whole
 from gflow.cli.gflowd.systemd import Manager
 from gflow.config import fence
@@ -25,7 +25,7 @@ _HOW_TO_WORK = "Get a GPU with gbatch, grun or galloc. See the GPUs with ginfo, 
 
 
 def on(options: Namespace) -> int:
-    manager, unit = _manager("on"), Installed(system=True)
+    manager, unit = _manager("on", options), Installed(system=True)
     if not unit.is_ours:
         raise Conflict(
             "The fence needs gflowd as a system service, or it would keep jobs off the GPUs too;"
@@ -54,7 +54,7 @@ def on(options: Namespace) -> int:
 
 
 def off(options: Namespace) -> int:
-    manager = _manager("off")
+    manager = _manager("off", options)
     if os.path.exists(fence.policy_file()):
         # systemd leaves the old policy on a running slice whose new settings have none, so first replace it.
         _write(fence.policy_file(), device_policy.with_every_device())
@@ -89,12 +89,14 @@ def doubts(config_file: str | None) -> list[str]:
     return [f"{what}: {_names(uids)}; run sudo gflowd fence on again" for what, uids in changes if uids]
 
 
-def _manager(verb: str) -> Manager:
+def _manager(verb: str, options: Namespace) -> Manager:
     if os.geteuid() != 0:
         raise Forbidden(f"Only root can turn the fence {verb}; run sudo gflowd fence {verb}")
     manager = Manager(system=True)
     if not manager.is_there():
         raise Unavailable("The fence needs systemd, which does not run this machine")
+    if not options.force:
+        containers.check_none_loses_a_gpu(manager)
     return manager
 
 

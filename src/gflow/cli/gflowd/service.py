@@ -10,7 +10,7 @@ import subprocess
 from argparse import Namespace
 
 from gflow.cli import program
-from gflow.cli.gflowd import units
+from gflow.cli.gflowd import containers, units
 from gflow.cli.gflowd.files import write_whole
 from gflow.cli.gflowd.overrides import daemon_arguments, given_overrides
 from gflow.cli.gflowd.systemd import Manager
@@ -113,6 +113,8 @@ def _manager(options: Namespace) -> Manager:
         raise Unavailable(f"systemd {kind} services are not available here; gflowd start runs the daemon without them")
     if options.system and os.geteuid():
         raise Forbidden("A system unit needs root; run this with sudo, or drop --system for a user unit")
+    if options.system and not options.force:
+        containers.check_none_loses_a_gpu(manager)
     return manager
 
 

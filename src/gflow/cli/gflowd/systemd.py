@@ -29,6 +29,9 @@ class Manager:
     def is_active(self) -> bool:
         return not self._run("is-active", "--quiet", UNIT_NAME).returncode
 
+    def show(self, unit: str, name: str) -> str:
+        return self._run("show", f"--property={name}", "--value", unit).stdout.strip()
+
     def do(self, *words: str) -> None:
         if (result := self._run(*words)).returncode:
             cause = " ".join(result.stderr.split()) or f"exit code {result.returncode}"
@@ -40,7 +43,7 @@ class Manager:
         try:
             self.do(verb, UNIT_NAME)
         except Unavailable:
-            if cause := self._run("show", "--property=StatusText", "--value", UNIT_NAME).stdout.strip():
+            if cause := self.show(UNIT_NAME, "StatusText"):
                 raise Unavailable(f"gflowd did not start: {cause}; see {self.journal}") from None
             raise
 
