@@ -14,7 +14,7 @@ GPUS = 4
 
 _PACKAGES = (
     "systemd,systemd-sysv,udev,dbus,dbus-user-session,libpam-systemd,python3,python3-venv,sudo,openssh-server,"
-    "openssh-client,procps,iproute2,kmod,e2fsprogs,curl,cron,tmux,linux-image-cloud-amd64"
+    "openssh-client,procps,iproute2,kmod,e2fsprogs,curl,cron,tmux,nftables,linux-image-cloud-amd64"
 )
 _AGENT_UNIT = """\
 [Unit]

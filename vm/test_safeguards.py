@@ -78,3 +78,25 @@ def test_hooks_run_as_the_daemons_account(guest, account):
     seen = f"{account} u1 0,1 unset gpus: 0 1 2 3"
     assert guest.run("cat /tmp/hooks") == f"before {seen}\nafter {seen} 3\n"
     assert guest.run("cat /tmp/job").startswith("gpus: 0 1")  # only root's daemon can hide the others
+
+
+def test_a_services_port_is_its_owners_through_a_restart_and_a_reboot(server):
+    def who_reaches_it():
+        server.until("curl -s 127.0.0.1:59000/jobs/1 | grep -q '\"port\":2'")
+        port = server.get("/jobs/1")["port"]
+        found = []
+        for user in ("u1", "u2"):
+            tunnel = f"ssh -W localhost:{port} {user}@localhost"
+            found.append("200 OK" in server.run(f"printf 'GET / HTTP/1.0\\r\\n\\r\\n' | {tunnel}", None))
+            found.append(server.ssh(user, f"curl -so /dev/null localhost:{port} && echo yes", None) == "yes\n")
+        return found
+
+    server.ssh("u1", "gbatch --serve --requeue python3 -m http.server {port}")
+    assert who_reaches_it() == [True, True, False, False]
+    assert int(server.run("cat /sys/fs/cgroup/gflow.slice/*/gflow-*/pids.max")) >= 1000
+    server.run("systemctl restart gflowd")
+    assert who_reaches_it() == [True, True, False, False]
+    server.reboot()
+    assert who_reaches_it() == [True, True, False, False]
+    server.ssh("u1", "gcancel 1")
+    server.until("! nft list tables | grep gflow")

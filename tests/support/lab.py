@@ -5,16 +5,18 @@ import json
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 
 from gflow.backends.local.record import read_record
+from gflow.machine.firewall import table_name
 from gflow.machine.isolation import cgroups
 
 BIN = Path(sys.executable).parent
@@ -236,6 +238,14 @@ class Lab:
                     found |= {member.pid: member for member in (process, *process.children(recursive=True))}
         return [process for process in found.values() if is_alive(process.pid)]
 
+    def _remove_firewall_rules(self):
+        """A daemon that is killed leaves them, and they would close ports to other tests."""
+        tables = subprocess.getoutput("/usr/sbin/nft list tables")
+        if "gflow_" in tables and (self.state / "gflow.db").exists():
+            with suppress(sqlite3.Error), closing(sqlite3.connect(self.state / "gflow.db")) as database:
+                for (instance,) in database.execute("SELECT value FROM settings WHERE key = 'instance'"):
+                    subprocess.getoutput(f"/usr/sbin/nft delete table inet {table_name(json.loads(instance))}")
+
     def close(self):
         def none_left():
             left = self.processes()
@@ -247,6 +257,7 @@ class Lab:
         until(none_left, "the lab's processes to end")
         for record in self.state.glob("runs/*.record"):  # their shepherds were killed too
             cgroups.remove(read_record(record).get("cgroups", ()))
+        self._remove_firewall_rules()
         subprocess.run(["rm", "-rf", self._tmux_dir], check=True)
         for name in ("daemon.log", "daemon.out.log"):
             path = self.state / "logs" / name

@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import SkipTest
 
 ROOT = Path(__file__).parents[2]
-LAST_RELEASE = "7c9d7f4"
+LAST_RELEASE = "cc65635"
 
 
 def uv():

@@ -49,6 +49,7 @@ _ORDER = (
     "memory",
     "cpus",
     "gpus",
+    "services",
     "job",
 )
 _ANSWER_SECS, _JOB_SECS, _CHECKS_SECS = 5, 30, 60

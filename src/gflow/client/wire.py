@@ -81,6 +81,7 @@ class ExecSocket(TypedDict):
 
 class Address(TypedDict):
     port: int
+    open_because: str | None
     path: str | None
     scheme: str
 
@@ -161,6 +162,7 @@ class JobForm(ExitStatus):
     interactive: bool
     allocation: bool
     serve: bool
+    public: bool
     idle_timeout_secs: int | None
     port: int | None
     name: str | None

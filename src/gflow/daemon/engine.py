@@ -68,7 +68,16 @@ class Step(NamedTuple):
 
 
 class Engine:
-    def __init__(self, store: Store, policy: Policy, machine: Machine, backend: Backend) -> None:
+    def __init__(
+        self,
+        store: Store,
+        policy: Policy,
+        machine: Machine,
+        backend: Backend,
+        lack_of_room: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self.lack_of_room = lack_of_room
+        """Which disk is too full for a job to start, as of now."""
         self.store, self.backend, self._policy = store, backend, policy
         self.scheduler = self._load(machine)
         self.observers: set[Callable[[Step], None]] = set()
@@ -169,7 +178,7 @@ class Engine:
         # Callers do not wait for a turn at somebody's long work, unless they would otherwise keep it from its turns.
         takes_turn = not results or began > self._turn_at + _LONGEST_WITHOUT_TURN_SECS
         self._turn_at = began if takes_turn else min(began, self._turn_at)
-        scheduled = self.scheduler.handle(Schedule(takes_turn), now) if with_pass else Outcome()
+        scheduled = self.scheduler.handle(Schedule(takes_turn, self.lack_of_room()), now) if with_pass else Outcome()
         pass_secs = time.perf_counter() - began
         persistence.save(self.store, scheduled)
         applied = [*(result for result in results if not isinstance(result, GflowError)), (Schedule(), scheduled)]
@@ -220,6 +229,7 @@ class Engine:
             if entry.request_key is not None and (earlier := self.receipts.recall(entry.request_key, self.queue)):
                 return Repeated(), earlier
             event = entry.event if isinstance(entry.event, Event) else entry.event()
+            self._check_room_for(event, entry.blobs)
             outcome = self.scheduler.handle(event, now)
         except GflowError as refusal:
             return refusal
@@ -228,6 +238,13 @@ class Engine:
         if entry.request_key is not None:
             self.receipts.keep(entry.request_key, outcome, now)
         return event, outcome
+
+    def _check_room_for(self, event: Event, blobs: Mapping[bytes, bytes]) -> None:
+        """New jobs must not take the room that is kept for cancelling and pruning."""
+        if isinstance(event, Submit | Redo):
+            jobs = len(event.ids) if isinstance(event, Redo) else sum(len(each.tasks) for each in event.requests)
+            if not self.store.has_room_for(jobs, sum(map(len, blobs.values()))):
+                raise Unavailable("Nothing was submitted, because the queue's disk is full; free some space on it")
 
     def _is_storage_fault(self, error: Exception) -> bool:
         """If it is, it becomes `store_fault`."""

@@ -58,6 +58,7 @@ class Service:
         self.state, self._checked, self.settings = state, checked, checked.settings
         self.started_at = time.monotonic()
         self.store = Store(state.database)
+        self.store.keep_a_reserve()
         self._instance = self._instance_id()
         daemon = self.settings.daemon
         self.admission, limits = checked.admission, self.settings.limits
@@ -70,7 +71,7 @@ class Service:
             tmux=uses_tmux,
             enforce_memory=limits.enforce_memory,
             isolate_gpus=limits.isolate_gpus,
-            max_processes=limits.max_processes,
+            max_processes=limits.max_processes or host.default_max_processes(),
             max_log_bytes=checked.max_log_bytes,
             scratch_directory=self.settings.scratch.dir,
             scratch_as_tmpdir=self.settings.scratch.as_tmpdir,
@@ -84,7 +85,7 @@ class Service:
             on_shutdown=self._start_no_more,
             prolog=self._prolog,
         )
-        self.logout_risk = LogoutRisk()
+        self.firewall, self.logout_risk = local.firewall, LogoutRisk()
         traces = self.store.setting(inherited.TRACES_SETTING, dict[int, Trace], {})
         listeners = Listeners(
             on_seen=lambda *news: self.engine.post(RemoteSeen(*news)),
@@ -103,7 +104,8 @@ class Service:
                 inherited.NAME: inherited.InheritedBackend(traces, state.logs, grace, self._run_ended),
             }
         )
-        self.engine = Engine(self.store, checked.policy, self.watcher.machine, self.backend)
+        lack_of_room = partial(host.lack_of_room, state.root, self.settings.scratch.dir)
+        self.engine = Engine(self.store, checked.policy, self.watcher.machine, self.backend, lack_of_room)
         self.hooks = Hooks(self.settings.hooks, self.engine, state.runs)
         self.open_log = partial(open_log, self.backend, state.logs)
         self.notifier = Notifier(self.settings.notifications, self.engine, self.open_log)

@@ -68,6 +68,7 @@ class JobOptions(JobChanges, total=False):
 
     shared: bool | None
     serve: bool | None
+    public: bool | None
     grace: float | str | timedelta | None
     signal: int | str | None
     name: str | None

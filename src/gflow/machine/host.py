@@ -4,6 +4,7 @@ import os
 import platform
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -11,6 +12,7 @@ from gflow.machine import procfs
 from gflow.model.gpus import Machine
 
 _CPUS = "/sys/devices/system/cpu"
+_ROOM_FOR_JOBS_BYTES, _FILES_FOR_JOBS, _MOST_PROCESSES = 64 << 20, 100, 32768
 
 
 def memory_mb() -> int:
@@ -82,3 +84,21 @@ def lineage(pid: int) -> tuple[str, set[int]] | None:
         return process.name(), {parent.pid for parent in process.parents()}
     except (psutil.Error, OSError, OverflowError):
         return None
+
+
+def lack_of_room(*directories: str) -> str | None:
+    """Says which of these is on a disk that is too full for a job to start on."""
+    for directory in directories:
+        with suppress(OSError):
+            disk = os.statvfs(directory)
+            if disk.f_bavail < min(_ROOM_FOR_JOBS_BYTES // (disk.f_frsize or 1), disk.f_blocks // 16):
+                return f"the disk of {directory} is full ({disk.f_bavail * disk.f_frsize >> 20} MiB are free)"
+            if disk.f_favail < min(_FILES_FOR_JOBS, disk.f_files // 16):
+                return f"the disk of {directory} has no inodes left"
+    return None
+
+
+def default_max_processes() -> int:
+    """For one job: a quarter of what the kernel allows in all, within what a large server's memory bears."""
+    limits = (Path("/proc/sys/kernel", name) for name in ("pid_max", "threads-max"))
+    return min([_MOST_PROCESSES, *(int(limit.read_text()) // 4 for limit in limits if limit.exists())])

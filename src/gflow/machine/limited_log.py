@@ -107,14 +107,30 @@ def read_part(descriptor: int, offset: int, most: int) -> Part:
     return Part(start, data, max(layout.size, start + len(data) if data else 0))
 
 
-def append(descriptor: int, data: bytes, limit: int | None) -> None:
+def limit_for_disk(descriptor: int) -> int | None:
+    """For a file in the state directory that has no configured limit: None until it is a danger to the disk.
+
+    It is then the work of a runaway program, and gets a much lower limit, so that many of them still leave room.
+    """
+    if (size := os.fstat(descriptor).st_size) <= SMALLEST_LIMIT:
+        return None
+    disk = os.fstatvfs(descriptor)
+    is_a_danger = disk.f_blocks and size > max(disk.f_blocks // 1000, disk.f_bavail // 10) * disk.f_frsize
+    return max(SMALLEST_LIMIT, size // 64) if is_a_danger else None
+
+
+def append(descriptor: int, data: bytes | bytearray, limit: int | None) -> None:
     """The file must be open for reading and appending."""
     rest = memoryview(data)
     while rest:
-        if limit is not None and _is_full(descriptor, limit):
-            with suppress(OSError):  # the end of a log is worth more than its limit
-                _cut_in_turn(descriptor, limit)
+        cut_if_full(descriptor, limit)
         rest = rest[os.write(descriptor, rest[:MOST_AT_ONCE]) :]
+
+
+def cut_if_full(descriptor: int, limit: int | None) -> None:
+    if limit is not None and _is_full(descriptor, limit):
+        with suppress(OSError):  # the end of a log is worth more than its limit
+            _cut_in_turn(descriptor, limit)
 
 
 def _is_full(descriptor: int, limit: int) -> bool:
@@ -145,7 +161,8 @@ def _cut(descriptor: int, limit: int) -> None:
     source += next(iter(_line_ends(os.pread(descriptor, _LINE_BYTES, source)[:-1])), 0)
     dropped, target = layout.offset_of(source) - head, head + _NOTICE_BYTES
     os.pwrite(descriptor, _notice(dropped, source), head)
-    while data := os.pread(descriptor, _COPY_BYTES, source):
+    # Another writer may be adding to it faster than it can be moved.
+    while target < limit * 3 // 4 and (data := os.pread(descriptor, min(_COPY_BYTES, limit // 8), source)):
         written = os.pwrite(descriptor, data, target)
         source, target = source + written, target + written
     os.ftruncate(descriptor, target)

@@ -32,7 +32,7 @@ class After(StrEnum):
     NOT_OK = "afternotok"
     STARTED = "after"
     READY = "ready"
-    """The other job is a service, and listens on its port."""
+    """The other job is a service, and answers on its port."""
     SAME_TASK = "aftercorr"
     """Only in a request: each task is given `afterok` on the other array's task of its index."""
 
@@ -105,6 +105,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     allocation: bool = False
     """It is from `galloc`, and only holds its resources for `gjob exec`."""
     serves: bool = False
+    public: bool = False
+    """Every account may reach the service's port."""
     stop_with_dependents: bool = False
     idle_timeout: int | None = None
 
@@ -330,8 +332,13 @@ class Job(Struct, kw_only=True, gc=False):
 
     @property
     def port(self) -> int | None:
-        """Of a service, for as long as it is ready."""
+        """Of a service, once it listens."""
         return self.measured.port if self.measured and self.state is State.RUNNING else None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it is a service whose clients may start."""
+        return self.port is not None and self.measured is not None and not self.measured.may_be_loading
 
     @property
     def fails_its_sweep(self) -> bool:

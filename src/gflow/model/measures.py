@@ -10,7 +10,7 @@ _Figure = TypeVar("_Figure", int, float)
 
 AlertKind = Literal["idle", "wrong_gpu", "over_memory"]
 """Of a running job, which may be cancelled for it."""
-WarningKind = Literal[AlertKind, "suspect_gpu", "idle_timeout"]
+WarningKind = Literal[AlertKind, "suspect_gpu", "idle_timeout", "in_the_way"]
 
 
 class Alert(Struct, frozen=True):
@@ -36,6 +36,8 @@ class Measured(Struct, frozen=True, omit_defaults=True):
     alerts: tuple[Alert, ...] = ()
     port: int | None = None
     """On which a service was seen to listen."""
+    may_be_loading: bool = False
+    """It has not yet been seen to answer otherwise than with HTTP's 503."""
     shares: Shares = ()
 
     def gpu_secs(self, gpus: int, start: float, end: float) -> tuple[float, float, float]:

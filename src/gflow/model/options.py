@@ -194,7 +194,7 @@ GROUPS = {
         Option("signal", "--signal", SIGNAL, "send a signal before the time limit: USR1@60 is 60 s before",
                field="warning_signal", label="WarningSignal"),
         Option("idle_timeout", "--idle-timeout", TIME_SPAN,
-               "end the job once its GPUs and terminals are idle this long",
+               "end the job once its GPUs, CPUs and terminals are idle this long",
                field="idle_timeout_secs", spec="idle_timeout", label="IdleTimeout", update=True),
     ),
     "identity and order": (
@@ -244,8 +244,10 @@ GROUPS = {
     "services": (
         Option("serve", "--serve", SWITCH, "run a server: {port} and $GFLOW_PORT are a free port; see gjob open",
                spec="serves", default=False, label="Serves"),
+        Option("public", "--public", SWITCH, "let every account, and other machines, reach the server's port",
+               spec="public", default=False, label="Public"),
         Option("stop_with_dependents", "--stop-with-dependents", SWITCH,
-               "end this server once all jobs that depend on ready:ID have ended",
+               "end this server once all your jobs that depend on ready:ID have ended",
                spec="stop_with_dependents", default=False, label="StopWithDependents", update=True),
     ),
     "results": (

@@ -110,7 +110,7 @@ class DependencyTracker:
     def started(self, job: Job) -> None:
         """Also when a service becomes ready, or ceases to be."""
         if watch := self._watches.get((job.id, False)):
-            self._judge(watch, _BEGUN if job.port is None else _SERVING)
+            self._judge(watch, _SERVING if job.is_ready else _BEGUN)
 
     def revived(self, job: Job) -> None:
         self.added(job, replaces=job.id)
@@ -243,7 +243,7 @@ class DependencyTracker:
         if job is not None and (job.is_live or job.state is State.FINISHED):
             watch = _Watch(job.is_live, ())
             if job.is_live and (job.started_at is not None or job.preempted_runs):
-                watch.statuses = _BEGUN if job.port is None else _SERVING
+                watch.statuses = _SERVING if job.is_ready else _BEGUN
             return watch
         return _Watch(False, (job_id,))
 

@@ -219,6 +219,7 @@ class Listening(Event, frozen=True):
     job: int
     run: int
     port: int
+    may_be_loading: bool = False
 
 
 class ResultsSeen(Event, frozen=True):
@@ -339,6 +340,8 @@ class Schedule(Event, frozen=True):
 
     takes_turn: bool = True
     """It also goes on with work that earlier events left over."""
+    disk_fault: str | None = None
+    """Says which disk is too full for any job to start."""
 
 
 class Launch(Struct, frozen=True):

@@ -103,6 +103,8 @@ class QueueState:
         """By user and UUID."""
         self._devices = Devices(machine, self.controls, policy)
         self.is_shutting_down = False
+        self.disk_fault: str | None = None
+        """As of the last pass."""
         self.look_again_at: float | None = None
         """When time alone may change what the last pass decided."""
         self.random = Random(now)
@@ -121,8 +123,8 @@ class QueueState:
         self.timers = Timers()
         self.dependencies = DependencyTracker(self)
         self.clients = Clients()
-        self.lost_a_client: set[int] = set()
-        """The services of which a client has ended since the queue was last settled."""
+        self.lost_a_client: set[tuple[int, int]] = set()
+        """The services of which a client has ended since the queue was last settled, each with that client's uid."""
         self.quota_tracker = QuotaTracker(policy.quotas, self.controls.quotas)
         self.budgets = Budgets(policy, history)
 
@@ -139,7 +141,7 @@ class QueueState:
 
         The machine's reports in the failed step come again, so what they add up to must not count them twice.
         """
-        self.ignored, self.is_shutting_down = old.ignored, old.is_shutting_down
+        self.ignored, self.is_shutting_down, self.disk_fault = old.ignored, old.is_shutting_down, old.disk_fault
         for name, cluster_queue in self.cluster_queues.items():
             cluster_queue.fault, cluster_queue.paused = old.cluster_queues[name].fault, old.cluster_queues[name].paused
         for key, seen in old.observations.items():
@@ -186,7 +188,7 @@ class QueueState:
 
     @property
     def starts_nothing(self) -> bool:
-        return self.controls.draining or self.is_shutting_down
+        return self.controls.draining or self.is_shutting_down or self.disk_fault is not None
 
     def order(self, now: float) -> Order:
         return fair_share.order_at(now, self.usage, self.allocations.values(), self.policy)
@@ -317,9 +319,9 @@ class QueueState:
             job.measured = measured
             self._save(job)
 
-    def set_port(self, job: Job, port: int | None, now: float) -> None:
-        """A service is ready, or with None no longer is, so that its clients which have not started wait again."""
-        self.update_measured(job, structs.replace(job.measured or Measured(), port=port))
+    def set_port(self, job: Job, port: int | None, now: float, may_be_loading: bool = False) -> None:
+        """A service listens, or with None no longer does, so that its clients which have not started wait again."""
+        self.update_measured(job, structs.replace(job.measured or Measured(), port=port, may_be_loading=may_be_loading))
         self.dependencies.started(job)
         for client in list(self.clients.of.get(job.id, {}).values()) if port is None else ():
             client.dependencies_met = False
@@ -418,7 +420,7 @@ class QueueState:
         self._save(job)
         self.dependencies.ended(job)
         if job.spec.dependencies:
-            self.lost_a_client |= self.clients.servers_of(job)
+            self.lost_a_client |= {(server, job.spec.uid) for server in self.clients.servers_of(job)}
 
     def end_for_dependency(self, job: Job, failed: int, reason: str, now: float) -> None:
         job.failed_dependency = failed

@@ -15,10 +15,11 @@ from gflow.model.job import Job, Spec
 from gflow.model.repeated_values import deduplicated
 from gflow.model.rules import FairShareUsage
 from gflow.model.states import LIVE, State
-from gflow.store import copies, damage, gpu_time, rows, schema
+from gflow.store import copies, damage, disk, gpu_time, rows, schema
 
 IN_MEMORY = ":memory:"
 
+_PAGE_BYTES, _BYTES_PER_JOB = 4096, 1000
 _T = TypeVar("_T")
 _UNSUCCESSFUL = f"'{State.FAILED}', '{State.CANCELLED}', '{State.TIMEOUT}'"
 
@@ -42,7 +43,8 @@ def _open(path: str, is_copy: bool) -> sqlite3.Connection:
         version = schema.check_is_ours(connection, path)
         if 0 < version < len(schema.MIGRATIONS) and not is_copy:
             copies.keep_before_migration(connection, path, version)
-        for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "journal_size_limit = 16777216"):
+        log_limit = f"journal_size_limit = {disk.MOST_RESERVED_BYTES}"
+        for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", log_limit):
             connection.execute(f"PRAGMA {pragma}")
         schema.migrate(connection, version)
     except BaseException:
@@ -56,10 +58,23 @@ class Store:
         with damage.explained(path):
             self.connection = _open(path, is_copy)
             self._last_id = self._highest_id()
+        self._path = path
+        self.reserve: disk.Reserve | None = None
         self._spec = lru_cache(maxsize=512)(self._read_spec)
+
+    def keep_a_reserve(self) -> None:
+        self.reserve = disk.Reserve(self._path)
+        # The log must begin anew long before it has used its part.
+        self.connection.execute(f"PRAGMA wal_autocheckpoint = {max(1, self.reserve.size // _PAGE_BYTES // 4)}")
 
     def close(self) -> None:
         self.connection.close()
+        if self.reserve:
+            self.reserve.close()
+            self.reserve = None
+
+    def has_room_for(self, jobs: int, other_bytes: int = 0) -> bool:
+        return self.reserve is None or self.reserve.has_room_for(jobs * _BYTES_PER_JOB + other_bytes)
 
     @property
     def next_id(self) -> int:
@@ -135,6 +150,8 @@ class Store:
         """Returns whether there was anything to commit."""
         if wrote := self.connection.in_transaction:
             self.connection.execute("COMMIT")
+            if self.reserve:
+                self.reserve.renew_if_used()
         return wrote
 
     def rollback(self) -> None:

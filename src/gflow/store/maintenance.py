@@ -154,8 +154,13 @@ def delete_blobs(store: Store, digests: Collection[bytes]) -> None:
 
 
 def empty_log(store: Store) -> None:
-    """Deleted environments would otherwise stay readable in the write-ahead log."""
-    store.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    """Deleted environments would otherwise stay readable in the write-ahead log.
+
+    Not on a full disk, where the log might not get its reserve back.
+    """
+    if store.reserve and store.reserve.has_room_for(2 * store.reserve.size):
+        store.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        store.reserve.renew()
 
 
 @contextmanager

@@ -40,20 +40,28 @@ def fill(server):
         ballast.write(bytes(4 << 20))
 
 
+def fill_with_no_reserve(server):
+    """As on a file system that cannot keep room for the database."""
+    (server.state / "gflow.db-wal").unlink()
+    fill(server)
+
+
 def test_full_disk_refuses_with_the_cause_keeps_results_through_restarts_and_resumes(cramped):
     cramped.start()
     ends, ends_unseen, runs_on = (cramped.submit(gpus, until_told("exit 3")) for gpus in ("-g2", "-g0", "-g0"))
     waits = cramped.submit("-g2", "echo ran")
     shepherds = {job: pids_of(cramped, job)[0] for job in (ends, ends_unseen, runs_on)}
     before = cramped.states()
-    fill(cramped)
+    cramped.run("gflowd", "stop")
+    fill_with_no_reserve(cramped)
+    cramped.run("gflowd", "start")
     assert "disk is full" in cramped.refused("gbatch", "true")
     cramped.unblock(ends)
     until(lambda: not is_alive(shepherds[ends]) and cramped.http("GET", "/health")[0] == 503, "the daemon to say so")
     cramped.run("gflowd", "stop")
     cramped.unblock(ends_unseen)
     until(lambda: not is_alive(shepherds[ends_unseen]), "the job to end")
-    fill(cramped)
+    fill_with_no_reserve(cramped)
     assert "disk is full" in cramped.run("gflowd", "start", "--gpus", "0-1").stderr
     assert cramped.states() == before
     assert "disk is full" in cramped.refused("gbatch", "true")
@@ -181,7 +189,7 @@ def test_processes_of_a_killed_shepherd_are_found_although_the_clock_has_stepped
 
 
 def test_log_of_ten_gigabytes_is_read_at_either_end_and_a_slow_reader_costs_no_memory(queue):
-    job = queue.submit("echo first; truncate -s 10G /proc/$$/fd/1; echo; seq 3")
+    job = queue.submit("--output", "log", "echo first; truncate -s 10G log; echo; seq 3")
     queue.until_state(job, "Finished")
     daemon = psutil.Process(queue.pid)
     before = daemon.memory_info().rss

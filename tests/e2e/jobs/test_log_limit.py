@@ -102,26 +102,34 @@ def writers(lab):
     return [process for process in lab.processes() if process.name() == "gflow-log"]
 
 
-def test_a_job_that_floods_is_stopped_with_its_last_words_and_leaves_no_process(lab):
+@pytest.mark.parametrize("options", [(), ("--output", "../data/gflow/logs/%j.log")])
+def test_a_job_that_floods_is_stopped_with_its_last_words_and_leaves_no_process(lab, options):
     lab.start(SETTING)
-    job = lab.submit("trap 'echo last words; exit' TERM; yes")
+    job = lab.submit(*options, "trap 'echo last words; exit' TERM; yes")
     lab.until_logged(job, "were dropped")
-    assert len(writers(lab)) == 1
+    assert len(writers(lab)) == bool(options)
     lab.run("gcancel", job)
     assert lab.ended(job)["state"] == "Cancelled"
     assert lab.log(job).endswith("last words\n")
     until(lambda: not writers(lab), "the writer to go")
 
-    job = lab.submit("trap 'echo last words; exit' TERM; echo $PPID; sleep 600")
+    job = lab.submit(*options, "trap 'echo last words && touch saved; exit' TERM; echo $PPID; sleep 600")
     os.kill(int(lab.until_logged(job, "\n")), signal.SIGKILL)
-    assert lab.ended(job)["state"] == "Failed"
-    lab.until_logged(job, "last words")
+    assert (lab.ended(job)["state"], (lab.work / "saved").exists()) == ("Failed", True)
     until(lambda: not writers(lab), "the writer to go")
+
+
+def test_the_file_of_metrics_is_limited_too_and_its_last_value_counts(lab):
+    lab.start(SETTING)
+    report = """seq 100000 | sed 's/.*/{"loss": &}/' >>$GFLOW_METRICS"""
+    job = lab.submit(f"{report}; until [ $(wc -c <$GFLOW_METRICS) -le {LIMIT} ]; do sleep 0.02; done")
+    lab.output(job)
+    until(lambda: lab.job(job)["metrics"]["loss"]["last"] == 100_000, "the last value")
 
 
 def test_the_writer_has_the_owner_s_rights_and_is_beyond_the_owner_s_signals(server):
     server.start(SETTING)
-    server.blocker(user="owner")
+    server.blocker("--output", "out", user="owner")
     uids = psutil.Process(until(lambda: writers(server), "the writer")[0].pid).uids()
     assert (uids.real, uids.saved, uids.effective) == (0, 0, server.home("owner").stat().st_uid)
 

@@ -183,6 +183,14 @@ def test_a_trap_does_not_keep_term_from_a_program_that_does_not_handle_it(queue)
     assert queue.log(job).endswith("bye\n")
 
 
+def test_a_trap_runs_at_once_if_the_program_leaves_term_to_it(queue):
+    (queue.work / "train.py").write_text(SAVES.replace('os.environ["GFLOW_STOP_FILE"]', '"stop"'))
+    job = queue.submit("--grace", "600", "trap 'touch stop; wait' TERM; python train.py polls & wait")
+    queue.until_logged(job, "training")
+    queue.run("gcancel", job)
+    assert (queue.ended(job)["state"], queue.log(job)) == ("Cancelled", "training\nsaved\n")
+
+
 def test_a_launcher_of_ranks_is_passed_over(queue):
     (queue.work / "train.py").write_text(SAVES)
     job = queue.submit("--grace", "600", "python", "-c", STARTS_RANKS)

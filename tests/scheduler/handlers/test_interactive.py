@@ -1,5 +1,6 @@
 import pytest
 
+from gflow.model.access import Actor
 from gflow.model.errors import Invalid
 from gflow.model.job import After, Dependency
 from gflow.model.measures import HostUse
@@ -59,6 +60,19 @@ def test_a_waiting_service_is_cancelled_with_its_last_client():
     assert core.state(server) == "Cancelled"
 
 
+def test_another_accounts_jobs_neither_end_a_service_nor_keep_it():
+    core = Core()
+    listens(core, server := core.submit(serves=True, stop_with_dependents=True))
+    theirs = core.request(uid=7, dependencies=(Dependency(server, After.READY),))
+    first = core.do(events.Submit([theirs], by=Actor(7, "u7")))
+    assert "closed to you" in first.warnings[0]
+    core.exit(first.done[0].id)
+    assert core.job(server).stop is None
+    core.do(events.Submit([theirs], by=Actor(7, "u7")))
+    core.exit(client_of(core, server))
+    assert core.job(server).stop is not None
+
+
 def test_only_a_service_can_be_ready():
     core = Core()
     with pytest.raises(Invalid, match="--serve"):
@@ -78,7 +92,7 @@ def watch(core, job, seconds, use=None):
 @pytest.mark.parametrize("busy", ["gpu", "terminal", "cpu"])
 def test_an_idle_job_is_warned_once_and_then_ended_but_use_starts_the_count_again(busy):
     core = Core(interactive_idle_timeout=HOUR)
-    job = core.submit(gpus=int(busy != "cpu"), allocation=True)
+    job = core.submit(gpus=1, allocation=True)
     core.change_gpu(0, load=0)
     assert (len(watch(core, job, HOUR - 100)), "will be ended" in core.why(job)) == (1, True)
     core.change_gpu(0, load=50 * (busy == "gpu"))
@@ -101,3 +115,18 @@ def test_a_client_for_which_its_service_leaves_no_gpu_is_warned():
     core = Core(gpus=2)
     waits = (Dependency(core.submit(serves=True, gpus=2), After.READY),)
     assert "can never start" in core.do(events.Submit([core.request(gpus=1, dependencies=waits)])).warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["allocation", "serves"])
+def test_nothing_is_held_behind_one_without_a_limit_and_its_owner_is_told_once(kind):
+    core = Core(gpus=4)
+    lasting = core.submit(gpus=1, **{kind: True})
+    assert watch(core, lasting, 30) == []
+    wide = core.submit(gpus=4, time_limit=HOUR, user="u2", priority=20)
+    (notice,) = watch(core, lasting, 30)
+    assert f"job {wide} of u2 waits for its GPUs" in notice.text
+    core.advance(48 * HOUR)
+    long = core.submit(3, gpus=1, time_limit=100 * HOUR)
+    assert core.state(*long) == ["Running"] * 3
+    core.exit(lasting)
+    assert core.wait(core.submit(gpus=1, **{kind: True})).rule == "hold", "it would keep the GPU for ever"

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from gflow.model.access import Actor
 from gflow.model.errors import Forbidden
@@ -122,6 +124,28 @@ def test_a_stream_of_narrow_jobs_keeps_a_wide_one_waiting_for_less_than_two_days
     jobs = [TraceJob(hour * HOUR, "stream", 1, 6 * HOUR) for hour in range(0, 240, 3)]
     jobs.append(TraceJob(4 * HOUR, user, 8, HOUR, limit))
     assert replay(jobs, Policy(), 8).waits[len(jobs) - 1] < 2 * DAY
+
+
+@settings(max_examples=20)
+@given(
+    width=st.integers(2, 4),
+    task_secs=st.sampled_from([1200, HOUR // 2, 2 * HOUR]),
+    user=st.sampled_from(["u1", "u2"]),
+    lead_secs=st.integers(-HOUR, HOUR),
+    has_limits=st.booleans(),
+    others=st.lists(st.tuples(st.integers(0, DAY), st.integers(60, 3 * HOUR)), max_size=10),
+)
+def test_no_number_of_narrow_jobs_keeps_a_wide_one_waiting_much_over_a_day(
+    width, task_secs, user, lead_secs, has_limits, others
+):
+    def job(at, user, gpus, secs):
+        return TraceJob(at, user, gpus, secs, secs + 60 if has_limits else None)
+
+    wide = job(HOUR, "u1", width, 2 * HOUR)
+    jobs = [job(0, "u3", 1, 2 * HOUR + 400 * gpu) for gpu in range(4)]
+    jobs += [wide, *[job(HOUR + lead_secs, user, 1, task_secs)] * (8 * DAY // task_secs)]
+    jobs = sorted([*jobs, *(job(at, "u3", 1, secs) for at, secs in others)], key=lambda each: each.submit)
+    assert replay(jobs, Policy(), 4).waits[jobs.index(wide)] <= DAY + 3 * HOUR + 1000
 
 
 def overdue_after(core, wide):

@@ -29,12 +29,13 @@ from gflow.backends.local.protocol import (
     RunPlan,
     encode,
 )
-from gflow.backends.local.record import announce_stop, read_record
+from gflow.backends.local.record import announce_stop, last_sign_of_life, read_record
 from gflow.backends.local.tmux import Sessions, TmuxServer
 from gflow.config import permissions
 from gflow.config.paths import StateDir
 from gflow.machine import host, systemd
 from gflow.machine.background import BackgroundTasks, in_own_thread
+from gflow.machine.firewall import Firewall
 from gflow.machine.logins import Lingering
 from gflow.machine.run_as import is_another
 from gflow.model.gpus import Machine
@@ -73,7 +74,7 @@ class _Run:
     def __init__(self, job: Job, path: str, mark: str, grace: int) -> None:
         self.job_id, self.number, self.name, self.uid = job.id, job.run, job.name, job.spec.uid
         self.path, self.mark, self.grace = path, mark, grace
-        self.auto_close = job.spec.auto_close
+        self.auto_close, self.is_public = job.spec.auto_close, job.spec.public
         self.tmux_home = TmuxServer(job.spec.uid, None) if is_another(job.spec.uid) else None
         self.shepherd: int | None = None
         self.port: int | None = None
@@ -83,6 +84,10 @@ class _Run:
         self.orders: dict[str, Message] = {}
         """What the shepherd must know. Each is harmless to repeat, and is sent again on every connection."""
         self.untold: list[Message] = []
+
+    @property
+    def private_port(self) -> int | None:
+        return None if self.is_public else self.service_port
 
     def tell_once(self, message: Message) -> None:
         if self.writer is None or self.writer.is_closing():
@@ -111,6 +116,7 @@ class LocalBackend(Backend):
         self._prolog = prolog
         self._state, self._instance, self._options = state, instance, options
         self._machine, self._on_ending, self._on_shutdown = machine, on_ending, on_shutdown
+        self.firewall = Firewall(instance)
         self._shutdown = systemd.ShutdownWatch()
         self._lingering = Lingering(state.lingering, options.linger)
         self._failed_look_ups: dict[int, tuple[float, float]] = {}
@@ -227,8 +233,8 @@ class LocalBackend(Backend):
             if "ending" in record:
                 self._report(run, self._ending_of(run, record, rebooted))
             elif rebooted:  # a claim may not have reached the disk, so nothing proves that it never began
-                stopped = job.stop is not None
-                self._report(run, Ending(at=time.time(), error=_REBOOTED, stopped=stopped, interrupted=True))
+                at = max(job.started_at or 0, last_sign_of_life(f"{run.path}.record"))
+                self._report(run, Ending(at=at, error=_REBOOTED, stopped=job.stop is not None, interrupted=True))
             else:
                 self.retime(job)
                 if job.stop is not None:
@@ -237,7 +243,8 @@ class LocalBackend(Backend):
                 self._tasks.start(self._lingering.keep(run.uid))
         for path in left_over:
             self._remove_scratch(path)
-        self._tasks.keep_running(self._release_accounts)
+        self._tasks.start(self.firewall.keep({r.private_port: r.uid for r in self._runs.values() if r.private_port}))
+        self._tasks.keep_running(self._keep_up)
 
     def forget(self, job_id: int, run: int) -> None:
         for suffix in ("sock", "record", "pending", "script", "metrics", "stop"):
@@ -260,10 +267,11 @@ class LocalBackend(Backend):
     def _owners(self) -> set[int]:
         return {run.uid for run in self._runs.values()}
 
-    async def _release_accounts(self) -> None:
+    async def _keep_up(self) -> None:
         while True:
             await asyncio.sleep(_RELEASE_EVERY_SECS)
             await self._lingering.release(self._owners())
+            await self.firewall.renew()
 
     async def _is_shutting_down(self, afresh: bool = False) -> bool:
         if has_begun := await self._shutdown.has_begun(afresh):
@@ -282,6 +290,8 @@ class LocalBackend(Backend):
                 self._report(run, refusal)
                 return
             await self._lingering.keep(run.uid)
+            if run.private_port:
+                await self.firewall.keep({run.private_port: run.uid})
             if await self._is_shutting_down():
                 self._report(run, Ending(at=time.time(), began=False))
                 return
@@ -412,6 +422,8 @@ class LocalBackend(Backend):
         del self._runs[run.job_id]
         if run.scratch is not None:  # once the next job is on its way
             asyncio.get_running_loop().call_later(0.005, self._remove_scratch, run.scratch)
+        if run.private_port:
+            self._tasks.start(self.firewall.release(run.private_port))
         self._on_ending(run.job_id, run.number, ending)
         if self._sessions and run.auto_close and ending.exit_code == 0 and not (ending.stopped or ending.timed_out):
             self._tasks.start(self._sessions.close(run.name, run.tmux_home))

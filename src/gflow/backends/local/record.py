@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from contextlib import suppress
 
 from gflow.backends.local.protocol import PORT_VARIABLE, Message, RunPlan, encode
@@ -19,6 +20,13 @@ def read_record(path: str) -> Message:
     except (FileNotFoundError, ValueError):  # a line cut short by a power failure says nothing
         pass
     return record
+
+
+def last_sign_of_life(path: str) -> float:
+    try:
+        return min(os.path.getmtime(path), time.time())
+    except OSError:
+        return 0
 
 
 def announce_stop(run_path: str) -> None:
@@ -48,6 +56,11 @@ class RunRecord:
         """What only helps to clean up after a killed shepherd must not stop the job."""
         with suppress(OSError):
             self._write(message)
+
+    def show_life(self) -> None:
+        """After a power cut, the record's time says for how long the job had run."""
+        with suppress(OSError):
+            os.utime(self._descriptor)
 
     def announce_stop(self) -> None:
         announce_stop(self._path.removesuffix(".record"))

@@ -119,8 +119,7 @@ class LogCopies:
         try:
             for file, path in copies.items():
                 if fetched.get(file) or (file == _LOG and file in fetched):
-                    limit = None if file == _METRICS else self._places.max_log_bytes
-                    _append(path, binascii.a2b_base64(fetched[file]), run.job.spec.uid, limit)
+                    _append(path, binascii.a2b_base64(fetched[file]), run.job.spec.uid, self._places.max_log_bytes)
             if "starts" in fetched:
                 in_copy, in_log, in_errors = map(int, fetched["starts"].split())
                 run.log_starts = in_copy if _LOG in copies else in_log, 0 if _ERRORS in copies else in_errors
@@ -136,4 +135,4 @@ def _append(path: str, data: bytes, owner: int, limit: int | None) -> None:
     with open(path, "a+b", opener=_private) as copy:
         if is_another(owner):
             os.fchown(copy.fileno(), owner, -1)
-        limited_log.append(copy.fileno(), data, limit)
+        limited_log.append(copy.fileno(), data, limit or limited_log.limit_for_disk(copy.fileno()))

@@ -14,6 +14,7 @@ from gflow.cli.waiting import wait_until
 from gflow.client.client import ApiClient
 from gflow.client.transport import is_outage, retried
 from gflow.model.errors import Invalid
+from gflow.model.text.encoding import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,8 +61,9 @@ def open_(client: ApiClient, options: Namespace) -> int:
         print(f"Waiting for job {job['id']} to listen on its port. Ctrl-C leaves it as it is.", file=sys.stderr)
     job = wait_until(client, job["id"], lambda job: job["port"])
     address = _address(client, job)
-    if "token=" not in (address["path"] or ""):
-        print("Every account on the server can use this port, unless the program asks for a password.", file=sys.stderr)
+    if (cause := address["open_because"]) and "token=" not in (address["path"] or ""):
+        warning = f"Every account on the server can use this port, unless the program asks for a password: {cause}."
+        print(printable(warning), file=sys.stderr)
     if client.transport.ssh:
         _keep_tunnel(client, job, address, options.local_port)
     port = address["port"]

@@ -33,7 +33,7 @@ _LAYOUT = {
     " CondaEnv Preemptible Resumable"
     " Preemptions",
     "Execution": "WorkingDir JobDir TmuxSession Output Error Program Snapshot Commit NotifyEmail NotifyOn",
-    "Service": "Serves Port StopWithDependents",
+    "Service": "Serves Public Port StopWithDependents",
     "Stopping": "StopIf EarlyStop FailFast IdleTimeout",
     "Cluster": "Cluster Nodes TaskPerGPU SlurmID SlurmReason",
     "Dependencies": "DependsOn Mode AutoCancel TaskID",

@@ -8,7 +8,7 @@ from gflow.daemon.engine import Engine, Step
 from gflow.machine.accounts import ACCOUNT_EXPIRED, expired_among
 from gflow.machine.background import in_own_thread
 from gflow.machine.job_usage import UsageSampler
-from gflow.machine.listeners import listened_on
+from gflow.machine.listeners import is_loading, listened_on
 from gflow.machine.run_as import is_another
 from gflow.scheduler.events import AccountsExpired, Listening, Observed
 
@@ -43,19 +43,31 @@ async def observe(engine: Engine, every_secs: float) -> None:
 
 
 async def watch_services(engine: Engine) -> None:
-    """Tells the engine when a service begins to listen on its port."""
-    changed = asyncio.Event()
+    """Tells the engine when a service begins to listen on its port, and when it is ready for its clients.
+
+    One that has no clients is sent no request, which a debugger might take for its one client.
+    """
+    changed, asking = asyncio.Event(), dict[int, asyncio.Future[bool]]()
     engine.observers.add(lambda step: changed.set())
     while True:
         changed.clear()
-        jobs = (allocation.job for allocation in engine.queue.allocations.values())
-        if not (starting := [job for job in jobs if job.spec.serves and job.port is None]):
+        queue = engine.queue
+        services = (allocation.job for allocation in queue.allocations.values() if allocation.job.spec.serves)
+        starting = [job for job in services if job.port is None or (job.id in queue.clients.of and not job.is_ready)]
+        ports = {port: (job, job.run) for job in starting if (port := engine.backend.service_port(job))}
+        asking = {port: answer for port, answer in asking.items() if port in ports}
+        if not starting:
             await changed.wait()
             continue
-        ports = {port: (job, job.run) for job in starting if (port := engine.backend.service_port(job))}
-        owners = {port: job.spec.uid for port, (job, _) in ports.items()}
-        for port in await in_own_thread(partial(listened_on, owners)) if engine.store_fault is None else ():
-            engine.post(Listening(ports[port][0].id, ports[port][1], port))
+        hosts = await in_own_thread(partial(listened_on, {port: job.spec.uid for port, (job, _) in ports.items()}))
+        for port, host in hosts.items() if engine.store_fault is None else ():
+            job, run = ports[port]
+            if job.port is None:
+                engine.post(Listening(job.id, run, port, may_be_loading=True))
+            elif port not in asking:  # beside this loop, so that a slow server delays no other
+                asking[port] = asyncio.ensure_future(in_own_thread(partial(is_loading, host, port)))
+            elif asking[port].done() and not asking.pop(port).result():
+                engine.post(Listening(job.id, run, port))
         await asyncio.sleep(_READY_EVERY_SECS)
 
 

@@ -62,7 +62,12 @@ async def prune(engine: Engine, state: StateDir, older_than_secs: float, dry_run
     pruning = _Pruning(engine, state, time.time() - older_than_secs, dry_run)
     engine.observers.add(pruning)
     try:
-        await pruning.run()
+        try:
+            await pruning.run()
+        except sqlite3.OperationalError:  # the logs may make the room that the database needs to forget their jobs
+            if not dry_run:
+                await prune_logs(engine, state, older_than_secs)
+            await pruning.run()
     except (sqlite3.OperationalError, OSError) as error:
         raise Unavailable(
             f"Pruning stopped after {pruning.done.jobs:,} jobs ({error}); free some disk space and run it again"

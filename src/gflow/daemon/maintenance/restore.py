@@ -59,7 +59,8 @@ def restore(state: StateDir, source: str) -> list[str]:
             aside = f"{state.database}.replaced.{time.time_ns() // 10**6}"
             for part in copies.PARTS:
                 with suppress(FileNotFoundError):
-                    os.rename(state.database + part, aside + part)
+                    if not part or os.path.getsize(state.database + part):
+                        os.rename(state.database + part, aside + part)
             report.append(f"The database that was there is now {aside}.")
         copies.remove(state.database)  # a log without its database would be played into the new one
         os.rename(draft, state.database)

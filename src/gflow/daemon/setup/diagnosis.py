@@ -65,12 +65,10 @@ def check_disk(place: str, free_bytes: int, has_inodes: bool) -> Finding:
 
 
 def check_safeguards(chosen: settings.Settings) -> Iterator[Finding]:
-    """For a server that many people share. They are off unless they are set, so that an upgrade changes nothing."""
+    """For a server that many people share. These end or delete things, or depend on the site, so must be chosen."""
     limits, retention = chosen.limits, chosen.retention
     values = {
         "limits.memory_per_gpu": limits.memory_per_gpu or limits.default_memory,
-        "limits.max_processes": limits.max_processes,
-        "limits.max_log_size": limits.max_log_size,
         "limits.interactive_idle_timeout": limits.interactive_idle_timeout,
         "retention.logs": retention.logs or retention.jobs,
         "backup.every": chosen.backup.every,

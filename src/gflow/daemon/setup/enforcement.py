@@ -21,13 +21,20 @@ class Enforcement(Struct):
     memory: Means
     cpus: Means
     gpus: Means
+    services: Means
 
 
-def enforcement(settings: Settings, machine: Machine, cgroups: Mapping[str, int]) -> Enforcement:
+def enforcement(
+    settings: Settings, machine: Machine, cgroups: Mapping[str, int], firewall_fault: str | None
+) -> Enforcement:
     owners = Means(True, "each job runs as its submitter")
     if not serves_everyone():
         owners = Means(False, "every job runs as the daemon's account; a daemon of root runs each as its submitter")
-    return Enforcement(owners, _memory(settings, cgroups), _cpus(machine, cgroups), _gpus(settings, machine, cgroups))
+    services = Means(True, "only its owner and root can reach a service's port, by nftables")
+    if firewall_fault is not None:
+        services = Means(False, f"every account can reach a service's port, since {firewall_fault}")
+    resources = _memory(settings, cgroups), _cpus(machine, cgroups), _gpus(settings, machine, cgroups)
+    return Enforcement(owners, *resources, services)
 
 
 def _memory(settings: Settings, cgroups: Mapping[str, int]) -> Means:

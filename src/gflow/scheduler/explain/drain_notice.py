@@ -1,4 +1,4 @@
-"""What everybody is told while the machine is being emptied."""
+"""What everybody is told while the machine is being emptied, or starts nothing."""
 
 from gflow.model.rules import Controls
 from gflow.model.text.units import format_span
@@ -11,7 +11,9 @@ def state_of_drain(controls: Controls, now: float) -> str | None:
     return f"the queue is draining{reason}" if controls.draining else None
 
 
-def drain_notice(controls: Controls, now: float) -> str | None:
+def drain_notice(controls: Controls, now: float, disk_fault: str | None) -> str | None:
+    if disk_fault is not None:
+        return f"No job starts, because {disk_fault}."
     if (state := state_of_drain(controls, now)) is None:
         return None
     rule = "no job starts until gctl resume" if controls.draining else "only jobs that end by then, or resume, start"

@@ -31,7 +31,9 @@ class Forecast:
 
     def __init__(self, queue: QueueState, now: float, new_jobs: Sequence[Job] = ()) -> None:
         """The `new_jobs` are from a dry run. They are covered only if the whole queue is."""
-        if len(queue.jobs) - len(queue.allocations) + len(new_jobs) <= DEPTH:
+        if queue.disk_fault:
+            waiting = []
+        elif len(queue.jobs) - len(queue.allocations) + len(new_jobs) <= DEPTH:
             waiting = [*(job for job in queue.jobs.values() if not job.is_placed), *new_jobs]
         else:
             waiting = list(islice(queue.ready.in_order(queue.order(now)), DEPTH))

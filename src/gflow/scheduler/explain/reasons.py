@@ -196,6 +196,8 @@ class Explainer:
         match reason:
             case PendingReason.DRAIN if queue.is_shutting_down:
                 return WaitExplanation("drain", "the machine or the daemon is shutting down")
+            case PendingReason.DRAIN if queue.disk_fault:
+                return WaitExplanation("disk", queue.disk_fault, "it starts by itself once there is room")
             case PendingReason.DRAIN:
                 state = state_of_drain(queue.controls, self.now)
                 if queue.controls.draining:

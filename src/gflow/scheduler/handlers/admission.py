@@ -60,14 +60,14 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
     spec = structs.replace(spec, **changes) if changes else spec
     if spec.terminal is not None and (spec.max_retries or spec.can_be_preempted or spec.requeue):
         raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried, requeued or preempted")
-    if spec.stop_with_dependents and not spec.serves:
-        raise Invalid("--stop-with-dependents is for a service; add --serve")
+    if (spec.stop_with_dependents or spec.public) and not spec.serves:
+        raise Invalid(f"{'--public' if spec.public else '--stop-with-dependents'} is for a service; add --serve")
     if spec.cluster is not None and (spec.serves or spec.allocation or _is_a_client(spec)):
         raise Invalid("Services, their clients and allocations run only on this machine; drop --cluster")
     if spec.cluster is not None and spec.idle_timeout:
         raise Invalid("--idle-timeout works only on this machine; drop it, or --cluster")
-    if "dependencies" in changed and spec.gpus and not spec.shared:
-        _warn_if_its_service_leaves_no_room(queue, spec)
+    if "dependencies" in changed and spec.dependencies:
+        _warn_about_its_services(queue, spec)
     if "project" in changed:
         _check_project(queue, spec)
     if not {"gpus", "gpu_model", "cpus", "memory_mb", "cluster", *_CLAIMS}.isdisjoint(changed):
@@ -106,9 +106,12 @@ def shares_to_renew(queue: QueueState, spec: Spec) -> dict[str, int | None]:
     return found
 
 
-def _warn_if_its_service_leaves_no_room(queue: QueueState, spec: Spec) -> None:
+def _warn_about_its_services(queue: QueueState, spec: Spec) -> None:
     servers = [queue.jobs[d.job] for d in spec.dependencies if d.after is After.READY and d.job in queue.jobs]
-    taken = sum(server.spec.gpus for server in servers if not server.spec.shared)
+    for server in servers:
+        if server.spec.uid != spec.uid and not server.spec.public:
+            queue.out.warn(f"job {server.id} is {server.spec.user}'s and has no --public, so its port is closed to you")
+    taken = sum(server.spec.gpus for server in servers if spec.gpus and not (server.spec.shared or spec.shared))
     if taken and not spec.any_dependency and taken + spec.gpus > len(queue.machine.gpus):
         queue.out.warn(f"its service has {plural(taken, 'GPU')}, which leaves too few for it, so it can never start")
 

@@ -10,9 +10,12 @@ from gflow.scheduler.policy.planner import make_plan
 from gflow.scheduler.policy.quotas import JobCounts
 from gflow.scheduler.state import BETWEEN_TURNS_SECS, JOBS_PER_TURN, QueueState
 
+_DISK_EVERY_SECS = 1
+
 
 def schedule(queue: QueueState, event: Schedule, now: float) -> None:
     """A start can meet an `after` dependency, whose job then has its chance at once."""
+    queue.disk_fault = event.disk_fault
     if queue.incoming.jobs and event.takes_turn:
         jobs = gpu_claims.with_family_claims(queue, queue.incoming.take(JOBS_PER_TURN))
         queue.let_in(results.held_if_failing(queue, jobs), now)
@@ -59,6 +62,7 @@ def next_wake(queue: QueueState, now: float) -> float | None:
     times = [
         queue.timers.next_time(),
         queue.look_again_at,
+        now + _DISK_EVERY_SECS if queue.disk_fault and queue.jobs else None,
         queue.budgets.next_change,
         *gpu_suspects.review_times(queue),
         *draining.due_times(queue),

@@ -26,6 +26,7 @@ def observed(queue: QueueState, event: Observed, now: float) -> None:
         for job_id, memory_mb in inventory.memory_by_job(gpu, on_gpu.get(gpu.index, [])).items():
             held_mb.setdefault(job_id, {})[gpu.index] = memory_mb
     earlier, queue.observations = queue.observations, {}
+    waiting = interactive.kept_waiting(queue, now)
     for job in [allocation.job for allocation in queue.allocations.values()]:
         last = earlier.get((job.id, job.run)) or Observation(job.started_at or now, {})
         if not 0 <= now - last.at <= _MISSED_LOOKS * queue.policy.watch_every_secs:  # what happened since is unknown
@@ -34,8 +35,12 @@ def observed(queue: QueueState, event: Observed, now: float) -> None:
         idle = {gpu.index: last.idle_since.get(gpu.index, now) for gpu in gpus if (gpu.load or 0) <= IDLE_LOAD_PERCENT}
         own_mb = held_mb.get(job.id, {})
         use = event.uses.get(job.id, HostUse())
-        used_at = interactive.last_used_at(last, use, gpus, len(idle), now)
-        alerts = (*_alerts(queue, job, idle, own_mb, now), *interactive.check_idle_time(queue, job, last, used_at, now))
+        used_at = interactive.last_used_at(last, use, len(idle) < len(gpus), now)
+        alerts = (
+            *_alerts(queue, job, idle, own_mb, now),
+            *interactive.check_idle_time(queue, job, last, used_at, now),
+            *interactive.check_in_the_way(queue, job, last, waiting),
+        )
         measured = with_host_use(job.measured, use) or Measured()
         known = {alert.kind for alert in measured.alerts}
         queue.out.alerts += [(job, alert) for alert in alerts if alert.kind not in known]

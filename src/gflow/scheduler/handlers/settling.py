@@ -17,14 +17,21 @@ def settle(queue: QueueState, now: float) -> None:
     """
     _settle_dependencies(queue, now)
     while queue.lost_a_client:
-        server = queue.jobs.get(queue.lost_a_client.pop())
-        if server and server.spec.stop_with_dependents and server.id not in queue.clients.of and not server.stop:
+        server_id, uid = queue.lost_a_client.pop()
+        server = queue.jobs.get(server_id)
+        if server and server.spec.stop_with_dependents and server.spec.uid == uid and _has_done_its_work(queue, server):
             reason = "the jobs that depended on it have ended"
             if server.is_placed:
                 queue.stop(server, Stop.FINISH, now, reason)
             else:
                 queue.end(server, State.CANCELLED, now, now, reason)
             _settle_dependencies(queue, now)
+
+
+def _has_done_its_work(queue: QueueState, server: Job) -> bool:
+    """Only its owner's jobs count, so that nobody else can end it, or keep it and its GPUs for ever."""
+    clients = queue.clients.of.get(server.id, {}).values()
+    return not server.stop and all(client.spec.uid != server.spec.uid for client in clients)
 
 
 def _settle_dependencies(queue: QueueState, now: float) -> None:

@@ -35,7 +35,7 @@ class BackfillReservation:
 
     def longest_fill(self, shape: Shape) -> float:
         """The longest expected run with which a job may use what is reserved."""
-        return self.start - self._now - shape.grace
+        return -1 if shape.open_ended else self.start - self._now - shape.grace
 
     def ends_in_time(self, shape: Shape, size: Size) -> bool:
         return size.expected <= self.longest_fill(shape)

@@ -31,6 +31,8 @@ class Shape(NamedTuple):
     gpu_model: str | None
     per_gpu: int | None
     gpu_memory_auto: bool = False
+    open_ended: bool = False
+    """An allocation or a service without a limit. It lasts until somebody ends it, so no plan can count on its end."""
 
     @property
     def owner(self) -> tuple[str, str | None]:
@@ -86,7 +88,7 @@ class Allocation(NamedTuple):
 
     def expected_end(self, now: float) -> float:
         """When its processes should be gone."""
-        return self.expected_exit(now) + self.shape.grace
+        return inf if self.shape.open_ended and self.job.stop is None else self.expected_exit(now) + self.shape.grace
 
 
 def demand_of(job: Job, policy: Policy, estimate: Estimate) -> tuple[Shape, Size]:
@@ -108,6 +110,7 @@ def demand_of(job: Job, policy: Policy, estimate: Estimate) -> tuple[Shape, Size
         spec.gpu_model,
         spec.per_gpu,
         spec.gpu_memory_auto,
+        limit is None and (spec.allocation or spec.serves),
     )
     limit = inf if limit is None else limit
     return shape, Size(spec.memory_mb or 0, spec.gpu_memory_mb or 0, limit, min(limit, estimate.cautious_secs))

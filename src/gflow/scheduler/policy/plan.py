@@ -5,6 +5,7 @@
 
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from itertools import takewhile
 from math import inf
 from typing import NamedTuple
 
@@ -117,11 +118,37 @@ class Plan:
         return Rank(-job.spec.priority, -inf, 0) if job is self.overdue else self._queue.ready.rank_of(job, self.order)
 
     def overdue_job(self) -> Job | None:
-        """The blocked job, if it is overdue and nothing that starts has waited as long."""
-        job, gpus = self.blocked, len(self.capacity.inventory.order)
-        if job is None or any(start.job.waiting_since <= job.waiting_since for start in self.starts):
+        """The job that should go first in the place of this plan: the blocked one, or the oldest of several GPUs.
+
+        A wide job may never be the first that is blocked, if shorter jobs keep taking each GPU that comes free.
+        """
+        queue, gpus = self._queue, len(self.capacity.inventory.order)
+
+        def is_overdue(job: Job) -> bool:
+            return backfill.is_overdue(job, queue.ready.work, gpus, self._policy, self.now)
+
+        def keeps_its_place(job: Job) -> bool:
+            """Nothing that starts has waited as long. Narrower jobs do not count against a wide one."""
+            rivals = (start.job for start in self.starts if start.job.spec.gpus > 1 or job.spec.gpus <= 1)
+            return all(rival.waiting_since > job.waiting_since for rival in rivals)
+
+        if self.blocked is not None and is_overdue(self.blocked):
+            return self.blocked if keeps_its_place(self.blocked) else None
+        if self._policy.queue != "backfill" or not (self.blocked or self.starts):
             return None
-        return job if backfill.is_overdue(job, self._queue.ready.work, gpus, self._policy, self.now) else None
+        least_priority, unplanned = self.blocked.spec.priority if self.blocked else 0, None
+        for job in takewhile(is_overdue, (batch.head for *_, batch in queue.ready.wide)):
+            if job.id in self._placed or not keeps_its_place(job):
+                break
+            unplanned = unplanned or Plan(queue, self.now)
+            if job.spec.priority >= least_priority and unplanned._can_make_room_for(job):
+                return job
+        return None
+
+    def _can_make_room_for(self, job: Job) -> bool:
+        batch = self._queue.ready.batch_of(job)
+        fits = not isinstance(self.capacity.place(batch.shape, batch.size), PendingReason)
+        return (fits and not self._is_over_quota(batch.shape, self.planned)) or self._reservation_for(job) is not None
 
     def look_again_at(self) -> float | None:
         """When time alone could next change this plan."""

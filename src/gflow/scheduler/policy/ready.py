@@ -29,7 +29,7 @@ def _shared(shape: Shape) -> Shape:
 
 
 class Batch:
-    __slots__ = ("_jobs", "cost", "identity", "is_sorted", "key", "prefix", "shape", "size", "work")
+    __slots__ = ("_jobs", "cost", "identity", "is_sorted", "key", "prefix", "shape", "since", "size", "work")
 
     def __init__(self, identity: Hashable, job: Job, shape: Shape, size: Size) -> None:
         self.identity, self.shape, self.size = identity, shape, size
@@ -38,6 +38,8 @@ class Batch:
         self.is_sorted = True
         self.key = 0
         """Its head's, from when it enters its lane."""
+        self.since = 0.0
+        """When that head began to wait."""
 
     def __iter__(self) -> Iterator[Job]:
         return iter((self._jobs,) if isinstance(self._jobs, Job) else self._jobs.values())
@@ -96,6 +98,8 @@ class ReadyQueue:
         """The resumable jobs that have run before."""
         self.work: Counter[int] = Counter()
         """Expected GPU-seconds, by the jobs' number of GPUs. A job with none counts as if it had one."""
+        self.wide: list[tuple[float, int, Batch]] = []
+        """The batches of jobs with several GPUs, by how long their heads have waited."""
         self._batch_of: dict[int, Batch] = {}
         self._batches: dict[str, OrderedDict[Hashable, Batch]] = {}
         """For each user, the least recently estimated first."""
@@ -224,7 +228,9 @@ class ReadyQueue:
 
     def _enter(self, batch: Batch) -> None:
         shape, job = batch.shape, batch.head
-        batch.key = batch.prefix + arrival_of(job, self._policy)
+        batch.key, batch.since = batch.prefix + arrival_of(job, self._policy), job.waiting_since
+        if shape.gpus > 1:
+            insort(self.wide, (batch.since, batch.key, batch))
         kind = self.kinds.get(shape.request) or self.kinds.setdefault(shape.request, Kind(shape))
         if (lane := kind.lanes.get(shape.owner)) is None:
             lane = kind.lanes[shape.owner] = JobLane(shape._replace(group=None, group_limit=None), batch.size)
@@ -237,6 +243,8 @@ class ReadyQueue:
 
     def _leave(self, batch: Batch) -> None:
         shape = batch.shape
+        if shape.gpus > 1:
+            del self.wide[bisect_left(self.wide, (batch.since, batch.key))]
         kind = self.kinds[shape.request]
         lane = kind.lanes[shape.owner]
         was_first = lane.head == batch.key
@@ -263,6 +271,7 @@ class ReadyQueue:
                     own.append(batch)
             assert kind.heads == sorted((lane.head, lane) for lane in kind.lanes.values())
             batches += own
+        assert self.wide == sorted((each.head.waiting_since, each.key, each) for each in batches if each.shape.gpus > 1)
         assert set(batches) == set(self.batches())
         assert self._batch_of == {job.id: batch for batch in batches for job in batch}
         for batch in batches:

@@ -1,4 +1,4 @@
-"""The process between a job and its logs, which keeps them within `limits.max_log_size`.
+"""The process between a job and its `--output` and `--error` files, which keeps them within `limits.max_log_size`.
 
 It is not the shepherd, which a slow disk must not delay. Nor is it a descendant, so it outlasts the signals that end
 the job and saves its last words. Under root it keeps the ids with which it was made: the owner's rights and disk
@@ -11,12 +11,11 @@ import select
 import signal
 import socket
 import stat
-import struct
-import termios
 from contextlib import suppress
 
 from gflow.backends.local.shepherd import descendants
 from gflow.backends.local.shepherd.program import CannotStart
+from gflow.backends.local.shepherd.state_files import unread
 from gflow.machine import limited_log
 
 _MOST_DESCRIPTORS = 1024  # all that `select` takes
@@ -62,14 +61,10 @@ def _serve(control: int, logs: dict[int, int], limit: int) -> None:
                 watched.remove(ready)
             elif ready != control:
                 _write(logs[ready], data, limit)
-            else:  # the pipes may never end, since a process outside the job can hold them
+            else:
                 for pipe, log in logs.items():
-                    _write(log, os.read(pipe, _unread_bytes(pipe)), limit)
+                    _write(log, unread(pipe), limit)
                 return
-
-
-def _unread_bytes(pipe: int) -> int:
-    return int(struct.unpack("i", fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))[0])
 
 
 def _write(log: int, data: bytes, limit: int) -> None:

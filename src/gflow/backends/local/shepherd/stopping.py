@@ -117,6 +117,10 @@ class Stopping:
         handlers = [] if self._all_at_once else _outermost_handlers(parents, torchruns)
         above = _ancestors(handlers, parents)
         shells = {pid for pid in above if _is_shell(pid) and not procfs.ignores(pid, signal.SIGTERM)}
+        # A program that ignores TERM may be waiting for the trap of its script to tell it in another way.
+        above_listeners = _ancestors([pid for pid in handlers if not procfs.ignores(pid, signal.SIGTERM)], parents)
+        trapping = {pid for pid in shells - above_listeners if descendants.handles(pid, signal.SIGTERM)}
+        handlers, shells = [*handlers, *trapping], shells - trapping
         self._awaited, self._torchruns = handlers or list(parents), torchruns & above
         with suppress(OSError, AttributeError):  # an old kernel or Python has none, and is left to the next look
             for pid in handlers[:_MOST_RANKS] if self._torchruns else ():

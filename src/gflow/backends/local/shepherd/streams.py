@@ -7,6 +7,7 @@ import stat
 import struct
 import termios
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from gflow import sockets
@@ -32,7 +33,7 @@ def open_own_log(plan: RunPlan) -> int:
 
 
 def open_output(plan: RunPlan, path: str, is_own: bool = False) -> int:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+    flags = (os.O_RDWR if is_own else os.O_WRONLY) | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
     flags |= os.O_TRUNC if plan["log_mode"] == "truncate" else 0
     flags |= os.O_NOFOLLOW if is_own and plan["owner"] is not None else 0
     try:
@@ -50,7 +51,7 @@ def open_output(plan: RunPlan, path: str, is_own: bool = False) -> int:
     os.set_blocking(log, True)
     status = os.fstat(log)
     may_have_been_cut = status.st_size > limited_log.SHORTEST_BEGINNING
-    if stat.S_ISREG(status.st_mode) and (plan["limits"].get("max_log_bytes") or may_have_been_cut):
+    if stat.S_ISREG(status.st_mode) and not is_own and (plan["limits"].get("max_log_bytes") or may_have_been_cut):
         _make_readable(log, path)
     return log
 
@@ -105,8 +106,8 @@ def borrow(plan: RunPlan) -> tuple[socket.socket, list[int], Streams]:
 class Terminal:
     """A job's own terminal. What it prints goes to its log and to whoever is looking."""
 
-    def __init__(self, log: int) -> None:
-        self._log = log
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self._write = write
         try:
             self.descriptor, self._job_side = os.openpty()
         except OSError as error:
@@ -126,7 +127,7 @@ class Terminal:
             return b""
         self.backlog = (self.backlog + data)[-_BACKLOG_BYTES:]
         try:
-            os.write(self._log, data)
+            self._write(data)
         except OSError:  # a full disk loses output, and must not stop the job
             pass
         return data

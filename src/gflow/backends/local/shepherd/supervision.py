@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from math import inf
 
 from gflow import sockets
@@ -26,6 +27,7 @@ from gflow.backends.local.shepherd.execs import Execs
 from gflow.backends.local.shepherd.log_writer import LogWriter, can_be_limited
 from gflow.backends.local.shepherd.program import CannotStart, Program, enter_directory, is_in_a_repository
 from gflow.backends.local.shepherd.spawning import Streams
+from gflow.backends.local.shepherd.state_files import MetricsFile, OwnLog
 from gflow.backends.local.shepherd.stopping import LINGER_SECS, Stopping
 from gflow.machine.accounts import ACCOUNT_EXPIRED, Account
 from gflow.machine.isolation import cgroups
@@ -91,7 +93,10 @@ class Shepherd:
         self._execs = Execs(plan["directory"], self._confinement.enter)
         self._limit_notices = terminals.LimitNotices(plan["limit"])
         self._logs: list[int] = []
+        self._own_log: OwnLog | None = None
         self._log_writer: LogWriter | None = None
+        self._log_limit = plan["limits"].get("max_log_bytes")
+        self._metrics = MetricsFile(f"{plan['record'].removesuffix('.record')}.metrics", self._log_limit)
         self._spare_directory: str | None = None
         self._add_peer(daemon)
 
@@ -132,9 +137,11 @@ class Shepherd:
         plan, confinement = self._plan, self._confinement
         account = None if plan["owner"] is None and not plan["login"] else _account(plan["owner"] or self._own_uid)
         confinement.owner = None if plan["owner"] is None else account
-        log = streams.open_own_log(plan) if plan["own_log"] and plan["log"] else None
+        if plan["own_log"] and plan["log"]:
+            self._logs = [streams.open_own_log(plan)]
+            self._own_log = OwnLog(self._logs[0], self._log_limit, plan["owner"])
         with confinement.as_owner():
-            lent, standard_streams = self._open_streams(log)
+            lent, standard_streams = self._open_streams()
             environment = self._environment(account)
             self._program = Program(plan, environment, confinement.enter if confinement.needs_entering else None)
             facts: Message = {"log_starts": [streams.written_so_far(each) for each in self._logs]}
@@ -146,7 +153,7 @@ class Shepherd:
         self._execs.open(environment)
         self._record.note({"main": self._main, "main_at": time.time(), "main_uptime": _uptime(), **facts})
 
-    def _open_streams(self, log: int | None) -> tuple[list[int], Streams]:
+    def _open_streams(self) -> tuple[list[int], Streams]:
         """Returns the descriptors that were lent, and how the job comes by its streams. Enters its directory."""
         plan = self._plan
         if plan["terminal"] == "lent":
@@ -155,11 +162,13 @@ class Shepherd:
             enter_directory(plan)
             return lent, borrowed
         enter_directory(plan)
-        self._logs = [streams.open_output(plan, plan["log"] or "") if log is None else log]
+        self._logs = self._logs or [streams.open_output(plan, plan["log"] or "")]
         if plan["error_log"] not in (None, plan["log"]):
             self._logs.append(streams.open_output(plan, plan["error_log"] or ""))
-        output, *errors = self._within_their_limit(self._logs)
-        self._terminal = streams.Terminal(output) if plan["terminal"] == "own" else None
+        own = self._own_log
+        output, *errors = self._within_their_limit([own.input, *self._logs[1:]] if own else self._logs)
+        if plan["terminal"] == "own":
+            self._terminal = streams.Terminal(own.write if own else partial(os.write, output))
         chosen: Streams = dict(self._terminal.streams) if self._terminal else {1: output, 2: output}
         if errors:
             chosen[2] = errors[0]
@@ -167,8 +176,7 @@ class Shepherd:
 
     def _within_their_limit(self, logs: list[int]) -> list[int]:
         """What the job is to write to, for each."""
-        limit = self._plan["limits"].get("max_log_bytes")
-        if not limit or not (limited := list(filter(can_be_limited, logs))):
+        if not (limit := self._log_limit) or not (limited := list(filter(can_be_limited, logs))):
             return logs
         if os.path.sameopenfile(logs[0], logs[-1]):  # under two names; two pipes would disturb the order of its lines
             logs = limited = limited[:1]
@@ -263,7 +271,16 @@ class Shepherd:
             descendants.send(descendants.find(self._main), signal.SIGKILL)
             self._kill_at = now + _KILL_EVERY_SECS
         following = self._kill_at if self._kill_at < inf else min(deadline, warn_at, self._term_at)
-        return min(following, next_term_at, self._confinement.due, self._tend_terminals(deadline, now))
+        chores = self._confinement.due, self._tend_files(now), self._tend_terminals(deadline, now)
+        return min(following, next_term_at, *chores)
+
+    def _tend_files(self, now: float) -> float:
+        if now >= self._metrics.due:
+            self._metrics.look(now)
+            self._record.show_life()
+            if self._own_log:  # the disk may have room again for what it holds
+                self._own_log.take_in()
+        return self._metrics.due
 
     def _tend_terminals(self, deadline: float, now: float) -> float:
         """Warns them of the time limit, and closes their shells as the job stops. Returns when to look again."""
@@ -290,7 +307,7 @@ class Shepherd:
         terminal, wake_up = self._terminal, self._wake_up
         watched = [wake_up, self._listener.fileno(), *peers, *([terminal.descriptor] if terminal else ())]
         rank_exits = [each.fileno() for each in self._stopping.rank_exits] if self._stopping else []
-        watched += [*self._shutdown.descriptors, *rank_exits]
+        watched += [*self._shutdown.descriptors, *rank_exits, *([self._own_log.pipe] if self._own_log else ())]
         watched += [] if self._confinement.alarm is None else [self._confinement.alarm]
         timeout = None if until == inf else min(max(0, until - time.monotonic()), 86400)
         for descriptor in select.select(watched, (), (), timeout)[0]:
@@ -298,6 +315,8 @@ class Shepherd:
                 os.read(wake_up, 4096)
             elif descriptor in self._shutdown.descriptors:
                 self._interrupt(self._shutdown.read())
+            elif self._own_log and descriptor == self._own_log.pipe:
+                self._own_log.take_in()
             elif descriptor in peers:
                 self._listen_to(peers[descriptor])
             elif terminal and descriptor == terminal.descriptor:
@@ -389,6 +408,8 @@ class Shepherd:
                 self._program.clean_up()
         if self._spare_directory:
             self._remove_spare_directory(self._spare_directory)
+        if self._own_log:
+            self._own_log.take_in()
         if self._log_writer:
             self._log_writer.finish()
         for log in self._logs:

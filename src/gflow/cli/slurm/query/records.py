@@ -35,6 +35,7 @@ _ENDED_STATES: dict[str, str] = {State.FINISHED: "COMPLETED", State.CANCELLED: "
 _WAITS = {
     "held": "JobHeldUser", "begin_time": "BeginTime", "dependency": "Dependency", "group": "JobArrayTaskLimit",
     "quota": "AssociationJobLimit", "reservation": "ReqNodeNotAvail", "drain": "ReqNodeNotAvail", "hold": "Priority",
+    "disk": "ReqNodeNotAvail",
     "budget": "AssocGrpGRESMinutes",
     "owed": "Priority", "too_large": "BadConstraints",
     "starting": "None",

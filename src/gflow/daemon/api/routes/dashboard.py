@@ -143,7 +143,7 @@ async def summary(request: web.Request) -> web.Response:
             queued=len(engine.queue.jobs) - running - held,
             held=held,
             draining=engine.queue.controls.draining,
-            drain_notice=drain_notice(engine.queue.controls, time.time()),
+            drain_notice=drain_notice(engine.queue.controls, time.time(), engine.lack_of_room()),
             store_fault=engine.store_fault,
             gpus_by_user=_gpus_by(engine, lambda spec: spec.user),
             gpus_by_project=_gpus_by(engine, lambda spec: spec.project),

@@ -39,6 +39,8 @@ class ExecSocket(Struct):
 
 class Address(Struct):
     port: int
+    open_because: str | None
+    """Why every account can reach the port. None if only the owner and root can."""
     path: str | None
     """Of the address that the service printed, with any token. For its owner alone."""
     scheme: str = "http"
@@ -86,10 +88,13 @@ async def address(request: web.Request) -> web.Response:
     job = path_job(request)
     if (port := job.port) is None:
         raise Conflict(f"Job {job.id} {'does not listen on its port' if job.spec.serves else 'was not given --serve'}")
-    is_owner = job.spec.uid == identity.caller(request).uid
-    output = await request.app[SERVICE].results.first_output(job) if is_owner else b""
+    service, by = request.app[SERVICE], identity.caller(request)
+    is_owner, open_because = job.spec.uid == by.uid, "it has --public" if job.spec.public else service.firewall.fault
+    if open_because is None and not is_owner and by.uid != 0:
+        raise Forbidden(f"Job {job.id} belongs to {job.spec.user} and has no --public, so its port is closed to you")
+    output = await service.results.first_output(job) if is_owner else b""
     printed = re.findall(rf"(https?)://[\w.\[\]:-]{{1,255}}:{port}(/[\w./?=&%~+-]*|\b)", "\n".join(plain_lines(output)))
     if not printed:
-        return reply(Address(port, None))
+        return reply(Address(port, open_because, None))
     scheme, path = next((each for each in printed if "token=" in each[1]), printed[0])
-    return reply(Address(port, re.sub(r"\?token=\.\.\.$|\.$", "", path) or "/", scheme))
+    return reply(Address(port, open_because, re.sub(r"\?token=\.\.\.$|\.$", "", path) or "/", scheme))

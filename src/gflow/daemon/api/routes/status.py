@@ -175,7 +175,7 @@ async def info(request: web.Request) -> web.Response:
             executor=service.settings.executor.type,
             gpu_fault=queue.machine.fault,
             draining=queue.controls.draining,
-            drain_notice=drain_notice(queue.controls, time.time()),
+            drain_notice=drain_notice(queue.controls, now, service.engine.lack_of_room()),
             memory_total_mb=queue.machine.memory_mb,
             memory_free_mb=max(0, capacity.free_mb),
             unified_memory=queue.machine.unified_memory,
@@ -191,6 +191,8 @@ async def info(request: web.Request) -> web.Response:
             cpus_total=queue.machine.cpus,
             cpus_free=max(0, capacity.free_cpus),
             clusters=[_cluster_form(queue, cluster_queue) for cluster_queue in queue.cluster_queues.values()],
-            enforcement=enforcement(service.settings, queue.machine, service.backend.cgroup_versions()),
+            enforcement=enforcement(
+                service.settings, queue.machine, service.backend.cgroup_versions(), service.firewall.fault
+            ),
         )
     )

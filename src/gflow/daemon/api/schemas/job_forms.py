@@ -23,6 +23,7 @@ _REASONS = {
     "cluster": "WaitingForResources",
     "group": "WaitingForResources",
     "cpu_slot": "WaitingForResources",
+    "disk": "WaitingForResources",
     "drain": "WaitingForResources",
     "quota": "WaitingForQuota",
     "budget": "WaitingForQuota",

@@ -1,0 +1,87 @@
+"""Keeps the ports of services for their owners, with a table of nftables that matches on the connecting account.
+
+The rules are the kernel's, so they hold while the daemon is down. sshd makes a tunnel's connections as the account that
+logged in, so tunnels need nothing more.
+"""
+
+import asyncio
+import logging
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+
+from gflow.machine.background import in_own_thread
+
+log = logging.getLogger(__name__)
+
+_PATH = "/usr/local/sbin:/usr/sbin:/sbin:/usr/local/bin:/usr/bin:/bin"
+_PATIENCE_SECS = 10
+_NEW = "tcp flags & (syn | ack) == syn"
+_BEFORE_NAT = -300
+"""So that a port which Docker forwards to a container is covered too."""
+
+
+def table_name(instance: str) -> str:
+    return f"gflow_{instance}"
+
+
+def _rules(table: str, owners: Mapping[int, int]) -> str:
+    """They replace the table in one step, whether or not it exists."""
+    ports = f"tcp dport {{ {', '.join(map(str, owners))} }}"
+    allowed = "".join(f"tcp dport {port} meta skuid {{ 0, {uid} }} accept; " for port, uid in owners.items())
+    content = f"""table inet {table} {{
+        chain from_here {{
+            type filter hook output priority {_BEFORE_NAT}; {allowed}
+            oifname "lo" {ports} {_NEW} reject with tcp reset
+        }}
+        chain from_elsewhere {{
+            type filter hook prerouting priority {_BEFORE_NAT};
+            iifname != "lo" {ports} {_NEW} fib daddr type local drop
+        }}
+    }}"""
+    return f"add table inet {table}\ndelete table inet {table}\n{content if owners else ''}\n"
+
+
+def _nft(rules: str) -> str | None:
+    """Returns why it failed. Blocks."""
+    if os.geteuid() != 0:
+        return "only a daemon of root can close a port to other accounts"
+    if (program := shutil.which("nft", path=_PATH)) is None:
+        return "nft is not installed; install the package nftables"
+    try:
+        command = [program, "--file", "-"]
+        done = subprocess.run(command, input=rules, capture_output=True, errors="replace", timeout=_PATIENCE_SECS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"nft cannot be run ({error})"
+    first_line = done.stderr.strip().partition("\n")[0]
+    return f"nft fails ({first_line})" if done.returncode else None
+
+
+class Firewall:
+    def __init__(self, instance: str) -> None:
+        self._table, self._turn = table_name(instance), asyncio.Lock()
+        self._owners: dict[int, int] = {}
+        self.fault: str | None = None
+        """Why ports are not kept for their owners."""
+
+    async def keep(self, owners: Mapping[int, int]) -> None:
+        """Takes the uid of each port's owner. The first call removes what an earlier daemon left."""
+        self._owners |= owners
+        await self.apply()
+
+    async def release(self, port: int) -> None:
+        self._owners.pop(port, None)
+        await self.apply()
+
+    async def apply(self) -> None:
+        async with self._turn:
+            rules, earlier = _rules(self._table, self._owners), self.fault
+            self.fault = await in_own_thread(lambda: _nft(rules))
+        if self._owners and self.fault not in (None, earlier):
+            log.warning("Every account can reach the ports of services, since %s", self.fault)
+
+    async def renew(self) -> None:
+        """A reload of the machine's own firewall may have removed every table."""
+        if self._owners:
+            await self.apply()
