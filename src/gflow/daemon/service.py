@@ -208,7 +208,7 @@ class Service:
         async def look_then_post() -> None:
             explained = await self.results.run_ended(job, ending)
             failure = await self.hooks.epilog(job, ending) if ending.began and job.backend == LOCAL else None
-            await self._gpus.run_ended(job, ending)
+            await self._gpus.run_ended(job, explained)
             self.engine.post(Exited(job_id, run, explained))
             if failure is not None:  # in the same step, but later, or the drain would seem to be why the job failed
                 self.engine.post(failure)

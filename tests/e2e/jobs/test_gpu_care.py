@@ -198,6 +198,8 @@ def test_no_gpu_job_starts_while_cuda_fails_and_they_go_on_by_themselves(lab, nv
 def test_a_buggy_sweep_stops_nothing_and_is_probed_once_on_each_card(lab, nvml, tmp_path):
     nvml.install_cuda()
     start(lab, nvml)
+    lab.ended(lab.submit("-g1", "no-such-program"))
+    assert not (tmp_path / "nvml/cuda-starts").exists(), "its log explains that failure"
     lab.submit("-g1", "--array", "1-30", "exit 1")
     until(lambda: set(lab.states().values()) == {"Failed"}, "every task to fail")
     assert sorted((tmp_path / "nvml/cuda-starts").read_text().split()) == sorted(map(uuid_of, "AB"))
