@@ -138,6 +138,20 @@ def test_a_bad_file_stops_every_start(lab, data, cause):
     assert lab.start().get("/jobs") == []
 
 
+def test_an_import_keeps_what_was_set_before_it(queue):
+    save(old := queue.root / "old", split(job(1, "Finished")) | {"allowed_gpu_indices": [1]})
+    queue.run("gctl", "token", "create", "--label", "laptop")
+    queue.run("gctl", "gpu", "drain", 1, "--reason", "a loud fan")
+    queue.run("gctl", "quota", "set", "--user", "u7", "--max-running-gpus", 1)
+    queue.run("gflowd", "stop")
+    queue.run("gflowd", "import", old)
+    queue.run("gflowd", "start")
+    assert queue.get("/info")["allowed_gpu_indices"] == [1]
+    assert "laptop" in queue.out("gctl", "token", "list")
+    assert "a loud fan" in queue.out("ginfo")
+    assert "u7" in queue.out("gctl", "quota", "list")
+
+
 def test_by_hand(lab):
     old = lab.root / "old"
     shutil.copytree(SAMPLES / "0.4.18", old)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import closing
+from typing import TypeVar
 
 from msgspec import structs
 
@@ -16,10 +17,13 @@ from gflow.config import lock
 from gflow.config.paths import StateDir
 from gflow.machine import accounts, host
 from gflow.model.errors import Conflict
+from gflow.model.quotas import Quotas
+from gflow.model.rules import Controls, GpuSetting
 from gflow.model.text.units import plural
 from gflow.store.database import Store
 
 Tell = Callable[[str], None]
+_Settings = TypeVar("_Settings", Controls, Quotas)
 
 
 def at_first_start(directory: str, state: StateDir, settings: ImportSettings, tell: Tell) -> None:
@@ -33,7 +37,7 @@ def by_hand(path: str, state: StateDir, settings: ImportSettings, tell: Tell) ->
     state.create()
     held = lock.acquire(state, settings.port)
     try:
-        last_id = _last_id_if_empty(state)
+        last_id, controls = _left_by_empty_queue(state)
         for directory in state.gflow_state_dirs:
             if os.path.exists(mark := os.path.join(directory, MARK)):
                 raise Conflict(
@@ -41,7 +45,7 @@ def by_hand(path: str, state: StateDir, settings: ImportSettings, tell: Tell) ->
                     f" restore a backup with gflowd restore, or remove {mark} if they have not run"
                 )
         old_daemon.refuse_if_running(_directory(path), (settings.host, settings.port))
-        lines = _take_over(path, state, settings, tell, last_id)
+        lines = _take_over(path, state, settings, tell, last_id, controls)
         leave_mark(state.root)
         return [*lines, "Start the daemon with gflowd start."]
     finally:
@@ -61,19 +65,34 @@ def _directory(path: str) -> str:
     return path if os.path.isdir(path) else os.path.dirname(path)
 
 
-def _last_id_if_empty(state: StateDir) -> int:
+def _left_by_empty_queue(state: StateDir) -> tuple[int, Controls | None]:
+    """Its last id, and what its administrators have set."""
     if not os.path.exists(state.database):
-        return 0
+        return 0, None
     with closing(Store(state.database)) as store:
         if store.connection.execute("SELECT 1 FROM jobs").fetchone():
             raise Conflict(
                 f"{state.database} already has jobs, whose ids would clash with gflow's;"
                 " move it away, or set XDG_DATA_HOME to import into another directory"
             )
-        return store.next_id - 1
+        return store.next_id - 1, store.setting("controls", Controls, Controls())
 
 
-def _take_over(path: str, state: StateDir | None, settings: ImportSettings, tell: Tell, last_id: int = 0) -> list[str]:
+def _overlaid(ours: _Settings, gflows: _Settings) -> _Settings:
+    """Each field in which gflow had anything but the default is gflow's."""
+    unset = type(gflows)()
+    fields = structs.asdict(gflows).items()
+    return structs.replace(ours, **{name: value for name, value in fields if value != getattr(unset, name)})
+
+
+def _take_over(
+    path: str,
+    state: StateDir | None,
+    settings: ImportSettings,
+    tell: Tell,
+    last_id: int = 0,
+    ours: Controls | None = None,
+) -> list[str]:
     """Returns the report. Without a state directory it only reads."""
     tell(f"Reading gflow's state in {path}")
     gc.disable()  # a long history makes many objects and no garbage
@@ -82,6 +101,13 @@ def _take_over(path: str, state: StateDir | None, settings: ImportSettings, tell
         converted = conversion.convert(found, Accounts(os.geteuid(), found.owner, accounts.uid_of), time.time())
         found.state.jobs.clear()
         converted.last_id = max(converted.last_id, last_id)
+        if ours is not None:
+            quotas = _overlaid(ours.quotas, converted.controls.quotas)
+            controls = _overlaid(
+                structs.replace(ours, configured_gpus=None, gpus_flag=GpuSetting()), converted.controls
+            )
+            next_id = max(ours.next_reservation_id, controls.next_reservation_id)
+            converted.controls = structs.replace(controls, quotas=quotas, next_reservation_id=next_id)
         if (
             settings.gpus_configured and settings.allowed_gpus is None
         ):  # "all", which a start cannot tell from no setting
