@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from gflow import sockets
 from gflow.client.client import ApiClient
 from gflow.config.sources import Config
 from gflow.model.errors import Conflict, Invalid
@@ -62,6 +63,14 @@ def _listen(port: int, local_port: int | None) -> socket.socket:
         return socket.create_server(("127.0.0.1", 0))
 
 
+def _is_ours(connection: socket.socket) -> bool:
+    """Whoever uses a tunnel is taken for us on the server. Only Linux says who that is."""
+    if sys.platform != "linux" or sockets.peer_uid(connection) in (0, os.geteuid()):
+        return True
+    print("The tunnel refused a connection that is not known to come from your account.", file=sys.stderr)
+    return False
+
+
 @contextmanager
 def tunnel(client: ApiClient, port: int, local_port: int | None = None, host: str = "localhost") -> Iterator[int]:
     """Forwards a local port, which it yields, to a loopback port of the server.
@@ -80,7 +89,7 @@ def tunnel(client: ApiClient, port: int, local_port: int | None = None, host: st
     def serve(listener: socket.socket) -> None:
         while not is_closing.is_set():
             with suppress(ConnectionError), listener.accept()[0] as accepted:
-                if not is_closing.is_set():
+                if not is_closing.is_set() and _is_ours(accepted):
                     carriers[:] = [carrier for carrier in carriers if carrier.poll() is None]
                     carriers.append(subprocess.Popen(command, stdin=accepted.fileno(), stdout=accepted.fileno()))
 

@@ -3,10 +3,11 @@
 import http.client
 import json
 import signal
+import socket
 import sys
 
 from tests.support.lab import BIN, free_port, until
-from tests.support.server import UIDS
+from tests.support.server import UIDS, effective
 from tests.support.sshd import HOST
 
 BLOCKER = "echo before; until [ -e go ]; do sleep 0.02; done; echo after"
@@ -142,6 +143,10 @@ def test_ui_keeps_a_tunnel_until_ctrl_c(laptop, far, sshd):
     port = int(ui.stdout.readline().removeprefix("http://localhost:").removesuffix("/ui\n"))
     assert port != far.port  # which is taken here, since both ends share a network
     assert page() == 200
+    with effective("other"):
+        strangers = socket.create_connection(("127.0.0.1", port), timeout=30)
+    with strangers:
+        assert strangers.recv(1) == b""
     assert sshd.logins() == 1
     sshd.stop()
     until(lambda: [process.pid for process in laptop.processes()] == [ui.pid], "the link to drop")
