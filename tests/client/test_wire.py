@@ -26,7 +26,7 @@ def form_named(name):
         form = waiting.pop(0)
         waiting += form.__subclasses__()
         if (
-            form.__module__.startswith(("gflow.daemon", "gflow.backends"))
+            form.__module__.startswith(("gflow.daemon", "gflow.backends", "gflow.scheduler.explain.cancel_preview"))
             and not form.__module__.startswith(("gflow.daemon.dashboard", "gflow.daemon.results"))
             and form.__name__ == name
         ):

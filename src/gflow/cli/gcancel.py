@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 from argparse import SUPPRESS, Namespace
+from collections import defaultdict
 from collections.abc import Sequence
 
 from gflow.cli import program
 from gflow.cli.parser import Parser, integer
 from gflow.cli.selecting import jobs_named
 from gflow.client.client import ApiClient
-from gflow.model.errors import Invalid, NotFound
-from gflow.model.states import LIVE, WAITING, parse_states
+from gflow.model.errors import Conflict, Invalid, NotFound
+from gflow.model.states import LIVE, parse_states
 from gflow.model.text.references import format_ids
 
 
@@ -35,15 +36,19 @@ def _parser() -> Parser:
 
 def _dry_run(client: ApiClient, ids: str) -> int:
     jobs, code = jobs_named(client, ids)
-    dependents: dict[str, list[str]] = {}
-    for job in client.jobs(state=",".join(WAITING)):
-        is_blocked_by_one = len(job["dependencies"]) == 1 or job["dependency_mode"] != "Any"
-        for dependency in job["dependencies"] if is_blocked_by_one else ():
-            dependents.setdefault(dependency, []).append(f"{job['id']}\t{job['state']}\tblocked")
-    for job in jobs:
-        print(f"{job['id']}\t{job['state']}\t{'ok' if job['state'] in LIVE else 'invalid'}")
-        for target in (str(job["id"]), f"sweep:{job['sweep']}") if job["state"] in LIVE else ():
-            sys.stdout.writelines(f"{line}\t{job['id']}\n" for line in dependents.pop(target, ()))
+    try:
+        reply = client.act("cancel", ids, dry_run=True) if jobs else None
+    except Conflict:  # sweeps that have ended
+        reply = None
+    done, lines = set(reply["done"] if reply else ()), defaultdict(list)
+    for other in reply["affected"] if reply else ():
+        cause = other["because_of"]
+        lines[cause].append(f"{other['id']}\t{other['state']}\t" + (f"blocked\t{cause}" if cause else "stopped"))
+    retries = [client.job(str(job_id)) for job_id in sorted(done - {job["id"] for job in jobs})]
+    for job in (*jobs, *retries):
+        print(f"{job['id']}\t{job['state']}\t{'ok' if job['id'] in done else 'invalid'}")
+        sys.stdout.writelines(f"{line}\n" for line in lines.pop(job["id"], ()))
+    sys.stdout.writelines(f"{line}\n" for rest in lines.values() for line in rest)
     return code
 
 

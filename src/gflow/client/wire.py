@@ -311,8 +311,15 @@ class Refused(TypedDict):
     status: int
 
 
+class Affected(TypedDict):
+    id: int
+    state: str
+    because_of: int | None
+
+
 class Acted(TypedDict):
     done: list[int]
+    affected: list[Affected]
     stopping: list[int]
     refused: list[Refused]
     updated_fields: list[str]

@@ -22,6 +22,7 @@ def test_every_kind_of_dependency(queue):
     patient = queue.submit("-d", bad, "--no-auto-cancel", "true")
     assert queue.out("gcancel", "--dry-run", "2") == (
         f"2\tHold\tok\n3\tQueued\tblocked\t2\n{patient}\tQueued\tblocked\t2\n"
+        "4\tQueued\tblocked\t3\n8\tQueued\tblocked\t3\n"
     )
     assert queue.job(bad)["state"] == "Hold"
     queue.run("gjob", "release", good, bad)

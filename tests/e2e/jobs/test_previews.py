@@ -41,8 +41,21 @@ def test_dry_run_changes_nothing_on_any_route(queue, where):
     assert ask("PATCH", f"/jobs/{job}", {"priority": 3})[1]["job"]["priority"] == 3
     assert ask("PATCH", f"/jobs/{running}", {"time_limit": [60, 0]})[1]["job"]["time_limit"]["secs"] == 60
     assert ask("POST", "/jobs/update", {"ids": "1-2", "changes": {"cpus": 1}})[1]["done"] == [job]
-    assert ask("POST", "/jobs/cancel", {"ids": "1"})[0] == 400
+    assert ask("POST", "/jobs/cancel", {"ids": "1-2"})[1]["done"] == [job, running]
+    assert ask("POST", "/jobs/release", {"ids": "1"})[0] == 400
     assert queue.get("/jobs") == before
+
+
+def test_gcancel_dry_run_lists_all_that_goes_along(queue):
+    server = queue.submit("--hold", "--serve", "--stop-with-dependents", "true")
+    client = queue.submit("-d", f"ready:{server}", "true")
+    queue.submit("-d", client, "true")
+    after = "3\tQueued\tblocked\t2\n"
+    assert queue.out("gcancel", "--dry-run", server) == f"1\tHold\tok\n2\tQueued\tblocked\t1\n{after}"
+    assert queue.out("gcancel", "--dry-run", client) == f"2\tQueued\tok\n{after}1\tHold\tstopped\n"
+    queue.run("gcancel", client)
+    assert set(queue.states().values()) == {"Cancelled"}
+    assert queue.out("gcancel", "--dry-run", "sweep:1") == "1\tCancelled\tinvalid\n"
 
 
 def test_redo_takes_parameters_and_a_command(queue):

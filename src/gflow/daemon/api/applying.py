@@ -45,7 +45,7 @@ def is_dry_run(request: web.Request, *said_in_body: bool) -> bool:
 
 def refuse_dry_run(request: web.Request, *said_in_body: bool) -> None:
     if is_dry_run(request, *said_in_body):
-        raise Invalid("Only a submission or an update can be a dry_run")
+        raise Invalid("Only a submission, an update, a redo or POST /jobs/cancel can be a dry_run")
 
 
 async def apply(request: web.Request, event: Event | Callable[[], Event], blobs: Mapping[bytes, bytes] = {}) -> Outcome:

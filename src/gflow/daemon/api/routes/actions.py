@@ -16,6 +16,7 @@ from gflow.daemon.api.schemas.job_forms import JobForm, job_form
 from gflow.daemon.api.schemas.request_forms import Blobs, Patch, changes_of, given_fields, parameters_in
 from gflow.daemon.api.scripts import read_script
 from gflow.daemon.api.submit_hook import ask_the_site
+from gflow.daemon.dashboard.dependents import preview_cancel
 from gflow.daemon.engine import Engine
 from gflow.daemon.jobs import selection
 from gflow.daemon.jobs.pacing import paced
@@ -26,6 +27,7 @@ from gflow.model.job import Audience, Job, Stop
 from gflow.model.limits import MAX_UNIX_TIME
 from gflow.model.states import ENDED, LIVE, WAITING, State
 from gflow.scheduler.events import Cancel, Conclude, Event, Hold, Outcome, Release, Requeue, SendSignal, Update
+from gflow.scheduler.explain.cancel_preview import Affected
 from gflow.scheduler.handlers.submissions import check_new_parameters
 from gflow.scheduler.state import JOBS_PER_TURN
 
@@ -67,6 +69,8 @@ class Acted(Struct):
     refused: list[Refused]
     updated_fields: list[str]
     warnings: list[str]
+    affected: list[Affected]
+    """For the dry run of a cancel: the other jobs that it would take along."""
 
 
 def _ends_soon(job: Job) -> bool:
@@ -177,7 +181,7 @@ async def act_on_selection(request: web.Request) -> web.Response:
     fields, by = list(given_fields(selected.changes)), identity.caller(request)
     selected.user = identity.counted_name(request, selected.user)
     dry_run = is_dry_run(request, selected.dry_run, selected.changes.dry_run)
-    if verb != "update":
+    if verb not in ("update", "cancel"):
         refuse_dry_run(request, dry_run)
     make: _Maker
     states: Sequence[State]
@@ -205,7 +209,11 @@ async def act_on_selection(request: web.Request) -> web.Response:
         raise Conflict(f"No job of {selected.ids} is {' or '.join(states)}, so there is nothing to {verb}")
 
     await until_submitted(engine, selected.ids, selected.user)
-    if not dry_run and (earlier := earlier_outcome(request)):
+    affected = []
+    if dry_run and verb == "cancel":
+        preview = await preview_cancel(engine, select(), by)
+        outcome, affected = preview.outcome, preview.affected
+    elif not dry_run and (earlier := earlier_outcome(request)):
         outcome = await _with_its_effects(engine, earlier)
     elif len(ids := select()) > JOBS_PER_TURN:
         outcome = await _apply_to_many(request, make, ids, blobs, dry_run)
@@ -221,5 +229,6 @@ async def act_on_selection(request: web.Request) -> web.Response:
             ],
             updated_fields=fields,
             warnings=outcome.warnings,
+            affected=affected,
         )
     )

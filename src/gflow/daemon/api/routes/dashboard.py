@@ -210,7 +210,8 @@ async def affected_jobs(request: web.Request) -> web.Response:
     engine, job, wanted = request.app[SERVICE].engine, path_job(request), query(request, _ActionQuery)
     if wanted.action == "cancel":
         live = search.sweep_members(engine.store, job.sweep, LIVE, replaced_too=False) if wanted.sweep else [job.id]
-        return reply(await _first_of(request, await dependents.cancelled_with(engine.queue, live)))
+        affected = (await dependents.preview_cancel(engine, live, identity.caller(request))).affected
+        return reply(await _first_of(request, [each.id for each in affected if each.effect != "blocked"]))
     failed = engine.store.sweep_failures(job.sweep) if wanted.sweep else [job.id]
     return reply(await _first_of(request, await dependents.redone_with(engine, failed, identity.caller(request))))
 
