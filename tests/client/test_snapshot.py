@@ -56,7 +56,7 @@ def test_a_clean_tree_is_frozen_in_private(tree, store):
     write(tree, {"data/a": "", "lib/__pycache__/net.pyc": ""})
     snapshot, root = freeze(tree / "lib", store)
     (tree / "train.py").write_text("new")
-    assert snapshot[1:] == (str(tree), git(tree, "rev-parse", "HEAD"), False)
+    assert snapshot[1:] == (str(tree), git(tree, "rev-parse", "HEAD"), False, ())
     assert (root.parent, root.stat().st_mode & 0o777) == (store, 0o700)
     assert sorted(os.listdir(root)) == [".gflow-python", ".gitignore", "data", "lib", "train.py"]
     assert os.listdir(root / "lib") == ["net.py"]
@@ -83,7 +83,10 @@ def test_symlinks_keep_their_meaning(tree, store, tmp_path):
     (tree / "lib/main.py").symlink_to("../train.py")
     (tree / "sets").symlink_to("../sets")
     (tree / "dangling").symlink_to("nowhere")
-    _, root = freeze(tree, store)
+    (tree / "live.py").symlink_to(tree / "train.py")
+    snapshot, root = freeze(tree, store)
+    (warning,) = snapshot.warnings
+    assert warning.endswith(f"the live files there: live.py -> {tree}/train.py, sets -> ../sets")
     assert os.readlink(root / "lib/main.py") == "../train.py"
     assert os.readlink(root / "dangling") == "nowhere"
     assert (root / "sets/a").read_text() == "outside"

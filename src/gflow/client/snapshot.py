@@ -19,6 +19,7 @@ from gflow.model.text.encoding import printable
 from gflow.model.text.templates import JOB_DIRS
 
 MAX_SNAPSHOT_BYTES = 2 << 30
+MOST_NAMED = 3
 _MANIFEST = ".manifest"
 
 # Linked byte code would be shared with the live sources, and could be run in place of the frozen ones.
@@ -32,6 +33,7 @@ class TreeCopy(NamedTuple):
     source: str
     commit: str | None
     dirty: bool
+    warnings: tuple[str, ...] = ()
 
     def locate(self, path: str) -> str:
         """Where an absolute path of the working tree is in the snapshot. Other paths stay as they are."""
@@ -100,7 +102,7 @@ def freeze(tree: Survey) -> TreeCopy:
     source, plan, store = tree.source, tree.plan, tree.plan.store
     os.makedirs(store, 0o700, exist_ok=True)
     root = tempfile.mkdtemp(prefix=os.path.basename(source)[:40] + "-", dir=store)
-    snapshot = TreeCopy(root, source, tree.commit, tree.dirty)
+    snapshot = TreeCopy(root, source, tree.commit, tree.dirty, links_out_of(tree, "the job gets the live files there"))
     try:
         _build(plan, snapshot)
         os.makedirs(snapshot.locate(plan.job_directory), exist_ok=True)
@@ -202,9 +204,23 @@ def _manifest(directory: str) -> dict[str, object]:
 
 def _link_target(link: str, source: str) -> str:
     """A link's target, made absolute where it climbs out of the tree and so would dangle in the copy."""
-    target, parent = os.readlink(link), os.path.dirname(link)
-    from_top = os.path.normpath(os.path.join(os.path.relpath(parent, source), target))
-    return os.path.join(parent, target) if from_top.split("/")[0] == ".." else target
+    target = os.readlink(link)
+    return os.path.join(os.path.dirname(link), target) if _leaves(link, source) else target
+
+
+def _leaves(link: str, source: str) -> bool:
+    """An absolute link leaves a copy of the tree even if it leads into the tree itself."""
+    from_top = os.path.join(os.path.relpath(os.path.dirname(link), source), os.readlink(link))
+    return os.path.normpath(from_top).split("/")[0] in ("..", "")
+
+
+def links_out_of(tree: Survey, result: str) -> tuple[str, ...]:
+    """A warning, if there are any."""
+    links = sorted(link for link in tree.plan.symlinks if _leaves(link, tree.source))
+    named = ", ".join(f"{os.path.relpath(link, tree.source)} -> {os.readlink(link)}" for link in links[:MOST_NAMED])
+    more = f" and {len(links) - MOST_NAMED:,} more" * (len(links) > MOST_NAMED)
+    text = f"links that lead out of the snapshot are not followed, so {result}: {named}{more}"
+    return (printable(text),) if links else ()
 
 
 def _is_within(path: str, directory: str) -> bool:

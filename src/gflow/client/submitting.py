@@ -103,7 +103,7 @@ def submit_in_snapshot(
     if script is not None:
         job["script"] = to_wire(copy.locate(script))
     try:
-        return submit_or_start(client, job, tasks, environment), copy.locate(directory)
+        reply = submit_or_start(client, job, tasks, environment)
     except ConnectionLost:  # after which the job may exist
         raise
     except GflowError:
@@ -113,3 +113,4 @@ def submit_in_snapshot(
             with suppress(GflowError):
                 ssh.ask("discard", root=copy.root)
         raise
+    return {**reply, "warnings": [*copy.warnings, *reply["warnings"]]}, copy.locate(directory)

@@ -9,13 +9,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gflow.client.mirror import END
-from gflow.client.snapshot import TreeCopy, explaining_failures, survey
+from gflow.client.snapshot import MOST_NAMED, TreeCopy, explaining_failures, links_out_of, survey
 from gflow.client.ssh import Exchange, Ssh
 from gflow.config.paths import StateDir
 from gflow.model.text.encoding import printable
 from gflow.model.text.units import plural
-
-_MOST_NAMED = 3
 
 
 class Uploaded(NamedTuple):
@@ -31,7 +29,8 @@ def upload(ssh: Ssh, directory: str, variables: Mapping[str, str]) -> Uploaded:
     """Has the server freeze the working tree around `directory`. `variables` are those named for the job."""
     with explaining_failures(directory):
         directory = os.path.realpath(directory, strict=True)
-        source, commit, dirty, plan = survey(directory, os.path.realpath(StateDir().snapshots))
+        source, commit, dirty, plan = tree = survey(directory, os.path.realpath(StateDir().snapshots))
+        warnings = links_out_of(tree, f"the job finds only what {ssh.destination} has at those paths")
         start, files = len(source.rstrip("/")) + 1, {}
         for path in plan.sizes:
             with suppress(FileNotFoundError):
@@ -61,9 +60,11 @@ def upload(ssh: Ssh, directory: str, variables: Mapping[str, str]) -> Uploaded:
     summary = f"Uploaded {len(lacking):,} of {plural(len(files), 'file')} ({amount}) to {ssh.destination}:{mirror}"
     absent = sorted(name for path in plan.linked if (name := path[start:]).split("/")[0] not in made["linked"])
     if absent and len(lacking) == len(files):
-        summary += f"; git ignores {', '.join(absent[:_MOST_NAMED])}{', ...' * (len(absent) > _MOST_NAMED)}"
+        summary += f"; git ignores {', '.join(absent[:MOST_NAMED])}{', ...' * (len(absent) > MOST_NAMED)}"
         summary += ", so put there what the job needs of that"
-    return Uploaded(TreeCopy(made["root"], source, commit, dirty), mirror, made["variables"], printable(summary))
+    return Uploaded(
+        TreeCopy(made["root"], source, commit, dirty, warnings), mirror, made["variables"], printable(summary)
+    )
 
 
 def _machine_id() -> str:

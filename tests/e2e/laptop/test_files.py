@@ -38,6 +38,14 @@ def test_only_what_changed_is_uploaded(laptop, far, project):
     assert {key: far.job(second)["snapshot"][key] for key in ("commit", "dirty")} == {"commit": commit, "dirty": True}
 
 
+def test_a_link_that_leaves_the_project_is_named_at_each_upload(laptop, project):
+    (project / "inner").symlink_to("lib")
+    assert "links" not in snapshot(laptop, "true")[1]
+    (project / "lib" / "common").symlink_to("../../common")
+    for _ in range(2):
+        assert "has at those paths: lib/common -> ../../common\n" in snapshot(laptop, "true")[1]
+
+
 def test_scripts_directories_and_imports_are_those_of_the_snapshot(laptop, far, project):
     far.write("owner", ".profile", "export PYTHONPATH=/from/login\n")
     (project / "lib" / "job.sh").write_text('cat old.txt; echo "$PYTHONPATH"\n')
