@@ -1,6 +1,7 @@
 """Prologs, epilogs and the site's rules for submissions."""
 
 import json
+import sys
 
 import pytest
 
@@ -66,3 +67,37 @@ def test_the_site_can_refuse_a_submission_an_update_or_a_redo(lab):
     lab.run("gcancel", job)
     for command in (("gbatch", "-g2", "true"), ("gjob", "update", job + 1, "-g2"), ("gjob", "redo", job, "-g2")):
         assert "one GPU each, please" in lab.refused(*command)
+
+
+def test_the_site_sees_what_each_task_will_run(lab):
+    (lab.work / "rules.py").write_text(
+        "import json, sys\n"
+        "job = json.load(sys.stdin)['job']\n"
+        "command = job.get('command') or ''\n"
+        "if command.startswith('mine') or 'echo coins' in command or 'coins' in job.get('arguments', ()):\n"
+        "    sys.exit('no mining')\n"
+    )
+    start(lab, submit=f"echo >> {lab.work}/calls; {sys.executable} -S {lab.work}/rules.py")
+    many = [f"echo {number}" for number in range(3000)]
+    lists = {"few": ["true", "mine"], "first_word": [*many, "mine x"], "within": [*many, "echo coins"], "good": many}
+    for name, lines in lists.items():
+        (lab.work / name).write_text("\n".join(lines))
+    (lab.work / "job.sh").write_text("#!/bin/sh\n")
+    ended, held = lab.submit("--param", "x=a", "echo {x}"), lab.submit("--hold", "--param", "x=coins", "true")
+    template = lab.submit("--hold", "--param", "x=a", "echo {x}")
+    lab.ended(ended)
+    for command in (
+        ("gbatch", "--commands", "few"),
+        ("gbatch", "--commands", "first_word"),
+        ("gbatch", "--commands", "within"),
+        ("gbatch", "--param", "x=a,coins", "echo {x}"),
+        ("gbatch", "--param", "x=a,coins", "job.sh", "{x}"),
+        ("gjob", "update", template, "--param", "x=coins"),
+        ("gjob", "update", f"{held},{template}", "--command", "echo {x}"),
+        ("gjob", "redo", ended, "--param", "x=coins"),
+    ):
+        assert "no mining" in lab.refused(*command)
+    (lab.work / "calls").unlink()
+    lab.run("gbatch", "--hold", "--commands", "good")
+    lab.run("gbatch", "--hold", "--array", "1-50", "true")
+    assert (lab.work / "calls").read_text() == "\n\n"

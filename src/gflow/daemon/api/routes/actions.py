@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import ceil
 from operator import attrgetter
 
@@ -15,7 +16,7 @@ from gflow.daemon.api.schemas import wire
 from gflow.daemon.api.schemas.job_forms import JobForm, job_form
 from gflow.daemon.api.schemas.request_forms import Blobs, Patch, changes_of, given_fields, parameters_in
 from gflow.daemon.api.scripts import read_script
-from gflow.daemon.api.submit_hook import ask_the_site
+from gflow.daemon.api.submit_hook import after_change, ask_the_site
 from gflow.daemon.dashboard.dependents import preview_cancel
 from gflow.daemon.engine import Engine
 from gflow.daemon.jobs import selection
@@ -112,13 +113,16 @@ async def _apply_to_many(request: web.Request, make: _Maker, ids: list[int], blo
     return await _with_its_effects(engine, whole)
 
 
-async def _update(request: web.Request, patch: Patch, user: str, blobs: Blobs, dry_run: bool) -> _Maker:
-    await ask_the_site(request, "update", user, patch)
-    changes, by = changes_of(patch, request.app[SERVICE].resolver(user)), identity.caller(request)
+async def _update(
+    request: web.Request, patch: Patch, user: str, ids: Callable[[], list[int]], blobs: Blobs, dry_run: bool
+) -> _Maker:
+    service, by, parameters = request.app[SERVICE], identity.caller(request), parameters_in(patch)
+    changes = changes_of(patch, service.resolver(user))
+    work = after_change(service.engine, ids, Update((), changes, parameters, patch.merge_parameters))
+    await ask_the_site(request, "update", user, patch, work)
     if changes.get("script") is not None:
         text = await read_script(changes["script"], by.uid)
         changes["script_text"] = None if text is None else blobs.keep(text)
-    parameters = parameters_in(patch)
     return lambda ids: Update(ids, changes, parameters, patch.merge_parameters, by, dry_run)
 
 
@@ -155,7 +159,7 @@ async def update_one(request: web.Request) -> web.Response:
     job_id, patch, blobs = path_id(request), await body(request, Patch), Blobs()
     engine = request.app[SERVICE].engine
     job, dry_run = engine.job(job_id), is_dry_run(request, patch.dry_run)
-    update = await _update(request, patch, job.spec.user if job else "unknown", blobs, dry_run)
+    update = await _update(request, patch, job.spec.user if job else "unknown", lambda: [job_id], blobs, dry_run)
     outcome = await _apply(request, lambda: update([job_id]), blobs, dry_run)
     if error := outcome.refused.get(job_id):
         return error_reply(error, 400 if isinstance(error, NotFound | Conflict) else None)
@@ -183,6 +187,7 @@ async def act_on_selection(request: web.Request) -> web.Response:
     dry_run = is_dry_run(request, selected.dry_run, selected.changes.dry_run)
     if verb not in ("update", "cancel"):
         refuse_dry_run(request, dry_run)
+    engine = request.app[SERVICE].engine
     make: _Maker
     states: Sequence[State]
     if verb == "cancel":
@@ -198,10 +203,10 @@ async def act_on_selection(request: web.Request) -> web.Response:
             raise Invalid("No signal was given; give its number")
         make, states = lambda ids: SendSignal(ids, number, selected.audience, by), [State.RUNNING]
     else:
-        make = await _update(request, selected.changes, selected.user, blobs, dry_run)
         states = LIVE if fields == ["time_limit"] else WAITING
-
-    engine = request.app[SERVICE].engine
+        await until_submitted(engine, selected.ids, selected.user)
+        ids_now = partial(selection.select, engine.store, selected.ids, selected.user, states)
+        make = await _update(request, selected.changes, selected.user, ids_now, blobs, dry_run)
 
     def select() -> list[int]:
         if ids := selection.select(engine.store, selected.ids, selected.user, states):

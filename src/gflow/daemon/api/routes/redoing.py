@@ -24,7 +24,7 @@ from gflow.daemon.api.schemas.request_forms import (
     with_variables,
 )
 from gflow.daemon.api.scripts import read_script
-from gflow.daemon.api.submit_hook import ask_the_site
+from gflow.daemon.api.submit_hook import after_change, ask_the_site
 from gflow.daemon.jobs import selection
 from gflow.daemon.results.code import change_since
 from gflow.daemon.server import identity
@@ -35,7 +35,7 @@ from gflow.model.errors import Conflict
 from gflow.model.job import Job
 from gflow.model.limits import MAX_ENVIRONMENT_BYTES
 from gflow.model.states import ENDED, State
-from gflow.scheduler.events import Outcome, Redo
+from gflow.scheduler.events import Outcome, Redo, Update
 
 routes = web.RouteTableDef()
 
@@ -103,8 +103,10 @@ async def _redo(request: web.Request, redo: RedoRequest) -> Outcome:
     service, by = request.app[SERVICE], identity.caller(request)
     redo.user = identity.counted_name(request, redo.user)
     redo.ids = selection.pinned(service.store, redo.ids, redo.user)
-    await ask_the_site(request, "redo", redo.user, redo.changes, ids=redo.ids)
-    changes = changes_of(redo.changes, service.resolver(redo.user))
+    changes, parameters = changes_of(redo.changes, service.resolver(redo.user)), parameters_in(redo.changes)
+    change = Update((), changes, parameters, redo.changes.merge_parameters)
+    work = after_change(service.engine, partial(_to_redo, service, redo), change)
+    await ask_the_site(request, "redo", redo.user, redo.changes, work, ids=redo.ids)
     blobs, scripts = Blobs(), {}
     sources = service.engine.scheduler.to_redo(_to_redo(service, redo), redo.cascade, by)
     if "command" not in changes:
@@ -123,7 +125,7 @@ async def _redo(request: web.Request, redo: RedoRequest) -> Outcome:
         changes=changes,
         cascade=redo.cascade,
         scripts=scripts,
-        parameters=parameters_in(redo.changes),
+        parameters=parameters,
         merge_parameters=redo.changes.merge_parameters,
         environments=_environments(service, redo, sources, blobs),
         hold=redo.hold,

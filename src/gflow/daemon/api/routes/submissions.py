@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+from itertools import repeat
 from typing import Any
 
 from aiohttp import web
@@ -89,8 +90,9 @@ async def _submit(
         job.submitted_by = identity.counted_name(request, job.submitted_by)
         if job.terminal is not None and by.uid != os.geteuid() and not run_as.is_another(by.uid):
             raise Invalid("This daemon runs jobs as its own account, which cannot have your terminal; use gbatch")
-        await ask_the_site(request, "submit", job.submitted_by, job, count=1 if tasks is None else len(tasks))
         batch = request_of(job, await tasks_of([job] if tasks is None else tasks, job), by.uid, service, blobs)
+        work = zip(repeat(batch.spec), batch.tasks)
+        await ask_the_site(request, "submit", job.submitted_by, job, work, count=len(batch.tasks))
         if tasks is not None and batch.spec.max_concurrent is not None and batch.spec.group is None:
             batch = structs.replace(batch, spec=structs.replace(batch.spec, group=str(uuid.uuid4())))
         requests.append(batch)
