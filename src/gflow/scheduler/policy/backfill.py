@@ -10,6 +10,7 @@ from gflow.scheduler.policy.demand import Allocation, Bounds, Shape, Size
 from gflow.scheduler.policy.fit.capacity import Capacity, PendingReason, Placement
 
 _LIGHT_BACKLOG_SECS = 6 * 3600
+_WAIT_PER_IDLE_SEC = 4
 
 
 def is_overdue(job: Job, waiting_work: Mapping[int, int], gpus: int, policy: Policy, now: float) -> bool:
@@ -22,6 +23,11 @@ def is_overdue(job: Job, waiting_work: Mapping[int, int], gpus: int, policy: Pol
     work = sum(secs for width, secs in waiting_work.items() if width > 1 or job.spec.gpus <= 1)
     backlog = max(1, work / max(gpus, 1) / _LIGHT_BACKLOG_SECS)
     return now - job.waiting_since >= policy.overdue_secs * backlog**2
+
+
+def is_worth_waiting_for(job: Job, idle_gpu_secs: float, now: float) -> bool:
+    """For an overdue job that other jobs come before. Behind long jobs, a hold would idle GPUs for days."""
+    return _WAIT_PER_IDLE_SEC * idle_gpu_secs <= now - job.waiting_since
 
 
 class BackfillReservation:

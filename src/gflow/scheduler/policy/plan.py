@@ -118,37 +118,34 @@ class Plan:
         return Rank(-job.spec.priority, -inf, 0) if job is self.overdue else self._queue.ready.rank_of(job, self.order)
 
     def overdue_job(self) -> Job | None:
-        """The job that should go first in the place of this plan: the blocked one, or the oldest of several GPUs.
+        """The job that should go first instead: the blocked one, if nothing that starts has waited as long."""
+        job = self.blocked
+        if job and self._is_overdue(job) and all(start.job.waiting_since > job.waiting_since for start in self.starts):
+            return job
+        return self._starving_job() if self._policy.queue == "backfill" and (job or self.starts) else None
 
-        A wide job may never be the first that is blocked, if shorter jobs keep taking each GPU that comes free.
-        """
-        queue, gpus = self._queue, len(self.capacity.inventory.order)
+    def _is_overdue(self, job: Job) -> bool:
+        gpus = len(self.capacity.inventory.order)
+        return backfill.is_overdue(job, self._queue.ready.work, gpus, self._policy, self.now)
 
-        def is_overdue(job: Job) -> bool:
-            return backfill.is_overdue(job, queue.ready.work, gpus, self._policy, self.now)
-
-        def keeps_its_place(job: Job) -> bool:
-            """Nothing that starts has waited as long. Narrower jobs do not count against a wide one."""
-            rivals = (start.job for start in self.starts if start.job.spec.gpus > 1 or job.spec.gpus <= 1)
-            return all(rival.waiting_since > job.waiting_since for rival in rivals)
-
-        if self.blocked is not None and is_overdue(self.blocked):
-            return self.blocked if keeps_its_place(self.blocked) else None
-        if self._policy.queue != "backfill" or not (self.blocked or self.starts):
-            return None
+    def _starving_job(self) -> Job | None:
+        """The oldest overdue job of several GPUs, if narrower jobs keep it from ever being the blocked one."""
         least_priority, unplanned = self.blocked.spec.priority if self.blocked else 0, None
-        for job in takewhile(is_overdue, (batch.head for *_, batch in queue.ready.wide)):
-            if job.id in self._placed or not keeps_its_place(job):
+        for job in takewhile(self._is_overdue, (batch.head for *_, batch in self._queue.ready.wide)):
+            if job.id in self._placed:
                 break
-            unplanned = unplanned or Plan(queue, self.now)
-            if job.spec.priority >= least_priority and unplanned._can_make_room_for(job):
-                return job
+            unplanned = unplanned or Plan(self._queue, self.now)
+            if job.spec.priority >= least_priority and (idle_secs := unplanned._idle_gpu_secs_for(job)) < inf:
+                return job if backfill.is_worth_waiting_for(job, idle_secs, self.now) else None
         return None
 
-    def _can_make_room_for(self, job: Job) -> bool:
+    def _idle_gpu_secs_for(self, job: Job) -> float:
+        """What it costs to make room for the job. Infinite if waiting for running jobs would not help it."""
         batch = self._queue.ready.batch_of(job)
         fits = not isinstance(self.capacity.place(batch.shape, batch.size), PendingReason)
-        return (fits and not self._is_over_quota(batch.shape, self.planned)) or self._reservation_for(job) is not None
+        if fits and not self._is_over_quota(batch.shape, self.planned):
+            return 0
+        return reservation.idle_gpu_secs if (reservation := self._reservation_for(job)) else inf
 
     def look_again_at(self) -> float | None:
         """When time alone could next change this plan."""
