@@ -10,7 +10,7 @@ import pytest
 from tests.support.server import Server
 
 EVERYONE, OWNER_OR_ADMIN, ADMIN = {"owner", "other", "admin"}, {"owner", "admin"}, {"admin"}
-SECRET = "a-value-of-the-environment"
+SECRET, ADDRESS = "a-value-of-the-environment", "private@example.org"
 
 READS = """
     / /health /status /info /whoami /openapi.json /metrics /events /stats /stats/gpu-time /quotas /gpu-processes /tokens
@@ -86,7 +86,7 @@ def target(server, state):
         return state and server.http("POST", "/tokens", {}, user="owner")[1]["id"], None
     group = str(uuid.uuid4())
     job = {"command": "sleep 600" if state == "Running" else "echo hello", "hold": state == "Hold", "group_id": group}
-    job |= {"environment": {"TOKEN": SECRET}, "run_dir": "/"}
+    job |= {"environment": {"TOKEN": SECRET}, "run_dir": "/", "notifications": {"emails": [ADDRESS]}}
     if state == "Queued":
         job["scheduled_at"] = [int(time.time()) + 3600, 0]
     job_id = server.http("POST", "/jobs", job, user="owner")[1]["id"]
@@ -128,6 +128,9 @@ def test_each_route_serves_exactly_those_who_may(shared):
                 sent = body | {"ids": str(job_id)}
             passed, text = attempt(shared, user, method, path, sent)
             assert (SECRET in text) == (user == "owner" and pattern.endswith("/environment"))
+            assert user in OWNER_OR_ADMIN or ADDRESS not in text, pattern
+            if (method, pattern) == ("GET", "/jobs/{id}"):
+                assert (ADDRESS in text) == (user in OWNER_OR_ADMIN)
             if passed != (user in allowed):
                 wrong.append((method, pattern, user, text))
             if before and not passed:

@@ -70,6 +70,7 @@ class JobForm(Struct, kw_only=True, gc=False):
     - `job_dir` is for its checkpoints and results. It exists only if the job uses it.
     - `queued_at` is when it began to wait for resources.
     - `metrics` gives "nan", "inf" and "-inf" as text. They, and a `cause` from the log, need the right to read the log.
+    - `notifications` is only for its owner and administrators.
     - `code` is the git commit at its start, and `program` what its command resolved to.
     - `port` is that of a service, while it is ready. `remote` is set once it is sent to a cluster.
     - `interactive` marks a job of grun, and `allocation` one of galloc.
@@ -242,6 +243,7 @@ def job_form(job: Job, explainer: Explainer | None, by: Actor) -> JobForm:
     reason, waiting_for, detail = _standing(job, explainer)
     ids = list(dict.fromkeys(dependency.job for dependency in dependencies if not dependency.sweep))
     warning, may_read_log = spec.warning, rights.may_read_log(job, by)
+    shows_addresses = spec.notify_emails and rights.may_manage(job, by)
     has_metrics = may_read_log and bool(spec.metrics or spec.stop_if or job.results)
     return JobForm(
         **plain_options.from_spec(spec),
@@ -272,7 +274,7 @@ def job_form(job: Job, explainer: Explainer | None, by: Actor) -> JobForm:
         finished_at=_time(job.finished_at),
         reason=reason,
         alive=True if job.state is State.RUNNING else UNSET,
-        notifications=wire.Notifications(spec.notify_emails, spec.notify_events) if spec.notify_emails else UNSET,
+        notifications=wire.Notifications(spec.notify_emails, spec.notify_events) if shows_addresses else UNSET,
         scheduled_at=_time(job.begin_at),
         exit_code=job.exit_code,
         signal=job.signal,
