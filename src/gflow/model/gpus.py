@@ -132,6 +132,8 @@ class Suspicion(Struct, frozen=True, omit_defaults=True):
     announce_at: float | None = None
     """When the witness will have lived long enough. None once the user has been told."""
     probe: Probe = Probe.DUE
+    prolog: str | None = None
+    """If it was the prolog that failed, for one job: what it said."""
 
 
 class KnownGpu(Struct, frozen=True, omit_defaults=True):

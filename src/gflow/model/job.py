@@ -127,6 +127,7 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     priority_cap: int | None = None
     """What an administrator set it to, above which its owner cannot raise it."""
     held_by_admin: bool = False
+    held_for_prolog: bool = False
     preemptible: bool = False
     resumable: bool = False
     """It saves its state on TERM and continues from it. That includes all that `preemptible` means."""
@@ -455,5 +456,6 @@ class Ending(Struct, frozen=True, kw_only=True):
     began: bool = True
     retry_after_secs: float = 0
     """For one that never began: how long its job should wait, for the reason in `error`."""
+    prolog_failed: bool = False
     cpu_secs: float | None = None
     peak_memory_mb: int | None = None

@@ -25,7 +25,7 @@ from gflow.scheduler.handlers import (
     settling,
     submissions,
 )
-from gflow.scheduler.handlers.gpus import gpu_health, gpu_identity, gpu_suspects
+from gflow.scheduler.handlers.gpus import gpu_health, gpu_identity, gpu_suspects, prologs
 from gflow.scheduler.state import JOBS_PER_TURN, QueueState, SavedState
 
 _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
@@ -44,6 +44,7 @@ _HANDLERS: dict[type[Event], Callable[[QueueState, Any, float], None]] = {
     events.AccountsExpired: edits.cancel_for_expired_accounts,
     events.MachineSeen: gpu_health.machine_seen,
     events.XidSeen: gpu_health.xid_seen,
+    events.PrologPassed: prologs.passed,
     events.HookFailed: gpu_health.hook_failed,
     events.DrainGpus: gpu_health.drain,
     events.ResumeGpus: gpu_health.resume,

@@ -199,8 +199,12 @@ class Observed(Event, frozen=True):
     uses: Mapping[int, HostUse]
 
 
+class PrologPassed(Event, frozen=True):
+    job: int
+
+
 class HookFailed(Event, frozen=True):
-    """A prolog or an epilog has failed, for a run on the GPUs of these UUIDs."""
+    """An epilog has failed, for a run on the GPUs of these UUIDs."""
 
     gpus: tuple[str, ...]
     reason: str

@@ -29,6 +29,14 @@ def test_a_failed_prolog_drains_its_gpu_and_the_job_runs_on_another(lab):
     assert drains(lab) == ["the prolog of job 1 failed: too hot", None]
 
 
+def test_a_job_whose_prolog_fails_everywhere_is_held(lab):
+    start(lab, prolog='[ "$GFLOW_JOB_ID" != 1 ] || { echo over quota; exit 1; }')
+    job = lab.submit("-g1", "true")
+    until(lambda: lab.job(job)["state"] == "Hold", "the hold")
+    assert "the prolog of job 1 failed: over quota" in lab.run("gjob", "why", job).stdout
+    assert (lab.output(lab.submit("-g2", "echo ran")), drains(lab)) == ("ran\n", [None, None])
+
+
 def test_an_epilog_that_hangs_holds_only_its_own_gpu_and_then_drains_it(lab):
     start(lab, epilog='[ "$GFLOW_GPU_IDS" != 0 ] || sleep 600', timeout_secs=5)
     first = lab.submit("-g1", "exit 2")

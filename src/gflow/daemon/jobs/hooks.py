@@ -19,7 +19,7 @@ from gflow.machine import host
 from gflow.model.errors import Forbidden
 from gflow.model.job import Ending, Job
 from gflow.model.text.encoding import printable
-from gflow.scheduler.events import HookFailed
+from gflow.scheduler.events import HookFailed, PrologPassed
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +53,13 @@ class Hooks:
     async def prolog(self, job: Job) -> Ending | None:
         """If it fails, the ending that puts the job back."""
         if (failure := await self._around(job, "prolog", self._settings.prolog, {})) is None:
+            if job.gpu_ids and self._engine.queue.devices.suspicions:
+                self._engine.post(PrologPassed(job.id))
             return None
-        self._engine.post(failure)
         pause_secs = 0 if job.gpu_ids else _RETRY_WITHOUT_GPUS_SECS
-        return Ending(at=time.time(), began=False, error=failure.reason, retry_after_secs=pause_secs)
+        return Ending(
+            at=time.time(), began=False, error=failure.reason, retry_after_secs=pause_secs, prolog_failed=True
+        )
 
     async def epilog(self, job: Job, ending: Ending) -> HookFailed | None:
         status = 128 + ending.signal if ending.signal else ending.exit_code

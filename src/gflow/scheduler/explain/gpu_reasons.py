@@ -33,8 +33,9 @@ def _out_of_reach(queue: QueueState, gpu: Gpu, shape: Shape) -> Why | None:
             return "part of a card in MIG mode", f"--gpus {gpu.profile or 'mig'}:1 asks for such a part"
         return f"not of model {shape.gpu_model}", None
     if index in devices.avoided_by(shape.user, shape.gpu_model, shape.gpus):
-        jobs = [job_id for each in devices.suspicions[index] if each.user == shape.user for job_id in each.jobs]
-        return f"avoided since jobs {format_ids(jobs)} failed there", f"if the GPU is well, gctl gpu resume {index}"
+        own = [each for each in devices.suspicions[index] if each.user == shape.user]
+        cause = own[0].prolog or f"jobs {format_ids([job_id for each in own for job_id in each.jobs])} failed there"
+        return f"avoided since {cause}", f"if the GPU is well, gctl gpu resume {index}"
     return None
 
 

@@ -13,6 +13,8 @@ def missing_gpu(gpu: KnownGpu) -> str:
 
 
 def suspect_gpu(index: int, suspicion: Suspicion, now: float) -> str:
+    if suspicion.prolog:
+        return f"Here {suspicion.prolog}. The jobs of {suspicion.user} try other GPUs first."
     probe = {Probe.PASSED: " A probe found nothing wrong.", Probe.UNCLEAR: " No probe could run."}.get(
         suspicion.probe, ""
     )

@@ -81,6 +81,11 @@ class Explainer:
             return WaitExplanation(
                 "held", "an administrator has put it on hold", "only an administrator can release it"
             )
+        if job.state is State.HOLD and job.spec.held_for_prolog:
+            remedy = (
+                f"once that is mended, gjob release {job.id} tries again, or gjob release sweep:{job.sweep} for all"
+            )
+            return WaitExplanation("held", f"it was put on hold when {job.error}", remedy)
         if job.state is State.HOLD and job.error is not None and job.spec.fail_fast:
             remedy = f"gjob sweep {job.sweep} says why they failed, and gjob release sweep:{job.sweep} goes on"
             return WaitExplanation("held", f"it was put on hold when {job.error}", remedy)

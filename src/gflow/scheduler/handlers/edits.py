@@ -145,15 +145,15 @@ def hold(queue: QueueState, event: Hold, now: float) -> None:
 
 
 def release(queue: QueueState, event: Release, now: float) -> None:
-    after_failures, freed = [], SpecEditor(held_by_admin=False)
+    after_failures, freed = [], SpecEditor(held_by_admin=False, held_for_prolog=False)
     for job in _each(queue, event.ids, event.by, (State.HOLD,), "released. Only held jobs can be released."):
         with _refusable(queue, job):
             rights.check_may_run_imported(queue, job, event.by)
-            if job.spec.held_by_admin:
-                if not event.by.is_admin:
-                    raise Forbidden(f"Job {job.id} was held by an administrator, and only one of them can release it")
-                queue.edit(job, now, spec=freed.edited(job.spec))
+            if job.spec.held_by_admin and not event.by.is_admin:
+                raise Forbidden(f"Job {job.id} was held by an administrator, and only one of them can release it")
             after_failures += [job] * results.is_held_for_failures(job)
+            if job.spec.held_by_admin or job.spec.held_for_prolog:
+                queue.edit(job, now, spec=freed.edited(job.spec))
             queue.release(job, event.at, now)
     results.go_on_despite_failures(queue, after_failures, now)
 

@@ -7,7 +7,7 @@ from gflow.model.results import Cause
 from gflow.model.states import State
 from gflow.scheduler.events import Exited
 from gflow.scheduler.handlers import results
-from gflow.scheduler.handlers.gpus import gpu_claims, gpu_health, gpu_suspects
+from gflow.scheduler.handlers.gpus import gpu_claims, gpu_health, gpu_suspects, prologs
 from gflow.scheduler.handlers.submissions import retry
 from gflow.scheduler.state import QueueState
 
@@ -28,7 +28,10 @@ def exited(queue: QueueState, event: Exited, now: float) -> None:
     if job.stop in _ASKED_FOR:
         queue.end_run(job, _ASKED_FOR[job.stop], ending, now)
     elif not ending.began:
+        gpus = job.gpu_ids
         queue.postpone(job, ending, now)
+        if ending.prolog_failed and gpus:
+            prologs.failed(queue, job, gpus, ending.error or "", now)
     elif _is_queued_again(job, ending):
         queue.requeue(job, ending.at, now)
     elif not _was_the_gpus_fault(queue, job, ending, now):

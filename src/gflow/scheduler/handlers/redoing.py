@@ -22,7 +22,7 @@ class _RedoEditor(AdmittingEditor):
     """A redo stays its owner's: as anyone else's, it would run the owner's code with that person's rights."""
 
     def __init__(self, queue: QueueState, redo: Redo, **changes: Any) -> None:
-        super().__init__(queue, parent=None, held_by_admin=False, **changes)
+        super().__init__(queue, parent=None, held_by_admin=False, held_for_prolog=False, **changes)
         self._redo = redo
 
     def finish(self, spec: Spec) -> Spec:

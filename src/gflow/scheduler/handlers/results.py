@@ -64,7 +64,9 @@ def _reason_of_hold(queue: QueueState, sweep: int) -> str | None:
 
 
 def is_held_for_failures(job: Job) -> bool:
-    return job.state is State.HOLD and job.error is not None and job.spec.fail_fast is not None
+    return (
+        job.state is State.HOLD and job.error is not None and bool(job.spec.fail_fast) and not job.spec.held_for_prolog
+    )
 
 
 def go_on_despite_failures(queue: QueueState, released: Iterable[Job], now: float) -> None:

@@ -27,7 +27,7 @@ _MAY_BE_THE_GPUS = ("unknown", "exception", "no_gpu")
 _FAILURES_IN_A_ROW = 3
 _QUICK_SECS = 60
 _OUTLIVES_BY, _OUTLIVES_AT_LEAST_SECS = 3, 2
-_AVOIDED_SECS, _AVOIDED_AFTER_PROBE_SECS = 86400, 3600
+AVOIDED_SECS, _AVOIDED_AFTER_PROBE_SECS = 86400, 3600
 """A small probe can pass where real work fails, so passing it only shortens the time."""
 
 
@@ -36,7 +36,7 @@ def run_ended(queue: QueueState, job: Job, succeeded: bool, ended_at: float, now
     user, secs, family = job.spec.user, ended_at - (job.started_at or ended_at), family_of(job)
     has_lived = succeeded or secs >= _QUICK_SECS
     if queue.devices.suspicions:
-        _change_each(
+        change_each(
             queue, lambda each: each if each.witness != job.id else _borne_out(each, now) if has_lived else None
         )
     for gpu in queue.machine.among(job.gpu_ids):
@@ -74,7 +74,7 @@ def _suspect_if_others_live(queue: QueueState, job: Job, index: int, now: float)
         suspicion = Suspicion(
             user=user,
             jobs=tuple(job_id for job_id, _ in failures),
-            until=now + _AVOIDED_SECS,
+            until=now + AVOIDED_SECS,
             witness=None if has_lived or witness is None else witness.job.id,
             announce_at=now if has_lived or witness is None else witness.start + min(outlives_secs, _QUICK_SECS),
             probe=Probe.DUE if is_drivers_uuid(gpu.uuid) else Probe.UNCLEAR,
@@ -94,18 +94,18 @@ def review(queue: QueueState, now: float) -> None:
     """Drops what has run out or lost its witness too early, and announces what the witness has borne out."""
 
     def is_over(each: Suspicion) -> bool:
+        if each.prolog:
+            return each.until <= now or each.jobs[0] not in queue.jobs
         lost_witness = each.witness is not None and each.witness not in queue.allocations
         is_programs_fault = each.probe is not Probe.DUE and _fail_on_two_gpus(queue, each.user)
         return each.until <= now or is_programs_fault or (lost_witness and each.announce_at is not None)
 
-    _change_each(queue, lambda each: None if is_over(each) else each)
+    change_each(queue, lambda each: None if is_over(each) else each)
     for index, found in queue.devices.suspicions.items():
         for each in found:
             if each.announce_at is not None and each.announce_at <= now:
                 _tell_owner(queue, index, each)
-    _change_each(
-        queue, lambda each: structs.replace(each, announce_at=None) if (each.announce_at or 0) <= now else each
-    )
+    change_each(queue, lambda each: structs.replace(each, announce_at=None) if (each.announce_at or 0) <= now else each)
 
 
 def review_times(queue: QueueState) -> Iterator[float]:
@@ -147,7 +147,7 @@ def says_something_of_gpus(ending: Ending) -> bool:
 def probe_ended(queue: QueueState, event: ProbeEnded, now: float) -> None:
     for gpu in [gpu for gpu in queue.machine.gpus if gpu.uuid == event.uuid]:
         if gpu in queue.devices.awaiting_probe:
-            left_secs = _AVOIDED_AFTER_PROBE_SECS if event.result is Probe.PASSED else _AVOIDED_SECS
+            left_secs = _AVOIDED_AFTER_PROBE_SECS if event.result is Probe.PASSED else AVOIDED_SECS
             found = queue.devices.suspicions[gpu.index]
             probed = (structs.replace(s, probe=event.result, until=min(s.until, now + left_secs)) for s in found)
             queue.change_gpu(gpu.index, suspicions=tuple(probed))
@@ -173,7 +173,7 @@ def _wait_for_cuda(queue: QueueState, gpu: Gpu, fault: str) -> None:
         queue.change_gpu(gpu.index, cuda_fault=fault, suspicions=())
 
 
-def _change_each(queue: QueueState, change: Callable[[Suspicion], Suspicion | None]) -> None:
+def change_each(queue: QueueState, change: Callable[[Suspicion], Suspicion | None]) -> None:
     for index, old in queue.devices.suspicions.items():
         if (new := tuple(changed for each in old if (changed := change(each)))) != old:
             queue.change_gpu(index, suspicions=new)
