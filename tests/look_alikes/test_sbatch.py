@@ -92,6 +92,7 @@ def test_site_settings_are_accepted_and_the_whole_node_can_be_taken(node):
         "sbatch: warning: --account: other is not one of the projects vision, so the job counts under none"
     ]
     assert [job[key] for key in ("project", "gpus", "cpus", "memory_limit_mb")] == [None, 2, 8, 16384]
+    assert job["slurm"]["takes_all"] == {"memory_mb": 0, "cpus": 0, "gpus": 1}
     assert job["warning_signal"] == {"signal": 12, "lead_secs": 30, "main_only": True}
     mailed = node.sbatch("-H", "--mail-type=BEGIN,FAIL", "--mail-user=u1@example.org", "--wrap=true")
     assert node.job(mailed)["notifications"]["events"] == ["job_failed", "job_started", "job_timeout"]

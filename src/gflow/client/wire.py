@@ -29,6 +29,7 @@ class Notifications(TypedDict, total=False):
 class Slurm(TypedDict):
     requeue: bool
     labels: dict[str, str]
+    takes_all: NotRequired[dict[str, int]]
 
 
 class SnapshotForm(TypedDict):

@@ -7,6 +7,7 @@ seconds, durations are seconds and memory is MiB. Specs are stored by field name
 import re
 from enum import StrEnum
 from functools import lru_cache
+from typing import Literal
 
 from msgspec import Struct
 
@@ -22,6 +23,8 @@ from gflow.model.text.templates import JOB_DIR, JOB_DIRS
 LOCAL = "local"
 REMOTE = "remote"
 ANYWHERE = "auto"
+
+Resource = Literal["memory_mb", "cpus", "gpus"]
 
 
 class After(StrEnum):
@@ -120,6 +123,8 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     per_gpu: int | None = None
     """It claims this part of each card's memory: 4 is a quarter."""
     memory_mb: int | None = None
+    takes_all: tuple[tuple[Resource, int], ...] = ()
+    """The fields that mean all that the machine has, and follow it while the job waits. Each has its least value."""
     time_limit: float | None = None
     grace_secs: int | None = None
     warning: WarningSignal | None = None

@@ -102,6 +102,7 @@ class QueueState:
         self.gpu_results: dict[tuple[str, str], GpuResults] = {}
         """By user and UUID."""
         self._devices = Devices(machine, self.controls, policy)
+        self._size = self._devices.size
         self.is_shutting_down = False
         self.disk_fault: str | None = None
         """As of the last pass."""
@@ -450,6 +451,13 @@ class QueueState:
             self._unindex(job)
             self._index(job, now)
 
+    def follow_machine(self, now: float) -> None:
+        """Waiting jobs that take all of something ask for what there is now."""
+        if self._size != self.devices.size:
+            self._size = self.devices.size
+            for job in [job for job in self.jobs.values() if job.spec.takes_all and not job.is_placed]:
+                self.edit(job, now)
+
     def _charge(self, job: Job, until: float, now: float) -> None:
         if job.started_at is not None:
             user, ran_here_until = job.spec.user, job.started_at if job.remote else until
@@ -458,6 +466,10 @@ class QueueState:
             self.budgets.charge(job, until)
 
     def _index(self, job: Job, now: float) -> None:
+        if job.spec.takes_all and not job.is_placed and (spec := self.devices.fitted(job.spec)) != job.spec:
+            job.spec = spec
+            self.out.respecified.add(job.id)
+            self._save(job)
         self.quota_tracker.count(job, 1)
         if job.spec.dependencies:
             self.clients.add(job)

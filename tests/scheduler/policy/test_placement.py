@@ -5,6 +5,7 @@ from msgspec import structs
 
 from gflow.model.errors import Invalid
 from gflow.model.gpus import is_model
+from gflow.scheduler import events
 from gflow.scheduler.events import MachineSeen
 from tests.support.core import HOUR, Core
 
@@ -101,3 +102,26 @@ def test_preemptible_job_gives_up_its_cpus():
     high = core.submit(cpus=1, priority=20)
     core.exit(low)
     assert (core.state(high, low), core.job(low).cpu_ids) == (["Running", "Queued"], None)
+
+
+def test_a_job_that_takes_all_follows_the_machine_until_it_starts():
+    core = Core(gpus=4, memory_per_gpu_mb=40_000)
+    everything = (("memory_mb", 0), ("cpus", 0), ("gpus", 2))
+    job, updated = (core.submit(hold=True, gpus=2, memory_mb=1, cpus=1, takes_all=everything) for _ in range(2))
+    by_default = core.submit(hold=True, gpus=2)
+    core.do(events.Update([updated], {"memory_mb": 1000}))
+
+    def asks(job_id):
+        spec = core.store.job(job_id).spec
+        return spec.memory_mb, spec.cpus, spec.gpus
+
+    assert asks(job) == (64_000, 8, 4)
+    core.machine = structs.replace(core.machine, memory_mb=63_900, cpus=6)
+    core.restart()
+    core.do(events.Release([job]), events.DrainGpus([0], "loud"))
+    assert (core.state(job), asks(job)) == ("Running", (63_900, 6, 3))
+    core.do(events.DrainGpus([1, 2], "loud"))
+    assert [asks(each) for each in (job, updated, by_default)] == [(63_900, 6, 3), (1000, 6, 2), (63_900, 0, 2)]
+    core.exit(job)
+    core.see_gpus(*core.machine.gpus, memory_mb=63_000)
+    assert asks(core.redo(job)[0]) == (63_000, 6, 2)

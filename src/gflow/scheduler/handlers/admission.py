@@ -57,7 +57,10 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         changes["grace_secs"] = max(policy.grace_secs, min(_RESUMABLE_GRACE_SECS, policy.max_grace_secs))
     if "dependencies" in changed and (current := resolved(queue, spec.dependencies)) != spec.dependencies:
         changes["dependencies"] = current
+    if whole := [name for name in ("memory_mb", "cpus") if changes.get(name) == getattr(queue.machine, name)]:
+        changes["takes_all"] = (*spec.takes_all, *((name, 0) for name in whole))  # a default that was cut to size
     spec = structs.replace(spec, **changes) if changes else spec
+    spec = queue.devices.fitted(spec) if spec.takes_all else spec
     if spec.terminal is not None and (spec.max_retries or spec.can_be_preempted or spec.requeue):
         raise Invalid("A job on the terminal of a grun runs once, so it cannot be retried, requeued or preempted")
     if (spec.stop_with_dependents or spec.public) and not spec.serves:

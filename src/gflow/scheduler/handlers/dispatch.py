@@ -20,6 +20,7 @@ def schedule(queue: QueueState, event: Schedule, now: float) -> None:
         jobs = gpu_claims.with_family_claims(queue, queue.incoming.take(JOBS_PER_TURN))
         queue.let_in(results.held_if_failing(queue, jobs), now)
     settling.settle(queue, now)
+    queue.follow_machine(now)
     queue.release_due_jobs(now)
     draining.keep_to_the_time(queue, now)
     if queue.devices.suspicions:

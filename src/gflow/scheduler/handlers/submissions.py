@@ -155,7 +155,10 @@ class AdmittingEditor(SpecEditor):
     def changed(self, spec: Spec) -> Spec:
         renewed = admission.shares_to_renew(self._queue, spec) if "gpus" in self._changes else {}
         self._judged = {*self._judged, *renewed}
-        return structs.replace(spec, **renewed | self._changes)
+        changes = renewed | self._changes
+        return structs.replace(
+            spec, **changes, takes_all=tuple(each for each in spec.takes_all if each[0] not in changes)
+        )
 
     def finish(self, spec: Spec) -> Spec:
         return admission.admitted(self._queue, spec, self._judged)

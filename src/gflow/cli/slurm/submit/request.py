@@ -48,6 +48,8 @@ class SlurmSubmission:
         self._client, self._options = client, options
         self._info: wire.Info | None = None
         self.warn = warn or (lambda text: None if "quiet" in options else say(f"warning: {text}"))
+        self._takes_all: dict[str, int] = {}
+        """What the daemon keeps at all that the machine has, with the least that will do."""
         resources = Resources(options)
         self._warn_of_site_options(resources)
         name, here = options.get("job-name") or default_name, working_directory()
@@ -68,7 +70,7 @@ class SlurmSubmission:
         self.job["append_output"] = appends(options)
         labels = {label: printable(options[label])[:_LONGEST_LABEL] for label in _LABELS if options.get(label)}
         labels["ntasks"] = str(resources.tasks or 1)
-        self.job["slurm"] = {"requeue": "no-requeue" not in options, "labels": labels}
+        self.job["slurm"] = {"requeue": "no-requeue" not in options, "labels": labels, "takes_all": self._takes_all}
         partition = options.get("partition", "").partition(",")[0] or cluster_info.PARTITION
         self.variables = {
             **variables.of_the_node(name, sizes["cpus"] or resources.counted_cpus, here, partition),
@@ -166,15 +168,17 @@ class SlurmSubmission:
             self.warn(f"no job fits in {memory}M, so a request under {TOKEN_MEMORY_MB}M counts as none")
             memory = None
         elif memory == 0:
-            memory = self._machine()["memory_total_mb"]
+            memory, self._takes_all["memory_mb"] = self._machine()["memory_total_mb"], 0
         if cpus is None and (tasks := resources.tasks or 1) > 1 and "overcommit" not in self._options:
             cpus = min(tasks, self._machine()["cpus_total"])
             if cpus < tasks:
+                self._takes_all["cpus"] = 0
                 self.warn(f"{tasks} tasks will share the {plural(cpus, 'CPU')} of this machine")
         model = self._gpu_model(resources, bool(gpus))
         if "exclusive" in self._options:
+            gpus = gpus or len(cluster_info.usable_gpus(self._machine())[:1])
+            self._takes_all |= {"cpus": resources.cpus or 0, "gpus": gpus}
             cpus = max(cpus or 0, self._machine()["cpus_total"])
-            gpus = gpus if model else max(gpus or 0, len(cluster_info.usable_gpus(self._machine())))
         return {"gpus": gpus, "gpu_model": model, "cpus": cpus, "memory": memory}
 
     def _project(self) -> str | None:

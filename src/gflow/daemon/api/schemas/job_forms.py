@@ -313,5 +313,7 @@ def job_form(job: Job, explainer: Explainer | None, by: Actor) -> JobForm:
         cause=result_forms.cause_form(job, may_read_log),
         code=result_forms.code_form(job),
         program=job.results.program if job.results else None,
-        slurm=UNSET if spec.slurm is None else wire.Slurm(spec.slurm.requeue, dict(spec.slurm.labels)),
+        slurm=UNSET
+        if spec.slurm is None
+        else wire.Slurm(spec.slurm.requeue, dict(spec.slurm.labels), dict(spec.takes_all)),
     )

@@ -280,6 +280,7 @@ def request_of(job: JobRequest, tasks: list[Task], uid: int, service: Service, b
         on_login_environment=job.login_environment or (job.environment is None and bool(job.variables)),
         needs_path=_optional(job.needs_path, "path"),
         slurm=SlurmOrigin(job.slurm.requeue, tuple(job.slurm.labels.items())) if job.slurm else None,
+        takes_all=tuple(job.slurm.takes_all.items()) if job.slurm else (),
         cluster=_cluster(job.cluster),
         exports=(*job.export, *job.variables),
         shared=job.gpu_sharing_mode == "Shared",

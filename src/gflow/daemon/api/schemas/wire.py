@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from gflow.model.errors import Invalid, TooLarge
+from gflow.model.job import Resource
 from gflow.model.limits import MAX_DURATION_SECS, MAX_ID, MAX_UNIX_TIME, MAX_VALUE_BYTES
 
 U32 = Annotated[int, Meta(ge=0, le=MAX_ID)]
@@ -55,6 +56,7 @@ class Slurm(Struct):
 
     requeue: bool = True
     labels: Annotated[dict[Name, Annotated[str, Meta(max_length=4096)]], Meta(max_length=64)] = {}
+    takes_all: dict[Resource, U32] = {}
 
 
 TimeIn = Time | tuple[UnixSeconds, _Nanos]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from gflow.model.gpus import Gpu, GpuDrain, Machine, Probe, Suspicion, matching_gpus
+from gflow.model.job import Spec
 from gflow.model.reservations import Reservation
 from gflow.model.rules import Controls, Policy
 from gflow.scheduler.policy.fit import health
@@ -46,6 +47,7 @@ class Devices:
             index: known.suspicions for index, known in enumerate(controls.gpus) if known.suspicions
         }
         self._matching: dict[tuple[str | None, bool], frozenset[int]] = {}
+        self._fitted: dict[Spec, Spec] = {}
 
     def is_allowed(self, index: int) -> bool:
         return self.allowed is None or index in self.allowed
@@ -58,6 +60,22 @@ class Devices:
         if key not in self._matching:
             self._matching[key] = frozenset(gpu.index for gpu in matching_gpus(self.machine, wanted, count))
         return self._matching[key]
+
+    @cached_property
+    def size(self) -> tuple[object, ...]:
+        """While this is the same, so is what `fitted` gives."""
+        return self.machine.memory_mb, self.machine.cpus, self.machine.fault is None, {gpu.uuid for gpu in self.usable}
+
+    def fitted(self, spec: Spec) -> Spec:
+        """With today's figures for what it takes all of. Jobs that shared a spec share the new one."""
+        if spec not in self._fitted:
+            cards = sum(gpu.index in self.matching(spec.gpu_model, 2) for gpu in self.usable)
+            gpus = cards if self.machine.fault is None else spec.gpus
+            whole = {"memory_mb": self.machine.memory_mb, "cpus": self.machine.cpus, "gpus": gpus}
+            self._fitted[spec] = structs.replace(
+                spec, **{name: max(least, whole[name]) for name, least in spec.takes_all}
+            )
+        return self._fitted[spec]
 
     def avoided_by(self, user: str, wanted: str | None, count: int) -> set[int]:
         """The GPUs that are suspect for this user, unless such a job could not run without them."""
