@@ -48,6 +48,12 @@ recipes: install .tools/recipes/installed
 	.tools/recipes/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
 
+# The libraries of examples/libraries. They need torchvision, and so another build of torch than the recipes.
+.tools/libraries/installed: examples/libraries/requirements.txt | .venv/installed
+	test -x .tools/libraries/bin/pip || $(UV) venv --quiet --seed --python $(BIN)/python .tools/libraries
+	.tools/libraries/bin/pip install --quiet --no-compile --requirement $<
+	@touch $@
+
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt | $(UV)
