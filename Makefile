@@ -39,8 +39,8 @@ chaos: install
 	$(BIN)/python -m chaos
 
 # The recipes for resumable jobs, with the real libraries in an environment of their own.
-recipes: install .tools/recipes/installed
-	$(BIN)/pytest -v examples/resumable
+recipes: install .tools/recipes/installed .tools/libraries/installed
+	$(BIN)/pytest -v examples/resumable examples/libraries
 
 # pip, since uv would overlook a CPU build of torch that pip's configuration offers.
 .tools/recipes/installed: examples/resumable/requirements.txt | .venv/installed

@@ -10,6 +10,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--lr", type=float, default=0.01)
 parser.add_argument("--out", type=Path, required=True)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--report-to", default="none")
 args = parser.parse_args()
 
 set_seed(args.seed)
@@ -24,6 +25,7 @@ settings = TrainingArguments(
     per_device_train_batch_size=16,
     eval_strategy="epoch",
     logging_steps=10,
+    report_to=args.report_to,
 )
 trainer = Trainer(GPT2LMHeadModel(config), settings, train_dataset=data[:512], eval_dataset=data[512:])
 trainer.train()

@@ -43,6 +43,8 @@ def of_daemon(kind):
         return set().union(*map(of_daemon, kind.types))
     if isinstance(kind, kinds.ListType | kinds.VarTupleType):
         return {(list, item) for item in of_daemon(kind.item_type)}
+    if isinstance(kind, kinds.TupleType):
+        return {tuple(frozenset(of_daemon(item)) for item in kind.item_types)}
     return {dict if isinstance(kind, kinds.StructType | kinds.DictType) else SCALARS.get(type(kind), str)}
 
 
@@ -51,6 +53,8 @@ def of_client(kind):
         return set().union(*map(of_client, get_args(kind)))
     if get_origin(kind) is list:
         return {(list, item) for item in of_client(get_args(kind)[0])}
+    if get_origin(kind) is tuple:
+        return {tuple(frozenset(of_client(item)) for item in get_args(kind))}
     return {dict if is_typeddict(kind) or get_origin(kind) in (dict, Mapping) else kind}
 
 

@@ -23,7 +23,10 @@ def test_a_search_logs_is_ranked_and_redone(here, client):
 
 def test_a_stopped_task_fails_no_sweep_and_a_failure_has_its_cause(client):
     stopped = client.submit("echo loss=nan; sleep 600", stop_if="loss=nan")
-    assert client.wait([stopped], check=True)[0].stopped_early
+    with pytest.raises(gflow.JobFailed, match="stopped early"):  # no run is sound
+        client.wait([stopped], check=True)
+    runs = client.submit_sweep("echo loss={x}; [ {x} = 1 ] || sleep 600", {"x": ["nan", 1]}, stop_if="loss=nan")
+    assert [run.stopped_early for run in client.wait(runs, check=True)] == [True, False]
     with pytest.raises(gflow.JobFailed) as caught:
         client.wait(client.submit([sys.executable, "-c", "import flash_attn"]), check=True)
     assert (caught.value.job.cause.kind, "flash_attn" in str(caught.value)) == ("missing_module", True)

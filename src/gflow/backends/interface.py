@@ -18,6 +18,8 @@ class RunFacts(NamedTuple):
     log_starts: Sequence[int] = ()
     """Where its output begins in its log, and in its error log."""
     metrics_path: str | None = None
+    sources: Sequence[tuple[str, int]] = ()
+    """The source files that its command names, with their checksums."""
 
 
 class Backend(ABC):

@@ -45,15 +45,5 @@ def counts_text(states: Mapping[str, int], stopped_early: int = 0) -> str:
     return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
 
 
-def best_text(sweep: wire.SweepSummary) -> str | None:
-    if not sweep["leaders"]:
-        return None
-    best = sweep["leaders"][0]
-    value = f"{sweep['objective']}={format_value(best['value'])}"
-    state = "stopped early" if best["stopped_early"] else state_word(best["state"])
-    notes = [parameters_text(best["parameters"]), "" if best["state"] == State.FINISHED else state]
-    return f"job {best['id']} with {value}" + (f" ({', '.join(filter(None, notes))})" if any(notes) else "")
-
-
 def failures_text(failures: wire.Failures) -> str:
     return f"{failures['count']:,} {state_word(failures['state'])}: {failures['cause']['summary']}"

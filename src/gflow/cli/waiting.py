@@ -89,10 +89,13 @@ def wait_for(client: ApiClient, ids: str, patient: bool = False) -> int:
     failure = last["first_failure"]
     if failure is None:
         return 0
+    evidence = (cause := failure["cause"]) and cause["evidence"]
+    if failure["state"] == "Finished":
+        complain(f"No run is sound: job {failure['id']} diverged{f' ({evidence})' * bool(evidence)}")
+        return 1
     others = sum(count for state, count in last["ended"].items() if state != "Finished") - 1
     others -= 0 if failure.get("stopped_early") else last.get("stopped_early", 0)
     more = f" ({others:,} more did not succeed)" if others else ""
-    evidence = (cause := failure.get("cause")) and cause["evidence"]
     detail = f"{failure['detail']}: {evidence}" if evidence else failure["detail"]
     complain(f"Job {failure['id']} ended as {failure['state']}: {detail}{more}")
     return exit_code_of(failure)

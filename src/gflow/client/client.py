@@ -67,17 +67,15 @@ def shown_reason(job: wire.JobForm) -> str | None:
     return None
 
 
-def best_of(sweep: wire.SweepSummary) -> int:
-    """The best task's id."""
-    if sweep["leaders"]:
-        return sweep["leaders"][0]["id"]
-    if sweep["objective"] is None:
-        raise Conflict(
-            f"Sweep {sweep['id']} has no metric to rank its tasks by; submit it with --metric, or give --sort"
-        )
-    known = f"; it has {', '.join(sweep['metric_names'])}" if sweep["objective"] not in sweep["metric_names"] else ""
-    detail = "".join(f". {warning}" for warning in sweep["warnings"]) or known
-    raise Conflict(f"No task of sweep {sweep['id']} has a number for {sweep['objective']} that you may see{detail}")
+def best_of(sweep: wire.SweepSummary, so_far: bool) -> int:
+    """The best run's id, if the daemon names one."""
+    if sweep["leading"] is not None and (sweep["best"] is not None or so_far):
+        return sweep["leading"]
+    if sweep["leading"] is not None:
+        raise Conflict(f"{sweep['verdict']}. Wait with gjob wait sweep:{sweep['id']}, or ask for the best so far")
+    if sweep["verdict"] is None:
+        raise Conflict(f"Sweep {sweep['id']} has no metric that you may see to rank its runs by; give --metric NAME")
+    raise Conflict(". ".join([sweep["verdict"], *sweep["warnings"]]))
 
 
 def _umask() -> int:
@@ -224,10 +222,10 @@ class ApiClient:
 
         return self.transport.call_with("POST", "/jobs/redo", body_for)
 
-    def sweep(self, reference: str, objective: str | None = None) -> wire.SweepSummary:
+    def sweep(self, reference: str, objective: str | None = None, by: str | None = None) -> wire.SweepSummary:
         """Takes any one of its jobs, or `sweep:ID`."""
         job_id = self.job(reference.strip().removeprefix("sweep:"))["id"]
-        reply: wire.SweepSummary = self.call("GET", f"/sweeps/{job_id}", query={"objective": objective})
+        reply: wire.SweepSummary = self.call("GET", f"/sweeps/{job_id}", query={"objective": objective, "by": by})
         return reply
 
     def recent_sweeps(self, **filters: object) -> list[wire.SweepSummary]:

@@ -93,8 +93,11 @@ Value = float | str
 
 class FigureForm(TypedDict):
     last: Value
-    best: Value | None
     step: float
+    best: Value | None
+    best_step: float | None
+    lowest: Value | None
+    highest: Value | None
 
 
 class CauseForm(TypedDict):
@@ -125,6 +128,15 @@ class Leader(TypedDict):
     parameters: dict[str, str]
 
 
+class SettingForm(TypedDict):
+    parameters: dict[str, str]
+    mean: Value
+    spread: Value | None
+    counted: int
+    runs: int
+    best: int
+
+
 class Failures(TypedDict):
     count: int
     state: str
@@ -142,9 +154,19 @@ class SweepSummary(TypedDict):
     states: dict[str, int]
     stopped_early: int
     objective: str | None
+    direction: str | None
     higher_is_better: bool
+    rank_by: str
     metric_names: list[str]
+    verdict: str | None
+    best: int | None
+    leading: int | None
+    notes: list[str]
     leaders: list[Leader]
+    settings: list[SettingForm]
+    ranking: list[tuple[int, Value]]
+    figures: dict[str, FigureForm]
+    diverged: list[int]
     failures: list[Failures]
     warnings: list[str]
 

@@ -45,7 +45,7 @@ from gflow.store.database import Store
 
 log = logging.getLogger(__name__)
 
-_EPILOG_WAIT_SECS = 3
+_EPILOG_WAIT_SECS, _ENDING_SECS = 3, 10
 
 
 class Service:
@@ -111,7 +111,7 @@ class Service:
         self.notifier = Notifier(self.settings.notifications, self.engine, self.open_log)
         self.housekeeping = Housekeeping(self.engine, state, checked.chores)
         self._gpus = GpuUpkeep(self.watcher, self.engine)
-        self.results = Collector(self.engine, (self.open_log, partial(open_error_log, self.backend)))
+        self.results = Collector(self.engine, (self.open_log, partial(open_error_log, self.backend)), state.logs)
         self._endings: set[asyncio.Task[None]] = set()
         """Runs that are over, and whose output and GPUs are being read."""
         self._tasks = BackgroundTasks()
@@ -219,5 +219,5 @@ class Service:
 
     async def _take_in_endings(self) -> None:
         if self._endings:
-            # An epilog that is cut short by a stop runs again at the next start.
-            await asyncio.wait(self._endings, timeout=_EPILOG_WAIT_SECS if self.settings.hooks.epilog else None)
+            # An epilog or a reading that is cut short by a stop is taken up again at the next start.
+            await asyncio.wait(self._endings, timeout=_EPILOG_WAIT_SECS if self.settings.hooks.epilog else _ENDING_SECS)

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import TYPE_CHECKING, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Literal, TypeVar, Unpack, overload
 
 from gflow.client.client import ApiClient, best_of
 from gflow.client.submitting import submit_in_snapshot, submit_or_start
@@ -145,14 +145,30 @@ class Client:
         warn(reply["warnings"])
         return [job_from(form) for form in self._read_patiently(format_ids(each["id"] for each in reply["jobs"]))]
 
-    def best(self, sweep: Job | int | str, metric: str | None = None) -> Job:
-        """The best task of the sweep that this job is in: by its first metric, or by one such as "acc:max"."""
-        return self.get(best_of(self._wire.sweep(_selection(references([sweep])), metric)))
+    def best(
+        self,
+        sweep: Job | int | str,
+        metric: str | None = None,
+        *,
+        by: Literal["last", "best"] | None = None,
+        so_far: bool = False,
+    ) -> Job:
+        """The best run of the sweep that this job is in: by its first metric, or by one such as "score:max".
 
-    def metrics(self, job: Job | int | str) -> dict[str, builtins.list[tuple[float, float]]]:
-        """Each metric's steps and values, thinned to a few hundred. The last, the lowest and the highest are exact."""
-        (found,) = self._wire.curves(str(self.get(job).id))
-        return {name: [(step, float(value)) for step, value in points] for name, points in found["curves"].items()}
+        Raises `Conflict` if that cannot be told, as while runs are unfinished, unless `so_far` is given.
+        """
+        summary = self._wire.sweep(_selection(references([sweep])), metric, by)
+        best = best_of(summary, so_far)
+        warn([*summary["notes"], *summary["warnings"]])
+        return self.get(best)
+
+    def metrics(self, job: Job | int | str, name: str | None = None) -> dict[str, builtins.list[tuple[float, float]]]:
+        """Each metric's steps and values, thinned to a few hundred. The last, the lowest and the highest are exact.
+
+        A `name` that was not asked for when the job was submitted is read from its log and files now.
+        """
+        (found,) = self._wire.curves(str(self.get(job).id), name)
+        return {each: [(step, float(value)) for step, value in points] for each, points in found["curves"].items()}
 
     def get(self, job: Job | int | str) -> Job:
         """The job as it is now."""
@@ -190,7 +206,7 @@ class Client:
         """Waits until the jobs have ended, through retries and restarts of the daemon; gives their last attempts.
 
         Raises `TimeoutError` after `timeout` seconds, and leaves the jobs alone. With `check`, raises `JobFailed`
-        for the first that did not succeed, once all have ended.
+        for the first that did not succeed, once all have ended, or if a sweep has no sound run.
         """
         deadline = None if timeout is None else time.monotonic() + timeout
         named = references(jobs)
@@ -198,15 +214,14 @@ class Client:
             return []
         for report in self._wire.progress(_selection(named), deadline=deadline):
             if report and report["done"]:
-                ended = self._last_attempts(report["ids"])
+                ended, failure = self._last_attempts(report["ids"]), report["first_failure"]
                 break
             if deadline is not None and time.monotonic() >= deadline:
                 raise TimeoutError(f"Not every job of {_selection(named)[:100]} has ended after {timeout} s")
         ids = [reference for reference in named if isinstance(reference, int)]
         found = [ended[job_id] for job_id in ids] if ids == named else [*{j.id: j for j in ended.values()}.values()]
-        failures = (job for job in found if not (job.succeeded or (job.stopped_early and isinstance(jobs, Iterable))))
-        if check and (failed := next(failures, None)):
-            raise failure_of(self._wire, failed)
+        if check and failure:
+            raise failure_of(self._wire, job_from(failure))
         return found if isinstance(jobs, Iterable) else found[0]
 
     def log(self, job: Job | int | str, *, last: int | None = None) -> str:

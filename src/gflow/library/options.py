@@ -54,6 +54,10 @@ class JobChanges(TypedDict, total=False):
     resumable: bool | None
     requeue: bool | None
     metric: str | Iterable[str] | None
+    metric_file: Path | Iterable[Path] | None
+    metric_pattern: str | Iterable[str] | None
+    rank_by: Literal["last", "best"] | None
+    average_over: str | Iterable[str] | None
     stop_if: str | Iterable[str] | None
     early_stop: str | None
     fail_fast: int | None
@@ -193,7 +197,8 @@ def _value(kind: Kind, given: object) -> object:
     if kind.parse is None:
         return whole(given, kind.bounds[1] if kind.bounds else MAX_ID)
     if kind.is_list:
-        return [item for word in names(given) for item in kind.parse(word)]
+        is_one = isinstance(given, str | os.PathLike) and kind in table.WITH_COMMAS
+        return [item for word in ([_name(given)] if is_one else names(given)) for item in kind.parse(word)]
     is_number = not isinstance(given, str) and (kind.bounds or kind is table.SIGNAL)
     return kind.parse(str(whole(given)) if is_number else _text(given))
 

@@ -3,7 +3,7 @@
 import os
 
 _TICKS = os.sysconf("SC_CLK_TCK")
-_PTY_MAJOR = 136
+_PTY_MAJOR, _MOST_DESCRIPTORS = 136, 1000
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 
@@ -53,6 +53,18 @@ def words(pid: int) -> list[bytes]:
 def has_variable(pid: int, variable: bytes) -> bool:
     """As it was started."""
     return b"\0" + variable + b"=" in b"\0" + _read(f"/proc/{pid}/environ")
+
+
+def files_being_written(pid: int) -> list[str]:
+    """The mode of a descriptor's link says how it was opened, so the files themselves are not touched."""
+    found = []
+    for link in (f"/proc/{pid}/fd/{number}" for number in _list(f"/proc/{pid}/fd")[:_MOST_DESCRIPTORS]):
+        try:
+            if os.lstat(link).st_mode & 0o200 and (path := os.readlink(link)).startswith("/"):
+                found.append(path)
+        except OSError:
+            continue
+    return found
 
 
 def is_running(pid: int) -> bool:

@@ -4,6 +4,7 @@ A thread would not do: it shares the daemon's open files, which paths such as /p
 """
 
 import array  # noqa: F401  (socket imports it late, when the account may not be able to read it)
+import ctypes
 import errno
 import json
 import os
@@ -37,6 +38,17 @@ def open_as(uid: int, path: bytes) -> int:
     if not is_another(uid):
         return _open(os.fsdecode(path))
     return _call(uid, _open, (os.fsdecode(path),), None, _OPEN_PATIENCE_SECS)[1][0]
+
+
+def may_exist(uid: int, path: bytes) -> bool:
+    """False only if the account finds nothing there. For a thread of its own, which keeps that account's rights."""
+    if is_another(uid):
+        ctypes.CDLL(None).setfsuid(uid)
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return error.errno not in (errno.ENOENT, errno.ENOTDIR)
+    return True
 
 
 def _open(path: str) -> int:

@@ -1,6 +1,7 @@
 """Tools that say which run won, and what killed the rest."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -15,7 +16,9 @@ _DEFAULT_POINTS, _MOST_LEADERS = 30, 10
 
 class SweepArguments(OneJob):
     objective: str | None = None
-    """Rank by this metric, such as acc:max, in place of the first that the sweep named."""
+    """Rank by this metric, such as acc:max, in place of the sweep's first. It is read from the logs if need be."""
+    by: Literal["last", "best"] | None = None
+    """Rank by each run's last value, or by its best."""
 
 
 class CurveArguments(OneJob):
@@ -46,9 +49,18 @@ class Recent(Reply):
 
 @tools.add("Show a sweep's results")
 def get_sweep_results(client: ApiClient, wanted: SweepArguments) -> Passed:
-    """For the submission that a job is in: counts by state, its best tasks (`leaders`), and its failures by cause."""
-    summary = client.sweep(str(wanted.job_id), wanted.objective)
-    return Passed.model_validate({**summary, "leaders": summary["leaders"][:_MOST_LEADERS]})
+    """For the submission that a job is in: counts by state, failures by cause, and the `verdict` on which run won.
+
+    `best` is that run's id. While it is null no run has won, and `verdict` says what is needed.
+    """
+    summary = client.sweep(str(wanted.job_id), wanted.objective, wanted.by)
+    brief = {key: value for key, value in summary.items() if key not in ("ranking", "figures")}
+    lists: dict[str, Sequence[object]] = {
+        "leaders": summary["leaders"],
+        "settings": summary["settings"],
+        "diverged": summary["diverged"],
+    }
+    return Passed.model_validate(brief | {key: items[:_MOST_LEADERS] for key, items in lists.items()})
 
 
 @tools.add("Show a job's metrics")

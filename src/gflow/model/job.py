@@ -7,6 +7,7 @@ seconds, durations are seconds and memory is MiB. Specs are stored by field name
 import re
 from enum import StrEnum
 from functools import lru_cache
+from math import isfinite
 from typing import Literal
 
 from msgspec import Struct
@@ -17,7 +18,7 @@ from gflow.model.results import Cause, Results
 from gflow.model.shares import Shares, gpu_secs
 from gflow.model.states import LIVE, State
 from gflow.model.text.encoding import from_bytes, readable
-from gflow.model.text.metrics import parse_metric, parse_stop_condition
+from gflow.model.text.metrics import parse_metric, parse_stop_condition, split_pattern
 from gflow.model.text.templates import JOB_DIR, JOB_DIRS
 
 LOCAL = "local"
@@ -160,6 +161,10 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
 
     metrics: tuple[str, ...] = ()
     """As typed, such as `acc:max`. The first is the objective."""
+    metric_files: tuple[str, ...] = ()
+    metric_patterns: tuple[str, ...] = ()
+    rank_by: str | None = None
+    average_over: tuple[str, ...] = ()
     stop_if: tuple[str, ...] = ()
     early_stop: str | None = None
     fail_fast: int | None = None
@@ -198,15 +203,19 @@ class Spec(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
         )
 
     @property
-    def objective(self) -> tuple[str, bool] | None:
-        """Its name, and whether higher is better."""
-        return parse_metric(self.metrics[0]) if self.metrics else None
+    def patterns(self) -> dict[str, str]:
+        return {parse_metric(metric)[0]: pattern for metric, pattern in map(split_pattern, self.metric_patterns)}
+
+    @property
+    def all_metrics(self) -> tuple[str, ...]:
+        """As typed, with those that only a pattern names. The first decides which run is best."""
+        return (*self.metrics, *(split_pattern(each)[0] for each in self.metric_patterns))
 
     @property
     def printed_metrics(self) -> list[str]:
         """The names to look for in its output."""
-        named = (*(parse_metric(each)[0] for each in self.metrics), *(parse_stop_condition(c)[0] for c in self.stop_if))
-        return list(dict.fromkeys(named))
+        named = (parse_metric(each)[0] for each in self.all_metrics)
+        return list(dict.fromkeys([*named, *(parse_stop_condition(each)[0] for each in self.stop_if)]))
 
     def grace_or(self, default: int) -> int:
         return default if self.grace_secs is None else self.grace_secs
@@ -347,6 +356,34 @@ class Job(Struct, kw_only=True, gc=False):
         return self.port is not None and self.measured is not None and not self.measured.may_be_loading
 
     @property
+    def is_a_task(self) -> bool:
+        """Whether it was submitted as one of several."""
+        task = self.task
+        return (
+            self.sweep != self.id or task.index is not None or task.parameters is not None or task.command is not None
+        )
+
+    @property
+    def divergence(self) -> str | None:
+        """What shows that it has diverged, going by its last values."""
+        figures = self.results.figures if self.results else ()
+        if self.results is None or (all(isfinite(each.last) for each in figures) and not self.results.has_bad_gradient):
+            return None
+        watched = [figure for figure in figures if figure.name in (self.spec.printed_metrics or ("loss",))]
+        if odd := next((figure for figure in watched if not isfinite(figure.last)), None):
+            return f"{odd.name} was {odd.last} at step {odd.step:g}"
+        return "its last grad_norm was not finite" if watched and self.results.has_bad_gradient else None
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.divergence is not None
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether another job can build on it."""
+        return self.state is State.FINISHED and not self.has_diverged
+
+    @property
     def fails_its_sweep(self) -> bool:
         return not (self.is_live or self.state is State.FINISHED or self.stopped_early or self.replaced_by)
 
@@ -430,7 +467,7 @@ class Job(Struct, kw_only=True, gc=False):
     @property
     def names_job_dir(self) -> bool:
         spec, placeholder = self.spec, b"{%b}" % JOB_DIR.encode()
-        texts = (self.command, *spec.arguments, spec.output, spec.error_output)
+        texts = (self.command, *spec.arguments, spec.output, spec.error_output, *map(str.encode, spec.metric_files))
         return any(placeholder in text for text in texts if text) and JOB_DIR not in (self.task.parameters or ())
 
 

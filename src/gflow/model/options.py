@@ -128,7 +128,18 @@ def _checked(check_name: str) -> Callable[[str], str]:
     return parse
 
 
-_METRICS = _list_of("NAME[:max]", lambda text: list(map(_checked("parse_metric"), text.split(","))))
+def _parse_metrics(text: str) -> list[str]:
+    from gflow.model.text.parameters import split_values
+
+    return list(map(_checked("parse_metric"), split_values(text)))
+
+
+_METRICS = _list_of("NAME[:max]", _parse_metrics)
+_METRIC_FILES = _list_of("PATH", lambda text: [values.parse_name(text)])
+_PATTERNS = Kind("NAME=REGEX", lambda text: [_checked("parse_pattern")(text)], show=" ".join, is_list=True)
+WITH_COMMAS = (_METRICS, _METRIC_FILES, _PATTERNS)
+"""Lists of which one item may have a comma."""
+_RANK_BY = Kind("last|best", lambda text: values.parse_choices(text, ("last", "best"), "value")[-1])
 _CONDITIONS = _list_of("CONDITION", lambda text: [_checked("parse_stop_condition")(text)])
 _EARLY_STOP = Kind("median[:STEP]", _checked("parse_early_stop"))
 
@@ -253,6 +264,16 @@ GROUPS = {
     "results": (
         Option("metric", "--metric", _METRICS, "read this number from the output; the first decides which run is best",
                spec="metrics", default=(), label="WatchedMetrics", update=True, clear="metrics"),
+        Option("metric_file", "--metric-file", _METRIC_FILES,
+               "read metrics from this CSV, JSON lines or TensorBoard file or directory",
+               spec="metric_files", default=(), label="MetricFiles", update=True, clear="metric-files"),
+        Option("metric_pattern", "--metric-pattern", _PATTERNS, "read a metric with a regular expression's first group",
+               spec="metric_patterns", default=(), label="MetricPatterns", update=True, clear="metric-patterns"),
+        Option("rank_by", "--rank-by", _RANK_BY, "rank a sweep's runs by their last value (default) or their best",
+               spec="rank_by", label="RankBy", update=True, clear="rank-by"),
+        Option("average_over", "--average-over", _list_of("NAMES", values.parse_variable_names),
+               "rank by the mean over these parameters (default: seed and fold), or none",
+               spec="average_over", default=(), label="AverageOver", update=True, clear="average-over"),
         Option("stop_if", "--stop-if", _CONDITIONS, "stop the job once a metric meets this: loss=nan or 'loss>10'",
                spec="stop_if", default=(), label="StopIf", update=True, clear="stop-if"),
         Option("early_stop", "--early-stop", _EARLY_STOP, "stop a run that is worse than the median of its sweep",

@@ -12,10 +12,10 @@ from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from itertools import islice
 from operator import add
+from typing import Protocol
 
 from gflow.model.history import Outcomes
 from gflow.model.job import After, Dependency, Job
-from gflow.model.states import State
 
 Target = tuple[int, bool]
 """An id, and whether it stands for a whole sweep."""
@@ -44,9 +44,9 @@ _SERVING = _BEGUN | {After.READY: _MET}
 class _Watch:
     __slots__ = ("failures", "groups", "statuses")
 
-    def __init__(self, live: bool, failures: Sequence[int]) -> None:
+    def __init__(self, live: bool, failures: Sequence[int], has_no_sound_run: bool = False) -> None:
         self.failures = dict.fromkeys(failures)
-        self.statuses = _STATUSES[live, bool(failures)]
+        self.statuses = _STATUSES[live, bool(failures) or has_no_sound_run]
         self.groups: dict[WaitGroup, list[After]] = {}
 
 
@@ -84,8 +84,12 @@ class WaitGroup:
         return _BROKEN if broken else _PENDING if pending else _MET
 
 
+class Past(Outcomes, Protocol):
+    def has_no_sound_run(self, sweep: int) -> bool: ...
+
+
 class DependencyTracker:
-    def __init__(self, past: Outcomes) -> None:
+    def __init__(self, past: Past) -> None:
         self._past = past
         self._live_in_sweep: dict[int, int] = {}
         self._watches: dict[Target, _Watch] = {}
@@ -132,9 +136,16 @@ class DependencyTracker:
             del self._live_in_sweep[job.sweep]
         failed = job.id if job.fails_its_sweep else None
         if watch := self._watches.get((job.id, False)):
-            self._change(watch, live=False, failed=job.id if job.stopped_early else failed)
+            self._change(watch, live=False, failed=job.id if not (job.is_sound or job.replaced_by) else None)
         if watch := self._watches.get((job.sweep, True)):
-            self._change(watch, live=job.sweep in self._live_in_sweep, failed=failed)
+            live, has_failed = job.sweep in self._live_in_sweep, failed or watch.failures
+            if not (live or has_failed) and self._past.has_no_sound_run(job.sweep):
+                self._judge(watch, _STATUSES[False, True])
+            else:
+                self._change(watch, live, failed)
+
+    def is_awaited(self, job: Job) -> bool:
+        return (job.id, False) in self._watches or (job.sweep, True) in self._watches
 
     def enter(self, job: Job) -> None:
         """Puts a waiting job into its group. If its dependencies are already decided, `take_moved` reports that."""
@@ -208,6 +219,8 @@ class DependencyTracker:
         blamed = next(iter(self._watches[dependency.job, dependency.sweep].failures), dependency.job)
         kind = "sweep" if dependency.sweep and dependency.after is After.NOT_OK else "job"
         result = {After.NOT_OK: "succeeded", After.READY: "has ended"}.get(dependency.after, "did not succeed")
+        if dependency.sweep and dependency.after is After.OK and not self._watches[dependency.job, True].failures:
+            return blamed, f"its dependency {dependency} cannot be met: every run diverged or was stopped"
         return blamed, f"its dependency {dependency} cannot be met: {kind} {blamed} {result}"
 
     def broken_among(self, dependencies: Iterable[Dependency], replaced: Container[int]) -> list[Dependency]:
@@ -241,9 +254,10 @@ class DependencyTracker:
 
     def _look_up(self, job_id: int, sweep: bool) -> _Watch:
         if sweep:
-            return _Watch(job_id in self._live_in_sweep, self._past.sweep_failures(job_id))
+            live, failures = job_id in self._live_in_sweep, self._past.sweep_failures(job_id)
+            return _Watch(live, failures, not (live or failures) and self._past.has_no_sound_run(job_id))
         job = self._past.job(job_id)
-        if job is not None and (job.is_live or job.state is State.FINISHED):
+        if job is not None and (job.is_live or job.is_sound):
             watch = _Watch(job.is_live, ())
             if job.is_live and (job.started_at is not None or job.preempted_runs):
                 watch.statuses = _SERVING if job.is_ready else _BEGUN

@@ -16,7 +16,7 @@ dependents, and the passes that follow do the rest. A redo and a few other chang
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from random import Random
 from typing import NamedTuple
 
@@ -165,6 +165,11 @@ class QueueState:
         return [job_id for job_id in self.history.sweep_failures(sweep) if job_id not in changed] + [
             job.id for job in changed.values() if job.sweep == sweep and job.fails_its_sweep
         ]
+
+    def has_no_sound_run(self, sweep: int) -> bool:
+        changed = (job.id for job in self.out.jobs.values() if job.sweep == sweep)
+        members = filter(None, map(self.job, chain(changed, self.history.sweep_members_in(sweep, State.FINISHED))))
+        return not any(job.is_sound and job.replaced_by is None for job in members) and self.job(sweep) is not None
 
     def cancelled_by(self, dependency: int) -> Sequence[Job]:
         return self.history.cancelled_by(dependency)

@@ -4,9 +4,10 @@ import json
 from collections.abc import Collection
 from typing import NamedTuple
 
+from gflow.model.job import Task
 from gflow.model.states import ENDED, LIVE, State
 from gflow.store.database import Store
-from gflow.store.rows import AMONG, state_in
+from gflow.store.rows import AMONG, decode_parameters, state_in
 
 _HAS_RUN = (State.RUNNING, State.FINISHED, State.FAILED, State.TIMEOUT)
 
@@ -63,3 +64,9 @@ def first_failures(store: Store, sweep: int, specs: Collection[int], limit: int)
         f" AND replaced_by IS NULL AND spec {AMONG} ORDER BY id LIMIT ?"
     )
     return [job_id for (job_id,) in store.connection.execute(query, (sweep, json.dumps(list(specs)), limit))]
+
+
+def tasks(store: Store, sweep: int) -> list[Task]:
+    query = "SELECT task_index, parameters, command FROM jobs WHERE sweep = ? AND replaced_by IS NULL"
+    found = store.connection.execute(query, (sweep,))
+    return [Task(None, index, values and decode_parameters(values), command) for index, values, command in found]

@@ -94,7 +94,7 @@ export function sweepCurves() {
     draw(results, jobs, total) {
       if (metric == null || !(jobs.length || params().metric)) return null;
       const drawn = jobs.filter((job) => Object.hasOwn(job.curves, metric));
-      const best = results.leaders[0]?.id;
+      const best = results.leading;
       assignLooks(drawn.map((job) => job.id).filter((id) => id !== best));
       const series = drawn.map((job) => seriesOf(job, job.id === best ? "best" : (looks.get(job.id) ?? "other")));
       const label = `${metric} of ${plural(series.length, "job")}, by step`;

@@ -26,8 +26,8 @@ export function sortedValues({ values }) {
   return values.toSorted(([a], [b]) => (areNumbers ? a - b : IN_WORDS.compare(a, b)));
 }
 
-/** A task that failed or was cancelled keeps that colour, whatever it had reached. */
-const isRanked = (task) => Number.isFinite(task.value) && !["Failed", "Cancelled"].includes(outcomeOf(task));
+/** A task that does not count for the verdict keeps the colour of its outcome, whatever it had reached. */
+const isRanked = (task) => task.isRanked;
 
 /** The different values that these tasks have, the best first. */
 export const rankedValues = (tasks, results) =>
@@ -62,9 +62,9 @@ function legend(tasks, results, shades) {
       ),
     h(
       "div.legend",
-      results.leaders.length > 0 && key("sign best", "best"),
+      results.leading != null && key("sign best", "best"),
       OUTCOMES.map(outcomeKey),
-      tasks.some((task) => typeof task.value === "string") && key("no-number", "nan or inf"),
+      tasks.some((task) => task.hasDiverged) && key("no-number", "diverged"),
     ),
   ];
 }
@@ -74,14 +74,14 @@ export function grid({ tasks, parameters }, results) {
   const hasFigures = tasks.length <= MOST_WITH_FIGURES && tasks.some((task) => task.value != null);
 
   function square(task) {
-    const [outcome, isBest] = [outcomeOf(task), task.id === results.leaders[0]?.id];
+    const [outcome, isBest] = [outcomeOf(task), task.id === results.leading];
     const figure = task.value != null && `${results.objective}=${metricValue(task.value)}`;
     const what = `Job ${task.id}, ${stateName(outcome).toLowerCase()} ${parametersOf(task.parameters)}`.trim();
     const title = [what, figure, isBest && "the best"].filter(Boolean).join(", ");
     const looks = [
       stateClass(outcome),
       isRanked(task) && `shade-${shades.get(task.value)}`,
-      typeof task.value === "string" && "no-number",
+      task.hasDiverged && "no-number",
       isBest && "best",
       hasFigures && "with-figure",
     ];

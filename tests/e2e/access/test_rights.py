@@ -203,5 +203,6 @@ def test_exec_runs_as_the_owner_in_the_jobs_cgroups_and_only_the_owner_gets_a_se
     assert (name, "gflow-" in cgroups, shared.log(job).startswith(cgroups)) == ("owner", True, True)
     for user in ("other", "admin", "root"):
         assert "only its owner" in shared.refused("gjob", "exec", job, "true", user=user)
-        assert "t0ken" not in shared.out("gjob", "open", job, user=user)
+        opened = shared.run("gjob", "open", job, user=user, code=None)
+        assert "t0ken" not in opened.stdout + opened.stderr
     shared.run("gcancel", job, user="owner")

@@ -53,7 +53,8 @@ def test_a_flood_of_output_is_read_to_its_last_value(queue):
     job = queue.submit("--metric", "loss", "seq -f 'loss=%g' 300000 -1 2; echo loss=0.5; echo loss=7")
     queue.run("gjob", "wait", job)
     assert len(curve(queue, job)) <= 403
-    assert queue.job(job)["metrics"]["loss"] == {"last": 7, "best": 0.5, "step": 300001}
+    loss = queue.job(job)["metrics"]["loss"]
+    assert (loss["last"], loss["step"], loss["best"], loss["best_step"]) == (7, 300001, 0.5, 300000)
 
 
 def test_a_stopped_task_is_not_retried_and_fails_neither_the_wait_nor_a_dependent(queue):

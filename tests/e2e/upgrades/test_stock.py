@@ -79,7 +79,7 @@ gqueue -s CA
 # What we print beside gflow's keys.
 OUR_KEYS = {"exit_code", "signal", "estimated_start", "detail"}
 OUR_LINES = (
-    r"(?m)^  (Reason|ExitCode|Name|Owner|Project|Program|Sweep|EstimatedStart|BeginTime)=.*\n"
+    r"(?m)^  (Reason|ExitCode|Name|Owner|Project|Program|Sweep|EstimatedStart|BeginTime|JobDir)=.*\n"
     r"|\n(Usage|Processes):\n(  .*\n)+"
 )
 VARYING = (

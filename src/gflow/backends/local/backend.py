@@ -155,7 +155,8 @@ class LocalBackend(Backend):
         if "main" not in (record := read_record(f"{path}.record")):
             return None
         program = record.get("program") and printable(record["program"])
-        return RunFacts(program, record.get("in_repository", False), record.get("log_starts", ()), f"{path}.metrics")
+        starts, sources = record.get("log_starts", ()), [(printable(n), sum_) for n, sum_ in record.get("sources", ())]
+        return RunFacts(program, record.get("in_repository", False), starts, f"{path}.metrics", sources)
 
     def service_port(self, job: Job) -> int | None:
         return run.service_port if (run := self._runs.get(job.id)) else None

@@ -239,6 +239,7 @@ def plan_for(
         "warning": None if warning is None else (warning.signal, warning.lead_secs, warning.main_only),
         "warns_tasks": spec.slurm is not None,
         "from_slurm": spec.slurm is not None,
+        "notes_sources": job.is_a_task,
         "job_directory": job.job_dir if job.names_job_dir else None,
         "error_log": error_log_path(job),
         "owner": owner,

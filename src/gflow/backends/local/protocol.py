@@ -78,6 +78,8 @@ class RunPlan(TypedDict):
     """Otherwise than for the main process, that signal is for the tasks of `srun`."""
     from_slurm: NotRequired[bool]
     """As in Slurm, all its processes get TERM at once."""
+    notes_sources: NotRequired[bool]
+    """It is a sweep's task, whose code should be the same as the others'."""
     job_directory: NotRequired[str | None]
     """To be made before it starts."""
     error_log: str | None

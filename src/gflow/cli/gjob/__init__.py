@@ -51,7 +51,7 @@ def _add_show_options(parser: Parser) -> None:
 
 
 def _add_metrics_options(parser: Parser) -> None:
-    parser.add_argument("-m", "--metric", metavar="NAME", help="draw only this metric")
+    parser.add_argument("-m", "--metric", metavar="NAME", help="draw only this metric; it is read now if need be")
     parser.add_argument("-o", "--output", type=str.lower, choices=("chart", "csv", "json"), default="chart")
 
 
@@ -78,10 +78,12 @@ def _add_release_options(parser: Parser) -> None:
 
 def _add_sweep_options(parser: Parser) -> None:
     parser.add_argument("-o", "--output", type=str.lower, choices=("table", "csv", "json"), default="table")
-    parser.add_argument(
-        "--sort", metavar="NAME", help="by a metric, the best first, such as loss or acc:max; or by a parameter"
-    )
-    parser.add_argument("--best", action="store_true", help="print only the id of the best task")
+    add = parser.add_argument
+    add("-m", "--metric", metavar="NAME", help="rank by this metric, such as score:max; it is read now if need be")
+    add("--by", choices=("last", "best"), help="rank by each run's last value, or by its best")
+    add("--sort", metavar="NAME", help="by a metric, the best first, such as loss or acc:max; or by a parameter")
+    add("--best", action="store_true", help="print only the id of the best run; fails if that cannot be told yet")
+    add("--so-far", action="store_true", help="with --best: name the leader although some runs are unfinished")
 
 
 def _add_exec_options(parser: Parser) -> None:

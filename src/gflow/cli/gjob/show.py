@@ -128,7 +128,14 @@ def _times(job: wire.JobForm, now: float) -> dict[str, object]:
 
 
 def _figure(figure: wire.FigureForm) -> str:
-    best = "" if figure["best"] in (None, figure["last"]) else f", best {format_value(figure['best'] or 0)}"
+    ends = (
+        {"best": figure["best"]}
+        if figure["best"] is not None
+        else {"lowest": figure["lowest"], "highest": figure["highest"]}
+    )
+    best = "".join(
+        f", {end} {format_value(value)}" for end, value in ends.items() if value is not None and value != figure["last"]
+    )
     return f"{format_value(figure['last'])} (step {figure['step']:.10g}{best})"
 
 

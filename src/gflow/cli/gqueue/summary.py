@@ -28,10 +28,12 @@ _OTHER_OPTIONS = ("states", "jobs", "names", "project", "tmux", "group", "tree",
 
 def _result(sweep: wire.SweepSummary) -> str:
     is_alone, parts = sum(sweep["states"].values()) == 1, []
-    if best := results.best_text(sweep):
-        parts.append(
-            f"{sweep['objective']}={format_value(sweep['leaders'][0]['value'])}" if is_alone else f"best: {best}"
-        )
+    if is_alone and sweep["leaders"]:
+        parts.append(f"{sweep['objective']}={format_value(sweep['leaders'][0]['value'])}")
+    elif is_alone and sweep["diverged"]:
+        parts.append("diverged")
+    elif (verdict := sweep["verdict"]) and sweep["metric_names"] and not (is_alone and sweep["direction"]):
+        parts.append(verdict[0].lower() + verdict[1:])
     for failures in sweep["failures"][:1]:
         parts.append(failures["cause"]["summary"] if is_alone else results.failures_text(failures))
     return "; ".join(parts or sweep["warnings"][:1]) or "-"

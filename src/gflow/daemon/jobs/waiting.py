@@ -1,7 +1,7 @@
 """Waiting for jobs to end, on the engine's word and without polling."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -18,15 +18,16 @@ from gflow.scheduler.handlers.results import is_held_for_failures
 class JobWaiter:
     """Follows some jobs, each through its retries, until all have ended."""
 
-    def __init__(self, engine: Engine, follow_retries: bool = True, excuses_early_stops: bool = False) -> None:
-        self._excuses_early_stops, self.stopped_early = excuses_early_stops, 0
+    def __init__(self, engine: Engine, follow_retries: bool = True) -> None:
+        self.stopped_early = 0
         self.held_sweep: int | None = None
         self._engine, self._follow_retries = engine, follow_retries
         self.live: set[int] = set()
         self.ended: Counter[State] = Counter()
         self.first_failure: Job | None = None
         self.over = asyncio.Event()
-        self.counted: set[int] = set()
+        self.counted: dict[int, int] = {}
+        """The sweep of each that has ended."""
 
     async def take(self, ids: Iterable[int]) -> None:
         """Call it while `watching`, since others have their turns meanwhile."""
@@ -52,6 +53,16 @@ class JobWaiter:
             async with asyncio.timeout(seconds):
                 await self.over.wait()
 
+    def first_without_a_sound_sibling(self) -> Job | None:
+        """Once their output has been read. Runs may diverge or be stopped, but not all those of one sweep."""
+        by_sweep = defaultdict(list)
+        for job_id, sweep in sorted(self.counted.items()):
+            by_sweep[sweep].append(job_id)
+        for ids in by_sweep.values():
+            if not any(job.is_sound for job in filter(None, map(self._engine.job, ids))):
+                return self._engine.job(ids[0])
+        return None
+
     def _observe(self, step: Step) -> None:
         for _, outcome in step.applied:
             for move in outcome.transitions:
@@ -68,10 +79,10 @@ class JobWaiter:
             self.live.add(job.id)
             self.held_sweep = job.sweep if is_held_for_failures(job) else self.held_sweep
         elif job.id not in self.counted:
-            self.counted.add(job.id)
+            self.counted[job.id] = job.sweep
             self.ended[job.state] += 1
             self.stopped_early += job.stopped_early
-            is_failure = job.state is not State.FINISHED and not (job.stopped_early and self._excuses_early_stops)
+            is_failure = job.state is not State.FINISHED and not job.stopped_early
             if is_failure and (self.first_failure is None or job.id < self.first_failure.id):
                 self.first_failure = job
 

@@ -29,7 +29,7 @@ _NO_ANSWER = "The log's file system does not answer"
 _threads_of: dict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(8))
 
 
-async def _patiently(owner: int | None, work: Callable[[], T]) -> T:
+async def patiently(owner: int | None, work: Callable[[], T]) -> T:
     """A dead mount holds a few threads for each owner at most, and never the loop."""
     try:
         async with asyncio.timeout(_PATIENCE_SECS):
@@ -73,7 +73,7 @@ class LogFile:
         threading.Thread(target=self._file.close, daemon=True).start()  # closing, too, may wait for the server
 
     async def do(self, method: Callable[..., T], *arguments: object) -> T:
-        return await _patiently(self._owner, lambda: method(*arguments))
+        return await patiently(self._owner, lambda: method(*arguments))
 
     def hand_to(self, owner: int) -> None:
         """For a log from before its owner could open it. One with a second name is still gflow's too."""
@@ -140,9 +140,9 @@ async def open_log(backend: Backend, logs_directory: str, job: Job) -> LogFile |
     if path is None:
         return None
     is_ours = job.spec.output is None and os.path.dirname(path) == os.fsencode(logs_directory)
-    return await _patiently(job.spec.uid, partial(LogFile.open, path, job.spec.uid, is_ours))
+    return await patiently(job.spec.uid, partial(LogFile.open, path, job.spec.uid, is_ours))
 
 
 async def open_error_log(backend: Backend, job: Job) -> LogFile | None:
     path = backend.error_log_path(job)
-    return await _patiently(job.spec.uid, partial(LogFile.open, path, job.spec.uid)) if path else None
+    return await patiently(job.spec.uid, partial(LogFile.open, path, job.spec.uid)) if path else None

@@ -15,7 +15,7 @@ from gflow.model.text.metrics import format_value
 from gflow.model.text.references import format_ids
 from gflow.model.text.times import format_utc
 from gflow.model.text.units import format_duration
-from gflow.scheduler.explain import causes, sentences
+from gflow.results import causes
 
 _LONGEST_TEXT, _LONGEST_VALUE, _MOST_PARAMETERS, _LONGEST_IDS = 500, 100, 20, 4000
 
@@ -75,6 +75,8 @@ class SweepPart(_Part, frozen=True, kw_only=True):
     finished_at: str
     failures: list[JobPart]
     best: JobPart | None = None
+    verdict: list[str] | None = None
+    """A sentence that names the best run or says why none is named, and any notes on it."""
 
 
 class ReservationPart(_Part, frozen=True, kw_only=True):
@@ -177,7 +179,7 @@ def job_part(job: Job, state: State, now: float, is_gated: bool = False, of_past
         parameters={clipped(key, _LONGEST_VALUE): _text(value, _LONGEST_VALUE) for key, value in parameters} or None,
         exit_code=job.exit_code if has_ended else None,
         signal=job.signal if has_ended else None,
-        detail=clipped(sentences.ending(job)) if has_ended else None,
+        detail=clipped(causes.ending_of(job)) if has_ended else None,
         attempt=job.attempt,
         replaced_by=job.replaced_by if has_ended else None,
     )

@@ -13,7 +13,7 @@ from gflow.daemon.engine import Engine
 from gflow.daemon.notifications import notices
 from gflow.daemon.notifications.endpoint import Endpoint, event_set
 from gflow.daemon.notifications.job_events import ENDING_EVENTS, JobEvent
-from gflow.daemon.notifications.notices import JobPart, Notice, Origin, OutboxMessage, SweepPart
+from gflow.daemon.notifications.notices import JobPart, Notice, Origin, OutboxMessage, SweepPart, clipped
 from gflow.daemon.results.sweeps import SweepResults
 from gflow.model.access import ROOT
 from gflow.model.job import Job, Spec
@@ -21,6 +21,7 @@ from gflow.model.limits import MAX_JOBS_PER_BATCH
 from gflow.model.notifications import ENDINGS, MAX_ADDRESSES, is_address
 from gflow.model.states import State
 from gflow.model.text.times import format_utc
+from gflow.results.ranking import Verdict
 from gflow.store import maintenance, sweep_results
 from gflow.store.sweep_results import SweepCounts
 
@@ -195,7 +196,8 @@ class Routing:
 
         found = [job for job in jobs if job]
         first, *failures = map(part_of, found)
-        best = self._best_of(found[0]) if is_for_owner else None
+        verdict = self._verdict(found[0]) if is_for_owner else Verdict(None)
+        best = self._store.job(verdict.leader) if verdict.leader and verdict.is_final else None
         part = SweepPart(
             id=sweep,
             counts=dict(counts),
@@ -204,21 +206,20 @@ class Routing:
             finished_at=format_utc(max(tally.finished_at for tally in tallies)),
             failures=failures,
             best=None if best is None else part_of(best),
+            verdict=[clipped(text) for text in (verdict.text, *verdict.notes) if text] or None,
         )
         return self.notice(event, now, job=first, sweep=part), failed[0] if failed else None
 
-    def _best_of(self, member: Job) -> Job | None:
+    def _verdict(self, first: Job) -> Verdict:
         """Not for a large sweep, since a step cannot pause."""
-        if member.spec.objective is None:
-            return None
-        ids, found = (
-            self._store.sweep_members_in(member.sweep, State.FINISHED, _MOST_RANKED + 1),
-            SweepResults(ROOT, None),
-        )
+        ids = [
+            job_id for state in State for job_id in self._store.sweep_members_in(first.sweep, state, _MOST_RANKED + 1)
+        ]
+        found = SweepResults(ROOT, first)
         for job in self._store.jobs(ids).values() if len(ids) <= _MOST_RANKED else ():
             if job.replaced_by is None:
                 found.count(job)
-        return next(iter(found.leaders), None)
+        return found.verdict()
 
 
 def _events_of(tally: SweepCounts) -> list[str]:

@@ -89,8 +89,10 @@ def _of_sweep(sweep: SweepPart, first: JobPart) -> _Lines:
         "Submitted": sweep.submitted_at,
         "Finished": sweep.finished_at,
     }.items()
-    if best := sweep.best:
-        yield "Best", f"job {best.id}, with {best.metrics}" + (f" ({values})" if (values := _parameters(best)) else "")
+    if sweep.verdict:
+        label, _, text = sweep.verdict[0].partition(": ")
+        yield label, text
+        yield "Note", " ".join(sweep.verdict[1:]) or None
     for job in sweep.failures:
         result = f"{job.detail}: {job.cause}" if job.cause else f"{job.detail}"
         yield f"Job {job.id}", result + (f" ({parameters})" if (parameters := _parameters(job)) else "")

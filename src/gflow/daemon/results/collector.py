@@ -4,43 +4,52 @@ Curves are stored now and then with how far the output has been read, so a resta
 """
 
 import asyncio
+import os
 import time
-from collections import OrderedDict
-from collections.abc import Container, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Container, Hashable, Sequence
 from contextlib import suppress
 from copy import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import structs
 
 from gflow.backends.interface import RunFacts
+from gflow.backends.local import plans
 from gflow.daemon.engine import Engine, Step
-from gflow.daemon.results import parsing
 from gflow.daemon.results.code import CodeLookups
 from gflow.daemon.results.output import OpenLog, RunOutput
-from gflow.daemon.results.parsing import Progress
+from gflow.daemon.results.readers import Readers
+from gflow.daemon.results.shared_files import SharedFiles
 from gflow.machine.background import BackgroundTasks
+from gflow.model.errors import GflowError
 from gflow.model.job import Ending, Job
-from gflow.model.results import Cause, Curve
+from gflow.model.results import Cause, Results
 from gflow.model.states import State
 from gflow.model.text.logs import plain_lines
+from gflow.results import causes, console
+from gflow.results.curves import Curve, Progress
+from gflow.results.names import objective_of
+from gflow.results.ranking import is_a_repeat, setting_of
+from gflow.results.reader import LOG
+from gflow.results.stopping import Sibling, has_diverged, reason_to_stop
 from gflow.scheduler.events import ResultsSeen, StopEarly
-from gflow.scheduler.explain import causes
-from gflow.scheduler.policy.early_stop import Sibling, reason_to_stop
-from gflow.store import curves
+from gflow.store import curves, sweep_results
 
 _FIRST_LOOK_SECS, _EVERY_SECS, _WITH_RULES_EVERY_SECS = 0.1, 1.0, 0.25
-_STORE_EVERY_SECS = 30
+_STORE_EVERY_SECS = _OPEN_FILES_EVERY_SECS = 30
 _ENDING_WAITS_SECS = 1.0
 """After that the job ends and frees its GPUs, while the rest of its output is still being read."""
-_MOST_SIBLINGS, _MOST_SWEEPS, _MOST_OTHER_NAMES = 100, 32, 8
+_MOST_SIBLINGS, _MOST_SWEEPS, _MOST_OTHER_NAMES, _MOST_SOUGHT = 100, 32, 40, 200
+_LATE_WRITE_SECS = 5
 
 
 class _Run:
     def __init__(self, job: Job) -> None:
         self.job = copy(job)
         """As it was at its start: the queue's own may be running again by the time this is read to its end."""
+        self.facts: RunFacts | None = None
         self.output: RunOutput | None = None
         self.ending: Ending | None = None
         self.cause: Cause | None = None
@@ -48,15 +57,24 @@ class _Run:
         self.task: asyncio.Task[None] | None = None
         self.stored_at = float("-inf")
         self.told: object = None
+        self.is_late = False
+        """Its job has ended before it was read to its end."""
+
+
+class _Sweep(NamedTuple):
+    siblings: dict[int, Sibling]
+    """By each task's first job."""
+    repeats: Counter[Hashable]
+    """How many tasks each setting has."""
 
 
 class Collector:
-    def __init__(self, engine: Engine, log_openers: Sequence[OpenLog]) -> None:
-        self._engine, self._openers = engine, log_openers
+    def __init__(self, engine: Engine, log_openers: Sequence[OpenLog], logs_directory: str) -> None:
+        self._engine, self._openers, self._logs = engine, log_openers, logs_directory
         self.code = CodeLookups()
+        self._readers, self._shared_files = Readers(), SharedFiles(engine.backend)
         self._runs: dict[int, _Run] = {}
-        self._siblings: OrderedDict[int, dict[int, Sibling]] = OrderedDict()
-        """By sweep, and by each task's first job."""
+        self._sweeps: OrderedDict[int, _Sweep] = OrderedDict()
         self._tasks = BackgroundTasks()
 
     def start(self) -> None:
@@ -66,18 +84,27 @@ class Collector:
             self._run_of(job)
         for job in engine.jobs(curves.in_progress(engine.store)):
             if not job.is_placed:
-                self._run_of(job).ending = Ending(at=job.finished_at or 0, exit_code=0)
+                run = self._run_of(job)
+                run.facts, run.is_late = RunFacts(metrics_path=self._kept_path(job)), True
+                run.ending = Ending(
+                    at=job.finished_at or 0, exit_code=int(job.state is not State.FINISHED), stopped=True
+                )
 
     def close(self) -> None:
         self._tasks.close()
+        self._readers.close()
 
     async def run_ended(self, job: Job, ending: Ending) -> Ending:
         """Reads the rest of its output, and returns the ending with its cause."""
         run = self._run_of(job)
-        run.ending = ending
+        run.ending, run.facts = ending, run.facts or self._engine.backend.run_facts(job)
         run.wake.set()
         assert run.task is not None
         await asyncio.wait([run.task], timeout=_ENDING_WAITS_SECS)
+        if not run.task.done() and ending.exit_code == 0 and self._engine.queue.dependencies.is_awaited(job):
+            await asyncio.wait([run.task])  # whether the next job may start depends on whether this one diverged
+        if not run.task.done() and run.output and run.output.may_have_metrics:
+            self._keep_for_later(run, run.output)
         return structs.replace(ending, cause=run.cause or causes.of_ending(ending, ()))
 
     async def caught_up(self, ids: Container[int]) -> None:
@@ -94,9 +121,41 @@ class Collector:
         progress = run.output.progress if run and run.output else self._stored(job)
         return progress.curves if progress else {}
 
+    async def read_afterwards(self, job: Job, name: str) -> tuple[Job, Curve | None]:
+        """A metric that was not looked for as the job ran, and a copy of the job with it. An ended job keeps it."""
+        output = RunOutput(job, RunFacts(), self._openers, self._readers, names=[name])
+        try:
+            with_console = await self._log_is_its_own(job, output)
+            while await output.read_on(not job.is_live, with_console):
+                pass
+            found = output.progress
+            seen = await self._names_seen(output) if with_console and name not in found.curves else found.logged_names
+        finally:
+            output.close()
+        job = self._engine.job(job.id) or job
+        progress, known = self._stored(job) or Progress(job.run, [0, 0, 0]), job.results or Results()
+        if found.series:  # otherwise its log may be gone, and what was read of it before stays
+            progress.series = {
+                key: each for key, each in progress.series.items() if each.name != name or each.is_reported
+            }
+            progress.series |= found.series
+            progress.bad_gradients = found.bad_gradients
+        figures = {figure.name: figure for figure in known.figures if figure.name != name or not found.series}
+        figures |= {name: curve.figure(name)} if (curve := progress.curves.get(name)) else {}
+        changes = {
+            "figures": tuple(figures.values()),
+            "sought": (*known.sought, name),
+            "other_names": known.other_names or tuple(seen),
+            "doubts": tuple(dict.fromkeys([*known.doubts, *found.doubts(), *found.problems])),
+            "has_bad_gradient": known.has_bad_gradient or found.bad_gradients > 0,
+        }
+        if not job.is_live and job.id not in self._runs and len(known.sought) < _MOST_SOUGHT:
+            self._engine.post(ResultsSeen(job.id, job.run, changes, msgspec.msgpack.encode(progress), True, True))
+        return structs.replace(job, results=structs.replace(known, **changes)), curve
+
     async def cause_from_log(self, job: Job) -> Cause | None:
         """For a job that failed under a release which did not look."""
-        output = RunOutput(job, RunFacts(), self._openers, None)
+        output = RunOutput(job, RunFacts(), self._openers, self._readers)
         try:
             return causes.of_ending(Ending(at=0), [plain_lines(data) for data in await output.ends()])
         finally:
@@ -104,11 +163,21 @@ class Collector:
 
     async def first_output(self, job: Job) -> bytes:
         """Of its present run."""
-        output = RunOutput(job, self._engine.backend.run_facts(job) or RunFacts(), self._openers, None)
+        output = RunOutput(job, self._engine.backend.run_facts(job) or RunFacts(), self._openers, self._readers)
         try:
             return b"\n".join(await output.beginnings())
         finally:
             output.close()
+
+    async def _log_is_its_own(self, job: Job, output: RunOutput) -> bool:
+        """An `--output` file may hold other jobs' lines too, or have been written over since."""
+        if job.spec.output is None and job.spec.error_output is None:
+            return True
+        with suppress(OSError, GflowError):
+            if plans.starts_its_log(structs.replace(job, preempted_runs=())) and (file := await output.file(LOG)):
+                written_at = (await file.do(os.fstat, file.descriptor)).st_mtime
+                return job.finished_at is None or written_at <= job.finished_at + _LATE_WRITE_SECS
+        return False
 
     def _after_step(self, step: Step) -> None:
         for _, outcome in step.applied:
@@ -124,8 +193,18 @@ class Collector:
         return run
 
     def _stored(self, job: Job) -> Progress | None:
-        body = curves.of_job(self._engine.store, job.id) if job.results and job.results.figures else None
+        body = curves.of_job(self._engine.store, job.id) if job.results else None
         return None if body is None else msgspec.msgpack.decode(body, type=Progress)
+
+    def _kept_path(self, job: Job) -> str:
+        return os.path.join(self._logs, f"{job.id}.metrics")
+
+    def _keep_for_later(self, run: _Run, output: RunOutput) -> None:
+        """With the job's end goes what the next daemon would need to read the rest."""
+        with suppress(OSError):
+            os.link(output.facts.metrics_path or "", self._kept_path(run.job), follow_symlinks=False)
+        run.is_late, run.stored_at = True, float("-inf")
+        self._tell(run, output.progress, is_whole=False, is_unread=True)
 
     async def _follow(self, run: _Run, earlier: _Run | None) -> None:
         job = run.job
@@ -134,8 +213,10 @@ class Collector:
                 await asyncio.wait([earlier.task])
             if (facts := await self._until_begun(run)) is not None:
                 progress = earlier.output.progress if earlier and earlier.output else self._stored(job)
-                run.output = RunOutput(job, facts, self._openers, progress)
-                await self._read_to_the_end(run, run.output, facts)
+                run.output = RunOutput(job, facts, self._openers, self._readers, progress)
+                await self._note_what_runs(job, facts, run.ending is None)
+                await self._read_while_it_runs(run, run.output)
+                await self._read_to_the_end(run, run.output)
         finally:
             if run.output is not None:
                 run.output.close()
@@ -143,14 +224,12 @@ class Collector:
                 del self._runs[job.id]
 
     async def _until_begun(self, run: _Run) -> RunFacts | None:
-        facts, pause_secs = None, _FIRST_LOOK_SECS
-        while facts is None:
+        pause_secs = _FIRST_LOOK_SECS
+        while run.facts is None and run.ending is None:
             await self._pause(run, pause_secs)
-            has_ended, pause_secs = run.ending is not None, min(2 * pause_secs, _EVERY_SECS)
-            facts = self._engine.backend.run_facts(run.job) if run.job.is_placed else RunFacts()
-            if has_ended:
-                break
-        return facts if run.ending is None or run.ending.began else None
+            pause_secs = min(2 * pause_secs, _EVERY_SECS)
+            run.facts = run.facts or self._engine.backend.run_facts(run.job)
+        return run.facts if run.ending is None or run.ending.began else None
 
     async def _pause(self, run: _Run, seconds: float) -> None:
         if run.ending is None:
@@ -159,32 +238,50 @@ class Collector:
             run.wake.clear()
             timer.cancel()
 
-    async def _read_to_the_end(self, run: _Run, output: RunOutput, facts: RunFacts) -> None:
-        job, spec = run.job, run.job.spec
-        every_secs = _WITH_RULES_EVERY_SECS if spec.stop_if or spec.early_stop else _EVERY_SECS
-        await self._note_what_runs(job, facts, run.ending is None)
+    async def _read_while_it_runs(self, run: _Run, output: RunOutput) -> None:
+        job, began = run.job, time.monotonic()
+        every_secs = _WITH_RULES_EVERY_SECS if job.spec.stop_if or job.spec.early_stop else _EVERY_SECS
+        open_files_due = began + _EVERY_SECS / 2 if job.is_a_task else float("inf")
         while run.ending is None:
             has_more = await output.read_on(is_final=False)
-            if self._engine.store_fault is None and self._tell(run, output.progress, is_whole=False):
+            if self._engine.store_fault is None and self._tell(run, output.progress, is_whole=False) and not has_more:
                 self._judge(run, output.progress)
+            if (now := time.monotonic()) >= open_files_due:
+                open_files_due = now + min((now - began) / 2, _OPEN_FILES_EVERY_SECS)
+                if warning := await self._shared_files.look_at(job):
+                    self._engine.post(ResultsSeen(job.id, job.run, {"shared_file": warning}, is_worth_storing=True))
+                    open_files_due = float("inf")
             if not has_more:
                 await self._pause(run, every_secs)
-        if causes.is_for_the_log_to_explain(run.ending):
-            run.cause = causes.of_ending(run.ending, [plain_lines(data) for data in await output.ends()])
-        run.stored_at = float("-inf")
+
+    async def _read_to_the_end(self, run: _Run, output: RunOutput) -> None:
+        job, ending = run.job, run.ending
+        assert ending is not None
+        if causes.is_for_the_log_to_explain(ending):
+            run.cause = causes.of_ending(ending, [plain_lines(data) for data in await output.ends()])
         while await output.read_on(is_final=True):
             self._tell(run, output.progress, is_whole=False)
-        changes = {}
-        if not output.progress.series.keys() >= set(spec.printed_metrics):
-            changes["other_names"] = tuple(parsing.names_in(b"\n".join(await output.ends()))[:_MOST_OTHER_NAMES])
+        changes: dict[str, object] = {"is_unread": False} if run.is_late else {}
+        if output.names:
+            changes["sought"] = tuple(output.names)
+        if not output.progress.curves.keys() >= set(output.names):
+            changes["other_names"] = tuple(await self._names_seen(output))
         self._tell(run, output.progress, is_whole=True, **changes)
-        self._note_for_siblings(job, output.progress, has_finished=run.ending.exit_code == 0 and not run.ending.stopped)
+        self._note_for_siblings(job, output.progress, has_finished=ending.exit_code == 0 and not ending.stopped)
+        if run.is_late:
+            await self._engine.apply(ResultsSeen(job.id, job.run, {}))  # until then, the file may still be needed
+            with suppress(OSError):
+                os.unlink(self._kept_path(job))
+
+    async def _names_seen(self, output: RunOutput) -> list[str]:
+        printed = console.names_in(b"\n".join(await output.ends()))
+        return list(dict.fromkeys([*output.progress.logged_names, *printed]))[:_MOST_OTHER_NAMES]
 
     async def _note_what_runs(self, job: Job, facts: RunFacts, is_running: bool) -> None:
         known = job.results
         if facts.program is None or (known and known.program and not job.restarts):  # a restarted daemon comes too late
             return
-        changes: dict[str, Any] = {"program": facts.program}
+        changes: dict[str, Any] = {"program": facts.program, "sources": tuple(facts.sources)}
         if facts.in_repository and job.spec.snapshot is None:
             lookup = self.code.of(job.spec, job.submitted_at)
             changes["code"] = lookup.result() if lookup.done() else await asyncio.shield(lookup)
@@ -192,46 +289,53 @@ class Collector:
 
     def _tell(self, run: _Run, progress: Progress, is_whole: bool, **changes: object) -> bool:
         """Returns whether the job has any metric."""
-        news = (progress.bad_lines, *(series.curve.count for series in progress.series.values()))
-        if not (progress.series or progress.bad_lines or changes):
+        if not (progress.series or progress.bad_lines or progress.problems or changes):
             return False
         is_due = is_whole or time.monotonic() >= run.stored_at + _STORE_EVERY_SECS
-        if news != run.told or is_whole:
-            figures = tuple(curve.figure(name) for name, curve in progress.curves.items())
-            changes |= {"figures": figures, "bad_lines": progress.bad_lines}
+        figures = tuple(curve.figure(name) for name, curve in progress.curves.items())
+        news = {"figures": figures, "bad_lines": progress.bad_lines, "doubts": (*progress.doubts(), *progress.problems)}
+        # While the job runs, an overflow of the gradients may pass.
+        news["has_bad_gradient"] = progress.bad_gradients > 0 if is_whole else bool(has_diverged(progress, ()))
+        if (told := repr(news)) != run.told or is_whole or changes:
             body = msgspec.msgpack.encode(progress) if is_due else None
+            changes = news | changes | ({"is_unread": False} if is_whole else {})
             self._engine.post(ResultsSeen(run.job.id, run.job.run, changes, body, is_whole, is_worth_storing=is_due))
-            run.told, run.stored_at = news, time.monotonic() if is_due else run.stored_at
+            run.told, run.stored_at = told, time.monotonic() if is_due else run.stored_at
         return bool(progress.series)
 
     def _judge(self, run: _Run, progress: Progress) -> None:
-        job, live = run.job, self._engine.queue.jobs.get(run.job.id)
-        if (job.spec.stop_if or job.spec.early_stop) and live is not None and live.stop is None and run.ending is None:
-            siblings = self._note_for_siblings(job, progress, has_finished=False)
-            if reason := reason_to_stop(job.spec, progress.curves, siblings):
-                self._engine.post(StopEarly(job.id, job.run, *reason))
+        job = self._engine.queue.jobs.get(run.job.id)
+        if job and (job.spec.stop_if or job.spec.early_stop) and job.stop is None and run.ending is None:
+            siblings, repeats = self._note_for_siblings(job, progress, has_finished=False)
+            if reason := reason_to_stop(job, progress, siblings, repeats):
+                self._engine.post(StopEarly(job.id, run.job.run, *reason))
 
-    def _note_for_siblings(self, job: Job, progress: Progress, has_finished: bool) -> list[Sibling]:
-        """Returns the others."""
-        if job.spec.early_stop is None or job.spec.objective is None:
-            return []
-        name = job.spec.objective[0]
-        tasks = self._siblings[job.sweep] = self._siblings.pop(job.sweep, {}) or self._ended_siblings(job.sweep, name)
+    def _note_for_siblings(self, job: Job, progress: Progress, has_finished: bool) -> tuple[list[Sibling], int]:
+        """Returns the others, and how many tasks its own setting has."""
+        if job.spec.early_stop is None or (objective := objective_of(job.spec)) is None:
+            return [], 1
+        sweep = self._sweeps[job.sweep] = self._sweeps.get(job.sweep) or self._as_stored(job, objective[0])
+        self._sweeps.move_to_end(job.sweep)
+        tasks = sweep.siblings
         tasks.pop(job.first_job_id, None)
         others = list(tasks.values())
-        if name in progress.series:
-            tasks[job.first_job_id] = Sibling(progress.series[name].curve, has_finished)
+        if curve := progress.curves.get(objective[0]):
+            tasks[job.first_job_id] = Sibling.of(job, curve, has_finished, bool(has_diverged(progress, objective[:1])))
         for oldest in list(tasks)[:-_MOST_SIBLINGS]:
             del tasks[oldest]
-        if len(self._siblings) > _MOST_SWEEPS:
-            self._siblings.popitem(last=False)
-        return others
+        if len(self._sweeps) > _MOST_SWEEPS:
+            self._sweeps.popitem(last=False)
+        return others, sweep.repeats.get(setting_of(job.task, job.spec.average_over), 1)
 
-    def _ended_siblings(self, sweep: int, name: str) -> dict[int, Sibling]:
+    def _as_stored(self, member: Job, name: str) -> _Sweep:
         states, store = (State.FINISHED, State.TIMEOUT, State.CANCELLED), self._engine.store
-        ids = sorted(job_id for state in states for job_id in store.sweep_members_in(sweep, state, _MOST_SIBLINGS))
-        found = {}
-        for job in self._engine.jobs(ids):
-            with suppress(KeyError):
-                found[job.first_job_id] = Sibling(self.curves_of(job)[name], job.state is State.FINISHED)
-        return found
+        ids = sorted(each for state in states for each in store.sweep_members_in(member.sweep, state, _MOST_SIBLINGS))
+        siblings = {
+            job.first_job_id: Sibling.of(job, curve, job.state is State.FINISHED, job.has_diverged)
+            for job in self._engine.jobs(ids)
+            if (curve := self.curves_of(job).get(name))
+        }
+        average_over = member.spec.average_over
+        has_repeats = any(is_a_repeat(each, average_over) for each in member.task.parameters or ())
+        tasks = sweep_results.tasks(store, member.sweep) if has_repeats else ()
+        return _Sweep(siblings, Counter(setting_of(task, average_over) for task in tasks))

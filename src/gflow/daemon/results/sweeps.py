@@ -1,65 +1,87 @@
 """What a submission has come to: how its tasks stand, which is best, and what killed the rest."""
 
-import heapq
+import asyncio
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from itertools import chain
-from math import isfinite
 
 from gflow.daemon.engine import Engine
 from gflow.daemon.jobs.pacing import paced
 from gflow.model.access import Actor
 from gflow.model.job import Job
-from gflow.model.results import Cause
+from gflow.model.results import Cause, Code
 from gflow.model.states import ENDED, LIVE, State
-from gflow.scheduler.explain import causes
+from gflow.model.text.metrics import parse_metric
+from gflow.results import causes, ranking
+from gflow.results.names import direction_of, objective_of
+from gflow.results.ranking import Rule, Run, Verdict
 from gflow.scheduler.handlers import rights
 from gflow.store import maintenance, search
 
 _PAGE = 250
-_MOST_LEADERS, _MOST_CAUSES, _MOST_NAMES = 40, 200, 50
-_USUAL_OBJECTIVE = ("loss", False)
+_MOST_CAUSES, _MOST_NAMES = 200, 50
+_USUAL_METRIC = "loss"
 
-Objective = tuple[str, bool]
-"""A metric's name, and whether higher is better."""
+ReadAfterwards = Callable[[Job, str], Awaitable[Job]]
 
 
 class SweepResults:
     """Of each task's last attempt."""
 
-    def __init__(self, by: Actor, objective: Objective | None) -> None:
-        self._by, self.objective = by, objective
-        self.first: Job | None = None
+    def __init__(self, viewer: Actor, first: Job, metric: str | None = None, by: str | None = None) -> None:
+        """A `metric`, such as `score:max`, and `by` stand in for those of the sweep."""
+        self._viewer, self.first, spec = viewer, first, first.spec
+        own = objective_of(spec)
+        name = parse_metric(metric)[0] if metric else own[0] if own else _USUAL_METRIC
+        direction = direction_of(name, *[metric] if metric else (), *spec.all_metrics)
+        self.rule = Rule(name, direction, by or spec.rank_by or "last", spec.average_over)
+        self._was_named = bool(metric or own)
         self.states: Counter[State] = Counter()
         self.stopped_early = 0
         self.finished_at: float | None = None
         self.metric_names: dict[str, None] = {}
         self.failures: dict[tuple[State, str, str], tuple[int, Job, Cause]] = {}
         """For those that failed alike: how many, the first of them, and its cause."""
-        self.without_objective: Job | None = None
-        """One that ran to its end and has no value of it."""
-        self._leaders: list[tuple[bool, float, int, Job]] = []
+        self.runs: list[Run] = []
+        self.doubtful: Job | None = None
+        """One that ran to its end and has no value of the metric, or else one with any other warning about it."""
+        self._shared_file: str | None = None
+        self._codes: dict[Code, int] = {}
+        self._sources: dict[str, dict[int, int]] = {}
 
     @property
-    def leaders(self) -> list[Job]:
-        """By the objective's last value, the best first. Those that failed or were cancelled come after the others."""
-        return [job for *_, job in sorted(self._leaders, reverse=True)]
+    def has_objective(self) -> bool:
+        return self._was_named or _USUAL_METRIC in self.metric_names
+
+    def verdict(self) -> Verdict:
+        return (
+            ranking.decide(self.first.sweep, self.runs, self.rule)
+            if self.has_objective and self.runs
+            else Verdict(None)
+        )
+
+    def warnings(self) -> list[str]:
+        """About what makes its runs unfit to be compared."""
+        found = [self._shared_file] if self._shared_file else []
+        changed = [(path, jobs) for path, jobs in self._sources.items() if len(jobs) > 1]
+        for what, jobs in changed[:1] or [("the git working tree", self._codes)] * (len(self._codes) > 1):  # type: ignore[list-item]
+            first, second, *_ = sorted(jobs.values())
+            found.append(f"Jobs {first} and {second} ran different code, as {what} changed; --snapshot prevents that.")
+        return found
 
     def count(self, job: Job) -> None:
-        self.first = self.first or job
-        self.objective = self.objective or job.spec.objective
         self.states[job.state] += 1
         self.stopped_early += job.stopped_early
         if job.finished_at is not None:
             self.finished_at = max(self.finished_at or 0, job.finished_at)
         if job.state in (State.FAILED, State.TIMEOUT) or job.failed_dependency is not None:
             self.count_failure(job)
-        if rights.may_read_log(job, self._by):
-            self._rank(job)
+        if rights.may_read_log(job, self._viewer):
+            self._take_results(job)
 
     def count_failure(self, job: Job) -> None:
-        if (cause := causes.cause_of(job, rights.may_read_log(job, self._by))) is None:
+        if (cause := causes.cause_of(job, rights.may_read_log(job, self._viewer))) is None:
             return
         is_from_log = cause.evidence == cause.summary or cause.summary.endswith("…")
         key = job.state, cause.kind, re.sub(r"\d+", "#", cause.summary) if is_from_log else cause.summary
@@ -67,30 +89,57 @@ class SweepResults:
             count, first, cause = self.failures.get(key, (0, job, cause))
             self.failures[key] = count + 1, first, cause
 
-    def _rank(self, job: Job) -> None:
-        figures = job.results.figures if job.results else ()
+    def _take_results(self, job: Job) -> None:
+        results = job.results
+        self.runs.append(Run.of(job, figure := results.figure(self.rule.metric) if results else None))
+        if self._was_named and figure is None and job.state is State.FINISHED:
+            self.doubtful = job
+        if results is None:
+            return
         if len(self.metric_names) < _MOST_NAMES:
-            self.metric_names |= dict.fromkeys(figure.name for figure in figures)
-        name, is_higher_better = self.objective or _USUAL_OBJECTIVE
-        figure = next((figure for figure in figures if figure.name == name), None)
-        if figure is None and job.state is State.FINISHED and self.objective is not None:
-            self.without_objective = job
-        if figure is not None and isfinite(figure.last):
-            is_sound = job.state not in (State.FAILED, State.CANCELLED)
-            entry = (is_sound, figure.last if is_higher_better else -figure.last, -job.id, job)
-            (heapq.heappushpop if len(self._leaders) >= _MOST_LEADERS else heapq.heappush)(self._leaders, entry)
+            self.metric_names |= dict.fromkeys(each.name for each in results.figures)
+        self.doubtful = self.doubtful or (job if results.doubts else None)
+        self._shared_file = self._shared_file or results.shared_file
+        if results.code is not None:
+            self._codes.setdefault(results.code, job.id)
+        for path, checksum in results.sources:
+            self._sources.setdefault(path, {}).setdefault(checksum, job.id)
 
 
-async def results_of(engine: Engine, sweep: int, by: Actor, objective: Objective | None = None) -> SweepResults:
-    found, ids = SweepResults(by, objective), search.sweep_members(engine.store, sweep, tuple(State), False)
+def needs_reading(job: Job, name: str, is_asked_for: bool) -> bool:
+    """Whether its log and files may have a metric that is not yet known."""
+    results = job.results
+    if not job.run or job.spec.terminal is not None or (results and name in results.sought):
+        return False
+    if job.is_live:
+        return is_asked_for and name not in job.spec.printed_metrics and not (results and results.figure(name))
+    # Earlier releases misread some logs, and took the Trainer's 0 after a divergence for a loss.
+    figure = results.figure(name) if results else None
+    return is_asked_for or (name in job.spec.printed_metrics and (figure is None or figure.last == 0))
+
+
+async def results_of(
+    engine: Engine,
+    sweep: int,
+    viewer: Actor,
+    metric: str | None = None,
+    by: str | None = None,
+    read_afterwards: ReadAfterwards | None = None,
+) -> tuple[SweepResults, Verdict] | None:
+    ids, found = search.sweep_members(engine.store, sweep, tuple(State), False), None
     async for start in paced(range(0, len(ids), _PAGE)):
         for job in engine.jobs(ids[start : start + _PAGE]):
-            found.count(job)
+            found = found or SweepResults(viewer, job, metric, by)
+            may_read = read_afterwards is not None and rights.may_read_log(job, viewer)
+            if read_afterwards and may_read and needs_reading(job, found.rule.metric, metric is not None):
+                found.count(await read_afterwards(job, found.rule.metric))
+            else:
+                found.count(job)
             if job.state is State.HOLD and job.retried_from and (failed := engine.job(job.retried_from)):
                 found.count_failure(failed)  # which is why `--fail-fast` holds its retry
-    if found.objective is None and found.leaders:
-        found.objective = _USUAL_OBJECTIVE
-    return found
+    if found is None:
+        return None
+    return (found, found.verdict() if len(ids) <= _PAGE else await asyncio.to_thread(found.verdict))
 
 
 async def recent(engine: Engine, users: Sequence[str], since: float, with_live: bool) -> AsyncIterator[int]:

@@ -6,37 +6,77 @@ from collections.abc import Callable
 
 from gflow.model.errors import Invalid
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Literal, TypeAlias
+
+    Direction: TypeAlias = Literal["min", "max"]
+else:
+    Direction = str
+
 MAX_METRICS, MAX_METRIC_CHARS = 50, 100
 
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge,
 }  # fmt: skip
-_NAME = r"[^\W\d][\w./@ -]*"
+_MISSPELT_DIRECTION = r"m[ai][nx]\w*|most|least|high\w*|low\w*|asc\w*|desc\w*|up|down|"
+_MOST_PATTERN_CHARS = 1000
 
 
-def parse_metric(text: str) -> tuple[str, bool]:
-    """The name, and whether higher is better, from `loss`, `loss:min` or `acc:max`."""
-    name, _, goal = (part.strip() for part in text.partition(":"))
-    if goal.lower() not in ("", "min", "max"):
-        raise Invalid(f"Invalid metric {text!r}; after the colon comes min or max, as in acc:max")
-    if not re.fullmatch(_NAME, name) or len(name) > MAX_METRIC_CHARS:
+def _checked_name(name: str, text: str) -> str:
+    if not (0 < len(name) <= MAX_METRIC_CHARS and name.isprintable() and any(map(str.isalnum, name))):
         raise Invalid(
             f"Invalid metric {text[:MAX_METRIC_CHARS]!r}; give its name as the job prints it, such as val_loss"
         )
-    return name, goal.lower() == "max"
+    return name
+
+
+def parse_metric(text: str) -> tuple[str, Direction | None]:
+    """The name, and which way is better if that is given, from `loss`, `loss:min` or `score:max`."""
+    name, colon, goal = (part.strip() for part in text.rpartition(":"))
+    if colon and goal.lower() in ("min", "max"):
+        return _checked_name(name, text), "max" if goal.lower() == "max" else "min"
+    if colon and re.fullmatch(_MISSPELT_DIRECTION, goal.lower()):
+        raise Invalid(f"Invalid metric {text!r}; after the colon comes min or max, as in acc:max")
+    return _checked_name(text.strip(), text), None
+
+
+def split_pattern(text: str) -> tuple[str, str]:
+    """The metric and the regular expression, from `NAME=REGEX`."""
+    name, _, pattern = text.partition("=")
+    if not 0 < len(pattern) <= _MOST_PATTERN_CHARS:
+        raise Invalid(
+            f"Invalid --metric-pattern {text[:MAX_METRIC_CHARS]!r}; write it like 'score=got ([0-9.]+)', in at most"
+            f" {_MOST_PATTERN_CHARS:,} characters"
+        )
+    parse_metric(name)
+    return name.strip(), pattern
+
+
+def parse_pattern(text: str) -> None:
+    """Only for clients, since even compiling a pattern can be slow."""
+    try:
+        compiled = re.compile(split_pattern(text)[1])
+    except (re.error, OverflowError, RecursionError) as error:
+        raise Invalid(f"Invalid --metric-pattern {text!r}: {error}") from None
+    if compiled.groups <= ("step" in compiled.groupindex):
+        raise Invalid(f"Invalid --metric-pattern {text!r}; put brackets around the number, as in 'score=got ([0-9.]+)'")
 
 
 def parse_condition(text: str, example: str) -> tuple[str, str, str]:
     """The name, the comparison and the value, from `lr=5` or `loss>10`."""
-    match = re.fullmatch(rf"\s*({_NAME})(==?|!=|[<>]=?)(.*)", text, re.DOTALL)
-    if not match:
+    match = re.fullmatch(r"([^=<>!]+)(==?|!=|[<>]=?)(.*)", text, re.DOTALL)
+    if not match or not match[1].strip():
         raise Invalid(f"Invalid condition {text!r}; write it like {example}, in quotes if it has < or >")
     return match[1].strip(), match[2].replace("==", "="), match[3].strip()
 
 
 def parse_stop_condition(text: str) -> tuple[str, str, float]:
     example = "loss=nan or 'loss>10'"
-    name, comparison, value = parse_condition(text, example)
+    # A name may have such signs too, as in AP@[IoU=0.50], so the last one counts.
+    sign = re.search(r"(?:[=!<>]?=|[<>])[^=<>]*$", text[-50:])
+    name = text.removesuffix(sign[0]) if sign else ""
+    _, comparison, value = parse_condition(f"name{sign[0]}" if sign and name else text, example)
     number = number_in(value)
     is_special = value.lower() in ("nan", "inf", "-inf")
     if number is None or comparison == "!=" or (comparison == "=") != is_special:

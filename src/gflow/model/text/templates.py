@@ -14,6 +14,12 @@ JOB_DIR, JOB_DIRS = "job_dir", "gflow-jobs"
 
 _DEEPEST = 100
 _PLACEHOLDER = r"\{([A-Za-z_][A-Za-z0-9_]*)\}"
+_AWK_WORDS = ("print", "next", "exit", "getline", "nextfile")
+# The quoted program of awk and its like, an f-string, or what xargs is to replace.
+_HAS_OWN_BRACES = (
+    r"""\b(?:[gm]?awk|jq|perl|sed)\b[^'"|;]{0,200}(?:'[^']{0,9999}'|"[^"]{0,9999}")"""
+    r"""|\bf\\?(?:"[^"]{0,9999}|'[^']{0,9999})|\bxargs\b[^|;]{0,9999}"""
+)
 _LITERAL = r"""([\w@%+=:,./-]+(?![\w@%+=:,./-]))|'([^']*)'|\\(.)|"((?:[^"\\$`]|\\.)*)\""""
 
 # A shell that is given its commands with -c, as in `bash --login -e -c TEXT`.
@@ -83,6 +89,22 @@ def check_values_stay_text(template: str, values: Mapping[str, bytes] | None) ->
                 f"A second shell would run the value of {{{name}}} as commands, since it has spaces or special"
                 f" characters; write ${variable} in its place, quoted as that shell needs"
             )
+
+
+@lru_cache(maxsize=16)
+def check_spelling(texts: tuple[bytes, ...], parameters: tuple[str, ...], others: tuple[str, ...]) -> None:
+    """Refuses a `{word}` that is no parameter while a parameter is not used, which is a slip of the pen."""
+    text = " ".join(each.decode(errors="replace") for each in texts)
+    used = set(re.findall(_PLACEHOLDER, text))
+    unused = [name for name in parameters if name not in used and f"GFLOW_PARAM_{name.upper()}" not in text]
+    if unused and (
+        unknown := placeholders(re.sub(_HAS_OWN_BRACES, "", text)).difference(parameters, others, _AWK_WORDS)
+    ):
+        word = min(unknown)
+        raise Invalid(
+            f"The command has {{{word}}}, which is no parameter, and does not use {{{unused[0]}}}; give both one name."
+            f" If the braces are meant, mention $GFLOW_PARAM_{unused[0].upper()} in the command"
+        )
 
 
 @lru_cache(maxsize=16)

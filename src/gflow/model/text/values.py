@@ -66,5 +66,5 @@ def parse_address(text: str) -> list[str]:
 def parse_variable_names(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
     if not all(name.isascii() and name.isidentifier() for name in names):
-        raise Invalid(f"Invalid --export {text!r}; list only the names of variables, such as WANDB_PROJECT,SEED")
+        raise Invalid(f"Invalid list {text!r}; list only the names, such as WANDB_PROJECT,SEED")
     return names

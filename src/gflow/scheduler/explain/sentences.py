@@ -1,11 +1,10 @@
 """A job's situation in a sentence or two."""
 
-import signal
-
 from gflow.model.job import Job, Stop
 from gflow.model.states import State
 from gflow.model.text.references import format_ids
 from gflow.model.text.units import format_span, plural
+from gflow.results.causes import ending_of
 from gflow.scheduler.explain.reasons import Explainer
 from gflow.scheduler.policy.estimates import LIKE_JOBS, Basis, Estimate
 
@@ -17,27 +16,6 @@ _STOPS = {
     Stop.FAIL: "it was marked as failed",
     Stop.EARLY: "it was stopped early",
 }
-
-
-def _exit(job: Job) -> str | None:
-    if job.signal is None:
-        return None if job.exit_code is None else f"it exited with code {job.exit_code}"
-    name = signal.Signals(job.signal).name if job.signal in tuple(signal.Signals) else "a real-time signal"
-    return f"it was ended by signal {job.signal} ({name})"
-
-
-def ending(job: Job) -> str:
-    """Why an ended job ended."""
-    if job.error is not None:
-        return job.error
-    if job.state is State.TIMEOUT:
-        return f"it reached its time limit of {format_span(job.spec.time_limit or 0)}"
-    if job.state is State.CANCELLED:
-        return "it was cancelled by request"
-    if (job.exit_code == 0) != (job.state is State.FINISHED):
-        return f"it was marked as {job.state.lower()}"
-    suspects = [each.text for each in job.measured.alerts if each.kind == "suspect_gpu"] if job.measured else []
-    return "; ".join([_exit(job) or "its result is unknown", *suspects])
 
 
 def stopping(job: Job) -> str | None:
@@ -70,7 +48,7 @@ def why(job: Job, explainer: Explainer, waiting: int, cause: str = "") -> str:
         ran_secs = job.earlier_secs + (job.finished_at or 0) - (job.started_at or 0)
         after = "" if job.started_at is None else f" after {format_span(ran_secs)}{' in all' * bool(job.earlier_secs)}"
         successor = f" Job {job.replaced_by} took its place." if job.replaced_by else ""
-        return " ".join([f"Job {job.id} {verb}{after}: {ending(job)}.{cause}{successor}", *_failed_runs(job)])
+        return " ".join([f"Job {job.id} {verb}{after}: {ending_of(job)}.{cause}{successor}", *_failed_runs(job)])
     wait = explainer.wait(job)
     position, start = explainer.position(job), explainer.estimated_start(job)
     again = f" again, having given way {plural(job.preemptions, 'time')}," if job.preemptions else ""

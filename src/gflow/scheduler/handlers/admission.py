@@ -16,14 +16,17 @@ from gflow.model.text.encoding import from_bytes
 from gflow.model.text.gpu_models import aliased
 from gflow.model.text.metrics import MAX_METRICS, parse_early_stop, parse_metric
 from gflow.model.text.references import format_ids
-from gflow.model.text.templates import check_values_stay_text
+from gflow.model.text.templates import JOB_DIR, check_spelling, check_values_stay_text, placeholders
 from gflow.model.text.units import format_duration, format_memory, plural
+from gflow.results.names import needs_direction, objective_of
 from gflow.scheduler.handlers.attempts import LastAttempts
 from gflow.scheduler.policy.demand import host_memory_mb, suitable_gpus
 from gflow.scheduler.policy.fit.devices import OutageKind
 from gflow.scheduler.policy.quotas import Subject, subjects_of
 from gflow.scheduler.state import QueueState
 
+RESULT_FIELDS = frozenset({"metrics", "metric_files", "metric_patterns", "rank_by", "average_over"})
+"""They say only how a job's output is read and ranked, so they can change even after it has run."""
 _RESUMABLE_GRACE_SECS = 120  # to finish a step and write a checkpoint
 _LEAST_LIKELY_CLAIM_MB = 256  # CUDA alone takes about as much
 _CLAIMS = {"gpu_memory_auto": False, "per_gpu": None, "gpu_memory_mb": None}
@@ -79,9 +82,7 @@ def admitted(queue: QueueState, spec: Spec, changed: Collection[str] = Spec.__st
         else:
             _check_cluster(queue, spec)
         _warn_if_it_cannot_start(queue, spec)
-    if (spec.metrics or spec.stop_if or spec.early_stop) and not {"metrics", "stop_if", "early_stop"}.isdisjoint(
-        changed
-    ):
+    if not RESULT_FIELDS.union(("stop_if", "early_stop")).isdisjoint(changed):
         _check_metrics(spec)
     if "time_limit" in changed:
         check_times(queue, spec)
@@ -133,6 +134,11 @@ def check_parameters(spec: Spec, task: Task) -> Task:
         raise Invalid("--serve chooses {port} itself; give your parameter another name")
     if task.parameters and spec.script is None and spec.script_text is None:
         check_values_stay_text(from_bytes(task.command or spec.command or b""), task.parameters)
+    if task.parameters:
+        texts = spec.arguments if spec.script or spec.script_text else (task.command or spec.command or b"",)
+        check_spelling(texts, tuple(task.parameters), (JOB_DIR, *["port"] * spec.serves))
+    if unknown := set(spec.average_over).difference(task.parameters or (), ["none"]):
+        raise Invalid(f"--average-over names {min(unknown)}, which is no parameter of the job")
     return task
 
 
@@ -171,14 +177,32 @@ def _check_project(queue: QueueState, spec: Spec) -> None:
 
 
 def _check_metrics(spec: Spec) -> None:
-    if len(spec.printed_metrics) > MAX_METRICS or len(spec.stop_if) > MAX_METRICS:
-        raise Invalid(f"A job can have at most {MAX_METRICS} metrics and as many conditions")
-    if len({parse_metric(each)[0] for each in spec.metrics}) < len(set(map(parse_metric, spec.metrics))):
-        raise Invalid("A metric is given both with and without :max; keep one")
+    if max(map(len, (spec.printed_metrics, spec.stop_if, spec.metric_files, spec.metric_patterns))) > MAX_METRICS:
+        raise Invalid(f"A job can have at most {MAX_METRICS} metrics, and as many conditions, files and patterns")
+    directed = {metric for metric in map(parse_metric, spec.all_metrics) if metric[1]}
+    if len(dict(directed)) < len(directed):
+        raise Invalid("A metric is given both with :min and with :max; keep one")
+    if spec.rank_by not in (None, "last", "best"):
+        raise Invalid(f"Invalid --rank-by {spec.rank_by!r}; use last or best")
     if spec.early_stop is not None:
         parse_early_stop(spec.early_stop)
-        if not spec.metrics:
+        if (objective := objective_of(spec)) is None:
             raise Invalid("--early-stop needs a metric to judge the tasks by; add one, such as --metric loss")
+        if objective[1] is None:
+            raise Invalid(f"--early-stop could stop the best runs, since {needs_direction(objective[0])}")
+
+
+def check_tasks_differ_in_their_files(spec: Spec, tasks: Sequence[Task]) -> None:
+    """Or each would take the others' metrics for its own."""
+    for path in spec.metric_files if tasks[1:] else ():
+        names = placeholders(path)
+        if JOB_DIR not in names and "%j" not in path and "%x" not in path:
+            filled = {(task.index if "%a" in path else 0, *map((task.parameters or {}).get, names)) for task in tasks}
+            if len(filled) < len(tasks):
+                raise Invalid(
+                    f"--metric-file {path} is the same file for several runs; put {{job_dir}} in it, or every parameter"
+                    " that varies"
+                )
 
 
 def _check_cluster(queue: QueueState, spec: Spec) -> None:

@@ -160,8 +160,9 @@ def release(queue: QueueState, event: Release, now: float) -> None:
 
 def update(queue: QueueState, event: Update, now: float) -> None:
     only_the_limit = event.changes.keys() == {"time_limit"} and event.parameters is None
-    states = LIVE if only_the_limit else (State.QUEUED, State.HOLD)
-    refusal = "updated. Only queued or held jobs can be updated, but for a running job's time limit."
+    only_results = bool(event.changes) and event.changes.keys() <= admission.RESULT_FIELDS and event.parameters is None
+    states = tuple(State) if only_results else LIVE if only_the_limit else (State.QUEUED, State.HOLD)
+    refusal = "updated. Only queued or held jobs can be updated, but for a running job's time limit, and metrics."
     check_new_parameters(event, len(event.ids))
     editor = AdmittingEditor(queue, event.changes.keys(), **event.changes)
     capped = SpecEditor(priority_cap=event.changes.get("priority"))
@@ -170,10 +171,13 @@ def update(queue: QueueState, event: Update, now: float) -> None:
     for job in _each(queue, event.ids, event.by, states, refusal):
         with _refusable(queue, job):
             rights.check_may_change(job, event.by, fields)
-            if job.state is State.RUNNING:
+            if job.state is State.RUNNING and only_the_limit:
                 _retime(queue, job, event, now)
                 continue
-            _check_is_here(job)
+            if not only_results:
+                _check_is_here(job)
+            if job.results and not fields.isdisjoint(("metric_files", "metric_patterns")) and not event.dry_run:
+                queue.update_results(job, {"sought": (), "doubts": ()}, is_stored=True)  # so that it is read anew
             spec = editor.edited(job.spec)
             if spec.priority > job.spec.priority:
                 rights.check_priority(queue, spec.priority, event.by)
@@ -195,7 +199,7 @@ def update(queue: QueueState, event: Update, now: float) -> None:
             if event.changes.get("max_concurrent") and spec.group is None:
                 queue.out.warn("--max-concurrent has no effect on a job that was submitted without it")
             task = updated_task(job.task, event)
-            if not fields.isdisjoint(("command", "parameters")):
+            if not fields.isdisjoint(("command", "parameters", "average_over")):
                 admission.check_parameters(spec, task)
             if event.dry_run:
                 queue.out.previews.append(structs.replace(job, spec=spec, task=task))

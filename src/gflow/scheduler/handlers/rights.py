@@ -11,7 +11,9 @@ from gflow.model.options import DEFAULT_PRIORITY
 from gflow.scheduler.events import JobBatch
 from gflow.scheduler.state import QueueState
 
-_WHAT_IT_RUNS = frozenset({"command", "script", "conda_env", "output", "parameters", "cluster", "environment"})
+_WHAT_IT_RUNS = frozenset(
+    {"command", "script", "conda_env", "output", "parameters", "cluster", "environment", "metric_files"}
+)
 
 
 def check_manages(job: Job, by: Actor, what: str = "change it") -> bool:

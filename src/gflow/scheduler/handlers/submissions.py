@@ -56,6 +56,7 @@ def _admitted(queue: QueueState, request: JobBatch, by: Actor) -> JobBatch:
     spec = admission.admitted(queue, rights.entitled(queue, request, by))
     for task in request.tasks:
         admission.check_parameters(spec, task)
+    admission.check_tasks_differ_in_their_files(spec, request.tasks)
     earlier = queue.job(request.redone_from) if request.redone_from else None  # gflow's own `gjob redo`
     return structs.replace(request, spec=spec, first_id=earlier.first_job_id if earlier else None)
 

@@ -77,11 +77,6 @@ def _mean(runs: list[float] | tuple[float, ...]) -> float:
     return runs[0] if len(runs) == 1 else (sum(map(sqrt, runs)) / len(runs)) ** 2
 
 
-def is_in_sweep(job: Job) -> bool:
-    task = job.task
-    return job.sweep != job.id or task.index is not None or task.parameters is not None or task.command is not None
-
-
 @lru_cache(maxsize=1024)
 def _hashes(command: bytes) -> tuple[int, int]:
     """A key must stay small, and a command can be long."""
@@ -92,7 +87,7 @@ def keys_of(job: Job) -> Keys:
     """A job with another limit or number of GPUs is taken to do other work."""
     spec = job.spec
     work = (spec.user, spec.gpus, spec.time_limit)
-    keys: Keys = ((Basis.SWEEP, job.sweep, work),) if is_in_sweep(job) else ()
+    keys: Keys = ((Basis.SWEEP, job.sweep, work),) if job.is_a_task else ()
     if command := (spec.script and b" ".join((spec.script, *spec.arguments))) or spec.command:
         same, similar = _hashes(command)
         keys = keys or ((Basis.TOGETHER, job.submitted_at // _TOGETHER_SECS, same, work),)

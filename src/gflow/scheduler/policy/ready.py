@@ -15,7 +15,7 @@ from math import inf
 from gflow.model.job import Job, Spec
 from gflow.model.rules import Policy
 from gflow.scheduler.policy.demand import Shape, Size, demand_of
-from gflow.scheduler.policy.estimates import Estimate, RunTimes, is_in_sweep, keys_of
+from gflow.scheduler.policy.estimates import Estimate, RunTimes, keys_of
 from gflow.scheduler.policy.lane import JobLane
 from gflow.scheduler.policy.order import Order, Rank, arrival_of, cost_of, prefix_of, priority_of
 
@@ -216,7 +216,7 @@ class ReadyQueue:
         """A new batch has the job in it already."""
         spec, keys = job.spec, keys_of(job)
         shape, size = demand_of(job, self._policy, estimate := self._run_times.estimate(job, keys))
-        shape, related = _shared(shape), job.sweep if is_in_sweep(job) else hash(keys[0])
+        shape, related = _shared(shape), job.sweep if job.is_a_task else hash(keys[0])
         identity = job.id if job.preempted_runs else (shape, *size[:-1], spec.priority, spec.parent, related)
         own = self._batches.setdefault(spec.user, OrderedDict())
         if (batch := own.get(identity)) is None:

@@ -164,12 +164,10 @@ function causeOf(job, cause) {
 }
 
 function metrics(job, curves) {
-  const goals = new Map(job.metric.map((text) => text.split(":").map((part) => part.trim())));
   function tile([name, points]) {
     const [step, last] = points.at(-1);
-    const best = figureOf(job, name)?.best;
-    // Of a metric that nobody named, it is not known which way is better.
-    const extreme = goals.has(name) ? "best" : "lowest";
+    const { best, lowest, highest } = figureOf(job, name) ?? {};
+    const ends = Object.entries(best == null ? { lowest, highest } : { best }).filter(([, value]) => value != null);
     const title = `${name} by step, last ${metricValue(last)} at step ${step}`;
     return h(
       "div.metric",
@@ -178,7 +176,7 @@ function metrics(job, curves) {
         "header",
         h("b.clip", { title: name }, name),
         h("span", { title: `At step ${step}` }, h("span.faint", "latest "), metricValue(last)),
-        best != null && h("span", h("span.faint", ` ${extreme} `), metricValue(best)),
+        ends.map(([end, value]) => h("span", h("span.faint", ` ${end} `), metricValue(value))),
       ),
       curveChart(title, [{ points, title, look: "alone", wasStopped: job.stopped_early }]),
     );

@@ -13,7 +13,6 @@ import {
   jobLink,
   LIVE,
   outcomeCounts,
-  outcomeOf,
   OUTCOMES,
   panel,
   parametersOf,
@@ -33,6 +32,7 @@ const STATES = [...LIVE, ...ENDED];
 const MOST_COLUMNS = 8;
 const MOST_METRIC_COLUMNS = 4;
 const MOST_CAUSES = 5;
+const MOST_SETTINGS = 20;
 const MOST_LONE_VALUES = 12;
 const FAILURE_WORDS = { Failed: "failed", Timeout: "timed out", Cancelled: "cancelled" };
 
@@ -66,19 +66,25 @@ function templateOf({ script, arguments: words, command }) {
   return script ? [script, ...words.map(quoted)].join(" ") : command;
 }
 
-function best({ leaders: [leader], objective }, tasks) {
-  if (!leader) return null;
-  const outcome = outcomeOf(tasks?.find((task) => task.id === leader.id) ?? leader);
-  const notes = [parametersOf(leader.parameters), outcome !== "Finished" && stateName(outcome).toLowerCase()];
-  const note = notes.filter(Boolean).join(", ");
-  return h(
-    "p.winner",
-    "Best: ",
-    jobLink(leader.id, `job ${leader.id}`),
-    " with ",
-    h("b", `${objective}=${metricValue(leader.value)}`),
-    note && h("span.faint", ` (${note})`),
-  );
+/** The daemon's sentences, with a link for the run that they name. */
+function verdict({ verdict: text, leading, notes }) {
+  const [before, after] = text?.split(new RegExp(`job ${leading}(?= with )(.*)`, "s")) ?? [];
+  return [
+    text && h("p.winner", before, after != null && [jobLink(leading, `job ${leading}`), after]),
+    notes.map((note) => h("p.faint", note)),
+  ];
+}
+
+function settings({ settings: all, objective }) {
+  const columns = [
+    { title: "Setting", class: "wide", cell: ({ parameters }) => parametersOf(parameters) || "All runs" },
+    { title: `Mean ${objective}`, class: "number", cell: ({ mean }) => metricValue(mean) },
+    { title: "Spread", class: "number", cell: ({ spread }) => spread != null && `±${metricValue(spread)}` },
+    { title: "Runs", class: "number", cell: ({ counted, runs }) => (counted < runs ? `${counted} of ${runs}` : runs) },
+    { title: "Best run", class: "number", cell: ({ best }) => jobLink(best) },
+  ];
+  const rows = all.slice(0, MOST_SETTINGS);
+  return rows.length > 0 && panel("Settings", null, table(columns, rows, ({ best }) => best));
 }
 
 function failures(groups) {
@@ -161,13 +167,18 @@ export function sweep(id) {
   return {
     title: `Sweep ${id}`,
     async load(signal) {
-      const settings = { signal, patience: 60_000 };
-      const results = await get(`/sweeps/${id}`, {}, settings);
+      const patiently = { signal, patience: 60_000 };
+      const results = await get(`/sweeps/${id}`, {}, patiently);
       const [found, page, named] = await Promise.all([
-        get(`/dashboard/sweeps/${id}`, { metric: results.objective }, settings),
+        get(`/dashboard/sweeps/${id}`, { metric: results.objective }, patiently),
         list.load(signal, { sweep: results.id }),
         get(`/jobs/${id}`, {}, { signal }).catch(() => null),
       ]);
+      const ranked = new Map(results.ranking);
+      for (const task of found.tasks ?? []) {
+        [task.isRanked, task.value] = [ranked.has(task.id), ranked.get(task.id) ?? task.value];
+        task.hasDiverged = results.diverged.includes(task.id);
+      }
       return [results, found, page, named, await curves.load(results, found.tasks, page.jobs, signal)];
     },
     draw([results, found, page, named, measured]) {
@@ -179,7 +190,7 @@ export function sweep(id) {
       const parameters = found.parameters.slice(0, MOST_COLUMNS);
       const metrics = results.metric_names.filter((name) => page.jobs.some((job) => figureOf(job, name)));
       const columns = [
-        idColumn(results.leaders[0]?.id),
+        idColumn(results.leading),
         ...(parameters.length && page.jobs.some((job) => job.task_id != null) ? [indexColumn] : []),
         ...(parameters.length ? parameters.map(parameterColumn) : [COLUMNS.name]),
         ...metrics.slice(0, MOST_METRIC_COLUMNS).map(metricColumn),
@@ -193,7 +204,7 @@ export function sweep(id) {
         ),
         h(
           "section.panel.summary",
-          best(results, found.tasks),
+          verdict(results),
           results.comment && h("p", results.comment),
           sample && h("code.block", templateOf(sample)),
           stateBar(states),
@@ -201,6 +212,7 @@ export function sweep(id) {
           warningList(results.warnings),
         ),
         failures(results.failures),
+        settings(results),
         curves.draw(results, measured, count(states, OUTCOMES)),
         h(
           "div.tiles",

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from contextlib import suppress
+from zlib import crc32
 
 from gflow.backends.local.protocol import RunPlan, Script
 from gflow.backends.local.shepherd.spawning import Enter, Streams, spawn
@@ -16,6 +17,7 @@ _SHELL_WORDS = {
     "unset", "wait",
 }  # fmt: skip
 SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
+_SOURCE_ENDINGS, _SEARCHED_CHARS, _LARGEST_SOURCE = (".py", ".sh", ".R", ".jl"), 2000, 1 << 20
 _ASKS_IF_SOURCED = re.compile(rb"\(\s*return\b|\breturn\b.{0,9}>|FUNCNAME|#BASH_SOURCE")
 
 
@@ -48,6 +50,18 @@ def _make_job_directory(path: str) -> None:
 def is_in_a_repository(directory: str) -> bool:
     parts = os.path.realpath(directory).split("/")
     return any(os.path.exists("/".join([*parts[:depth], ".git"])) for depth in range(len(parts), 0, -1))
+
+
+def checksums_of_sources(command: str) -> list[tuple[str, int]]:
+    """Of the first few that it names, from within the job's directory."""
+    found = []
+    for path in [word for word in command[:_SEARCHED_CHARS].split() if word.endswith(_SOURCE_ENDINGS)][:4]:
+        with (
+            suppress(OSError),
+            open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file,
+        ):
+            found.append((path[:200], crc32(file.read(_LARGEST_SOURCE) or b"")))
+    return found
 
 
 def is_executable(path: str) -> bool:

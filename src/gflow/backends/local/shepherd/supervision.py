@@ -25,7 +25,13 @@ from gflow.backends.local.shepherd.capture import Capture
 from gflow.backends.local.shepherd.confinement import Confinement
 from gflow.backends.local.shepherd.execs import Execs
 from gflow.backends.local.shepherd.log_writer import LogWriter, can_be_limited
-from gflow.backends.local.shepherd.program import CannotStart, Program, enter_directory, is_in_a_repository
+from gflow.backends.local.shepherd.program import (
+    CannotStart,
+    Program,
+    checksums_of_sources,
+    enter_directory,
+    is_in_a_repository,
+)
 from gflow.backends.local.shepherd.spawning import Streams
 from gflow.backends.local.shepherd.state_files import MetricsFile, OwnLog
 from gflow.backends.local.shepherd.stopping import LINGER_SECS, Stopping
@@ -145,6 +151,8 @@ class Shepherd:
             environment = self._environment(account)
             self._program = Program(plan, environment, confinement.enter if confinement.needs_entering else None)
             facts: Message = {"log_starts": [streams.written_so_far(each) for each in self._logs]}
+            if plan.get("notes_sources"):
+                facts["sources"] = checksums_of_sources(plan["command"] or "")
             self._main = self._program.spawn(standard_streams)
             facts |= {"program": self._program.path, "in_repository": is_in_a_repository(plan["directory"])}
         for descriptor in lent:

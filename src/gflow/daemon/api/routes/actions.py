@@ -29,6 +29,7 @@ from gflow.model.limits import MAX_UNIX_TIME
 from gflow.model.states import ENDED, LIVE, WAITING, State
 from gflow.scheduler.events import Cancel, Conclude, Event, Hold, Outcome, Release, Requeue, SendSignal, Update
 from gflow.scheduler.explain.cancel_preview import Affected
+from gflow.scheduler.handlers.admission import RESULT_FIELDS
 from gflow.scheduler.handlers.submissions import check_new_parameters
 from gflow.scheduler.state import JOBS_PER_TURN
 
@@ -154,7 +155,7 @@ async def release_one(request: web.Request) -> web.Response:
 @described("Change one job", query=DryRunQuery, body=Patch, reply=Updated, checks_rights=True)
 async def update_one(request: web.Request) -> web.Response:
     """`null` clears a limit, `conda_env` or `dependency_mode`. `merge_parameters` keeps the other parameters. Of a
-    running job, only `time_limit` may change.
+    running job, only `time_limit` may change; what is read as its results may change at any time.
     """
     job_id, patch, blobs = path_id(request), await body(request, Patch), Blobs()
     engine = request.app[SERVICE].engine
@@ -187,7 +188,8 @@ async def act_on_selection(request: web.Request) -> web.Response:
     dry_run = is_dry_run(request, selected.dry_run, selected.changes.dry_run)
     if verb not in ("update", "cancel"):
         refuse_dry_run(request, dry_run)
-    engine = request.app[SERVICE].engine
+    service = request.app[SERVICE]
+    engine = service.engine
     make: _Maker
     states: Sequence[State]
     if verb == "cancel":
@@ -204,6 +206,8 @@ async def act_on_selection(request: web.Request) -> web.Response:
         make, states = lambda ids: SendSignal(ids, number, selected.audience, by), [State.RUNNING]
     else:
         states = LIVE if fields == ["time_limit"] else WAITING
+        if fields and RESULT_FIELDS.issuperset(changes_of(selected.changes, service.resolver(selected.user))):
+            states = list(State)
         await until_submitted(engine, selected.ids, selected.user)
         ids_now = partial(selection.select, engine.store, selected.ids, selected.user, states)
         make = await _update(request, selected.changes, selected.user, ids_now, blobs, dry_run)

@@ -21,7 +21,8 @@ from gflow.model.errors import Invalid
 from gflow.model.job import Job
 from gflow.model.results import Results
 from gflow.model.states import WAITING, State, parse_states
-from gflow.scheduler.explain import causes, sentences
+from gflow.results import causes
+from gflow.scheduler.explain import sentences
 from gflow.scheduler.explain.reasons import Explainer
 from gflow.scheduler.handlers import rights
 from gflow.store import search
@@ -197,7 +198,7 @@ class Progress(Struct):
     running: int
     ended: dict[State, int]
     stopped_early: int
-    """Of the cancelled ones. Among several jobs, these are no failure."""
+    """Of the cancelled ones. They are no failure as long as one run of their sweep is sound."""
     first_failure: JobForm | None
     held_sweep: int | None
     """A sweep among them that `--fail-fast` has put on hold."""
@@ -211,13 +212,14 @@ async def wait(request: web.Request) -> web.StreamResponse:
     engine, wanted.user = service.engine, identity.counted_name(request, wanted.user)
     ids = selection.pinned(service.store, wanted.ids, wanted.user)
     selected = selection.select(service.store, ids, wanted.user)
-    waiter = JobWaiter(engine, excuses_early_stops=len(selected) > 1 or "sweep:" in ids)
+    waiter = JobWaiter(engine)
     with waiter.watching():
         await waiter.take(selected)
         response = await stream(request, "application/x-ndjson")
         while True:
             if done := not waiter.live:
                 await service.results.caught_up(waiter.counted)
+                waiter.first_failure = waiter.first_failure or waiter.first_without_a_sound_sibling()
             running = sum(job_id in waiter.live for job_id in engine.queue.allocations)
             explainer, failure = engine.scheduler.explainer(time.time()), waiter.first_failure
             progress = Progress(

@@ -10,6 +10,7 @@ from gflow.model.job import Job, Snapshot, Stop
 from gflow.model.measures import Measured
 from gflow.model.states import WAITING, State
 from gflow.model.text.encoding import readable, to_bytes
+from gflow.results import causes
 from gflow.scheduler.explain import sentences
 from gflow.scheduler.explain.reasons import Explainer
 from gflow.scheduler.handlers import rights
@@ -234,7 +235,7 @@ def _standing(job: Job, explainer: Explainer | None) -> tuple[Reason, str | None
         return _waiting_reason(job, wait.rule), wait.rule, wait.cause
     if job.state is State.RUNNING:
         return None, None, sentences.stopping(job)
-    return ended_reason(job), None, sentences.ending(job)
+    return ended_reason(job), None, causes.ending_of(job)
 
 
 def job_form(job: Job, explainer: Explainer | None, by: Actor) -> JobForm:

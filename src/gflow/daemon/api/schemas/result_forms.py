@@ -1,7 +1,6 @@
 """What a job came to, in replies. All that comes from its log is only for those who may read that."""
 
 import os
-from difflib import get_close_matches
 from math import isfinite
 
 from msgspec import Struct
@@ -10,10 +9,10 @@ from gflow.model.job import Job
 from gflow.model.results import Figure, Results
 from gflow.model.states import State
 from gflow.model.text.encoding import readable
-from gflow.model.text.metrics import parse_metric
 from gflow.model.text.titles import program_in
 from gflow.model.text.units import plural
-from gflow.scheduler.explain import causes
+from gflow.results import causes
+from gflow.results.names import direction_of, suggestion
 
 Value = float | str
 """A number, or `nan`, `inf` or `-inf`, which JSON has no numbers for."""
@@ -21,8 +20,12 @@ Value = float | str
 
 class FigureForm(Struct, gc=False):
     last: Value
-    best: Value | None
     step: float
+    best: Value | None
+    """Null if it is not known which way is better."""
+    best_step: float | None
+    lowest: Value | None
+    highest: Value | None
 
 
 class CauseForm(Struct, gc=False):
@@ -41,18 +44,21 @@ def value_form(value: float) -> Value:
     return value if isfinite(value) else str(value)
 
 
+def figure_form(figure: Figure, direction: str | None) -> FigureForm:
+    lowest, highest = (None if value is None else value_form(value) for value in (figure.lowest, figure.highest))
+    best, step = {"min": (lowest, figure.lowest_at), "max": (highest, figure.highest_at)}.get(
+        direction or "", (None, None)
+    )
+    return FigureForm(value_form(figure.last), figure.step, best, step, lowest, highest)
+
+
 def figure_forms(job: Job) -> dict[str, FigureForm]:
     """The named metrics come first, in their order."""
     if not (job.results and job.results.figures):
         return {}
-    goals = dict(map(parse_metric, job.spec.metrics))
-
-    def form(figure: Figure) -> FigureForm:
-        best = figure.highest if goals.get(figure.name) else figure.lowest
-        return FigureForm(value_form(figure.last), None if best is None else value_form(best), figure.step)
-
-    forms = {figure.name: form(figure) for figure in job.results.figures}
-    return {name: forms[name] for name in goals if name in forms} | forms
+    metrics = job.spec.all_metrics
+    forms = {each.name: figure_form(each, direction_of(each.name, *metrics)) for each in job.results.figures}
+    return {name: forms[name] for name in job.spec.printed_metrics if name in forms} | forms
 
 
 def cause_form(job: Job, may_read_log: bool) -> CauseForm | None:
@@ -67,15 +73,17 @@ def code_form(job: Job) -> CodeForm | None:
     return None if code is None else CodeForm(code.commit, code.changes is not None)
 
 
-def metric_warnings(job: Job) -> list[str]:
-    results, warnings = job.results or Results(), []
-    is_read = job.state in (State.FINISHED, State.TIMEOUT) and job.spec.terminal is None
-    for name in job.spec.printed_metrics if is_read else ():
-        if results.figure(name) is None:
-            seen = list(dict.fromkeys([*(figure.name for figure in results.figures), *results.other_names]))
-            near = get_close_matches(name, seen, n=1)
-            hint = f"did you mean {near[0]}?" if near else f"it has {', '.join(seen[:8]) or 'no number with a name'}."
+def metric_warnings(job: Job, asked_for: str | None = None) -> list[str]:
+    """`asked_for` stands in for the job's own metrics."""
+    results = job.results or Results()
+    warnings = [f"{doubt}." for doubt in results.doubts]
+    is_read = job.state in (State.FINISHED, State.TIMEOUT) and job.spec.terminal is None and not results.is_unread
+    for name in ([asked_for] if asked_for else job.spec.printed_metrics) if is_read else ():
+        if results.figure(name) is None and not any(doubt.startswith(f"{name} is") for doubt in results.doubts):
+            hint = suggestion(name, [*(figure.name for figure in results.figures), *results.other_names])
             warnings.append(f"The metric {name} never appeared in its output; {hint}")
+    if results.shared_file:
+        warnings.append(results.shared_file)
     if results.bad_lines:
         warnings.append(f"$GFLOW_METRICS had {plural(results.bad_lines, 'line')} without a JSON object.")
     return warnings

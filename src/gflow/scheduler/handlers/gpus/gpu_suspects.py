@@ -19,7 +19,7 @@ from gflow.model.measures import Alert, Measured
 from gflow.model.text.references import format_ids
 from gflow.scheduler.events import GpuProblem, ProbeEnded
 from gflow.scheduler.handlers.gpus.gpu_health import STARTING_SECS, drain_faulty
-from gflow.scheduler.policy.estimates import family_of, is_in_sweep
+from gflow.scheduler.policy.estimates import family_of
 from gflow.scheduler.policy.fit import inventory
 from gflow.scheduler.state import GpuResults, QueueState
 
@@ -119,7 +119,7 @@ def _tell_owner(queue: QueueState, index: int, suspicion: Suspicion) -> None:
         " elsewhere, so its owner's jobs now avoid it"
     )
     if to_redo := [job for job in jobs if job.replaced_by is None]:
-        is_sweep = all(map(is_in_sweep, to_redo))
+        is_sweep = all(job.is_a_task for job in to_redo)
         which = f"--failed sweep:{to_redo[0].sweep}" if is_sweep else format_ids([job.id for job in to_redo])
         text += f"; gjob redo {which} runs them again"
     alert = Alert("suspect_gpu", text)

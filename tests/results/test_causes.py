@@ -4,7 +4,7 @@ import pytest
 
 from gflow.model.job import Ending
 from gflow.model.text.logs import plain_lines
-from gflow.scheduler.explain import causes
+from gflow.results import causes
 from tests.support.core import Core
 
 OUT_OF_MEMORY = (

@@ -10,7 +10,6 @@ from gflow.model.job import Ending, Job
 from gflow.model.results import Cause
 from gflow.model.states import State
 from gflow.model.text.units import format_memory, format_span
-from gflow.scheduler.explain import sentences
 
 _LINES_SEARCHED, _LINE_CHARS, _SUMMARY_CHARS = 400, 500, 160
 
@@ -102,6 +101,7 @@ _HINTS = {sign.cause: sign.hint for sign in _SIGNS} | {
     "cancelled": "It was cancelled, so find out why before you redo it.",
     "stopped_early": "Its metrics showed that it was not worth going on with, so there is nothing to redo.",
     "time_limit": "Redo with a time limit longer than {0}, or resume from a checkpoint.",
+    "diverged": "Try a lower learning rate, or clip the gradients.",
     "dependency_failed": "See why job {0} failed; a redo of it with cascade also brings this job back.",
     "system_error": "The queue could not run it to its end. Redo it once that is mended.",
     "gpu_fault": "The job was not at fault, so it can be redone as it is.",
@@ -157,11 +157,34 @@ def of_ending(ending: Ending, logs: Sequence[Sequence[str]]) -> Cause | None:
     return next(filter(None, map(in_log, logs)), Cause("unknown", "", last) if last else None)
 
 
+def _exit(job: Job) -> str | None:
+    if job.signal is None:
+        return None if job.exit_code is None else f"it exited with code {job.exit_code}"
+    name = signal.Signals(job.signal).name if job.signal in tuple(signal.Signals) else "a real-time signal"
+    return f"it was ended by signal {job.signal} ({name})"
+
+
+def ending_of(job: Job) -> str:
+    """Why an ended job ended."""
+    if job.error is not None:
+        return job.error
+    if job.state is State.TIMEOUT:
+        return f"it reached its time limit of {format_span(job.spec.time_limit or 0)}"
+    if job.state is State.CANCELLED:
+        return "it was cancelled by request"
+    if (job.exit_code == 0) != (job.state is State.FINISHED):
+        return f"it was marked as {job.state.lower()}"
+    suspects = [each.text for each in job.measured.alerts if each.kind == "suspect_gpu"] if job.measured else []
+    return "; ".join([_exit(job) or "its result is unknown", *suspects])
+
+
 def cause_of(job: Job, may_read_log: bool) -> Cause | None:
-    """Of a job that has ended without success."""
+    """Of a job that has ended without success, or has diverged."""
+    if job.state is State.FINISHED and may_read_log and (sign := job.divergence):
+        return Cause("diverged", "it diverged", sign)
     if job.is_live or job.state is State.FINISHED:
         return None
-    ending, stored = sentences.ending(job), job.results.cause if job.results else None
+    ending, stored = ending_of(job), job.results.cause if job.results else None
     stored = stored if stored and (may_read_log or stored.evidence is None) else None
     if job.state is State.TIMEOUT:
         return Cause("time_limit", ending, subject=format_span(job.spec.time_limit or 0))
@@ -197,6 +220,6 @@ def in_words(job: Job, cause: Cause | None) -> str:
         return ""
     if job.stopped_early:
         return f" By then, {cause.evidence}."
-    if cause.summary == sentences.ending(job):
+    if cause.summary == ending_of(job):
         return f" Its log ends with: {cause.evidence}"
     return f" Cause: {cause.evidence.rstrip('.')}. {hint_for(job, cause)}"

@@ -1,6 +1,6 @@
 from random import Random
 
-from gflow.model.results import MAX_POINTS, Curve
+from gflow.results.curves import MAX_POINTS, Curve
 
 
 def test_a_long_curve_is_thinned_but_keeps_its_last_lowest_and_highest():
