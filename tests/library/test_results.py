@@ -25,7 +25,7 @@ def test_a_stopped_task_fails_no_sweep_and_a_failure_has_its_cause(client):
     stopped = client.submit("echo loss=nan; sleep 600", stop_if="loss=nan")
     with pytest.raises(gflow.JobFailed, match="stopped early"):  # no run is sound
         client.wait([stopped], check=True)
-    runs = client.submit_sweep("echo loss={x}; [ {x} = 1 ] || sleep 600", {"x": ["nan", 1]}, stop_if="loss=nan")
+    runs = client.submit_sweep("echo loss={x}; [ {x} = 1 ] || sleep 600", [{"x": "nan"}, {"x": 1}], stop_if="loss=nan")
     assert [run.stopped_early for run in client.wait(runs, check=True)] == [True, False]
     with pytest.raises(gflow.JobFailed) as caught:
         client.wait(client.submit([sys.executable, "-c", "import flash_attn"]), check=True)

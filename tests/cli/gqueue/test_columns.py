@@ -43,4 +43,4 @@ def test_warnings_of_running_jobs_follow_the_default_table_alone():
 
     assert shown(columns.DEFAULT).splitlines()[3:] == ["", r"Warning: job 1: GPU 0 is idle\x1b[2J"]
     assert shown(["JOBID"]) == " JOBID \n 1     \n 2     \n"
-    assert not any("idle" in documents.render(jobs, output) for output in ("json", "yaml", "csv"))
+    assert not any("idle" in documents.render(jobs, output, None) for output in ("json", "yaml", "csv"))

@@ -188,7 +188,8 @@ def test_what_comes_from_a_log_has_the_rights_of_the_log(shared):
     for user, may in {"owner": True, "admin": True, "other": False}.items():
         for view in views:
             shown = shared.out(*view, user=user)
-            assert ("0.1235" in shown or "0.123456" in shown, "secret" in shown) == (may, may), (user, view)
+            has_value = may and "--summary" not in view  # a run that failed is not the best
+            assert ("0.1235" in shown or "0.123456" in shown, "secret" in shown) == (has_value, may), (user, view)
         for view in ("why", "wait"):
             result = shared.run("gjob", view, job, user=user, code=None)
             assert ("secret" in result.stdout + result.stderr) == may

@@ -40,7 +40,7 @@ def busy(tmp_path_factory, browser):
         post(lab, tasks=[{"task_id": task} for task in range(60)], submitted_by="u3", hold=True)
         for job in range(SWEEP, MANY):
             lab.ended(job)
-        lab.nvml.gpu(0, load=87, memory="24576 12288")
+        lab.nvml.gpu(0, load=87, memory="24576 3072")
         lab.http("PUT", "/quotas", {"scope": "user", "name": "u1", "limits": {"max_running_gpus": 2}})
         reservation = {"user": "u4", "start_time": [int(time.time()) + 7200, 0], "duration_secs": 7200}
         lab.http("POST", "/reservations", reservation | {"gpu_indices": [2]})
@@ -52,7 +52,7 @@ def busy(tmp_path_factory, browser):
 def test_the_overview_shows_holders_readings_and_the_timeline(busy, visit):
     page = visit(busy)
     card = page.get_by_role("article", name="GPU 0")
-    expect(card).to_contain_text(re.compile(r"Busy.*1 train.*u1.*/ 1h.*Load87%.*Memory12 / 24 GiB"))
+    expect(card).to_contain_text(re.compile(r"Busy.*1 train.*u1.*/ 1h.*Load87%.*Memory3 / 24 GiB"))
     assert re.fullmatch(r"M[-\d., ]+", card.locator("path.line").first.get_attribute("d"))
     expect(region(page, "Up next").locator("tbody tr").first).to_contain_text(re.compile("next.*in 59m.*depends on 1"))
     lane = page.get_by_role("group", name="GPU 1")

@@ -162,7 +162,8 @@ def test_show(queue):
         f"  Priority=10\n  SubmittedBy=u1\n  Owner={queue.get('/whoami')['user']}\n"
         "  Project=vision\n  Command=exit 3\n\n"
         "Resources:\n  GPUs=1\n  GPUSharing=exclusive\n  GPUIDs=0\n  MemoryLimit=1G\n\n"
-        f"Execution:\n  WorkingDir={queue.work}\n  TmuxSession=gjob-1-run\n  Program={shutil.which('bash')}\n\n"
+        f"Execution:\n  WorkingDir={queue.work}\n  JobDir={queue.job(1)['job_dir']}\n"
+        f"  TmuxSession=gjob-1-run\n  Program={shutil.which('bash')}\n\n"
         "Timing:\n  TimeLimit=00:05:00\n  Submitted=T (waited T)\n  Started=T\n  Finished=T (runtime T)\n"
     )
     queue.submit("--hold", "true")

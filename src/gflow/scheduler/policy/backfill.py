@@ -10,7 +10,6 @@ from gflow.scheduler.policy.demand import Allocation, Bounds, Shape, Size
 from gflow.scheduler.policy.fit.capacity import Capacity, PendingReason, Placement
 
 _LIGHT_BACKLOG_SECS = 6 * 3600
-_SHORT_NARROW_BACKLOG_SECS = 2 * 86400
 _WAIT_PER_IDLE_SEC = 4
 
 
@@ -26,13 +25,8 @@ def is_overdue(job: Job, waiting_work: Mapping[int, int], gpus: int, policy: Pol
     return now - job.waiting_since >= policy.overdue_secs * backlog**2
 
 
-def is_worth_waiting_for(job: Job, idle_gpu_secs: float, narrow_backlog_secs: float, now: float) -> bool:
-    """For an overdue job that other jobs come before. Behind long jobs, a hold would idle GPUs for days.
-
-    A job without a time limit may then run for days too, so it waits out a short backlog of one-GPU jobs.
-    """
-    if job.spec.time_limit is None and narrow_backlog_secs <= _SHORT_NARROW_BACKLOG_SECS:
-        return False
+def is_worth_waiting_for(job: Job, idle_gpu_secs: float, now: float) -> bool:
+    """For an overdue job that other jobs come before. Behind long jobs, a hold would idle GPUs for days."""
     return _WAIT_PER_IDLE_SEC * idle_gpu_secs <= now - job.waiting_since
 
 

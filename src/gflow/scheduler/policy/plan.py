@@ -136,8 +136,7 @@ class Plan:
                 break
             unplanned = unplanned or Plan(self._queue, self.now)
             if job.spec.priority >= least_priority and (idle_secs := unplanned._idle_gpu_secs_for(job)) < inf:
-                narrow_secs = self._queue.ready.work.get(1, 0) / max(len(self.capacity.inventory.order), 1)
-                return job if backfill.is_worth_waiting_for(job, idle_secs, narrow_secs, self.now) else None
+                return job if backfill.is_worth_waiting_for(job, idle_secs, self.now) else None
         return None
 
     def _idle_gpu_secs_for(self, job: Job) -> float:
