@@ -52,7 +52,7 @@ def test_a_sound_set_up_and_what_only_deserves_a_warning(lab, driver):
     lab.start(gpus=None)
     found = doctor(lab, 0)
     assert list(found)[:6] == ["config", "daemon", "driver", "disk", "file system", "data directory"]
-    assert list(found)[-5:] == ["owners", "memory", "cpus", "gpus", "job"]
+    assert list(found)[-6:] == ["owners", "memory", "cpus", "gpus", "services", "job"]
     assert (found["job"], lab.states()) == ("ok: a trivial job ran, as job 1\n", {1: "Finished"})
     assert found["gpus"].startswith("off: only CUDA_VISIBLE_DEVICES")
     assert found["config"].startswith(f"ok: {lab.config_file}")
@@ -143,7 +143,7 @@ def test_little_space_is_a_warning_and_next_to_none_a_problem():
 def test_the_safeguards_that_are_off_are_named(server):
     server.start('limits.max_processes = 4096\nretention.jobs = "730d"')
     line = next(line for line in server.out("gflow", "doctor", code=None).splitlines() if "safeguards" in line)
-    assert [key in line for key in ("backup.every", "max_log_size", "max_processes", "retention")] == [1, 1, 0, 0]
+    assert [key in line for key in ("backup.every", "max_log_size", "max_processes", "retention")] == [1, 0, 0, 0]
 
 
 def test_only_old_shared_memory_that_nobody_uses_is_left_behind(tmp_path):

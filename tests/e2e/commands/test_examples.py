@@ -32,7 +32,7 @@ def test_the_demo_ends_with_the_best_run_and_one_stopped_early(demo):
     assert re.search(r"\$ gqueue\n JOBID", printed)
     *_, counts, best = printed.partition("$ gjob sweep 1\n")[2].splitlines()
     assert counts == "sweep:1: 3 finished, 1 stopped early"
-    assert re.fullmatch(r"Best: job 3 with loss=0\.10\d* \(lr=0\.05\)", best)
+    assert re.fullmatch(r"Best: job 3 with loss=0\.10\d* \(lr=0\.05\), the lowest last value", best)
 
 
 def test_the_demo_cleans_up_when_interrupted(demo):

@@ -103,7 +103,9 @@ def test_a_job_says_what_killed_it_and_what_ran(swept, visit):
 
 def test_a_sweep_names_its_best_and_groups_its_failures(swept, visit):
     page = visit(swept, "/sweeps/1")
-    expect(page.locator(".winner")).to_have_text(f"Best: job {BEST} with loss=1e-6 (lr=0.1 bs=32)")
+    expect(page.locator(".winner")).to_have_text(
+        f"Best: job {BEST} with loss=1e-06 (lr=0.1 bs=32), the lowest last value"
+    )
     expect(page.locator(".summary .badge")).to_have_text(["4 finished", "2 stopped early", "3 failed"])
     expect(region(page, "Failures").locator("b")).to_have_text(["3 failed: No module named 'flash_attn'"])
     expect(page.locator("tr", has=page.get_by_role("img", name="the best")).locator("td.id")).to_have_text(str(BEST))
@@ -133,7 +135,7 @@ def test_a_sweeps_curves_are_laid_over_each_other(swept, visit):
     page.get_by_label("metric").select_option("acc")
     expect(curves.get_by_role("img")).to_have_accessible_name("acc of 6 jobs, by step")
     assert page.url.endswith("?metric=acc")
-    expect(page.locator(".winner")).to_contain_text("loss=1e-6")
+    expect(page.locator(".winner")).to_contain_text("loss=1e-06")
     expect(visit(swept, "/sweeps/1?metric=nothing").get_by_label("metric")).to_have_value("loss")
 
 
@@ -144,7 +146,7 @@ def test_a_large_sweep_fetches_few_curves_and_the_ended_ones_once(queue, visit):
         queue.until_state(job, "Running")
     asked = curve_requests(visit.page)
     page = visit(queue, "/sweeps/1")
-    expect(page.locator(".winner")).to_have_text("Best: job 60 with acc=60 (n=60)")
+    expect(page.locator(".winner")).to_contain_text("so far: job 60 with acc=60 (n=60)")
     expect(region(page, "Curves")).to_contain_text("40 of 1,200 jobs")
     for job in (61, 62):
         expect(page.locator(f".field a[href='/ui/jobs/{job}'] title")).to_contain_text("running")
