@@ -121,7 +121,7 @@ def test_an_idle_allocation_is_warned_and_ended(lab):
     screen = Screen(lab, "galloc", "-g1")
     screen.expect("Job 1 is idle, and ends in")
     screen.finish()
-    assert "ended after 4s with its GPUs and terminals idle" in screen.text
+    assert "ended after 4s with its GPUs, CPUs and terminals idle" in screen.text
 
 
 def test_small_habits(queue):

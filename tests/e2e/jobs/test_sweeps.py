@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import json
 import socket
@@ -55,7 +56,8 @@ def test_files_cross_with_ranges_and_name_the_jobs(queue):
         'My runs\r\nmodel;size\r\n vit ;"64,128"\r\n\r\nréseau;4\r\n'.encode("cp1252")
     )
     options = ("--param-file", "runs.csv", "--param", "lr=0.05:0.2:0.1", "--name-template", "{model}_lr{lr}")
-    ids = submit_all(queue, *options, "-o", "{model}/{lr}.log", "--wait", "echo {size} {other}")
+    assert "{other}, which is no parameter" in queue.refused("gbatch", *options, "echo {size} {other}")
+    ids = submit_all(queue, *options, "-o", "{model}/{lr}.log", "--wait", ": {model} {lr}; echo {size} {other}")
     assert [queue.job(n)["run_name"] for n in ids] == [
         "gjob-1-vit_lr0_05",
         "gjob-2-vit_lr0_15",
@@ -64,7 +66,7 @@ def test_files_cross_with_ranges_and_name_the_jobs(queue):
     ]
     assert (queue.work / "vit" / "0.15.log").read_text() == "64,128 {other}\n"
     shown = queue.out("gjob", "show", "4")
-    assert "  Command(actual)=echo 4 {other}\n\nParameters:\n  lr=0.15\n  model=réseau\n  size=4\n" in shown
+    assert " 0.15; echo 4 {other}\n\nParameters:\n  lr=0.15\n  model=réseau\n  size=4\n" in shown
     assert "line 2" in queue.refused("gbatch", "--param-file", "runs.csv", "echo {Model}")
 
 
@@ -123,7 +125,8 @@ def test_each_running_job_has_a_free_port_unless_it_set_its_own(queue):
     (queue.work / "go").touch()
     with socket.socket() as busy:
         taken = max(int(master) for master, _ in ports) + 1
-        busy.bind(("127.0.0.1", taken))
+        with contextlib.suppress(OSError):  # another test's job has it, which serves as well
+            busy.bind(("127.0.0.1", taken))
         assert int(queue.output(queue.submit(show)).split()[0]) != taken
     assert queue.output(queue.submit(show, env={"MASTER_PORT": "1234"})) == "1234 1234\n"
 
