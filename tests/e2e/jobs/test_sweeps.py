@@ -56,7 +56,7 @@ def test_files_cross_with_ranges_and_name_the_jobs(queue):
         'My runs\r\nmodel;size\r\n vit ;"64,128"\r\n\r\nréseau;4\r\n'.encode("cp1252")
     )
     options = ("--param-file", "runs.csv", "--param", "lr=0.05:0.2:0.1", "--name-template", "{model}_lr{lr}")
-    assert "{other}, which is no parameter" in queue.refused("gbatch", *options, "echo {size} {other}")
+    assert "{other}, which is no parameter" in queue.run("gbatch", *options, "echo {size} {other}", code=1).stderr
     ids = submit_all(queue, *options, "-o", "{model}/{lr}.log", "--wait", ": {model} {lr}; echo {size} {other}")
     assert [queue.job(n)["run_name"] for n in ids] == [
         "gjob-1-vit_lr0_05",
