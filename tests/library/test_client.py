@@ -60,7 +60,7 @@ def test_options_mean_what_they_mean_to_gbatch(here, client):
         begin=datetime(2099, 1, 1, tzinfo=UTC), retry_on=["failure", "timeout"], retry_delay=timedelta(minutes=1),
         **common,
     )  # fmt: skip
-    own = dict.fromkeys(["id", "run_name", "sweep", "first_job_id", "submitted_at", "detail"])
+    own = dict.fromkeys(["id", "run_name", "sweep", "first_job_id", "submitted_at", "detail", "job_dir"])
     expected = here.job(here.submit(*flags.split(), "true")) | own
     assert here.job(as_text.id) | own == here.job(as_values.id) | own == expected
     assert (as_values.time, as_values.memory_mb, as_values.state) == (timedelta(minutes=90), 100, State.HOLD)

@@ -38,15 +38,14 @@ def test_running_jobs_scripts_units_and_queued_calls_outlast_the_upgrade(lab):
     assert caller.stdout.readline() == "submitted\n"
 
     install(releases.ROOT, "new")
-    assert "takes_dry_run" not in lab.get("/status")
-    assert "too old" in lab.run("gbatch", "--dry-run", "true").stderr  # and the old daemon has not run it
+    assert "job_dir" not in lab.job(running)  # the released daemon still answers
     assert lab.output(lab.submit("echo by the old launcher")) == "by the old launcher\n"
 
     def from_unit(key):
         return shlex.split(next(line for line in unit.splitlines() if line.startswith(key)).partition("=")[2])
 
     lab.run(*from_unit("ExecReload"))
-    assert lab.get("/status")["takes_dry_run"]
+    assert "job_dir" in lab.job(running)
     lab.run("gflowd", "stop")
     lab.spawn(*from_unit("ExecStart"), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     until((lab.state / f"gflowd-{lab.port}.sock").exists, "the unit's command to start a daemon")
