@@ -18,6 +18,7 @@ for python in /usr/bin/python3 "$scratch/conda/bin/python"; do
   $uv venv --quiet --clear --python "$python" "$scratch/venv"
   $uv pip install --quiet --python "$scratch/venv" --constraints constraints.txt "$scratch"/dist/*.whl \
     hypothesis pytest pytest-timeout pytest-xdist
-  "$scratch/venv/bin/pytest" -q -n 2 tests/{backends,cli,client,compat,daemon,machine,model,results,scheduler,store}
+  "$scratch/venv/bin/pytest" -q -n 2 tests/{backends,cli,client,compat,daemon,machine,model,results,scheduler,store} \
+    --ignore tests/results/test_files.py  # it writes its files with TensorBoard
   env -i HOME="$scratch" PATH=/usr/bin:/bin "$scratch/venv/bin/python" examples/demo.py | tail -n 2
 done

@@ -113,6 +113,7 @@ def _test() -> Report:
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # before the driver starts its threads
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly if the daemon that asked is gone
     report = _test()
     print(json.dumps(report), flush=True)
     if "--hold" in sys.argv and report["verdict"] == "passed":
