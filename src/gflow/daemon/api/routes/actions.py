@@ -115,16 +115,28 @@ async def _apply_to_many(request: web.Request, make: _Maker, ids: list[int], blo
 
 
 async def _update(
-    request: web.Request, patch: Patch, user: str, ids: Callable[[], list[int]], blobs: Blobs, dry_run: bool
-) -> _Maker:
+    request: web.Request,
+    patch: Patch,
+    user: str,
+    select: Callable[[Sequence[State]], list[int]],
+    blobs: Blobs,
+    dry_run: bool,
+) -> tuple[_Maker, Sequence[State]]:
+    """Also gives the states in which a sweep's jobs take this change."""
     service, by, parameters = request.app[SERVICE], identity.caller(request), parameters_in(patch)
     changes = changes_of(patch, service.resolver(user))
-    work = after_change(service.engine, ids, Update((), changes, parameters, patch.merge_parameters))
+    fields = list(given_fields(patch))
+    states: Sequence[State] = LIVE if fields == ["time_limit"] else WAITING
+    if fields and RESULT_FIELDS.issuperset(changes):
+        states = list(State)
+    work = after_change(
+        service.engine, partial(select, states), Update((), changes, parameters, patch.merge_parameters)
+    )
     await ask_the_site(request, "update", user, patch, work)
     if changes.get("script") is not None:
         text = await read_script(changes["script"], by.uid)
         changes["script_text"] = None if text is None else blobs.keep(text)
-    return lambda ids: Update(ids, changes, parameters, patch.merge_parameters, by, dry_run)
+    return lambda ids: Update(ids, changes, parameters, patch.merge_parameters, by, dry_run), states
 
 
 async def _act(request: web.Request, event: Event) -> web.Response:
@@ -160,7 +172,7 @@ async def update_one(request: web.Request) -> web.Response:
     job_id, patch, blobs = path_id(request), await body(request, Patch), Blobs()
     engine = request.app[SERVICE].engine
     job, dry_run = engine.job(job_id), is_dry_run(request, patch.dry_run)
-    update = await _update(request, patch, job.spec.user if job else "unknown", lambda: [job_id], blobs, dry_run)
+    update, _ = await _update(request, patch, job.spec.user if job else "unknown", lambda _: [job_id], blobs, dry_run)
     outcome = await _apply(request, lambda: update([job_id]), blobs, dry_run)
     if error := outcome.refused.get(job_id):
         return error_reply(error, 400 if isinstance(error, NotFound | Conflict) else None)
@@ -188,8 +200,7 @@ async def act_on_selection(request: web.Request) -> web.Response:
     dry_run = is_dry_run(request, selected.dry_run, selected.changes.dry_run)
     if verb not in ("update", "cancel"):
         refuse_dry_run(request, dry_run)
-    service = request.app[SERVICE]
-    engine = service.engine
+    engine = request.app[SERVICE].engine
     make: _Maker
     states: Sequence[State]
     if verb == "cancel":
@@ -205,12 +216,9 @@ async def act_on_selection(request: web.Request) -> web.Response:
             raise Invalid("No signal was given; give its number")
         make, states = lambda ids: SendSignal(ids, number, selected.audience, by), [State.RUNNING]
     else:
-        states = LIVE if fields == ["time_limit"] else WAITING
-        if fields and RESULT_FIELDS.issuperset(changes_of(selected.changes, service.resolver(selected.user))):
-            states = list(State)
         await until_submitted(engine, selected.ids, selected.user)
-        ids_now = partial(selection.select, engine.store, selected.ids, selected.user, states)
-        make = await _update(request, selected.changes, selected.user, ids_now, blobs, dry_run)
+        ids_now = partial(selection.select, engine.store, selected.ids, selected.user)
+        make, states = await _update(request, selected.changes, selected.user, ids_now, blobs, dry_run)
 
     def select() -> list[int]:
         if ids := selection.select(engine.store, selected.ids, selected.user, states):
