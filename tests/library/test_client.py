@@ -206,3 +206,13 @@ def test_only_a_submission_starts_a_daemon_and_only_if_nobody_set_one_up(alone, 
     assert not list((alone.root / "home" / ".cache" / "gflow").iterdir())
     with pytest.raises(gflow.Invalid, match="does not exist"):
         gflow.Client("missing.toml")
+
+
+def test_a_dry_run_is_not_sent_to_a_daemon_that_would_carry_it_out(client, monkeypatch):
+    job, api = client.submit("true", hold=True), client._wire
+    status = {key: value for key, value in api.status().items() if key != "takes_dry_run"}
+    monkeypatch.setattr(api, "status", lambda: status)
+    with pytest.raises(gflow.Unavailable, match="too old"):
+        api.preview({"command": "true"}, [{}])
+    with pytest.raises(gflow.Unavailable, match="too old"):
+        api.patch(job.id, {"priority": 1}, dry_run=True)
